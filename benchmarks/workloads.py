@@ -1,0 +1,49 @@
+"""The models and data of the workloads. Weights are random: speed does not depend on them."""
+
+import torch
+from torch import nn
+
+
+def mlp():
+    layers = [nn.Linear(784, 512), nn.ReLU()]
+    for _ in range(4):
+        layers += [nn.Linear(512, 512), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(512, 10)), (784,)
+
+
+def cnn():
+    features = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    features += [nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    head = [nn.Linear(4096, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(*features, *head), (3, 32, 32)
+
+
+def small_image_resnet18():
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=10)
+    model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    model.maxpool = nn.Identity()
+    return model, (3, 32, 32)
+
+
+def resnet50():
+    from torchvision import models
+
+    return models.resnet50()
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config())
+
+
+def classifier_with_data(build, counts, device):
+    """The model, then an (inputs, labels) pair for each count."""
+    torch.manual_seed(0)
+    model, shape = build()
+    pairs = [
+        (torch.randn(n, *shape).to(device), torch.randint(10, (n,)).to(device)) for n in counts
+    ]
+    return model.to(device).eval(), *pairs

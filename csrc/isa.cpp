@@ -1,0 +1,52 @@
+#include "isa.h"
+
+#include <stdexcept>
+
+namespace gengap {
+
+#define GENGAP_BUILD(isa)                                                                    \
+  namespace isa {                                                                            \
+  void layer_moments(const LayerMoments&, int);                                              \
+  void factored_gram(const FactoredGram&, int);                                              \
+  void example_gradients(const ExampleGradients&, int);                                      \
+  void dense_gram(const DenseGram&, int);                                                    \
+  void pair_scores(const PairScores&, int);                                                  \
+  double fma_probe(Index, int);                                                              \
+  constexpr Kernels kKernels = {#isa,       layer_moments, factored_gram, example_gradients, \
+                                dense_gram, pair_scores,   fma_probe};                       \
+  }
+
+GENGAP_BUILD(baseline)
+#ifdef GENGAP_X86
+GENGAP_BUILD(avx2)
+GENGAP_BUILD(avx512)
+// The AVX-512 tile shapes in AVX2 instructions, so that they are tested on every processor.
+GENGAP_BUILD(avx512_shapes)
+#endif
+
+const std::vector<Kernels>& runnable_kernels() {
+  static const std::vector<Kernels> runnable = [] {
+    std::vector<Kernels> found = {baseline::kKernels};
+#ifdef GENGAP_X86
+    // F16C is not asked for, as older compilers cannot. Every processor with AVX2 has it.
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+    found.push_back(avx2::kKernels);
+    found.push_back(avx512_shapes::kKernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
+      found.push_back(avx512::kKernels);
+    }
+#endif
+    return found;
+  }();
+  return runnable;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels& kernels : runnable_kernels()) {
+    if (name == kernels.name) return kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
+}
+
+}  // namespace gengap

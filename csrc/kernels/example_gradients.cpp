@@ -1,0 +1,100 @@
+// out[i] = a[i]ᵀ · s[i], summed over positions. The patches in a are read in place.
+#include "tile.h"
+
+namespace gengap {
+namespace {
+
+constexpr Index kRowBlock = 128 * kStrip;
+
+template <class T>
+class ExampleGradientsKernel {
+ public:
+  ExampleGradientsKernel(const ExampleGradients& job, int threads)
+      : job_(job),
+        threads_(threads),
+        rows_(job.a.features.length, kRowBlock, kStrip),
+        columns_(job.s.features.length, kColumnBlock, kPanel<T>),
+        chunks_(job.a.positions.length, kDepth, 16),
+        panels_(threads, columns_.size * chunks_.size),
+        sums_(threads, chunks_.count == 1 ? 0 : rows_.size * columns_.size) {}
+
+  void run() const {
+    const Index blocks = rows_.count * columns_.count;
+    parallel_for(job_.a.examples.length * blocks, threads_, [&](Index item, int thread) {
+      compute(item / blocks, rows_[item % rows_.count], columns_[item % blocks / rows_.count],
+              panels_[thread], sums_[thread]);
+    });
+  }
+
+ private:
+  static constexpr Index kColumnBlock = 512 / sizeof(T);
+
+  void compute(Index example, Range rows, Range columns, T* panels, double* sums) const {
+    const T* a = static_cast<const T*>(job_.a.data) + job_.a.examples.offset(example);
+    const T* s = static_cast<const T*>(job_.s.data) + job_.s.examples.offset(example);
+    T* out = static_cast<T*>(job_.out.data) + job_.out.examples.offset(example);
+    Index a_features[kRowBlock], out_rows[kRowBlock];
+    Index s_features[kColumnBlock], out_columns[kColumnBlock];
+    Index a_steps[kDepth], s_steps[kDepth];
+    job_.a.features.offsets(rows.first, rows.count, a_features);
+    job_.s.features.offsets(columns.first, columns.count, s_features);
+    job_.out.positions.offsets(rows.first, rows.count, out_rows);
+    job_.out.features.offsets(columns.first, columns.count, out_columns);
+    const bool row_major = job_.out.positions.rank == 1 && consecutive(out_columns, columns.count);
+    const auto write = [&](const auto* values, Index stride, Range part_rows, Range part_columns) {
+      for (Index i = 0; i < part_rows.count; ++i) {
+        T* row = out + out_rows[part_rows.first + i];
+        for (Index j = 0; j < part_columns.count; ++j) {
+          row[out_columns[part_columns.first + j]] = static_cast<T>(values[i * stride + j]);
+        }
+      }
+    };
+
+    const bool one_chunk = chunks_.count == 1;
+    if (!one_chunk) fill_zero(sums, rows_.size * columns_.size);
+    for (Index chunk = 0; chunk < chunks_.count; ++chunk) {
+      const Range depth = chunks_[chunk];
+      job_.a.positions.offsets(depth.first, depth.count, a_steps);
+      job_.s.positions.offsets(depth.first, depth.count, s_steps);
+      pack_panels(panels, s, s_features, columns.count, s_steps, depth.count);
+      for (Index i = 0; i < rows.count; i += kStrip) {
+        const Index height = lesser(kStrip, rows.count - i);
+        const Strip<T> strip(a, a_features + i, height);
+        for (Index j = 0; j < columns.count; j += kPanel<T>) {
+          const Index width = lesser(kPanel<T>, columns.count - j);
+          const T* panel = panels + j * depth.count;
+          if (!one_chunk) {
+            multiply_add(sums + i * columns_.size + j, columns_.size, strip, a_steps, panel,
+                         depth.count, width);
+          } else if (row_major && height == kStrip && width % kLanes<T> == 0) {
+            multiply(out + out_rows[i] + out_columns[j], job_.out.positions.stride[0], strip,
+                     a_steps, panel, depth.count, width);
+          } else {
+            Tile<T> tile;
+            multiply(tile.values[0], kPanel<T>, strip, a_steps, panel, depth.count, width);
+            write(tile.values[0], kPanel<T>, {i, height}, {j, width});
+          }
+        }
+      }
+    }
+    if (!one_chunk) write(sums, columns_.size, {0, rows.count}, {0, columns.count});
+  }
+
+  const ExampleGradients& job_;
+  const int threads_;
+  const Blocks rows_, columns_, chunks_;
+  const Arrays<T> panels_;
+  const Arrays<double> sums_;
+};
+
+}  // namespace
+
+namespace GENGAP_ISA {
+
+void example_gradients(const ExampleGradients& job, int threads) {
+  if (job.dtype == Dtype::f32) return ExampleGradientsKernel<float>(job, threads).run();
+  ExampleGradientsKernel<double>(job, threads).run();
+}
+
+}  // namespace GENGAP_ISA
+}  // namespace gengap

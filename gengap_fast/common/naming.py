@@ -1,0 +1,71 @@
+"""Names of parameters without their wrappers, and choosing among them."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import listed
+
+Selector = str | Iterable[str] | Callable[[str, Tensor], bool]
+
+WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def walk_modules(
+    module: nn.Module, plain: str = "", raw: str = "", parents: tuple[nn.Module, ...] = ()
+) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each submodule under each of its names, with its prefix without and with wrappers."""
+    yield plain, raw, module
+    parents = (*parents, module)
+    for name, child in module._modules.items():
+        if child is None or any(child is parent for parent in parents):
+            continue
+        wrapped = name in WRAPPER_NAMES or isinstance(module, PARALLEL_WRAPPERS)
+        yield from walk_modules(
+            child, plain if wrapped else f"{plain}{name}.", f"{raw}{name}.", parents
+        )
+
+
+class Selection:
+    """Applies the glob patterns or the predicate that were passed as `argument`."""
+
+    def __init__(self, selector: Selector, argument: str) -> None:
+        self._argument = argument
+        self._predicate = selector if callable(selector) else None
+        self._patterns: list[str] = []
+        if not callable(selector):
+            several = isinstance(selector, Iterable) and not isinstance(selector, str)
+            patterns: list[object] = list(selector) if several else [selector]
+            for pattern in patterns:
+                if not isinstance(pattern, str):
+                    raise TypeError(
+                        f"{argument}= takes glob patterns on names, or a predicate "
+                        f"(name, tensor) -> bool, not a {type(pattern).__name__}."
+                    )
+                self._patterns.append(pattern)
+        self._used: set[str] = set()
+        self._chose_any = False
+
+    def chooses(self, name: str, spellings: Collection[str], tensor: Tensor) -> bool:
+        """Whether the tensor is chosen. A pattern may match `name` or any other spelling of it."""
+        matches = {
+            pattern
+            for pattern in self._patterns
+            if any(text == pattern or fnmatchcase(text, pattern) for text in (name, *spellings))
+        }
+        self._used |= matches
+        chosen = bool(self._predicate(name, tensor) if self._predicate else matches)
+        self._chose_any |= chosen
+        return chosen
+
+    def require_matches(self, names: Iterable[str]) -> None:
+        """Raises if a pattern has matched nothing, or nothing has been chosen."""
+        unused = [pattern for pattern in self._patterns if pattern not in self._used]
+        if unused or not self._chose_any:
+            what = f"The pattern {listed(unused)} in " if unused else ""
+            raise ValueError(
+                f"{what}{self._argument}= matches nothing. The names are {listed(names, 8)}. "
+                "A pattern must match a whole name, as 'encoder.*' or '*.weight' would."
+            )

@@ -1,0 +1,32 @@
+"""Taking tensors and arrays from users."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+
+
+def from_array(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor on the array's memory, or on a copy if torch cannot share it."""
+    shareable = array.flags.behaved and array.dtype.isnative
+    if not shareable or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def require_own_values(name: str, tensor: Tensor) -> None:
+    """Raises for a tensor whose values are not simply in its memory."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name!r} is not initialized yet. Run the model on one batch first.")
+    if tensor.is_meta:
+        raise ValueError(f"{name!r} is a meta tensor, which has no values. Load the weights first.")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name!r} is a {type(tensor).__name__}, which may be sharded or quantized. "
+            "Convert it to a whole floating-point tensor first."
+        )
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")

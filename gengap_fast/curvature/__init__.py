@@ -1,0 +1,1 @@
+"""Curvatures of the training loss, which influence scores are preconditioned with."""

@@ -1,0 +1,11 @@
+"""No curvature: a score is the plain product of two gradients."""
+
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.gradients.terms import compacted
+
+
+class Identity:
+    diagonal: tuple[str, ...] = ()
+
+    def inverse(self, damping: float | None) -> Inverse:
+        return Inverse(compacted, {})

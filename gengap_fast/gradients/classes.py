@@ -1,0 +1,105 @@
+"""Outputs read as class logits, with their labels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.batches import Batch
+
+IGNORED_LABEL = -100
+
+
+class Classified(NamedTuple):
+    """Logits `[n, positions, classes]`, and a label and a weight for each position.
+
+    An example's weights add up to 1 over the positions that count. One class means one logit,
+    which stands for class 1 against class 0.
+    """
+
+    logits: Tensor
+    labels: Tensor
+    weights: Tensor
+    class_axis: int  # in the output, which has none if this is past its end
+
+    def label_logits(self) -> Tensor:
+        if self.logits.shape[2] == 1:
+            return self.logits[..., 0] * (2 * self.labels - 1)
+        return self.logits.gather(2, self.labels[..., None])[..., 0]
+
+    def margins(self) -> Tensor:
+        """The label's logit minus the log-sum-exp of the others."""
+        if self.logits.shape[2] == 1:
+            return self.label_logits()
+        # Not -inf: where all others are masked too, its gradient is NaN.
+        others = self.logits.scatter(2, self.labels[..., None], torch.finfo(self.logits.dtype).min)
+        return self.label_logits() - others.logsumexp(2)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return (values.masked_fill(self.weights == 0, 0) * self.weights).sum(1)
+
+
+def is_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
+
+
+def class_axis(output: Tensor, labels: Tensor) -> int:
+    """The last axis if the others match the labels' shape, and axis 1 otherwise."""
+    if labels.shape == output.shape[:-1]:
+        return output.ndim - 1
+    if labels.shape == output.shape[:1] + output.shape[2:] and output.ndim > 1:
+        return 1
+    count = len(output)
+    if labels.numel() == count and output.shape[1:] == (output.numel() // count,):
+        return 1  # labels in a column
+    if labels.numel() == output.numel() and labels.squeeze().shape == output.squeeze().shape:
+        return output.ndim  # one logit for each label
+    raise ValueError(
+        f"Labels of shape {tuple(labels.shape)} do not fit an output of shape "
+        f"{tuple(output.shape)}. Pass loss= or of= for anything but one label a prediction."
+    )
+
+
+def by_position(output: Tensor, axis: int) -> Tensor:
+    """`[n, positions, classes]`."""
+    moved = output[..., None] if axis == output.ndim else output.movedim(axis, -1)
+    return moved.reshape(len(output), -1, moved.shape[-1])
+
+
+def classified(output: Tensor, labels: Tensor, batch: Batch) -> Classified:
+    axis = class_axis(output, labels)
+    logits = by_position(output, axis)
+    labels = labels.long().reshape(logits.shape[:2])
+    counted = labels != IGNORED_LABEL
+    require_labels_in_range(labels, max(logits.shape[2], 2), batch)
+    if (unlabelled := ~counted.any(1)).any():
+        raise ValueError(
+            f"Every label of {batch.name(int(unlabelled.nonzero()[0]))} is {IGNORED_LABEL}, "
+            "so it has no loss. Leave it out."
+        )
+    weights = counted.to(output.dtype) / counted.sum(1, keepdim=True)
+    return Classified(logits, labels * counted, weights, axis)
+
+
+def require_labels_in_range(
+    labels: Tensor, classes: int, batch: Batch, ignored: int = IGNORED_LABEL
+) -> None:
+    labels = labels.long().reshape(len(batch), -1)
+    outside = ((labels < 0) | (labels >= classes)) & (labels != ignored)
+    if outside.any():
+        example, position = outside.nonzero()[0].tolist()
+        raise ValueError(
+            f"The label {int(labels[example, position])} of {batch.name(example)} is out of range: "
+            f"the model's output has {classes} classes, so labels run from 0 to {classes - 1}."
+        )
+
+
+def predicted_labels(output: Tensor) -> Tensor:
+    if output.numel() == len(output):
+        return (output > 0).long().reshape(-1)
+    if output.ndim > 2:
+        raise ValueError(
+            f"An output of shape {tuple(output.shape)} has no single predicted class. "
+            "Pass targets, or a function (output, target) -> [n] as of=."
+        )
+    return output.argmax(1)

@@ -1,0 +1,91 @@
+"""Calls the model on a batch."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.gradients.batches import Batch, map_leaves
+
+Forward = Callable[[Any, Any], Any]
+
+
+class Prediction(NamedTuple):
+    output: Tensor  # with the examples on axis 0, in the working dtype
+    targets: Any  # on the output's device
+    own_loss: Tensor | None  # what the model made of its `labels`
+
+
+class Predictor:
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        if forward is not None and not callable(forward):
+            raise TypeError("forward must be a function (model, inputs) -> output.")
+        first = next(p for p in model.parameters() if p.is_floating_point())
+        self.device, self.model_dtype = first.device, first.dtype
+        self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+        self._forward = forward
+        # DDP's own forward would make its reducer wait for a backward pass that never comes.
+        inner: Any = getattr(model, "_orig_mod", model)
+        self._model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
+
+    def takes_labels(self, batch: Batch) -> bool:
+        """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
+        if not batch.from_labels or self._forward is not None:
+            return False
+        arguments = inspect.signature(getattr(self._model, "_orig_mod", self._model).forward)
+        return any(
+            argument.name == "labels" or argument.kind is argument.VAR_KEYWORD
+            for argument in arguments.parameters.values()
+        )
+
+    def inputs(self, batch: Batch, with_labels: bool) -> Any:
+        """Copies, as the model may write to its inputs."""
+        inputs = {**batch.inputs, "labels": batch.targets} if with_labels else batch.inputs
+        return _copied_to(inputs, self.device, self.model_dtype)
+
+    def call(self, inputs: Any) -> Any:
+        if self._forward is not None:
+            return self._forward(self._model, inputs)
+        if isinstance(inputs, dict):
+            return self._model(**inputs)
+        return self._model(*inputs) if type(inputs) is tuple else self._model(inputs)
+
+    def interpret(self, result: Any, batch: Batch, with_labels: bool) -> Prediction:
+        output = result if isinstance(result, Tensor) else _field(result, "logits")
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            found = output.dtype if isinstance(output, Tensor) else type(result).__name__
+            raise TypeError(
+                f"The model returned a {found}, not a floating-point tensor or an object with "
+                ".logits. Pass forward=lambda model, inputs: ... to pick the output."
+            )
+        if output.shape[:1] != (len(batch),):
+            if len(batch) > 1:
+                raise ValueError(
+                    f"The model turned {len(batch)} examples into an output of shape "
+                    f"{tuple(output.shape)}. Pass forward= to put the examples on its first axis."
+                )
+            # The model ends in .squeeze().
+            output = output[None]
+        own_loss = _field(result, "loss") if with_labels else None
+        targets = _copied_to(batch.targets, output.device, self.dtype)
+        return Prediction(output.to(self.dtype), targets, own_loss)
+
+    def predict(self, batch: Batch, with_labels: bool = False) -> Prediction:
+        return self.interpret(self.call(self.inputs(batch, with_labels)), batch, with_labels)
+
+
+def _field(result: Any, name: str) -> Any:
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+
+
+def _copied_to(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, dtype if leaf.is_floating_point() else leaf.dtype, copy=True)
+        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(move, tree)

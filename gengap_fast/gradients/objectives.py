@@ -1,0 +1,95 @@
+"""The scalar of each example that is differentiated."""
+
+import functools
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from torch import Tensor
+
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.classes import classified, is_labels, predicted_labels
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.losses import Loss, example_losses, for_each_example
+
+Of = str | int | Loss
+# One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
+Column = Callable[[Prediction, slice], Tensor]
+
+_NAMES = ("loss", "output", "logit", "margin")
+
+
+class Objective(Protocol):
+    @property
+    def allows_own_loss(self) -> bool:
+        """Whether a model that computes a loss from `labels` is asked to."""
+
+    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+        """The scalars to differentiate, each in a backward pass of its own."""
+
+
+class Scalar:
+    """The objective that `of` names. None is the output if there is one, and else the margin."""
+
+    def __init__(self, of: Of | None, loss: Loss | None) -> None:
+        if loss is not None and (not callable(loss) or isinstance(loss, type)):
+            raise TypeError(
+                f"loss must be a function (output, target) -> loss, or an instance such as "
+                f"torch.nn.MSELoss(), not {loss!r}."
+            )
+        is_index = isinstance(of, numbers.Integral) and not isinstance(of, bool)
+        if not (of is None or callable(of) or is_index or (isinstance(of, str) and of in _NAMES)):
+            raise ValueError(
+                f"of is {of!r}. Use one of {', '.join(map(repr, _NAMES))}, the index of an "
+                "output, or a function (output, target) -> [n]."
+            )
+        self._of, self._loss = of, loss
+        self.allows_own_loss = of == "loss" and loss is None
+
+    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+        of = self._default(prediction) if self._of is None else self._of
+        predicted = None
+        if prediction.targets is None and of in ("logit", "margin"):
+            # Fixed here, so that a near tie falls the same way when an example runs alone.
+            predicted = predicted_labels(prediction.output)
+        return [functools.partial(self._values, of, batch, predicted)]
+
+    @staticmethod
+    def _default(prediction: Prediction) -> str:
+        output, targets, _ = prediction
+        if output.numel() == len(output):
+            return "output"
+        if targets is None or is_labels(targets):
+            return "margin"
+        raise ValueError(
+            f"The model has {output[0].numel()} outputs and the targets are not class labels, so "
+            "name the scalar: of=<the index of an output>, of='loss', or a function."
+        )
+
+    def _values(
+        self, of: Of, batch: Batch, predicted: Tensor | None, prediction: Prediction, rows: slice
+    ) -> Tensor:
+        output, targets, _ = prediction
+        batch = batch.take(rows)
+        if callable(of):
+            return for_each_example(of, "of", output, targets, batch)
+        if of == "loss":
+            return example_losses(self._loss, prediction, batch)
+        if of in ("logit", "margin"):
+            labels = targets if predicted is None else predicted[rows]
+            if not is_labels(labels):
+                raise ValueError(f"of={of!r} needs integer labels, or no targets at all.")
+            classes = classified(output, labels, batch)
+            return classes.mean(classes.margins() if of == "margin" else classes.label_logits())
+        outputs = output.reshape(len(output), -1)
+        count = outputs.shape[1]
+        if isinstance(of, str):
+            if count > 1:
+                raise ValueError(
+                    f"of='output' needs a model with one output, and this one has {count}. "
+                    "Use 'margin', 'logit', or the index of an output."
+                )
+            return outputs[:, 0]
+        if not -count <= of < count:
+            raise ValueError(f"of={of} is out of range: the model has {count} outputs.")
+        return outputs[:, of]

@@ -1,0 +1,50 @@
+"""Chooses the parameters to differentiate."""
+
+from torch import nn
+
+from gengap_fast.common.naming import Selection, Selector, walk_modules
+from gengap_fast.common.tensors import FLOATS, require_own_values
+
+
+def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:
+    """By name, without wrappers. A shared parameter comes once, under its first name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    selection = None if selector is None else Selection(selector, "params")
+    first_names: dict[nn.Parameter, str] = {}
+    chosen: set[nn.Parameter] = set()
+    for plain, raw, module in walk_modules(model):
+        for own_name, parameter in module._parameters.items():
+            if parameter is None:
+                continue
+            name = plain + own_name
+            require_own_values(name, parameter)
+            first_names.setdefault(parameter, name)
+            if selection is None:
+                wanted = parameter.requires_grad
+            else:
+                wanted = selection.chooses(name, [raw + own_name], parameter)
+            if wanted:
+                _require_differentiable(name, parameter)
+                chosen.add(parameter)
+    if selection is not None:
+        selection.require_matches(first_names.values())
+    if not chosen:
+        raise ValueError(
+            "The model has no parameter that requires a gradient. "
+            "Choose frozen ones with params=, such as params='*'."
+        )
+    return {name: parameter for parameter, name in first_names.items() if parameter in chosen}
+
+
+def _require_differentiable(name: str, parameter: nn.Parameter) -> None:
+    if parameter.dtype not in FLOATS:
+        raise TypeError(
+            f"The parameter {name!r} is {parameter.dtype}, not real floating-point. "
+            "Leave it out with params=."
+        )
+    if parameter.is_inference():
+        raise ValueError(
+            f"The parameter {name!r} was made under torch.inference_mode(), so torch cannot "
+            "differentiate it. Build and load the model outside that block."
+        )

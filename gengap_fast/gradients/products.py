@@ -1,0 +1,141 @@
+"""Inner products between two groups of gradients, each layer in its cheapest form."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gengap_fast import kernels
+from gengap_fast.gradients.terms import Gradients, Outer
+
+# The cost of one more kernel call, in multiply-adds.
+_CALL_COST = 2_000_000
+# Dense gradients smaller than this go through the kernel together.
+_SMALL = 1024
+# A block of formed gradients should stay in the last-level cache, but fill the kernels' tiles.
+_CPU_BLOCK_BYTES = 16 << 20
+_TILE_WIDTH = 64
+
+
+class Products:
+    """Fills tiles with Σ g_i · D · g_j over all parameters.
+
+    `weights` holds the diagonal D of some parameters, as `[groups, q, p]` for one that may come
+    factored. For the others it is 1. Formed gradients take at most about `scratch_bytes`.
+    """
+
+    def __init__(self, scratch_bytes: int, weights: Mapping[str, Tensor] | None = None) -> None:
+        self._scratch_bytes = scratch_bytes
+        self._weights = weights or {}
+        self._scratch: Tensor | None = None
+
+    def add(
+        self, out: Tensor, left: Gradients, right: Gradients, advance: Callable[[float], object]
+    ) -> None:
+        """If `right` is `left`, only the upper triangle of `out` is defined afterwards."""
+        upper = right is left
+        on_right = set(right.names())
+        dense = dict.fromkeys(name for name in left.names() if name in on_right)
+        share = 1 / (len(left.outer) + 1)
+        for name, x in left.outer.items():
+            y = right.outer.get(name)
+            if y is not None and x.matches(y):
+                self._add_outer(out, x, y, self._weights.get(name), upper)
+                del dense[name]
+                dense.pop(x.bias or "", None)
+            advance(share)
+
+        small: list[tuple[Tensor, Tensor]] = []
+        for name in dense:
+            rows = left.formed(name)
+            columns = rows if upper else right.formed(name)
+            assert rows is not None
+            assert columns is not None
+            weights = self._weights.get(name)
+            if rows.shape[1] < _SMALL:
+                small.append((rows, columns if weights is None else columns * weights.flatten()))
+            else:
+                self._add_dense(out, rows, columns, weights, upper)
+        if small:
+            rows, columns = (torch.cat(side, 1) for side in zip(*small, strict=True))
+            kernels.dense_gram(out, rows, columns, upper=upper)
+        advance(share)
+
+    def _add_dense(
+        self, out: Tensor, left: Tensor, right: Tensor, weights: Tensor | None, upper: bool
+    ) -> None:
+        if weights is None:
+            kernels.dense_gram(out, left, right, upper=upper)
+            return
+        step = max(1, self._block_bytes(out) // right[:, 0].nbytes)
+        parts = left.split(step, 1), right.split(step, 1), weights.flatten().split(step)
+        for rows, columns, diagonal in zip(*parts, strict=True):
+            weighted = self._buffer(columns, columns.numel()).view(columns.shape)
+            kernels.dense_gram(out, rows, torch.mul(columns, diagonal, out=weighted), upper=upper)
+
+    def _add_outer(
+        self, out: Tensor, x: Outer, y: Outer, weights: Tensor | None, upper: bool
+    ) -> None:
+        groups, q, p = x.shape
+        pairs = out.numel() / 2 if upper else out.numel()
+        single = x.positions == y.positions == 1
+        formed_rows = len(out) * x.positions + (0 if upper else out.shape[1] * y.positions)
+        dense_cost = (pairs + formed_rows) * p * q
+        if weights is None:
+            factored_cost = pairs * x.positions * y.positions * (p + q)
+        else:
+            factored_cost = pairs * p * q if single else math.inf
+        if groups * factored_cost + (groups - 1) * _CALL_COST > groups * dense_cost:
+            self._add_formed(out, x, y, weights, upper)
+            return
+        for group in range(groups):
+            sides = [x, y]
+            if groups > 1:
+                sides = [side.part(groups=slice(group, group + 1)) for side in sides]
+            left = sides[0].a, sides[0].s
+            right = left if upper else (sides[1].a, sides[1].s)
+            if weights is None:
+                kernels.factored_gram(out, *left, *right, bias=x.bias is not None, upper=upper)
+                continue
+            left_a, left_s, right_a, right_s = (f.matrices()[:, 0] for f in (*left, *right))
+            # The kernel multiplies matrices along its first factor, which should be the longer.
+            if p >= q:
+                kernels.pair_scores(out, left_a, left_s, right_a, right_s, weights[group])
+            else:
+                kernels.pair_scores(out, left_s, left_a, right_s, right_a, weights[group].T)
+
+    def _add_formed(
+        self, out: Tensor, x: Outer, y: Outer, weights: Tensor | None, upper: bool
+    ) -> None:
+        """Forms the gradients for a few output channels at a time."""
+        groups, q, p = x.shape
+        sides = [x] if upper and weights is None else [x, y]
+        counts = [len(side.inputs) for side in sides]
+        channel_bytes = sum(counts) * groups * p * x.inputs.element_size()
+        step = max(self._block_bytes(out) // channel_bytes // _TILE_WIDTH, 1) * _TILE_WIDTH
+        step = max(1, min(step, q, self._scratch_bytes // channel_bytes))
+        for first in range(0, q, step):
+            channels = slice(first, min(first + step, q))
+            shape = sum(counts), groups, p, channels.stop - first
+            blocks = self._buffer(x.inputs, math.prod(shape)).view(shape).split(counts)
+            for block, side in zip(blocks, sides, strict=True):
+                part = replace(side, gradients=side.gradients[:, :, channels])
+                kernels.example_gradients(block, part.a, part.s)
+            if weights is not None:
+                blocks[1].mul_(weights[:, channels].mT.contiguous())
+            kernels.dense_gram(out, blocks[0], blocks[-1], column_axes=3, upper=upper)
+        if x.bias is not None:
+            biases = [side.bias_gradients() for side in sides]
+            kernels.dense_gram(out, biases[0], biases[-1], column_axes=2, upper=upper)
+
+    def _block_bytes(self, out: Tensor) -> int:
+        return min(self._scratch_bytes, _CPU_BLOCK_BYTES) if out.is_cpu else self._scratch_bytes
+
+    def _buffer(self, like: Tensor, size: int) -> Tensor:
+        """Reused from layer to layer, as fresh memory costs a page fault for every page."""
+        if self._scratch is None or len(self._scratch) < size:
+            self._scratch = None
+            self._scratch = like.new_empty(size)
+        return self._scratch[:size]

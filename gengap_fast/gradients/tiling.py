@@ -1,0 +1,132 @@
+"""Cuts a matrix of pairs into tiles that fit in memory.
+
+A batch is what the model runs at once. A panel is the batches whose gradients are held together,
+and a tile is the pairs of two panels. The budget gives a quarter to a batch and to each panel, and
+an eighth each to the tile and to gradients that are formed a block at a time.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.common.memory import size_text
+from gengap_fast.gradients.batches import Batch, Examples, split_evenly
+from gengap_fast.gradients.job import Advance, Job
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.products import Products
+from gengap_fast.gradients.terms import Gradients, concatenated
+
+# Larger batches fall out of a CPU's caches, and larger panels gain nothing.
+_CPU_BATCH_BYTES = 512 << 20
+_LARGEST_PANEL = 4096
+# A tile's float64 cell, and the copies that reducing it takes.
+_BYTES_A_PAIR = 24
+
+Prepare = Callable[[Gradients], Gradients]
+
+
+class Stream:
+    """The gradients of one data set, passed through `prepare` a batch at a time."""
+
+    def __init__(
+        self, job: Job, examples: Examples, objective: Objective, prepare: Prepare
+    ) -> None:
+        self.examples = examples
+        self._job, self._objective, self._prepare = job, objective, prepare
+        probe = job.capture.probe(examples, objective)
+        prepared = prepare(probe.gradients)
+        held = max(1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count)
+        passing = probe.pass_bytes + held
+        if passing + 2 * held > job.budget:
+            raise ValueError(
+                f"One example needs about {size_text(passing + 2 * held)}, and max_memory allows "
+                f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
+            )
+        fitting = job.budget // 4 // passing
+        preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
+        self._batch_size = max(1, min(fitting, job.batch_size or max(preferred, 16)))
+        if probe.one_at_a_time:
+            self._batch_size = 1
+        widest_tile = math.isqrt(job.budget // 8 // _BYTES_A_PAIR)
+        panel_size = max(1, min(job.budget // 4 // held, widest_tile, _LARGEST_PANEL))
+        self.panels = split_evenly(range(len(examples)), panel_size)
+
+    def batches(
+        self, advance: Advance, span: range | None = None
+    ) -> Iterator[tuple[Batch, int, Gradients]]:
+        """Each batch with each column of the objective, by number. Advances by 1 an example."""
+        for batch in self.examples.batches(self._batch_size, span):
+            for column, gradients in enumerate(self._job.capture.gradients(batch, self._objective)):
+                yield batch, column, self._prepare(gradients)
+            advance(len(batch))
+
+    def panel(self, span: range, advance: Advance) -> Gradients:
+        return concatenated([gradients for _, _, gradients in self.batches(advance, span)])
+
+
+class Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    values: Tensor  # float64
+
+
+def tiles(
+    job: Job,
+    label: str,
+    rows: Stream,
+    columns: Stream,
+    weights: Mapping[str, Tensor] | None = None,
+) -> Iterator[Tile]:
+    """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
+    symmetric = columns is rows
+    # One side's panels are computed again for each panel of the other.
+    transposed = _passes(columns, rows) < _passes(rows, columns)
+    outer, inner = (columns, rows) if transposed else (rows, columns)
+    plan = [(span, inner.panels[k if symmetric else 0 :]) for k, span in enumerate(outer.panels)]
+    visits = sum(len(span) for _, spans in plan for span in spans)
+    passes = visits if symmetric else visits + len(outer.examples)
+    products = Products(job.scratch_bytes, weights)
+
+    with job.progress_bar(label, passes + visits) as advance:
+
+        def fill(held: Gradients, held_span: range, span: range) -> Tile:
+            other = held if symmetric and span == held_span else inner.panel(span, advance)
+            left, right = (other, held) if transposed else (held, other)
+            spans = (span, held_span) if transposed else (held_span, span)
+            values = torch.zeros(left.count, right.count, dtype=torch.float64, device=job.device)
+            products.add(values, left, right, lambda share: advance(share * len(span)))
+            if other is held:
+                values = values.triu_().add_(values.triu(1).T)
+            _require_representable(values, job.dtype, (rows, columns), spans)
+            row_span, column_span = (slice(span.start, span.stop) for span in spans)
+            return Tile(row_span, column_span, values)
+
+        for held_span, spans in plan:
+            held = outer.panel(held_span, advance)
+            for span in spans:
+                yield fill(held, held_span, span)
+            del held
+
+
+def _passes(outer: Stream, inner: Stream) -> int:
+    return len(outer.examples) + len(outer.panels) * len(inner.examples)
+
+
+def _require_representable(
+    values: Tensor, dtype: torch.dtype, streams: tuple[Stream, Stream], spans: tuple[range, range]
+) -> None:
+    largest = torch.finfo(dtype).max
+    if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
+        return
+    cell = (~(values.abs() <= largest)).nonzero()[0].tolist()
+    first, second = (
+        next(stream.examples.batches(1, span[position:])).name(0)
+        for stream, span, position in zip(streams, spans, cell, strict=True)
+    )
+    raise ValueError(
+        f"The product of the gradients of {first} and {second} is not finite in {dtype}. "
+        "Check the scale of these examples, or use model.double()."
+    )

@@ -1,0 +1,83 @@
+"""The C++ kernels. Importing this raises ImportError if they were not built."""
+
+import os
+from collections.abc import Sequence
+
+# Torch is loaded first, so that the kernels share its OpenMP threads.
+import torch
+from torch import Tensor
+
+import gengap_fast.kernels._native as _native
+from gengap_fast.kernels.operands import Factor
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_RUNNABLE = frozenset(_native.instruction_sets())
+
+
+def instruction_set() -> str:
+    """The widest instruction set that the processor has and GENGAP_CPU_ISA allows."""
+    cap = os.environ.get("GENGAP_CPU_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"GENGAP_CPU_ISA is {cap!r}. Use one of: {', '.join(INSTRUCTION_SETS)}.")
+    allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
+    return next(name for name in reversed(allowed) if name in _RUNNABLE)
+
+
+def thread_count() -> int:
+    return torch.get_num_threads() if _native.has_threads() else 1
+
+
+def _machine() -> tuple[str, int]:
+    return instruction_set(), thread_count()
+
+
+def _capsule(tensor: Tensor) -> object:
+    # DLPack has no way to say that a view is negated.
+    return torch.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
+def _factor(factor: Factor) -> tuple[object, int, int]:
+    return _capsule(factor.values), factor.position_axes, factor.feature_axes
+
+
+def layer_moments(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor] | None = None,
+    scales: Sequence[tuple[float, float]] | None = None,
+) -> Tensor:
+    out = torch.zeros(len(a), 1 if b is None else 3, dtype=torch.float64, device="cpu")
+    second = None if b is None else [_capsule(tensor) for tensor in b]
+    _native.layer_moments(*_machine(), _capsule(out), [_capsule(t) for t in a], second, scales)
+    return out
+
+
+def factored_gram(
+    out: Tensor,
+    left_a: Factor,
+    left_s: Factor,
+    right_a: Factor,
+    right_s: Factor,
+    *,
+    bias: bool = False,
+    upper: bool = False,
+) -> None:
+    left, right = (_factor(left_a), _factor(left_s)), (_factor(right_a), _factor(right_s))
+    _native.factored_gram(*_machine(), _capsule(out), *left, *right, bias, upper)
+
+
+def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
+    _native.example_gradients(*_machine(), _factor(Factor(out)), _factor(a), _factor(s))
+
+
+def dense_gram(
+    out: Tensor, left: Tensor, right: Tensor, *, column_axes: int = 1, upper: bool = False
+) -> None:
+    sides = (_capsule(left), column_axes), (_capsule(right), column_axes)
+    _native.dense_gram(*_machine(), _capsule(out), *sides, upper)
+
+
+def pair_scores(
+    out: Tensor, left_a: Tensor, left_s: Tensor, right_a: Tensor, right_s: Tensor, weights: Tensor
+) -> None:
+    left, right = (_capsule(left_a), _capsule(left_s)), (_capsule(right_a), _capsule(right_s))
+    _native.pair_scores(*_machine(), _capsule(out), *left, *right, _capsule(weights))

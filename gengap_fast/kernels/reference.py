@@ -1,0 +1,145 @@
+"""The kernels in plain torch. These are their definitions.
+
+Operands of the matrix kernels are all float32 or all float64, with any strides. An `out` that is
+added to is float64. With `upper`, only its upper triangle is defined afterwards.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gengap_fast.kernels.operands import Factor
+
+# How many float32 products are summed before float64 takes over.
+_DEPTH = 1 << 14
+
+
+def _block_elements(device: torch.device) -> int:
+    """The size of a temporary: one that stays in a CPU's cache, or that keeps a GPU busy."""
+    return 1 << (21 if device.type == "cpu" else 25)
+
+
+def _row_blocks(rows: int, most: int, upper: bool) -> Iterator[tuple[slice, slice]]:
+    """Blocks of rows, each with the columns that it needs."""
+    step = max(1, most)
+    for first in range(0, rows, step):
+        yield slice(first, first + step), slice(first if upper else 0, None)
+
+
+def _triangle_rows(device: torch.device) -> int:
+    """The fewest rows for which a matrix product still runs at full speed."""
+    return 128 if device.type == "cpu" else 2048
+
+
+def layer_moments(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor] | None = None,
+    scales: Sequence[tuple[float, float]] | None = None,
+) -> Tensor:
+    """Float64 sums for each layer: `[L, 1]` of Σa², or with `b`, `[L, 3]` of Σa², Σb², Σ(a − b)².
+
+    Tensors may be float64, float32, bfloat16 or float16, and are widened exactly. `scales` holds
+    the two numbers that each layer's a and b are multiplied by first.
+    """
+    device = a[0].device
+    step = _block_elements(device) // 8
+    out = torch.zeros(len(a), 1 if b is None else 3, dtype=torch.float64, device=device)
+    for layer, sums in enumerate(out):
+        sides = [side[layer].detach().reshape(-1) for side in (a, b) if side is not None]
+        for first in range(0, len(sides[0]), step):
+            chunks = [side[first : first + step].double() for side in sides]
+            if scales is not None:
+                chunks = [chunk * scales[layer][side] for side, chunk in enumerate(chunks)]
+            if b is not None:
+                chunks.append(chunks[0] - chunks[1])
+            sums += torch.stack([chunk.dot(chunk) for chunk in chunks])
+    return out
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    """left · rightᵀ, in float64 if the sums are long."""
+    if left.shape[1] <= _DEPTH:
+        return left @ right.T
+    total = left.new_zeros(len(left), len(right), dtype=torch.float64)
+    for left_part, right_part in zip(left.split(_DEPTH, 1), right.split(_DEPTH, 1), strict=True):
+        total += left_part @ right_part.T
+    return total
+
+
+def factored_gram(
+    out: Tensor,
+    left_a: Factor,
+    left_s: Factor,
+    right_a: Factor,
+    right_s: Factor,
+    *,
+    bias: bool = False,
+    upper: bool = False,
+) -> None:
+    """out[i, j] += Σ_t Σ_u (a_it · a_ju + bias) (s_it · s_ju), i on the left and j on the right."""
+    la, ls = left_a.matrices(), left_s.matrices()
+    ra = la if right_a is left_a else right_a.matrices()
+    rs = ls if right_s is left_s else right_s.matrices()
+    left_positions, right_positions = la.shape[1], ra.shape[1]
+    most = _block_elements(out.device) // max(1, len(ra) * right_positions)
+    if upper:
+        most = min(most, _triangle_rows(out.device))
+    for rows, columns in _row_blocks(len(la), most // max(1, left_positions), upper):
+        products = _products(la[rows].flatten(0, 1), ra[columns].flatten(0, 1))
+        if bias:
+            products += 1
+        products *= _products(ls[rows].flatten(0, 1), rs[columns].flatten(0, 1))
+        block = out[rows, columns]
+        if left_positions != 1 or right_positions != 1:
+            pairs = products.view(len(block), left_positions, block.shape[1], right_positions)
+            products = pairs.sum(1).sum(2, dtype=torch.float64)
+        block += products
+
+
+def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
+    """out[i] = a_iᵀ · s_i. `out` is `[*examples, features of a, features of s]`, and is written."""
+    _, positions, features = a.shape
+    example_size = positions * features * math.prod(out.shape[1:-2])
+    step = max(1, _block_elements(out.device) // max(1, example_size))
+    for first in range(0, len(out), step):
+        part = slice(first, first + step)
+        inputs, gradients = (_features_first(f._replace(values=f.values[part])) for f in (a, s))
+        out[part] = torch.bmm(inputs, gradients.mT).view_as(out[part])
+
+
+def _features_first(factor: Factor) -> Tensor:
+    """`[examples, features, positions]`, copied along the axis that is consecutive in memory."""
+    _, first_position, first_feature, end = factor.bounds
+    if factor.position_axes == 0 or factor.values.stride(first_feature - 1) > 2:
+        return factor.matrices().mT
+    examples, positions, features = factor.shape
+    order = [*range(first_position), *range(first_feature, end)]
+    order += range(first_position, first_feature)
+    return factor.values.permute(order).reshape(examples, features, positions)
+
+
+def dense_gram(
+    out: Tensor, left: Tensor, right: Tensor, *, column_axes: int = 1, upper: bool = False
+) -> None:
+    """out += left · rightᵀ. The last `column_axes` axes of each are summed over."""
+    depth = math.prod(left.shape[left.ndim - column_axes :])
+    left_rows = left.reshape(out.shape[0], depth)
+    right_rows = left_rows if right is left else right.reshape(out.shape[1], depth)
+    most = _triangle_rows(out.device) if upper else len(out)
+    for rows, columns in _row_blocks(len(out), most, upper):
+        out[rows, columns] += _products(left_rows[rows], right_rows[columns])
+
+
+def pair_scores(
+    out: Tensor, left_a: Tensor, left_s: Tensor, right_a: Tensor, right_s: Tensor, weights: Tensor
+) -> None:
+    """out[i, z] += (s_i ⊙ s_z)ᵀ · weights · (a_i ⊙ a_z), for a `[n, p]` and s `[n, q]`."""
+    run = 32
+    for first in range(0, len(weights), run):
+        sums = torch.zeros_like(out, dtype=weights.dtype)
+        for k in range(first, min(first + run, len(weights))):
+            weighted = (right_a * weights[k]).mul_(right_s[:, k, None])
+            sums.addcmul_(_products(left_a, weighted), left_s[:, k, None])
+        out += sums

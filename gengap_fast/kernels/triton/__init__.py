@@ -1,0 +1,17 @@
+"""The Triton kernels. Importing this raises ImportError without Triton."""
+
+from gengap_fast.kernels.triton.dense import dense_gram
+from gengap_fast.kernels.triton.factored import factored_gram
+from gengap_fast.kernels.triton.gradients import example_gradients
+from gengap_fast.kernels.triton.launch import INTERPRETED
+from gengap_fast.kernels.triton.moments import layer_moments
+from gengap_fast.kernels.triton.scores import pair_scores
+
+__all__ = [
+    "INTERPRETED",
+    "dense_gram",
+    "example_gradients",
+    "factored_gram",
+    "layer_moments",
+    "pair_scores",
+]

@@ -1,0 +1,1 @@
+"""The public quantities: thin formulas over the layers below."""

@@ -1,0 +1,202 @@
+"""Normalized distances between networks, and the gradient-to-weight ratio ζ."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.results import Result, table
+from gengap_fast.metrics.layer_norms import Comparison, Floats, compare_layers, layer_norms
+from gengap_fast.weights.layers import Layer, paired_layers
+from gengap_fast.weights.sources import Source, Weights, read_source, require_readable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Tau = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LayerGeometry(Result):
+    """How two networks differ, layer by layer. The tensors are float64, in the order of `names`."""
+
+    names: tuple[str, ...]
+    distance: Tensor  # ‖a/‖a‖ − b/‖b‖‖
+    angle: Tensor  # in radians: distance = 2·sin(angle/2)
+    euclidean: Tensor  # ‖a − b‖
+    norm_a: Tensor
+    norm_b: Tensor
+
+    def __repr__(self) -> str:
+        fields = ["distance", "angle", "euclidean", "norm_a", "norm_b"]
+        columns = ([f"{value:.4g}" for value in getattr(self, name).tolist()] for name in fields)
+        rows = [list(row) for row in zip(self.names, *columns, strict=True)]
+        return "LayerGeometry\n" + table([["layer", *fields], *rows])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws each layer's distance as a bar."""
+        from gengap_fast.reporting.plots import plot_layer_geometry
+
+        return plot_layer_geometry(self, ax)
+
+
+def layer_angle_distance(
+    a: Weights, b: Weights, *, tau: Tau = 1.0, layers: Selector | None = None
+) -> Tensor:
+    """d(f, g) = Σ_l τ_l · ‖A_l/‖A_l‖ − B_l/‖B_l‖‖, as a 0-dim float64 tensor.
+
+    Each term is within 1e-12 + 1e-6 · true of the float64 value. A layer is a floating-point
+    weight with two or more dimensions, unless `layers` chooses others.
+
+    >>> layer_angle_distance(torch.tensor([3.0, 0.0]), torch.tensor([0.0, 7.0]))
+    tensor(1.4142, dtype=torch.float64)
+    """
+    paired, comparison = _compare(a, b, layers)
+    return _result(_taus(tau, paired) @ comparison.distance, paired)
+
+
+def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) -> LayerGeometry:
+    """The terms of `layer_angle_distance`, with each layer's angle, Euclidean distance and norms.
+
+    >>> layer_geometry({"w": torch.eye(2)}, {"w": -2 * torch.eye(2)})
+    LayerGeometry
+    layer  distance  angle  euclidean  norm_a  norm_b
+    w             2  3.142      4.243   1.414   2.828
+    """
+    paired, (distance, *others) = _compare(a, b, layers)
+    fields = (distance, 2 * np.arcsin(distance / 2), *others)
+    names = tuple(layer.name for layer in paired)
+    return LayerGeometry(names, *(_result(values, paired) for values in fields))
+
+
+def pairwise_angle_distance(
+    models: Iterable[Weights],
+    *,
+    tau: Tau = 1.0,
+    layers: Selector | None = None,
+    per_layer: bool = False,
+) -> Tensor:
+    """`layer_angle_distance` of every pair of k models: `[k, k]`, or its terms as `[L, k, k]`.
+
+    >>> pairwise_angle_distance([torch.ones(2), 5 * torch.ones(2), -torch.ones(2)])
+    tensor([[0., 0., 2.],
+            [0., 0., 2.],
+            [2., 2., 0.]], dtype=torch.float64)
+    """
+    sources = _read_models(models)
+    paired = paired_layers(sources, layers)
+    count, depth = len(sources), len(paired) if per_layer else 1
+    alternative = "Compare fewer models at a time."
+    require_room(f"The [{depth}, {count}, {count}] result", 8 * depth * count**2, _CPU, alternative)
+    terms = np.zeros((depth, count, count))
+    for index, (layer, weight) in enumerate(zip(paired, _taus(tau, paired), strict=True)):
+        for i, tensor in enumerate(layer.tensors):
+            # The diagonal is computed too: it is NaN for a model that holds NaN.
+            row = compare_layers([tensor] * (count - i), layer.tensors[i:]).distance
+            terms[index if per_layer else 0, i, i:] += weight * row
+    terms += np.triu(terms, 1).transpose(0, 2, 1)
+    return _result(terms if per_layer else terms[0], paired)
+
+
+def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> Tensor:
+    """ζ = Σ_l τ_l · ‖∇W_l‖ / ‖W_l‖ from each layer's `.grad`, as a 0-dim float64 tensor.
+
+    Call it after `backward()` and before the optimizer's step. Layers with no gradient are
+    skipped, and so, with a warning, are layers that are all zero.
+
+    >>> weight = torch.tensor([[3.0, 4.0]], requires_grad=True)
+    >>> weight[0, 0].backward()
+    >>> zeta(weight)
+    tensor(0.2000, dtype=torch.float64)
+    """
+    chosen = paired_layers([read_source(model, "the model")], layers)
+    taus = _taus(tau, chosen)
+    gradients = {
+        index: _stored_values(layer.name, layer.tensors[0].grad)
+        for index, layer in enumerate(chosen)
+        if layer.tensors[0].grad is not None
+    }
+    if not gradients:
+        raise ValueError(
+            "No layer has a gradient. Call zeta after backward() and before zero_grad(), "
+            "on the model itself: a state dict holds no gradients."
+        )
+    indices = np.array(list(gradients))
+    weights = [chosen[index].tensors[0] for index in gradients]
+    weight_norms, gradient_norms = layer_norms([*weights, *gradients.values()]).reshape(2, -1)
+    zero = weight_norms == 0
+    if zero.any():
+        names = listed((chosen[index].name for index in indices[zero]), most=20)
+        warn(f"zeta skips layers that are all zero, as their ratio is undefined: {names}.")
+    # Dividing by infinity skips a layer, and still lets a NaN gradient show.
+    ratios = gradient_norms / np.where(zero, np.inf, weight_norms)
+    return _result(taus[indices] @ ratios, chosen)
+
+
+_CPU = torch.device("cpu")
+
+
+def _compare(a: Weights, b: Weights, layers: Selector | None) -> tuple[list[Layer], Comparison]:
+    paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
+    return paired, compare_layers(*([layer.tensors[side] for layer in paired] for side in (0, 1)))
+
+
+def _read_models(models: Iterable[Weights]) -> list[Source]:
+    if isinstance(models, nn.Sequential | Mapping | Tensor | str) or not isinstance(
+        models, Iterable
+    ):
+        raise TypeError(f"models is one {type(models).__name__}. Pass a list of models.")
+    sources = []
+    for index, model in enumerate(models):
+        source = read_source(model, f"model {index}")
+        if not isinstance(models, Sequence | nn.ModuleList):
+            # A generator may load the next checkpoint into the same module. Copies keep ties.
+            source.tensors = copy.deepcopy({k: t.detach() for k, t in source.tensors.items()})
+        sources.append(source)
+    if not sources:
+        raise ValueError("models is empty. Pass a list of models.")
+    return sources
+
+
+def _stored_values(name: str, gradient: Tensor) -> Tensor:
+    require_readable(f"{name}.grad", gradient, "the model")
+    # A sparse gradient may hold a row more than once.
+    return gradient.double().coalesce().values() if gradient.is_sparse else gradient
+
+
+def _taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
+    values: Any = tau
+    if isinstance(tau, Mapping):
+        keys = [min(layer.spellings & tau.keys(), default=None) for layer in layers]
+        missing = [layer.name for layer, key in zip(layers, keys, strict=True) if key is None]
+        unknown = tau.keys() - frozenset().union(*(layer.spellings for layer in layers))
+        if missing or unknown:
+            raise ValueError(
+                f"tau needs one entry for each layer. Layers with no entry: {listed(missing)}. "
+                f"Entries with no layer: {listed(sorted(unknown, key=str))}."
+            )
+        values = [tau[key] for key in keys if key is not None]
+    try:
+        taus = torch.as_tensor(values, dtype=torch.float64, device="cpu").tolist()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"tau must be a number, a sequence or a mapping, not {tau!r}.") from error
+    array = np.array(taus)
+    if array.shape not in ((), (len(layers),)):
+        raise ValueError(
+            f"tau has shape {array.shape}, and there are {len(layers)} layers: "
+            f"{listed(layer.name for layer in layers)}. Give one number, or one for each."
+        )
+    if not np.all((array >= 0) & (array < np.inf)):
+        raise ValueError(f"tau must be finite and not negative, but is {tau!r}.")
+    return np.broadcast_to(array, len(layers))
+
+
+def _result(values: Floats, layers: Sequence[Layer]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=layers[0].tensors[0].device)

@@ -1,0 +1,61 @@
+"""Which class or group each example belongs to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.batches import Examples
+
+Names = Tensor | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Groups:
+    names: Names  # those present, ascending
+    members: Tensor  # each example's index into them
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.members.bincount(minlength=len(self.names))
+
+    def sample(self, most: int, generator: np.random.Generator) -> Tensor:
+        """A mask that keeps at most `most` random examples of each group."""
+        order = torch.from_numpy(generator.permutation(len(self.members)))
+        by_group = order[self.members[order].argsort(stable=True)].split(self.sizes.tolist())
+        kept = torch.zeros_like(self.members, dtype=torch.bool)
+        kept[torch.cat([indices[:most] for indices in by_group])] = True
+        return kept
+
+
+def read_groups(examples: Examples, groups: Any, side: str) -> Groups:
+    """From `groups`, one label for each example, or else from the targets."""
+    argument = f"{side}_groups"
+    if groups is None:
+        targets = [segment.targets for segment in examples.segments]
+        if not all(isinstance(t, Tensor) and t.numel() == len(t) and _is_whole(t) for t in targets):
+            raise ValueError(
+                f"{side} does not have one integer target for each example, so it has no classes. "
+                f"Pass (inputs, targets), and {argument}= if the targets are not class labels."
+            )
+        groups = torch.cat([part.flatten().long().cpu() for part in targets])
+    labels = np.asarray(groups.tolist() if hasattr(groups, "tolist") else groups)
+    if labels.shape != (len(examples),):
+        raise ValueError(
+            f"{argument} has shape {labels.shape}, and {side} has {len(examples)} examples. "
+            "Give one label for each, in the data set's order."
+        )
+    is_text = all(isinstance(label, str) for label in groups) if labels.dtype.kind == "U" else False
+    if not is_text and (labels.dtype.kind not in "biuf" or not _is_whole(torch.from_numpy(labels))):
+        raise ValueError(f"{argument} must be all integers or all text, with none missing.")
+    names, members = np.unique(labels, return_inverse=True)
+    return Groups(
+        tuple(names.tolist()) if is_text else torch.from_numpy(names).long(),
+        torch.from_numpy(members),
+    )
+
+
+def _is_whole(values: Tensor) -> bool:
+    return not values.is_floating_point() or bool((values.frac() == 0).all())

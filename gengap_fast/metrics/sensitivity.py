@@ -1,0 +1,178 @@
+"""Class sensitivity: how much training examples of one class sway test examples of another."""
+
+import math
+import numbers
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.results import Result, table
+from gengap_fast.curvature.fitted import KINDS, Curvature, fit_operator, fitted_operator
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.tiling import Stream, tiles
+from gengap_fast.metrics.class_sums import ClassSums
+from gengap_fast.metrics.groups import Groups, Names, read_groups
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_PRINTED = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClassSensitivity(Result):
+    """Means and suprema of the influence scores s(i, z) of training example i on test example z."""
+
+    matrix: Tensor  # [train class, test class]: the mean of |s|
+    signed: Tensor  # the mean of s
+    stderr: Tensor  # of `matrix`, from sampling under `per_class`
+    train_classes: Names
+    test_classes: Names
+    sup_beta: Tensor  # the largest |s|
+    sup_mean_beta: Tensor  # the largest, over i, of the mean of |s| over z
+    ratio: Tensor  # sup_beta / sup_mean_beta
+    n_train: int
+    suprema_are_underestimates: bool  # whether `per_class` left examples out
+
+    def __repr__(self) -> str:
+        rows, columns = (class_labels(names) for names in (self.train_classes, self.test_classes))
+        shown = self.matrix[:_MOST_PRINTED, :_MOST_PRINTED].tolist()
+        cells = [[name, *(f"{v:.2e}" for v in row)] for name, row in zip(rows, shown, strict=False)]
+        lines = [
+            f"ClassSensitivity: mean |influence|, n_train={self.n_train}",
+            table([["train\\test", *columns[:_MOST_PRINTED]], *cells]),
+        ]
+        if max(self.matrix.shape) > _MOST_PRINTED:
+            lines.append(f"(the first of {len(rows)} × {len(columns)} classes)")
+        note = " (underestimates, from a sample)" if self.suprema_are_underestimates else ""
+        lines.append(
+            f"sup_beta={self.sup_beta:.3g}, sup_mean_beta={self.sup_mean_beta:.3g}{note}, "
+            f"ratio={self.ratio:.3g}"
+        )
+        return "\n".join(lines)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws `matrix` as a heat map, with the test classes on the vertical axis."""
+        from gengap_fast.reporting.plots import plot_class_sensitivity
+
+        return plot_class_sensitivity(self, ax)
+
+
+def class_labels(names: Names) -> list[str]:
+    return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
+
+
+def class_sensitivity(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    train_groups: Any = None,
+    test_groups: Any = None,
+    per_class: int | None = None,
+    seed: int = 0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> ClassSensitivity:
+    """The mean of |s(i, z)| for each pair of classes, with s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n.
+
+    s estimates the rise in test example z's loss when training example i is removed. H is
+    `curvature`: a fitted one, or a kind to fit on `train`. The default, EK-FAC, is an
+    approximation. λ is `damping`, by default a tenth of each block's mean eigenvalue. `per_class`
+    scores only that many random examples of each class on each side.
+
+    >>> data = torch.randn(30, 4), torch.arange(30) % 3
+    >>> class_sensitivity(nn.Linear(4, 3), data, data).matrix.shape
+    torch.Size([3, 3])
+    """
+    objective = Scalar("loss", loss)
+    damping = _checked_damping(damping)
+    seed = require_integer("seed", seed, 0)
+    if per_class is not None:
+        # A standard error needs two.
+        per_class = require_integer("per_class", per_class, 2)
+    operator = None
+    if isinstance(curvature, Curvature):
+        operator = fitted_operator(curvature, model, params)
+        fitted_names = set(curvature.params)
+        params = lambda name, _: name in fitted_names  # noqa: E731
+    else:
+        require_choice("curvature", curvature, KINDS)
+
+    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
+        train_examples, test_examples = read_examples(train, "train"), read_examples(test, "test")
+        train_classes = read_groups(train_examples, train_groups, "train")
+        test_classes = read_groups(test_examples, test_groups, "test")
+        shape = len(train_classes.names), len(test_classes.names)
+        cpu = torch.device("cpu")
+        require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
+
+        generator = np.random.default_rng(seed)
+        rows, row_classes = _sample(train_examples, train_classes, per_class, generator)
+        columns, column_classes = _sample(test_examples, test_classes, per_class, generator)
+        sampled = len(rows) < len(train_examples) or len(columns) < len(test_examples)
+        sums = ClassSums(row_classes, column_classes, with_spread=sampled)
+        if operator is None:
+            # Bad test data should not wait for the fit to end.
+            job.capture.probe(columns, objective)
+            operator = fit_operator(job, train_examples, str(curvature), "sampled", seed, loss)
+        prepare, weights = operator.inverse(damping)
+        streams = Stream(job, rows, objective, prepare), Stream(job, columns, objective, prepare)
+        for tile in tiles(job, "Class sensitivity", *streams, weights):
+            sums.add(tile)
+
+        def scaled(values: Tensor) -> Tensor:
+            return (values / len(train_examples)).to(job.device, job.dtype)
+
+        def placed(names: Names) -> Names:
+            return names.to(job.device) if isinstance(names, Tensor) else names
+
+        largest_mean = sums.row_means(test_classes.sizes).max()
+        # With no influence at all, every example has the same.
+        ratio = (sums.largest / largest_mean).nan_to_num(nan=1.0)
+        return ClassSensitivity(
+            matrix=scaled(sums.absolute_means),
+            signed=scaled(sums.signed_means),
+            stderr=scaled(sums.standard_errors(train_classes.sizes, test_classes.sizes)),
+            train_classes=placed(train_classes.names),
+            test_classes=placed(test_classes.names),
+            sup_beta=scaled(sums.largest),
+            sup_mean_beta=scaled(largest_mean),
+            ratio=ratio.to(job.device, job.dtype),
+            n_train=len(train_examples),
+            suprema_are_underestimates=sampled,
+        )
+
+
+def _checked_damping(damping: Any) -> float | None:
+    if damping is None:
+        return None
+    if not isinstance(damping, numbers.Real | Tensor) or not 0 <= float(damping) < math.inf:
+        raise ValueError(f"damping must be None or a finite number of at least 0, not {damping!r}.")
+    return float(damping)
+
+
+def _sample(
+    examples: Examples, groups: Groups, per_class: int | None, generator: np.random.Generator
+) -> tuple[Examples, Groups]:
+    if per_class is None:
+        return examples, groups
+    kept = groups.sample(per_class, generator)
+    return examples.subset(kept), replace(groups, members=groups.members[kept])

@@ -1,0 +1,67 @@
+"""Draws results with Matplotlib. Users' names stay text: `$` in one starts no formula."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import CenteredNorm
+from torch import Tensor
+
+from gengap_fast.metrics.sensitivity import class_labels
+
+if TYPE_CHECKING:
+    from gengap_fast.metrics.distance import LayerGeometry
+    from gengap_fast.metrics.sensitivity import ClassSensitivity
+
+_MOST_TICKS = 30
+
+
+def _axes(ax: Axes | None, width: float, height: float) -> Axes:
+    return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
+
+
+def _name_ticks(axis: Axis, names: Sequence[str], positions: Sequence[float], most: int) -> None:
+    step = -(-len(names) // most)
+    axis.set_ticks(positions[::step], names[::step], parse_math=False, usetex=False)
+
+
+def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
+    count, most = len(geometry.names), 80
+    ax = _axes(ax, 7, 1.5 + 0.2 * min(count, most))
+    ax.barh(range(count), geometry.distance.tolist())
+    _name_ticks(ax.yaxis, geometry.names, range(count), most)
+    ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
+    return ax
+
+
+def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
+    ax = _axes(ax, 6, 5)
+    image = ax.imshow(result.matrix.T.cpu().numpy(), vmin=0, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="mean |influence|")
+    for axis, classes in ((ax.xaxis, result.train_classes), (ax.yaxis, result.test_classes)):
+        _name_ticks(axis, class_labels(classes), range(len(classes)), _MOST_TICKS)
+    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 40:
+        ax.tick_params(axis="x", labelrotation=90)
+    ax.set(xlabel="training class", ylabel="test class", title="Class sensitivity")
+    return ax
+
+
+def plot_similarity_by_class(similarity: Tensor, labels: Tensor, ax: Axes | None) -> Axes:
+    """S_ker among one set of examples, which are put in the order of their labels."""
+    ax = _axes(ax, 6, 5)
+    order = labels.argsort(stable=True)
+    values = similarity[order][:, order].cpu().numpy()
+    # The diagonal would take up the whole scale.
+    norm = CenteredNorm(halfrange=float(np.quantile(np.abs(values), 0.99)))
+    image = ax.imshow(values, cmap="RdBu_r", norm=norm)
+    ax.figure.colorbar(image, ax=ax, label="S_ker", extend="both")
+    classes, counts = labels.unique(return_counts=True)
+    centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
+    for axis in (ax.xaxis, ax.yaxis):
+        _name_ticks(axis, class_labels(classes), centres, _MOST_TICKS)
+    ax.set(xlabel="class of the example affected", ylabel="class of the example stepped on")
+    ax.set_title("Local elasticity")
+    return ax

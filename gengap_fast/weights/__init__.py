@@ -1,0 +1,1 @@
+"""Modules, state dicts, tensors and arrays, as paired and named layers."""

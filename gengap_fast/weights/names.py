@@ -1,0 +1,50 @@
+"""Finds which names on different sides mean the same layer."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from gengap_fast.weights.sources import Source
+
+
+def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
+    """For each source, a map from its names, buffers included, to keys that all sources share."""
+    names = [[*source.tensors, *source.buffers] for source in sources]
+    # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
+    keys = [{name: _without_module(name) for name in own} for own in names]
+    if any(len(set(own.values())) < len(own) for own in keys):
+        keys = [{name: name for name in own} for own in names]
+
+    held = [
+        {own[name] for name in source.tensors} for own, source in zip(keys, sources, strict=True)
+    ]
+    if all(own == held[0] for own in held):
+        return keys
+    prefixes = [_shared_prefix(source, own) for source, own in zip(sources, keys, strict=True)]
+    innermost = held[min(range(len(sources)), key=lambda side: len(prefixes[side]))]
+    return [_unprefixed(own, prefix, innermost) for own, prefix in zip(keys, prefixes, strict=True)]
+
+
+def _without_module(name: str) -> str:
+    if "module." not in name:
+        return name
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part != "module"), last])
+
+
+def _shared_prefix(source: Source, keys: dict[str, str]) -> Sequence[str]:
+    """What the names of a source's matrices start with. A loss's class weights may lie outside."""
+    matrices = [keys[name] for name, tensor in source.tensors.items() if tensor.dim() >= 2]
+    paths = [key.split(".")[:-1] for key in matrices or keys.values()]
+    return os.path.commonprefix(paths)  # noqa: RUF071
+
+
+def _unprefixed(keys: dict[str, str], prefix: Sequence[str], wanted: set[str]) -> dict[str, str]:
+    """Drops as much of the prefix as makes the most keys match."""
+
+    def drop(parts: Iterable[str]) -> dict[str, str]:
+        start = "".join(f"{part}." for part in parts)
+        return {name: key.removeprefix(start) for name, key in keys.items()}
+
+    options = [drop(prefix[:depth]) for depth in range(len(prefix) + 1)]
+    distinct = [option for option in options if len(set(option.values())) == len(option)]
+    return max(distinct, key=lambda option: len(wanted.intersection(option.values())))
