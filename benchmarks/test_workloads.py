@@ -52,7 +52,7 @@ def test_gram(board, name, build, count):
         lambda: gradient_gram(model, (x, y), progress=False),
         plain=lambda: plain_torch.gram(model, x, y),
         tolerance=1e-5,
-        rounds=5,
+        rounds=3,
         floor=floors.gram_operations(floors.layer_sizes(model, x), count) / board.flops,
         passes=floors.passes(model, x, y),
     )

@@ -43,7 +43,7 @@ def interleaved(functions, rounds, device):
     timings = {name: Timing([]) for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
-            deadline = time.perf_counter() + 0.3
+            deadline = time.perf_counter() + 0.5
             while time.perf_counter() < deadline:
                 timings[name].seconds.append(timed(function, device)[0])
     return timings

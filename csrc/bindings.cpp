@@ -17,10 +17,10 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 // Owning references, so that another thread cannot free a tensor by changing the caller's list.
-using Capsules = std::vector<py::object>;
-// A capsule, and how many of its last axes are the columns.
+using Tensors = std::vector<py::object>;
+// A tensor, and how many of its last axes are the columns.
 using MatrixArgument = std::pair<py::object, int>;
-// A capsule, and how many of its axes are positions and features.
+// A tensor, and how many of its axes are positions and features.
 using FactorArgument = std::tuple<py::object, int, int>;
 
 // Reads the operands of one kernel, which must all be float32 or all be float64.
@@ -36,8 +36,8 @@ class Operands {
   }
 
   Factor factor(const FactorArgument& argument) {
-    const auto& [capsule, position_axes, feature_axes] = argument;
-    const Tensor tensor = read(capsule);
+    const auto& [object, position_axes, feature_axes] = argument;
+    const Tensor tensor = read(object);
     require(position_axes >= 0 && feature_axes >= 0 &&
                 position_axes <= tensor.rank() - feature_axes,
             "too few axes in a factor");
@@ -47,8 +47,8 @@ class Operands {
   }
 
  private:
-  Tensor read(py::handle capsule) {
-    Tensor tensor = borrow(capsule);
+  Tensor read(py::handle object) {
+    Tensor tensor = borrow(object);
     if (!dtype_) dtype_ = tensor.dtype;
     if (tensor.dtype != *dtype_ || (*dtype_ != Dtype::f32 && *dtype_ != Dtype::f64)) {
       throw py::type_error("operands must be all float32 or all float64");
@@ -70,8 +70,8 @@ void require_writable(std::initializer_list<Axes> groups) {
   }
 }
 
-Sums sums(py::handle capsule, Index rows, Index columns) {
-  const Tensor tensor = borrow(capsule);
+Sums sums(py::handle object, Index rows, Index columns) {
+  const Tensor tensor = borrow(object);
   if (tensor.dtype != Dtype::f64) throw py::type_error("the output must be float64");
   require(tensor.shape == std::vector<Index>{rows, columns}, "the output has the wrong shape");
   require_writable({tensor.fold(0, 1), tensor.fold(1, 2)});
@@ -98,8 +98,8 @@ Flattened flattened(const Tensor& tensor, const Tensor& guide) {
   return {tensor.data, tensor.dtype, tensor.ordered_like(guide).fold(0, tensor.rank())};
 }
 
-void layer_moments(const std::string& isa, int threads, py::object out, const Capsules& a,
-                   const std::optional<Capsules>& b,
+void layer_moments(const std::string& isa, int threads, py::object out, const Tensors& a,
+                   const std::optional<Tensors>& b,
                    const std::optional<std::vector<std::pair<double, double>>>& scales) {
   require(!b || b->size() == a.size(), "the two lists differ in length");
   require(!scales || scales->size() == a.size(), "there must be one pair of scales for each layer");

@@ -1,8 +1,12 @@
 #include "tensor.h"
 
+#include <pybind11/gil_safe_call_once.h>
+
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+
+namespace py = pybind11;
 
 namespace gengap {
 
@@ -31,7 +35,34 @@ Dtype dtype_of(const Exported& tensor) {
     if (tensor.type_code == kFloatCode && tensor.type_bits == 16) return Dtype::f16;
     if (tensor.type_code == kBfloatCode && tensor.type_bits == 16) return Dtype::bf16;
   }
-  throw pybind11::type_error("tensors must be float64, float32, bfloat16 or float16");
+  throw py::type_error("tensors must be float64, float32, bfloat16 or float16");
+}
+
+struct Torch {
+  py::object tensor_type, to_dlpack, storage_of;
+};
+
+const Torch& torch_functions() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> functions;
+  const auto find = [] {
+    const py::object tensor_type = py::module_::import("torch").attr("Tensor");
+    return Torch{tensor_type, py::module_::import("torch.utils.dlpack").attr("to_dlpack"),
+                 tensor_type.attr("untyped_storage")};
+  };
+  return functions.call_once_and_store_result(find).get_stored();
+}
+
+// A storage can shrink under its views, as when FSDP frees a parameter.
+void require_within(const py::object& storage, const Tensor& tensor, Index item_bytes) {
+  Index last = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  const Index start = storage.attr("data_ptr")().cast<Index>();
+  const Index first = reinterpret_cast<std::intptr_t>(tensor.data) - start;
+  const Index size = storage.attr("nbytes")().cast<Index>();
+  require(start != 0 && first >= 0 && first + (last + 1) * item_bytes <= size,
+          "a tensor reaches beyond the memory of its storage");
 }
 
 }  // namespace
@@ -40,11 +71,11 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-Tensor borrow(pybind11::handle capsule) {
-  if (!PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
-    throw pybind11::type_error("expected an unused DLPack capsule");
-  }
-  const auto& from = *static_cast<const Exported*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+Tensor borrow(py::handle object) {
+  const Torch& torch = torch_functions();
+  if (!py::isinstance(object, torch.tensor_type)) throw py::type_error("expected a tensor");
+  const py::capsule capsule = torch.to_dlpack(object);
+  const Exported& from = *capsule.get_pointer<Exported>();
   require(from.device_type == kCpuDevice, "tensors must be on the CPU");
 
   Tensor tensor{nullptr, dtype_of(from), {from.shape, from.shape + from.rank}, {}};
@@ -59,8 +90,8 @@ Tensor borrow(pybind11::handle capsule) {
     elements *= size;
   }
   if (!empty) {
-    require(from.data != nullptr, "a tensor has no memory of its own");
     tensor.data = static_cast<char*>(from.data) + from.byte_offset;
+    require_within(torch.storage_of(object), tensor, from.type_bits / 8);
   }
   return tensor;
 }

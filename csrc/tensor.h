@@ -1,7 +1,7 @@
-// Tensors as they arrive from Python: DLPack capsules, borrowed for the length of a call.
+// Torch tensors, borrowed for the length of a call without linking to torch.
 //
-// A capsule states its own dtype, shape and strides, so no caller can pass a pointer that
-// disagrees with them. A NumPy view would too, but it makes a tensor's storage unresizable for good.
+// Torch itself states the pointer, dtype, shape and strides, through DLPack, so no caller can pass
+// ones that disagree. A NumPy view would too, but it makes the storage unresizable for good.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -26,7 +26,8 @@ struct Tensor {
   Tensor ordered_like(const Tensor& guide) const;
 };
 
-Tensor borrow(pybind11::handle capsule);
+// Throws unless `object` is a floating-point CPU tensor that lies within its storage.
+Tensor borrow(pybind11::handle object);
 
 // Throws std::invalid_argument, which Python sees as ValueError.
 void require(bool condition, const char* message);

@@ -1,5 +1,6 @@
 """Each example's own loss: what the loss gives for a batch that holds that example alone."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,10 @@ def for_each_example(
     if len(output) == 1:
         return first[None]
     try:
-        values: Tensor = torch.vmap(mapped, (0, None if targets is None else 0))(output, targets)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            each = torch.vmap(mapped, (0, None if targets is None else 0))
+            values: Tensor = each(output, targets)
         if torch.isclose(values[0], first, rtol=1e-4):
             return values
     except (RuntimeError, ValueError, TypeError, IndexError):

@@ -31,13 +31,13 @@ def _machine() -> tuple[str, int]:
     return instruction_set(), thread_count()
 
 
-def _capsule(tensor: Tensor) -> object:
+def _plain(tensor: Tensor) -> Tensor:
     # DLPack has no way to say that a view is negated.
-    return torch.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _factor(factor: Factor) -> tuple[object, int, int]:
-    return _capsule(factor.values), factor.position_axes, factor.feature_axes
+def _factor(factor: Factor) -> tuple[Tensor, int, int]:
+    return _plain(factor.values), factor.position_axes, factor.feature_axes
 
 
 def layer_moments(
@@ -46,8 +46,8 @@ def layer_moments(
     scales: Sequence[tuple[float, float]] | None = None,
 ) -> Tensor:
     out = torch.zeros(len(a), 1 if b is None else 3, dtype=torch.float64, device="cpu")
-    second = None if b is None else [_capsule(tensor) for tensor in b]
-    _native.layer_moments(*_machine(), _capsule(out), [_capsule(t) for t in a], second, scales)
+    second = None if b is None else [_plain(tensor) for tensor in b]
+    _native.layer_moments(*_machine(), out, [_plain(t) for t in a], second, scales)
     return out
 
 
@@ -62,7 +62,7 @@ def factored_gram(
     upper: bool = False,
 ) -> None:
     left, right = (_factor(left_a), _factor(left_s)), (_factor(right_a), _factor(right_s))
-    _native.factored_gram(*_machine(), _capsule(out), *left, *right, bias, upper)
+    _native.factored_gram(*_machine(), out, *left, *right, bias, upper)
 
 
 def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
@@ -72,12 +72,12 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
 def dense_gram(
     out: Tensor, left: Tensor, right: Tensor, *, column_axes: int = 1, upper: bool = False
 ) -> None:
-    sides = (_capsule(left), column_axes), (_capsule(right), column_axes)
-    _native.dense_gram(*_machine(), _capsule(out), *sides, upper)
+    sides = (_plain(left), column_axes), (_plain(right), column_axes)
+    _native.dense_gram(*_machine(), out, *sides, upper)
 
 
 def pair_scores(
     out: Tensor, left_a: Tensor, left_s: Tensor, right_a: Tensor, right_s: Tensor, weights: Tensor
 ) -> None:
-    left, right = (_capsule(left_a), _capsule(left_s)), (_capsule(right_a), _capsule(right_s))
-    _native.pair_scores(*_machine(), _capsule(out), *left, *right, _capsule(weights))
+    left, right = (_plain(left_a), _plain(left_s)), (_plain(right_a), _plain(right_s))
+    _native.pair_scores(*_machine(), out, *left, *right, _plain(weights))

@@ -13,7 +13,7 @@ from torch import Tensor
 from gengap_fast.kernels.operands import Factor
 
 # How many float32 products are summed before float64 takes over.
-_DEPTH = 1 << 14
+_DEPTH = 1 << 12
 
 
 def _block_elements(device: torch.device) -> int:

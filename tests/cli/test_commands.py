@@ -1,0 +1,57 @@
+import re
+import subprocess
+import sys
+
+import matplotlib.image
+import pytest
+
+from gengap_fast.cli.main import main
+from gengap_fast.kernels import cpu, selfcheck
+
+
+def test_the_demo_runs_all_three_kernels_on_real_digits(tmp_path, capsys):
+    out = tmp_path / "new" / "folder"
+    assert main(["demo", "--out", str(out)]) == 0
+    printed = capsys.readouterr().out
+
+    def number(before):
+        return float(re.search(rf"{re.escape(before)} *(-?[\d.]+)", printed)[1])
+
+    assert "Back end: cpu" in printed
+    assert number("on them, and") > 95
+    assert 0 < number("d(f,g) from the start to the end:") < 8
+    assert number("zeta, as a mean:") > 0
+    assert number("within classes:") > 5 * abs(number("between classes:"))
+    assert len(re.findall(r"^\d(?: +\d\.\d\de-\d\d){10}$", printed, re.MULTILINE)) == 10
+    pictures = [matplotlib.image.imread(path) for path in out.glob("*.png")]
+    assert [picture.std() > 0.1 for picture in pictures] == [True] * 3
+
+
+def test_the_doctor_as_a_module():
+    printed = subprocess.check_output([sys.executable, "-m", "gengap_fast", "doctor"], text=True)
+    assert re.search(rf"instruction set: +{cpu.instruction_set()}\n", printed)
+    for kernel in selfcheck.KERNELS:
+        assert re.search(rf"{kernel}( +ok)+\n", printed)
+
+
+def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "dense_gram", lambda *args: None)
+    assert main(["doctor"]) == 1
+    assert re.search(r"dense_gram +FAILED", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend", "message"),
+    [
+        ([], "", "required"),
+        (["dmeo"], "", "dmeo"),
+        (["demo", "--out", __file__], "", "File exists"),
+        (["doctor"], "fast", "GENGAP_BACKEND is 'fast'"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(monkeypatch, capsys, arguments, backend, message):
+    monkeypatch.setenv("GENGAP_BACKEND", backend)
+    with pytest.raises(SystemExit) as exit_info:
+        main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (exit_info.value.code, message in line) == (2, True)

@@ -1,0 +1,59 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+
+from gengap_fast import use_backend
+from gengap_fast.kernels import _native, cpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def _on_backend(name):
+    with use_backend(name):
+        yield "cuda" if name == "triton" and torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["reference", "cpu", TRITON])
+def device(request):
+    """Runs a test on each back end, and gives the device that it needs."""
+    yield from _on_backend(request.param)
+
+
+@pytest.fixture(params=["reference", *_native.instruction_sets(), TRITON])
+def kernel_device(request, monkeypatch):
+    """The same, with the C++ back end once for each build that this processor can run."""
+    name = request.param
+    if name in _native.instruction_sets():
+        monkeypatch.setattr(cpu, "instruction_set", lambda: request.param)
+        name = "cpu"
+    yield from _on_backend(name)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

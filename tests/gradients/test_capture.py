@@ -1,0 +1,211 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gengap_fast import gradient_gram
+from gengap_fast.gradients import capture
+from tests import zoo
+from tests.oracles import assert_close, call, gram_of, loop_gradients, loop_gram
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    """The names of the parameters that take the fallback."""
+    names, loop = set(), capture.looped_gradients
+
+    def spy(predictor, parameters, *rest):
+        names.update(parameters)
+        return loop(predictor, parameters, *rest)
+
+    monkeypatch.setattr(capture, "looped_gradients", spy)
+    return names
+
+
+def as_rows(model, x):
+    return call(model, x).reshape(1, -1)
+
+
+def assert_exact(model, x, y, **options):
+    expected = loop_gradients(model, x, y, forward=as_rows)
+    for name, rows in expected.items():
+        if rows.any():
+            assert_close(gradient_gram(model, (x, y), params=name, **options), rows @ rows.T, 1e-11)
+    assert_close(gradient_gram(model, (x, y), **options), gram_of(expected), 1e-11)
+
+
+@pytest.mark.parametrize("name", zoo.AWKWARD)
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_awkward_models_match_the_loop(looped, name, batch_size):
+    build, shape, slow = zoo.AWKWARD[name]
+    assert_exact(build().double(), *zoo.labelled(7, *shape), batch_size=batch_size)
+    assert looped == set(slow)
+
+
+@settings(max_examples=60)
+@given(st.data())
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_convolutions_of_every_kind_take_the_fast_path(looped, data):
+    axes = data.draw(st.sampled_from([2, 2, 2, 1, 3]))
+
+    def sizes(least, most):
+        return data.draw(st.tuples(*[st.integers(least, most)] * axes))
+
+    groups = data.draw(st.integers(1, 3))
+    padding = data.draw(st.sampled_from(["same", "valid", sizes(0, 2)]))
+    layer = getattr(nn, f"Conv{axes}d")(
+        groups * data.draw(st.sampled_from([1, 2, 24])),
+        groups * data.draw(st.sampled_from([1, 3, 40])),
+        sizes(1, 3),
+        stride=1 if padding == "same" else sizes(1, 3),
+        padding=padding,
+        dilation=sizes(1, 2),
+        groups=groups,
+        bias=data.draw(st.booleans()),
+        padding_mode=data.draw(st.sampled_from(["zeros", "reflect", "circular", "replicate"])),
+    )
+    x, y = zoo.labelled(4, layer.in_channels, *sizes(5, 6))
+    head = nn.Linear(layer(x)[0].numel(), 3)
+    assert_exact(nn.Sequential(layer, nn.Tanh(), nn.Flatten(), head).double(), x, y)
+    assert not looped
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 5), (4, 3, 2), (4, 2, 3, 2)])
+def test_batch_norm_takes_the_fast_path(looped, shape):
+    norm = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d][len(shape) - 1](4, 0.3)
+    model = nn.Sequential(norm, nn.Tanh(), nn.Flatten(), nn.Linear(torch.Size(shape).numel(), 3))
+    assert_exact(zoo.with_statistics(model).double(), *zoo.labelled(5, *shape))
+    assert not looped
+
+
+def test_resnet18_needs_no_fallback(looped):
+    from torchvision.models import resnet18
+
+    gradient_gram(resnet18(), zoo.labelled(5, 3, 32, 32))
+    assert not looped
+
+
+def test_an_input_that_is_overwritten_after_use():
+    def function(overwrite):
+        def forward(net, x):
+            h = net.a(x).tanh() * 2
+            return net.c(h.add_(net.b(h)) if overwrite else h + net.b(h))
+
+        return forward
+
+    parts = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4), "c": nn.Linear(4, 3)}
+    data = zoo.labelled(5, 4)
+    expected = loop_gram(zoo.Net(function(False), **parts), *data)
+    assert_close(gradient_gram(zoo.Net(function(True), **parts).double(), data), expected, 1e-12)
+
+
+@pytest.mark.parametrize("count", [9, 150])
+def test_rows_that_are_in_order_on_the_first_examples_tried_and_not_on_others(count):
+    def sorting(net, x):
+        order = x[:, 0].argsort()
+        return net.a(x[order])[order.argsort()]
+
+    model, (x, y) = zoo.Net(sorting, a=nn.Linear(4, 3)).double(), zoo.labelled(count, 4)
+    x[:, 0] = torch.linspace(0, 1, count)
+    # With 150 examples, these two get the same weight in the first of two passes.
+    x[[1, 65 % count]] = x[[65 % count, 1]]
+    assert_exact(model, x, y)
+
+
+def test_rows_with_no_gradient_on_the_first_examples_tried():
+    def gated(net, x):
+        return net.b((net.a(x.transpose(0, 1)).tanh() * x[:, 0, :1].relu()).mean(0))
+
+    model = zoo.Net(gated, a=nn.Linear(4, 4), b=nn.Linear(4, 3)).double()
+    x, y = zoo.labelled(9, 3, 4)
+    x[:, 0, 0] = torch.tensor([-1, 1, 1, 1, -1, 1, 1, 1, -1])
+    assert_exact(model, x, y)
+
+
+def test_a_branch_that_only_some_batches_take():
+    def branching(net, x):
+        h = net.a(x)
+        if x.shape[1] == 2:
+            h = net.c(h)
+        if x.shape[1] == 3:
+            h = h @ net.a.weight
+        return net.b(h.tanh().mean(1))
+
+    model = zoo.Net(
+        branching, a=nn.Linear(40, 40), b=nn.Linear(40, 3), c=nn.Linear(40, 40)
+    ).double()
+    batches = [zoo.labelled(3, length, 40) for length in (4, 2, 3, 1)]
+    parts = [loop_gradients(model, *batch) for batch in batches]
+    expected = gram_of({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+    assert_close(gradient_gram(model, batches), expected, 1e-12)
+    assert_close(gradient_gram(model, batches[:2], batches[2:]), expected[:6, 6:], 1e-12)
+
+
+def test_a_parameter_that_the_loss_uses():
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(5, 6)
+    expected = loop_gradients(model, x, y)
+    expected["0.weight"] += 2 * model[0].weight.detach().flatten()
+
+    def decayed(output, target):
+        return F.cross_entropy(output, target) + model[0].weight.square().sum()
+
+    assert_close(gradient_gram(model, (x, y), loss=decayed), gram_of(expected), 1e-12)
+
+
+def _batch_statistics(net, x):
+    return net.b(F.batch_norm(net.a(x), None, None, training=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (_batch_statistics, "Examples interact"),
+        (lambda net, x: net.b(net.a(x - x.mean(0))), "Examples interact"),
+        (lambda net, x: net.b(net.a(x + 1e-3 * x.mean(0))), "Examples interact"),
+        (lambda net, x: net.b(net.a(x).cumsum(0)), "Examples interact"),
+        (lambda net, x: net.b(net.a(x)) / len(x), "Examples interact"),
+        (lambda net, x: F.pad(net.b(x - x.mean(0)), (0, 1), value=-1e9), "Examples interact"),
+        (
+            lambda net, x: net.b(F.dropout(net.a(x.repeat(1, 9).view(-1, 9, 4))).mean(1)),
+            "each time",
+        ),
+        (lambda net, x: checkpoint(net.b, net.a(x), use_reentrant=True), "use_reentrant=False"),
+    ],
+)
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_models_with_no_gradient_of_one_example_are_refused(function, message, batch_size):
+    model = zoo.Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 3))
+    with pytest.raises(ValueError, match=message):
+        gradient_gram(model, zoo.labelled(6, 4), batch_size=batch_size)
+
+
+def test_a_model_with_nothing_to_differentiate():
+    model, data = zoo.mlp().double(), zoo.labelled(3, 6)
+    expected = loop_gram(model, *data)
+    model.requires_grad_(False)
+    with pytest.raises(ValueError, match="no parameter that requires a gradient"):
+        gradient_gram(model, data)
+    assert_close(gradient_gram(model, data, params="*"), expected, 1e-12)
+
+
+def test_compiled_and_distributed_wrappers(looped, tmp_path):
+    model, data = zoo.mlp().double(), zoo.labelled(5, 6)
+    expected = loop_gradients(model, *data)
+    assert_close(gradient_gram(torch.compile(model), data), gram_of(expected), 1e-12)
+    torch.distributed.init_process_group(
+        "gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1
+    )
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+        rows = expected["2.weight"]
+        assert_close(gradient_gram(wrapped, data, params="2.weight"), rows @ rows.T, 1e-12)
+        # Training goes on: DDP is not left waiting for a backward pass.
+        wrapped(data[0].double()).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not looped

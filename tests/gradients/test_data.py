@@ -1,0 +1,165 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data as td
+
+from gengap_fast import gradient_gram
+from tests import zoo
+from tests.oracles import assert_close, loop_gram
+
+
+class Items(td.Dataset):
+    def __init__(self, count, item):
+        self.count, self.item = count, item
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+class Stream(td.IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+def loader(x, y, **options):
+    return td.DataLoader(td.TensorDataset(x, y), **options)
+
+
+def reusing_memory(x, y):
+    buffer = torch.empty(1, 6)
+    return ((buffer.copy_(x[i]), y[i, None]) for i in range(len(x)))
+
+
+FORMS = {
+    "list": lambda x, y: [x, y],
+    "arrays": lambda x, y: (x.double().numpy(), y.numpy().astype(np.uint8)),
+    "labels in a list": lambda x, y: (x, y.tolist()),
+    "labels in a column": lambda x, y: (x, y[:, None]),
+    "mapping": lambda x, y: {"input": x, "labels": y},
+    "keyword inputs": lambda x, y: ({"input": x}, y),
+    "positional inputs": lambda x, y: ((x,), y),
+    "TensorDataset": td.TensorDataset,
+    "Dataset": lambda x, y: Items(7, lambda i: (x[i].numpy(), int(y[i]))),
+    "Dataset of mappings": lambda x, y: Items(
+        7, lambda i: {"input": x[i].tolist(), "labels": y[i]}
+    ),
+    "Subset": lambda x, y: td.Subset(td.TensorDataset(x.flip(0), y.flip(0)), range(6, -1, -1)),
+    "IterableDataset": Stream,
+    "two batches": lambda x, y: [(x[:3], y[:3]), (x[3:], y[3:])],
+    "an empty batch": lambda x, y: [(x[:0], y[:0]), (x, y)],
+    "one-shot iterator": reusing_memory,
+    "shuffled and dropping": lambda x, y: loader(x, y, batch_size=3, shuffle=True, drop_last=True),
+    "workers": lambda x, y: loader(x, y, batch_size=2, num_workers=1),
+    "weighted": lambda x, y: loader(x, y, sampler=td.WeightedRandomSampler([1, 9] + [1] * 5, 3)),
+    "distributed": lambda x, y: loader(x, y, sampler=td.DistributedSampler(x, 2, 1)),
+    "batch sampler": lambda x, y: loader(x, y, batch_sampler=[[6, 0], [3, 2, 1], [5, 4]]),
+    "batches by index": lambda x, y: loader(
+        x, y, batch_size=None, sampler=td.BatchSampler(td.RandomSampler(x), 3, True)
+    ),
+    "a loader of batches": lambda x, y: td.DataLoader(
+        [(x[:3], y[:3]), (x[3:], y[3:])], batch_size=None, shuffle=True
+    ),
+    "a stream that drops": lambda x, y: td.DataLoader(Stream(x, y), batch_size=3, drop_last=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This process.*fork")
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_follow_the_data_set(form):
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
+    assert_close(gradient_gram(model, FORMS[form](x, y)), loop_gram(model, x, y), 1e-12)
+
+
+@pytest.mark.parametrize("sampler", [td.SubsetRandomSampler([5, 1, 2]), [5, 1, 2]])
+def test_a_subset_sampler_comes_in_ascending_order(sampler):
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
+    gram = gradient_gram(model, loader(x, y, batch_size=2, sampler=sampler))
+    assert_close(gram, loop_gram(model, x[[1, 2, 5]], y[[1, 2, 5]]), 1e-12)
+
+
+def test_each_example_is_one_fixed_draw():
+    generator, drawn = np.random.default_rng(0), []
+
+    def augmented(index):
+        drawn.append(torch.tensor(generator.normal(size=6)) + random.random() + torch.rand(()))
+        return drawn[-1], index % 3
+
+    model = zoo.mlp().double()
+    gram = gradient_gram(model, Items(9, augmented), max_memory=4000)
+    assert_close(gram, loop_gram(model, torch.stack(drawn), torch.arange(9) % 3), 1e-12)
+
+
+def test_ragged_examples_with_and_without_a_collate_function():
+    def pooled(net, x):
+        return net.b((net.a(x).tanh() * x.any(2, keepdim=True)).sum(1))
+
+    def padded(items):
+        inputs, labels = zip(*items, strict=True)
+        return pad_sequence(inputs, batch_first=True), torch.tensor(labels)
+
+    model = zoo.Net(pooled, a=nn.Linear(20, 20), b=nn.Linear(20, 3)).double()
+    items = [(torch.randn(length, 20), length % 3) for length in (2, 5, 1, 1, 30, 3, 4)]
+    expected = loop_gram(model, *padded(items))
+    assert_close(gradient_gram(model, td.DataLoader(items, 2, collate_fn=padded)), expected, 1e-12)
+    assert_close(gradient_gram(model, Items(7, items.__getitem__)), expected, 1e-12)
+
+
+def test_images_of_different_sizes():
+    pool = [nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model = nn.Sequential(nn.Conv2d(8, 30, 3, 2, 1), *pool, nn.Linear(30, 3)).double()
+    batches = [zoo.labelled(2, 8, *size) for size in ((3, 6), (5, 2))]
+    expected = torch.cat(
+        [torch.cat([gradient_gram(model, a, b) for b in batches], 1) for a in batches]
+    )
+    assert_close(expected[2:, 2:], loop_gram(model, *batches[1]), 1e-12)
+    assert_close(gradient_gram(model, batches), expected, 1e-12)
+
+
+def test_text_and_flags_reach_the_model():
+    def forward(model, inputs):
+        lengths = torch.tensor([[len(text)] for text in inputs["text"]]).double()
+        return model(inputs["scale"] * lengths)
+
+    model = nn.Linear(1, 1).double()
+    gram = gradient_gram(model, {"text": ["a", "bcd"], "scale": 2}, of="output", forward=forward)
+    assert gram.tolist() == [[5, 13], [13, 37]]
+
+
+class Shifting(td.Sampler):
+    start = 0
+
+    def __iter__(self):
+        self.start += 1
+        return iter([0, self.start])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x, y: (x[:0], y[:0]), "data is empty"),
+        (lambda x, y: [], "data is empty"),
+        (lambda x, y: loader(x[:0], y[:0]), "data is empty"),
+        (lambda x, y: (x, y[:5]), "inputs of length 7 and targets of length 5"),
+        (lambda x, y: {"a": x, "b": x[:2]}, "inputs of length 2 and 7"),
+        (lambda x, y: (x, x, y), "3 parts"),
+        (lambda x, y: td.TensorDataset(x, x, y), "3 parts"),
+        (lambda x, y: list(zip(x, y, strict=True)), "wrap a list of examples"),
+        (lambda x, y: 3, "data is a int"),
+        (lambda x, y: "train.pt", "data is a str"),
+        (lambda x, y: loader(x, y, sampler=Shifting()), "other examples each time"),
+        (lambda x, y: td.DataLoader(x, 2, collate_fn=lambda b: torch.stack(b, 1)), "first axis"),
+    ],
+)
+def test_bad_data(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        gradient_gram(zoo.mlp(), build(*zoo.labelled(7, 6)))

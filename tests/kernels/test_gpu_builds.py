@@ -1,0 +1,33 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+MATRIX_KERNELS = {
+    f"{name}_kernel" for name in ("factored_gram", "example_gradients", "dense_gram", "pair_scores")
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(capability):
+    script = Path(__file__).with_name("compile_for_gpu.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output([sys.executable, script, str(capability)], env=environment)
+    builds = json.loads(printed)
+
+    for dtype in ("torch.float32", "torch.float64"):
+        built = {build["kernel"] for build in builds if build["dtype"] == dtype}
+        assert built == MATRIX_KERNELS | {"chunk_moments_kernel", "layer_totals_kernel"}
+    wide = {b["dtype"] for b in builds if b["kernel"] == "chunk_moments_kernel" and b["wide_loads"]}
+    assert len(wide) == 4
+    for build in builds:
+        assert build["target"] == f"sm_{capability}"
+        assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS)
+        assert not build["atomics"]
+        # What every GPU offers without asking.
+        assert build["shared_bytes"] <= 48 * 1024
