@@ -37,8 +37,13 @@ def _on_backend(name):
 
 
 @pytest.fixture(params=["reference", "cpu", TRITON])
-def device(request):
+def device(request, monkeypatch):
     """Runs a test on each back end, and gives the device that it needs."""
+    if request.param == "triton" and not torch.cuda.is_available():
+        # The interpreter pays by the step, so whole models take long ones. The kernels' own tests
+        # keep the steps that a GPU takes.
+        monkeypatch.setattr("gengap_fast.kernels.triton.launch.STEP", 512)
+        monkeypatch.setattr("gengap_fast.kernels.triton.moments._BLOCK", 1 << 15)
     yield from _on_backend(request.param)
 
 

@@ -12,6 +12,8 @@ from gengap_fast.kernels.operands import Factor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TILE = 64
+# Along the reduction axis. At 32, the float32 kernels spill far more registers.
+STEP = 16
 
 # Several axes walked as one: the sizes of all but the first, and the strides of all.
 Axes = tuple[tuple[int, ...], tuple[int, ...]]
@@ -52,7 +54,7 @@ def tile_options(operand: Tensor) -> dict[str, Any]:
     split_tf32 = operand.dtype == torch.float32 and _has_tf32(operand.device)
     return {
         "TILE": TILE,
-        "STEP": 16,
+        "STEP": STEP,
         "PRECISION": "tf32x3" if split_tf32 else "ieee",
         "num_warps": 8,
         "num_stages": 3 if split_tf32 else 2,

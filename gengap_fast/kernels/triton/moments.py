@@ -33,8 +33,10 @@ def _pointer(address: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> t
 def _load_wide(cells: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.tensor:
     # A load is only as wide as its mask is known to be regular, so whole blocks have none.
     values = tl.load(cells) if mask is None else tl.load(cells, mask, other=0.0)
-    if values.dtype.primitive_bitwidth == 16:
-        values = values.to(tl.float32)
+    if values.dtype == tl.bfloat16:
+        # By its bits, as Triton's interpreter converts subnormal values wrongly.
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
     values = values.to(tl.float64)
     if scale is not None:
         values *= scale

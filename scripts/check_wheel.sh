@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Builds a wheel from the source distribution, and runs the demo from it outside the checkout.
+# Needs `scripts/setup.sh dev`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$PWD/.venv/bin/python
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+"$python" -m build --outdir "$work/dist" . >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
+
+# A new environment that borrows torch and the rest from .venv. A folder named in a .pth file has
+# its own .pth files ignored, so the editable install stays out of sight.
+"$python" -m venv --without-pip "$work/env"
+packages='import sysconfig; print(sysconfig.get_path("platlib"))'
+"$python" -c "$packages" >"$("$work/env/bin/python" -c "$packages")/borrowed.pth"
+cd "$work"
+env/bin/python -m pip install --quiet --no-deps --ignore-installed dist/*.whl
+
+# A back end that is asked for by name raises if it is missing.
+export GENGAP_BACKEND=cpu
+env/bin/python - <<'PY'
+import sys
+from pathlib import Path
+
+import gengap_fast
+from gengap_fast import layer_angle_distance
+
+package = Path(gengap_fast.__file__).parent
+assert package.is_relative_to(sys.prefix), package
+assert (package / "py.typed").exists()
+PY
+env/bin/gengap demo --out pictures
