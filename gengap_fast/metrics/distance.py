@@ -85,10 +85,9 @@ def pairwise_angle_distance(
 ) -> Tensor:
     """`layer_angle_distance` of every pair of k models: `[k, k]`, or its terms as `[L, k, k]`.
 
-    >>> pairwise_angle_distance([torch.ones(2), 5 * torch.ones(2), -torch.ones(2)])
-    tensor([[0., 0., 2.],
-            [0., 0., 2.],
-            [2., 2., 0.]], dtype=torch.float64)
+    >>> pairwise_angle_distance([torch.tensor([1.0, 0.0]), torch.tensor([0.0, 5.0])])
+    tensor([[0.0000, 1.4142],
+            [1.4142, 0.0000]], dtype=torch.float64)
     """
     sources = _read_models(models)
     paired = paired_layers(sources, layers)
