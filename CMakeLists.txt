@@ -18,14 +18,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native csrc/bindings.cpp csrc/isa.cpp csrc/runtime.cpp csrc/tensor.cpp)
-
-# On macOS, a second copy of libomp beside torch's aborts the process.
-if(NOT APPLE)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
-endif()
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 
 # Compiles every kernel for one instruction set, into the namespace gengap::<name>.
 function(add_kernels name vector_bytes)

@@ -1,17 +1,42 @@
 #include "runtime.h"
 
-#include <algorithm>
-#include <new>
+#include <dlfcn.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include <algorithm>
+#include <atomic>
+#include <new>
 
 namespace gengap {
 
 namespace {
+
 constexpr std::size_t kCacheLine = 64;
+
+// Runs a function on each thread of a team. GCC's, LLVM's and Intel's OpenMP all export it.
+using Parallel = void (*)(void (*function)(void*), void* data, unsigned threads, unsigned flags);
+
+// That of the runtime which torch has loaded. Linking to the compiler's own could bring a second
+// pool of threads, and the two then spin against each other.
+Parallel torch_parallel() {
+  static const auto found = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return found;
 }
+
+struct Queue {
+  Index items;
+  void (*work)(const void*, Index, int);
+  const void* context;
+  std::atomic<Index> next_item{0};
+  std::atomic<int> next_thread{0};
+};
+
+void drain(void* data) {
+  Queue& queue = *static_cast<Queue*>(data);
+  const int thread = queue.next_thread++;
+  for (Index item; (item = queue.next_item++) < queue.items;) queue.work(queue.context, item, thread);
+}
+
+}  // namespace
 
 Index Axes::offset(Index index) const {
   Index total = 0;
@@ -61,24 +86,12 @@ Scratch::~Scratch() { ::operator delete(memory_, std::align_val_t(kCacheLine)); 
 
 void* Scratch::slot(Index which) const { return static_cast<char*>(memory_) + which * slot_bytes_; }
 
-void run_items(Index items, [[maybe_unused]] int threads, void (*work)(const void*, Index, int),
-               const void* context) {
-#ifdef _OPENMP
-  if (threads > 1 && items > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (Index item = 0; item < items; ++item) work(context, item, omp_get_thread_num());
-    return;
-  }
-#endif
-  for (Index item = 0; item < items; ++item) work(context, item, 0);
+void run_items(Index items, int threads, void (*work)(const void*, Index, int), const void* context) {
+  Queue queue{items, work, context};
+  if (threads == 1 || items <= 1 || !has_threads()) return drain(&queue);
+  torch_parallel()(drain, &queue, threads, 0);
 }
 
-bool has_threads() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
-}
+bool has_threads() { return torch_parallel() != nullptr; }
 
 }  // namespace gengap

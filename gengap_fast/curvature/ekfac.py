@@ -110,11 +110,16 @@ def fit_ekfac(job: Job, examples: Examples, fisher: Objective) -> Ekfac:
 def _gather_moments(
     job: Job, examples: Examples, fisher: Objective, advance: Advance
 ) -> dict[str, KroneckerMoments]:
-    """For the weights that come factored, in one way, on every batch that uses them."""
+    """For the weights that come factored, in one way, on every batch.
+
+    An expert that only some examples reach looks regular in a batch of one. Its absence from other
+    batches keeps the blocks the same at any batch size.
+    """
     moments: dict[str, KroneckerMoments] = {}
     irregular: set[str | None] = set()
-    for batch, column, gradients in Stream(job, examples, fisher, lambda g: g).batches(advance):
-        irregular.update(gradients.dense)
+    stream = Stream(job, examples, fisher, lambda gradients: gradients)
+    for step, (batch, column, gradients) in enumerate(stream.batches(advance)):
+        irregular.update(gradients.dense, moments.keys() ^ gradients.outer.keys() if step else ())
         for name, term in gradients.outer.items():
             if name not in moments:
                 moments[name] = KroneckerMoments(term)

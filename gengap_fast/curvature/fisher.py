@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.curvature.likelihoods import (
-    Likelihood,
-    default_likelihood,
-    hessian_product,
-    recognize,
-)
+from gengap_fast.curvature.likelihoods import Likelihood, default_likelihood
+from gengap_fast.curvature.recognition import find_likelihood, hessian_product
 from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.classes import is_labels
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import Loss, cross_entropy, default_classes, example_losses
+from gengap_fast.gradients.losses import Loss, default_classes, example_losses, is_default_loss
 from gengap_fast.gradients.objectives import Column
 
 FISHERS = ("sampled", "exact", "empirical")
@@ -28,8 +23,7 @@ class ModelFisher:
 
     def __init__(self, loss: Loss | None, sampled: bool, seed: int) -> None:
         self._loss, self._sampled, self._seed = loss, sampled, seed
-        self.allows_own_loss = loss is None
-        self.has_curvature = loss is None
+        self.offers_labels = self.uses_own_loss = loss is None
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
         prediction = prediction._replace(output=prediction.output.detach())
@@ -37,41 +31,28 @@ class ModelFisher:
             yield functools.partial(_projection, vector)
 
     def _vectors(self, prediction: Prediction, batch: Batch) -> Iterable[Tensor]:
-        output = prediction.output
-        likelihood: Likelihood | None
-        if self._loss is None:
-            likelihood = _default(prediction, batch)
-        else:
-            losses = self._losses(prediction, batch)
-            likelihood = recognize(losses, output)
-            self.has_curvature |= likelihood is None or bool(likelihood.weights.any())
-            if likelihood is None and not self._sampled:
-                return _hessian_roots(hessian_product(losses, output), output, batch)
-        if likelihood is None:
-            raise ValueError(
-                'fisher="sampled" needs cross-entropy, binary cross-entropy on logits or squared '
-                'error, and this loss is none of them. Use fit_curvature with fisher="exact" or '
-                'fisher="empirical".'
-            )
-        if self._sampled:
-            return [
-                likelihood.draw(
-                    output, lambda count: self._uniforms(batch, count).to(output.device)
-                )
-            ]
-        return likelihood.roots(output)
-
-    def _losses(self, prediction: Prediction, batch: Batch) -> Callable[[Tensor], Tensor]:
         output, targets, _ = prediction
-        # Negative log-likelihood is linear in log-probabilities. Its curvature is in the model's
-        # last step, which can be taken again without changing the function.
-        axis = _log_probability_axis(output, targets)
 
         def losses(values: Tensor) -> Tensor:
-            values = values if axis is None else values.log_softmax(axis)
             return example_losses(self._loss, Prediction(values, targets, None), batch)
 
-        return losses
+        if self._loss is None:
+            likelihood: Likelihood | None = _default(prediction, batch)
+        else:
+            likelihood = find_likelihood(losses, output)
+        if likelihood is None:
+            if not self._sampled:
+                return _hessian_roots(hessian_product(losses, output), output, batch)
+            raise ValueError(
+                'fisher="sampled" needs cross-entropy, binary cross-entropy or squared error, and '
+                'this loss is none of them. Use fit_curvature with fisher="exact" or '
+                'fisher="empirical".'
+            )
+        if not self._sampled:
+            return likelihood.roots(output)
+        return [
+            likelihood.draw(output, lambda count: self._uniforms(batch, count).to(output.device))
+        ]
 
     def _uniforms(self, batch: Batch, count: int) -> Tensor:
         """Each example reads its own stretch of one stream, so the batch size changes nothing."""
@@ -91,27 +72,13 @@ def _projection(vector: Tensor, prediction: Prediction, rows: slice) -> Tensor:
 
 
 def _default(prediction: Prediction, batch: Batch) -> Likelihood:
-    if prediction.own_loss is None:
-        return default_likelihood(prediction.output, default_classes(prediction, batch))
-    # The batch holds one example, so this compares every example's loss.
-    if is_labels(prediction.targets):
-        classes = default_classes(prediction, batch)
-        own = prediction.own_loss.detach().to(prediction.output.dtype)
-        tolerance = max(1e-5, 4 * torch.finfo(prediction.own_loss.dtype).eps)
-        if torch.allclose(cross_entropy(classes), own, rtol=tolerance, atol=tolerance):
-            return default_likelihood(prediction.output, classes)
-    raise ValueError(
-        "The model's own loss is not plain cross-entropy on its logits and labels, so its Hessian "
-        'is not known. Pass the same loss as loss=, or use fit_curvature with fisher="empirical".'
-    )
-
-
-def _log_probability_axis(output: Tensor, targets: Tensor | None) -> int | None:
-    if output.ndim < 2:
-        return None
-    axis = -1 if getattr(targets, "shape", None) == output.shape[:-1] else 1
-    normalized = output.shape[axis] > 1 and bool((output.logsumexp(axis).abs() < 1e-5).all())
-    return axis if normalized else None
+    # With a loss of the model's own the batch holds one example, so each one's is compared.
+    if prediction.own_loss is not None and not is_default_loss(prediction, batch):
+        raise ValueError(
+            "The model's own loss is not plain cross-entropy on its logits and labels, so its "
+            'Hessian is not known. Pass it as loss=, or use fit_curvature with fisher="empirical".'
+        )
+    return default_likelihood(prediction.output, default_classes(prediction, batch))
 
 
 def _hessian_roots(times: Callable[[Tensor], Tensor], output: Tensor, batch: Batch) -> list[Tensor]:

@@ -98,14 +98,7 @@ def fit_operator(
         return Identity()
     if fisher == "empirical":
         return fit_ekfac(job, examples, empirical)
-    objective = ModelFisher(loss, fisher == "sampled", seed)
-    operator = fit_ekfac(job, examples, objective)
-    if not objective.has_curvature:
-        raise ValueError(
-            "The loss is linear in the model's output, so its sampled and exact Fisher "
-            'matrices are zero. Use fit_curvature with fisher="empirical".'
-        )
-    return operator
+    return fit_ekfac(job, examples, ModelFisher(loss, fisher == "sampled", seed))
 
 
 def fitted_operator(curvature: Curvature, model: nn.Module, params: Selector | None) -> Operator:

@@ -100,9 +100,10 @@ class KroneckerMoments:
         """`unpadded` is an attention mask. It applies to a linear layer over those positions."""
         masked = unpadded is not None and unpadded.shape[1:] == term.gradients.shape[3:]
         if unpadded is not None and masked:
+            # A row with a gradient is no padding. A decoder may be as long as its encoder's mask.
+            kept = unpadded.to(term.gradients.device) | term.gradients.flatten(1, 2).any(1)
             inputs, gradients = (
-                tensor.movedim(3, 1)[unpadded.to(tensor.device)][..., None]
-                for tensor in (term.inputs, term.gradients)
+                tensor.movedim(3, 1)[kept][..., None] for tensor in (term.inputs, term.gradients)
             )
             term = replace(term, inputs=inputs, gradients=gradients)
         if with_inputs:

@@ -1,7 +1,6 @@
 """The losses whose Hessian in the outputs is the covariance of a gradient at a drawn label."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,10 +13,6 @@ from gengap_fast.gradients.classes import Classified, by_position
 
 class Likelihood(Protocol):
     """All tensors have the shape of the model's output, unless stated."""
-
-    weights: Tensor
-
-    def hessian_times(self, output: Tensor, vector: Tensor) -> Tensor: ...
 
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         """Vectors v with Σ vvᵀ = H for each example."""
@@ -106,70 +101,25 @@ class Bernoulli(Gaussian):
         return torch.where(uniforms < output.sigmoid(), -(-output).sigmoid(), output.sigmoid())
 
 
+@dataclass
+class OnProbabilities:
+    """Binary cross-entropy after the model's own sigmoid."""
+
+    on_logits: Bernoulli
+
+    def roots(self, output: Tensor) -> Iterator[Tensor]:
+        return (self._pushed(output, root) for root in self.on_logits.roots(output.logit()))
+
+    def draw(self, output: Tensor, uniforms: Callable[[int], Tensor]) -> Tensor:
+        return self._pushed(output, self.on_logits.draw(output.logit(), uniforms))
+
+    @staticmethod
+    def _pushed(output: Tensor, vector: Tensor) -> Tensor:
+        """What the sigmoid's backward pass turns into `vector`."""
+        return (vector / (output * (1 - output))).nan_to_num(0, 0, 0)
+
+
 def default_likelihood(output: Tensor, classes: Classified) -> Likelihood:
     if classes.logits.shape[2] == 1:
         return Bernoulli(classes.weights.view(output.shape))
     return Categorical(classes.weights, classes.class_axis)
-
-
-def hessian_product(
-    losses: Callable[[Tensor], Tensor], output: Tensor
-) -> Callable[[Tensor], Tensor]:
-    """Multiplies by each example's Hessian of its loss in its outputs."""
-    point = output.detach().clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(losses(point).sum(), point, create_graph=True)
-
-    def times(vector: Tensor) -> Tensor:
-        if not gradient.requires_grad:
-            return torch.zeros_like(vector)
-        return torch.autograd.grad(
-            gradient, point, vector, retain_graph=True, materialize_grads=True
-        )[0].clone()
-
-    return times
-
-
-def recognize(losses: Callable[[Tensor], Tensor], output: Tensor) -> Likelihood | None:
-    """The likelihood that has the loss's Hessian, whatever the loss is called or how it is written.
-
-    Its weights are read off at an output of zero, and then checked at this output and another.
-    """
-    generator = torch.Generator().manual_seed(0)
-
-    def random() -> Tensor:
-        return (
-            torch.rand(output.shape[1:], generator=generator, device="cpu")
-            .to(output)
-            .expand_as(output)
-        )
-
-    zero = torch.zeros_like(output)
-    at_zero = hessian_product(losses, zero)
-    # The extra point lies in (0, 1), where losses on probabilities are defined too.
-    points = [(zero, at_zero), *((x, hessian_product(losses, x)) for x in (output, random()))]
-    direction = random() - 0.5
-    checks = [(point, times(direction)) for point, times in points]
-
-    diagonal = at_zero(torch.ones_like(output))
-    candidates: list[Gaussian | Categorical] = [Gaussian(diagonal), Bernoulli(4 * diagonal)]
-    for axis in dict.fromkeys([output.ndim - 1, 1] if output.ndim > 1 else []):
-        if (classes := output.shape[axis]) > 1:
-            first = torch.zeros_like(output).index_fill_(axis, output.new_zeros(1).long(), 1)
-            corner = by_position(at_zero(first), axis)[..., 0]
-            candidates.append(Categorical(corner * classes**2 / (classes - 1), axis))
-
-    tolerance = math.sqrt(torch.finfo(output.dtype).eps) / 10
-    for candidate in candidates:
-        scale = candidate.weights.reshape(len(output), -1).amax(1)
-        if (candidate.weights >= 0).all() and all(
-            (
-                _largest(candidate.hessian_times(point, direction) - product) <= tolerance * scale
-            ).all()
-            for point, product in checks
-        ):
-            return candidate
-    return None
-
-
-def _largest(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1).abs().amax(1)

@@ -1,37 +1,22 @@
 """From a batch to its per-example gradients: record, prove coverage, find owners, fall back."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.coverage import Coverage, is_routed_by_shape
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.coverage import Coverage, is_routed_by_shape, prepare_backward
 from gengap_fast.gradients.fallback import looped_gradients
-from gengap_fast.gradients.forward import Prediction, Predictor
-from gengap_fast.gradients.independence import require_independent
+from gengap_fast.gradients.forward import Predictor
 from gengap_fast.gradients.objectives import Column, Objective
-from gengap_fast.gradients.ownership import Layout, find_layouts
+from gengap_fast.gradients.ownership import Finding, Layout, find_layouts
 from gengap_fast.gradients.recorder import Recorder, Use
 from gengap_fast.gradients.terms import Gradients, Outer
-
-_PROBE_SIZE = 3
-
-
-class Probe(NamedTuple):
-    gradients: Gradients
-    pass_bytes: int  # what the model's passes need for one example
-    one_at_a_time: bool  # whether the model computes its own loss, which is a batch's mean
-
-
-class _Trace(NamedTuple):
-    batch: Batch
-    prediction: Prediction
-    recorder: Recorder
-    with_labels: bool
+from gengap_fast.gradients.trace import Trace
 
 
 class Capture:
@@ -42,47 +27,36 @@ class Capture:
         self.parameters = parameters
         self.fallback: dict[str, str] = {}  # why each parameter takes it
         self._copy_inputs = False
-        self._layouts: dict[Hashable, list[Layout | None]] = {}
+        self._layouts: dict[Hashable, list[Finding]] = {}
 
-    def probe(self, examples: Examples, objective: Objective) -> Probe:
-        """Runs the checks that are too dear for every batch, on a few of the largest examples."""
-        segment = max(examples.segments, key=Batch.example_size)
-        last = len(segment) - 1
-        batch = segment.take([last * k // (_PROBE_SIZE - 1) for k in range(_PROBE_SIZE)])
-        trace = (
-            self._trace(batch.take([0]), objective)
-            if self._offers_labels(batch, objective)
-            else None
-        )
-        if trace is None or trace.prediction.own_loss is None:
-            trace = self._trace(batch, objective)
-            require_independent(self.predictor, batch, trace.prediction.output)
-        gradients = next(self._differentiate(trace, objective))
-        stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
-        # Activations, their gradients, and the terms that are made of them.
-        pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
-        return Probe(gradients, pass_bytes, trace.prediction.own_loss is not None)
-
-    def gradients(self, batch: Batch, objective: Objective) -> Iterator[Gradients]:
-        """One result for each of the objective's columns."""
-        return self._differentiate(self._trace(batch, objective), objective)
-
-    def _offers_labels(self, batch: Batch, objective: Objective) -> bool:
-        return objective.allows_own_loss and self.predictor.takes_labels(batch)
-
-    def _trace(self, batch: Batch, objective: Objective) -> _Trace:
-        with_labels = self._offers_labels(batch, objective)
+    def trace(self, batch: Batch, objective: Objective) -> Trace:
+        with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
         inputs = self.predictor.inputs(batch, with_labels)
         fast = {name: p for name, p in self.parameters.items() if name not in self.fallback}
-        with Recorder(fast, self._copy_inputs) as recorder:
-            result = self.predictor.call(inputs)
+        try:
+            with Recorder(fast, self._copy_inputs) as recorder:
+                result = self.predictor.call(inputs)
+        except TypeError as error:
+            if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
+                raise
+            # A wrapper's **kwargs promised more than the model inside it takes.
+            self.predictor.refuses_labels = True
+            return self.trace(batch, objective)
+        except IndexError as error:
+            if not (with_labels and str(error).startswith("Target")):
+                raise
+            raise ValueError(
+                f"A label is out of range in the batch that starts with {batch.name(0)}: {error}"
+            ) from error
         if not recorder.inputs_are_intact():
             self._copy_inputs = True
-            return self._trace(batch, objective)
+            return self.trace(batch, objective)
         prediction = self.predictor.interpret(result, batch, with_labels)
-        return _Trace(batch, prediction, recorder, with_labels)
+        return Trace(batch, prediction, recorder, with_labels, self.predictor.model_dtype)
 
-    def _differentiate(self, trace: _Trace, objective: Objective) -> Iterator[Gradients]:
+    def gradients(self, trace: Trace, objective: Objective) -> Iterator[Gradients]:
+        """One result for each of the objective's columns."""
+        prepare_backward(trace.prediction.output)
         coverage = Coverage(trace.recorder.uses, self.parameters)
         operations = coverage.walk(trace.prediction.output)
         for column in objective.columns(trace.prediction, trace.batch):
@@ -94,7 +68,9 @@ class Capture:
                     "torch.no_grad() or .detach() in the model or the loss, and check params=."
                 )
             coverage.walk(scalars)
-            gradients = self._column_gradients(trace, coverage, operations, column, scalars)
+            gradients = self._column_gradients(
+                trace, objective, coverage, operations, column, scalars
+            )
             described = [(f"gradient of {name!r}", tensor) for name, tensor in gradients.tensors()]
             _require_finite(described, trace.batch)
             del described
@@ -102,7 +78,8 @@ class Capture:
 
     def _column_gradients(
         self,
-        trace: _Trace,
+        trace: Trace,
+        objective: Objective,
         coverage: Coverage,
         operations: Sequence[str],
         column: Column,
@@ -113,15 +90,16 @@ class Capture:
         for name in coverage.missed:
             self.fallback.setdefault(name, "it has a use with no fast rule")
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
-        layouts = self._find_layouts(scalars, uses, output_gradients, operations)
-        for use, layout in zip(uses, layouts, strict=True):
+        findings = self._find_layouts(scalars, uses, output_gradients, operations)
+        for use, (layout, certain) in zip(uses, findings, strict=True):
+            use.known_layout = layout if certain else None
             if layout is None:
                 reason = "its rows do not each belong to one example, in a regular order"
                 self.fallback.update(dict.fromkeys(use.names, reason))
 
         gradients = Gradients(len(batch))
         use_counts = Counter(name for use in uses for name in use.names)
-        for use, layout in zip(reversed(uses), reversed(layouts), strict=True):
+        for use, (layout, _) in zip(reversed(uses), reversed(findings), strict=True):
             # Popped, so that each is freed as soon as its terms are made.
             rows = output_gradients.pop()
             if layout is not None:
@@ -132,10 +110,8 @@ class Capture:
             if name in self.fallback and (name in coverage.missed or name in use_counts)
         }
         if slow:
-            output = trace.prediction.output
-            gradients.dense |= looped_gradients(
-                self.predictor, slow, batch, output, column, trace.with_labels
-            )
+            run = functools.partial(self.trace, objective=objective)
+            gradients.dense |= looped_gradients(self.predictor, slow, trace, column, run)
         return gradients
 
     def _find_layouts(
@@ -144,18 +120,17 @@ class Capture:
         uses: Sequence[Use],
         gradients: Sequence[Tensor],
         operations: Sequence[str],
-    ) -> Sequence[Layout | None]:
+    ) -> list[Finding]:
         count = len(scalars)
         if count == 1 or not uses:
-            return [Layout(1, use.rows) for use in uses]
+            return [Finding(Layout(1, use.rows), True) for use in uses]
         graph = operations, tuple((use.weight, use.bias, use.rows / count) for use in uses)
         if graph in self._layouts:
             return self._layouts[graph]
         findings = find_layouts(count, gradients, lambda w: _backward(scalars, uses, w.to(scalars)))
-        layouts = [finding.layout for finding in findings]
         if is_routed_by_shape(operations) and all(finding.certain for finding in findings):
-            self._layouts[graph] = layouts
-        return layouts
+            self._layouts[graph] = findings
+        return findings
 
     def _add_terms(
         self, into: Gradients, use: Use, layout: Layout, rows: Tensor, use_counts: Counter[str]

@@ -52,11 +52,11 @@ def class_axis(output: Tensor, labels: Tensor) -> int:
     count = len(output)
     if labels.numel() == count and output.shape[1:] == (output.numel() // count,):
         return 1  # labels in a column
-    if labels.numel() == output.numel() and labels.squeeze().shape == output.squeeze().shape:
-        return output.ndim  # one logit for each label
+    if labels.numel() == output.numel() == count:
+        return output.ndim  # a single logit with no axis of its own
     raise ValueError(
         f"Labels of shape {tuple(labels.shape)} do not fit an output of shape "
-        f"{tuple(output.shape)}. Pass loss= or of= for anything but one label a prediction."
+        f"{tuple(output.shape)}. For one-hot or multi-label targets, pass loss=."
     )
 
 

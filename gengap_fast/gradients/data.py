@@ -49,7 +49,8 @@ def _batches(data: Data, name: str) -> Iterable[Batch]:
     if type(data) is TensorDataset:
         return [_batch(normalized(data.tensors), name)]
     if isinstance(data, DataLoader):
-        return _loader_batches(data, name)
+        # Accelerate's loaders wrap the user's.
+        return _loader_batches(getattr(data, "base_dataloader", data), name)
     if isinstance(data, IterableDataset):
         return (_batch(_with_example_axis(item), name) for item in data)
     if hasattr(data, "__getitem__") and not isinstance(data, Sequence):
@@ -107,6 +108,14 @@ def _batch(tree: Any, name: str) -> Batch:
         inputs = dict(inputs)
         targets = inputs.pop("labels")
 
+    if isinstance(inputs, dict) and isinstance(inputs.get("position_ids"), Tensor):
+        # Models take these with one row for the whole batch.
+        count = max(len(leaf) for leaf in leaves(inputs) if has_rows(leaf))
+        if inputs["position_ids"].shape[:-1] == (1,):
+            inputs = {**inputs, "position_ids": inputs["position_ids"].expand(count, -1)}
+    if any(isinstance(leaf, Tensor) and leaf.layout != torch.strided for leaf in leaves(tree)):
+        raise TypeError(f"{name} holds a sparse or jagged tensor. Make it dense.")
+
     input_counts, target_counts = (
         sorted({len(leaf) for leaf in leaves(part) if has_rows(leaf)}) for part in (inputs, targets)
     )
@@ -125,6 +134,14 @@ def _batch(tree: Any, name: str) -> Batch:
 
 def _loader_batches(loader: "DataLoader[Any]", name: str) -> Iterator[Batch]:
     """The loader's examples, with none shuffled, repeated or dropped."""
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
+            raise ValueError(
+                f"{name} is a {type(loader).__name__} with an __iter__ of its own, so it cannot be "
+                "put in order. Turn off its shuffle and drop_last, or pass list(loader)."
+            )
+        yield from (_batch(_copied(batch), name) for batch in loader)
+        return
     order: dict[str, Any]
     sizes: Iterable[int | None] = itertools.repeat(None)
     if isinstance(loader.dataset, IterableDataset):
@@ -166,9 +183,9 @@ def _sampled_indices(loader: "DataLoader[Any]", name: str) -> list[int]:
         sampler = getattr(sampler, "sampler", sampler)
     if isinstance(sampler, torch_data.WeightedRandomSampler | torch_data.DistributedSampler):
         return list(range(len(loader.dataset)))  # type: ignore[arg-type]
-    if isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler):
+    if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
         return list(range(len(sampler.data_source)))
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
+    if type(sampler) is torch_data.SubsetRandomSampler:
         return sorted({int(index) for index in sampler.indices})
     first, second = ({int(i) for drawn in sampler for i in np.ravel(drawn)} for _ in range(2))
     if first != second:

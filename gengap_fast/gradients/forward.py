@@ -1,6 +1,7 @@
 """Calls the model on a batch."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.gradients.batches import Batch, map_leaves
+from gengap_fast.gradients.write_guard import WriteGuard
 
 Forward = Callable[[Any, Any], Any]
 
@@ -27,20 +29,27 @@ class Predictor:
         first = next(p for p in model.parameters() if p.is_floating_point())
         self.device, self.model_dtype = first.device, first.dtype
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+        self.refuses_labels = False
         self._forward = forward
+        self.write_guard = WriteGuard(model)
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
         inner: Any = getattr(model, "_orig_mod", model)
         self._model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
 
     def takes_labels(self, batch: Batch) -> bool:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
-        if not batch.from_labels or self._forward is not None:
+        if self.refuses_labels or not batch.from_labels:
             return False
-        arguments = inspect.signature(getattr(self._model, "_orig_mod", self._model).forward)
-        return any(
-            argument.name == "labels" or argument.kind is argument.VAR_KEYWORD
-            for argument in arguments.parameters.values()
-        )
+        call = getattr(self._model, "_orig_mod", self._model).forward
+        arguments = inspect.signature(call).parameters
+        if self._forward is None:
+            return "labels" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
+        if "labels" in arguments and math.prod(np.shape(batch.targets)[1:]) > 1:
+            raise ValueError(
+                "With forward=, the model's own loss is out of reach, and it may shift its labels. "
+                "Pass loss=, or pass (inputs, labels) as a pair to use the labels as they stand."
+            )
+        return False
 
     def inputs(self, batch: Batch, with_labels: bool) -> Any:
         """Copies, as the model may write to its inputs."""
@@ -48,11 +57,12 @@ class Predictor:
         return _copied_to(inputs, self.device, self.model_dtype)
 
     def call(self, inputs: Any) -> Any:
-        if self._forward is not None:
-            return self._forward(self._model, inputs)
-        if isinstance(inputs, dict):
-            return self._model(**inputs)
-        return self._model(*inputs) if type(inputs) is tuple else self._model(inputs)
+        with self.write_guard:
+            if self._forward is not None:
+                return self._forward(self._model, inputs)
+            if isinstance(inputs, dict):
+                return self._model(**inputs)
+            return self._model(*inputs) if type(inputs) is tuple else self._model(inputs)
 
     def interpret(self, result: Any, batch: Batch, with_labels: bool) -> Prediction:
         output = result if isinstance(result, Tensor) else _field(result, "logits")

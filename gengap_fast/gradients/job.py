@@ -73,4 +73,7 @@ def start_job(
         batch_size = require_integer("batch_size", batch_size, 1)
     budget = memory_budget(max_memory, predictor.device)
     with evaluating(model, parameters.values()):
-        yield Job(Capture(predictor, parameters), budget, batch_size, progress)
+        try:
+            yield Job(Capture(predictor, parameters), budget, batch_size, progress)
+        finally:
+            predictor.write_guard.restore()

@@ -53,6 +53,19 @@ def cross_entropy(classes: Classified) -> Tensor:
     return classes.mean(-F.logsigmoid(classes.margins()))
 
 
+def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
+    """Whether the model's own loss is the cross-entropy over all the labels of the batch."""
+    own = prediction.own_loss
+    if own is None or own.numel() != 1 or not is_labels(prediction.targets):
+        return False
+    with torch.no_grad():
+        classes = default_classes(prediction, batch)
+        counts = classes.weights.count_nonzero(1)
+        default = (cross_entropy(classes) * counts).sum() / counts.sum()
+    tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps)
+    return torch.allclose(default, own.detach().to(default), rtol=tolerance, atol=tolerance)
+
+
 def for_each_example(
     function: Loss, argument: str, output: Tensor, targets: Any, batch: Batch
 ) -> Tensor:

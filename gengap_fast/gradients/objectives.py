@@ -10,7 +10,7 @@ from torch import Tensor
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.classes import classified, is_labels, predicted_labels
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import Loss, example_losses, for_each_example
+from gengap_fast.gradients.losses import Loss, example_losses, for_each_example, is_default_loss
 
 Of = str | int | Loss
 # One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
@@ -20,9 +20,8 @@ _NAMES = ("loss", "output", "logit", "margin")
 
 
 class Objective(Protocol):
-    @property
-    def allows_own_loss(self) -> bool:
-        """Whether a model that computes a loss from `labels` is asked to."""
+    offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
+    uses_own_loss: bool  # whether the loss that it then computes is differentiated
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
         """The scalars to differentiate, each in a backward pass of its own."""
@@ -44,7 +43,8 @@ class Scalar:
                 "output, or a function (output, target) -> [n]."
             )
         self._of, self._loss = of, loss
-        self.allows_own_loss = of == "loss" and loss is None
+        self.uses_own_loss = of == "loss" and loss is None
+        self.offers_labels = self.uses_own_loss or of in (None, "logit", "margin")
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
         of = self._default(prediction) if self._of is None else self._of
@@ -52,6 +52,8 @@ class Scalar:
         if prediction.targets is None and of in ("logit", "margin"):
             # Fixed here, so that a near tie falls the same way when an example runs alone.
             predicted = predicted_labels(prediction.output)
+        elif prediction.own_loss is not None and of in ("logit", "margin"):
+            _require_labels_as_they_stand(prediction, batch)
         return [functools.partial(self._values, of, batch, predicted)]
 
     @staticmethod
@@ -93,3 +95,13 @@ class Scalar:
         if not -count <= of < count:
             raise ValueError(f"of={of} is out of range: the model has {count} outputs.")
         return outputs[:, of]
+
+
+def _require_labels_as_they_stand(prediction: Prediction, batch: Batch) -> None:
+    targets = prediction.targets
+    if is_labels(targets) and targets[0].numel() > 1 and not is_default_loss(prediction, batch):
+        raise ValueError(
+            "The model's own loss does not pair each label with the logits at its position, as "
+            "in a causal language model, so the margin is ambiguous. Use of='loss', or shift the "
+            "labels yourself and pass (inputs, labels) as a pair."
+        )

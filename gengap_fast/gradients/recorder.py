@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.gradients.ownership import Layout
 from gengap_fast.gradients.rules import RULES
 from gengap_fast.gradients.rules.base import LayerCall
 
@@ -24,6 +25,7 @@ class Use:
     output_shape: torch.Size
     upstream: list[GradientEdge]  # of its other arguments
     input_version: int
+    known_layout: Layout | None = None  # once it is certain
 
     @property
     def names(self) -> list[str]:

@@ -27,18 +27,18 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
-        for module in modules:
-            # Not .eval(), which some modules override to change their weights.
-            if getattr(module, "training", False):
-                _set(stack, module, "training", False)
-            _keep_tensors(stack, module)
+        _keep_model(stack, model, modules)
+        if any(getattr(module, "training", False) for module in modules):
+            model.eval()
         for parameter in parameters:
-            if not parameter.requires_grad:
-                _set(stack, parameter, "requires_grad", True)
+            parameter.requires_grad = True
             # A hook would change the gradient on the fallback alone.
             if hooks := parameter._backward_hooks:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
+        for module in modules:
+            if isinstance(module, nn.TransformerEncoder):
+                _hide_interception_if_frozen(stack, module)
         yield
 
 
@@ -73,24 +73,55 @@ def _use_full_precision(
             _set(stack, setting, "fp32_precision", "ieee")
 
 
-def _keep_tensors(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    """Some modules write to their buffers, or even their weights, in eval mode."""
-    buffers = dict(module._buffers.items())
-    tensors = [b for b in buffers.values() if b is not None and b.layout == torch.strided]
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-        tensors.append(module.weight.detach())
-    if buffers or tensors:
-        stack.callback(_restore, module, buffers, [(t, t.detach().clone()) for t in tensors])
+def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.Module]) -> None:
+    """Flags and buffers, and what a module may change out of the sight of `WriteGuard`."""
+    copied: list[Tensor] = []
+    for module in modules:
+        if hasattr(module, "training"):
+            stack.callback(setattr, module, "training", module.training)
+        if buffers := dict(module._buffers.items()):
+            stack.callback(_restore_buffers, module, buffers)
+            copied += [b for b in buffers.values() if b is not None and b.layout == torch.strided]
+        # Its own train() may set anything, or merge an adapter into its weight.
+        overrides_train = type(module).train is not nn.Module.train
+        if overrides_train:
+            stack.callback(vars(module).update, dict(vars(module)))
+        if overrides_train or getattr(module, "max_norm", None) is not None:
+            copied += module.parameters(recurse=False)
+    kept = [(p, p.data, p.requires_grad) for p in model.parameters()]
+    stack.callback(_restore_values, [(tensor, tensor.detach().clone()) for tensor in copied])
+    stack.callback(_restore_parameters, kept)
 
 
-def _restore(
-    module: nn.Module, buffers: dict[str, Tensor | None], copies: list[tuple[Tensor, Tensor]]
-) -> None:
+def _restore_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
     for name, buffer in buffers.items():
         if module._buffers[name] is not buffer:
             module._buffers[name] = buffer
+
+
+def _restore_parameters(kept: list[tuple[nn.Parameter, Tensor, bool]]) -> None:
+    for parameter, data, requires_grad in kept:
+        parameter.requires_grad = requires_grad
+        if parameter.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+            parameter.data = data
+
+
+def _restore_values(copies: list[tuple[Tensor, Tensor]]) -> None:
     for tensor, copy in copies:
         if tensor.shape != copy.shape:
             tensor.data = copy
         elif not torch.equal(tensor, copy):
             tensor.data.copy_(copy)
+
+
+def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module) -> None:
+    """A frozen TransformerEncoder zeroes its padded positions, unless it sees interception."""
+    if any(parameter.requires_grad for parameter in encoder.parameters()):
+        return
+    hidden = stack.enter_context(contextlib.ExitStack())
+
+    def hide(*_: Any) -> None:
+        hidden.enter_context(torch._C.DisableTorchFunction())
+
+    stack.enter_context(encoder.register_forward_pre_hook(hide))
+    stack.enter_context(encoder.register_forward_hook(lambda *_: hidden.close(), always_call=True))

@@ -16,6 +16,7 @@ from gengap_fast.common.memory import size_text
 from gengap_fast.gradients.batches import Batch, Examples, split_evenly
 from gengap_fast.gradients.job import Advance, Job
 from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.products import Products
 from gengap_fast.gradients.terms import Gradients, concatenated
 
@@ -36,10 +37,10 @@ class Stream:
     ) -> None:
         self.examples = examples
         self._job, self._objective, self._prepare = job, objective, prepare
-        probe = job.capture.probe(examples, objective)
-        prepared = prepare(probe.gradients)
+        sample = probe(job.capture, examples, objective, job.batch_size)
+        prepared = prepare(sample.gradients)
         held = max(1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count)
-        passing = probe.pass_bytes + held
+        passing = sample.pass_bytes + held
         if passing + 2 * held > job.budget:
             raise ValueError(
                 f"One example needs about {size_text(passing + 2 * held)}, and max_memory allows "
@@ -48,7 +49,7 @@ class Stream:
         fitting = job.budget // 4 // passing
         preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
         self._batch_size = max(1, min(fitting, job.batch_size or max(preferred, 16)))
-        if probe.one_at_a_time:
+        if sample.one_at_a_time:
             self._batch_size = 1
         widest_tile = math.isqrt(job.budget // 8 // _BYTES_A_PAIR)
         panel_size = max(1, min(job.budget // 4 // held, widest_tile, _LARGEST_PANEL))
@@ -58,8 +59,11 @@ class Stream:
         self, advance: Advance, span: range | None = None
     ) -> Iterator[tuple[Batch, int, Gradients]]:
         """Each batch with each column of the objective, by number. Advances by 1 an example."""
+        capture = self._job.capture
         for batch in self.examples.batches(self._batch_size, span):
-            for column, gradients in enumerate(self._job.capture.gradients(batch, self._objective)):
+            # The trace has no name here, so its graph is freed before the next one is made.
+            columns = capture.gradients(capture.trace(batch, self._objective), self._objective)
+            for column, gradients in enumerate(columns):
                 yield batch, column, self._prepare(gradients)
             advance(len(batch))
 

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.messages import listed, require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result, table
 from gengap_fast.curvature.fitted import KINDS, Curvature, fit_operator, fitted_operator
 from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.capture import Capture
 from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.forward import Forward
 from gengap_fast.gradients.job import start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.tiling import Stream, tiles
 from gengap_fast.metrics.class_sums import ClassSums
 from gengap_fast.metrics.groups import Groups, Names, read_groups
@@ -44,6 +46,7 @@ class ClassSensitivity(Result):
     ratio: Tensor  # sup_beta / sup_mean_beta
     n_train: int
     suprema_are_underestimates: bool  # whether `per_class` left examples out
+    diagonal: tuple[str, ...]  # the parameters whose curvature has a diagonal factor
 
     def __repr__(self) -> str:
         rows, columns = (class_labels(names) for names in (self.train_classes, self.test_classes))
@@ -60,6 +63,8 @@ class ClassSensitivity(Result):
             f"sup_beta={self.sup_beta:.3g}, sup_mean_beta={self.sup_mean_beta:.3g}{note}, "
             f"ratio={self.ratio:.3g}"
         )
+        if self.diagonal:
+            lines.append(f"diagonal curvature for {listed(self.diagonal, 3)}")
         return "\n".join(lines)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -130,8 +135,9 @@ def class_sensitivity(
         sampled = len(rows) < len(train_examples) or len(columns) < len(test_examples)
         sums = ClassSums(row_classes, column_classes, with_spread=sampled)
         if operator is None:
-            # Bad test data should not wait for the fit to end.
-            job.capture.probe(columns, objective)
+            # Bad test data should not wait for the fit to end, nor have a say in it.
+            apart = Capture(job.capture.predictor, job.capture.parameters)
+            probe(apart, columns, objective, job.batch_size)
             operator = fit_operator(job, train_examples, str(curvature), "sampled", seed, loss)
         prepare, weights = operator.inverse(damping)
         streams = Stream(job, rows, objective, prepare), Stream(job, columns, objective, prepare)
@@ -158,6 +164,7 @@ def class_sensitivity(
             ratio=ratio.to(job.device, job.dtype),
             n_train=len(train_examples),
             suprema_are_underestimates=sampled,
+            diagonal=operator.diagonal,
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from gengap_fast.common.messages import listed
 from gengap_fast.common.naming import Selection, Selector
 from gengap_fast.weights.names import common_keys
-from gengap_fast.weights.sources import Source, is_layer_by_default, require_readable
+from gengap_fast.weights.sources import Source, identity, is_layer_by_default, require_readable
 
 
 class Layer(NamedTuple):
@@ -70,6 +70,7 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
     keys = common_keys(sources)
     keyed = list(zip(sources, keys, strict=True))
     buffers = {own[name] for source, own in keyed for name in source.buffers}
+    gains = {own[name] for source, own in keyed for name in source.gains if name in own}
     sides: list[dict[str, Tensor]] = []
     spellings: dict[str, set[str]] = {}
     names: dict[str, str] = {}
@@ -81,7 +82,7 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
             if key in buffers and not source.is_module:
                 continue
             if selector is None:
-                if not is_layer_by_default(name, tensor, source) and key not in chosen:
+                if key in gains or not (key in chosen or is_layer_by_default(name, tensor, source)):
                     continue
                 chosen.add(key)
             sides[-1][key] = tensor
@@ -111,21 +112,13 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
     ]
 
 
-def _identity(tensor: Tensor) -> Hashable:
-    """Equal for the names of a tied weight, also in a state dict, where each is a new object."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if plain and (address := tensor.data_ptr()):
-        return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor)
-
-
 def _tied_groups(sides: Sequence[dict[str, Tensor]]) -> list[list[str]]:
     """The keys in order, with those together that are tied on any side."""
     groups = {key: [key] for side in sides for key in side}
     for side in sides:
         first_keys: dict[Hashable, str] = {}
         for key, tensor in side.items():
-            group = groups[first_keys.setdefault(_identity(tensor), key)]
+            group = groups[first_keys.setdefault(identity(tensor), key)]
             if groups[key] is not group:
                 group += groups[key]
                 groups.update(dict.fromkeys(group, group))
@@ -137,7 +130,7 @@ def _split_if_untied(group: list[str], sides: Sequence[dict[str, Tensor]]) -> li
     if len(group) > 1:
         for side in sides:
             tensors = list(
-                {_identity(side[key]): side[key] for key in group if key in side}.values()
+                {identity(side[key]): side[key] for key in group if key in side}.values()
             )
             if not all(torch.equal(tensors[0], other.to(tensors[0])) for other in tensors[1:]):
                 return [[key] for key in group]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from gengap_fast.weights.sources import Source
+from gengap_fast.weights.sources import Source, identity
 
 
 def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
@@ -32,9 +32,14 @@ def _without_module(name: str) -> str:
 
 
 def _shared_prefix(source: Source, keys: dict[str, str]) -> Sequence[str]:
-    """What the names of a source's matrices start with. A loss's class weights may lie outside."""
-    matrices = [keys[name] for name, tensor in source.tensors.items() if tensor.dim() >= 2]
-    paths = [key.split(".")[:-1] for key in matrices or keys.values()]
+    """What the names of a source's matrices start with.
+
+    A loss's class weights may lie outside it, and so may a head that is tied to an embedding.
+    """
+    matrices = {
+        identity(t): keys[name] for name, t in reversed(source.tensors.items()) if t.ndim > 1
+    }
+    paths = [key.split(".")[:-1] for key in matrices.values() or keys.values()]
     return os.path.commonprefix(paths)  # noqa: RUF071
 
 

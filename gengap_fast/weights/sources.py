@@ -1,11 +1,12 @@
 """Reads one side of a comparison into named tensors."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
@@ -21,6 +22,7 @@ class Source:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     raw_names: dict[str, str] = field(default_factory=dict)  # where they differ
     buffers: set[str] = field(default_factory=set)
+    gains: set[str] = field(default_factory=set)  # of norms, which may have several dimensions
     is_module: bool = False
     is_bare: bool = False
 
@@ -66,6 +68,8 @@ def _read_module(model: nn.Module, label: str) -> Source:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 source.add(plain + name, raw + name, parameter)
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+            source.gains.update([plain + name for name in module._parameters])
         source.buffers.update([plain + name for name in module._buffers])
     return source
 
@@ -85,6 +89,14 @@ def _read_named(items: Iterable[tuple[Any, Any]], label: str) -> Source:
                 "If this is a whole checkpoint, pass the entry that holds the weights."
             )
     return source
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for the names of a tied weight, also in a state dict, where each is a new object."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if plain and (address := tensor.data_ptr()):
+        return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
 
 
 def is_layer_by_default(name: str, tensor: Tensor, source: Source) -> bool:

@@ -161,7 +161,7 @@ def _binary(output, target):
 LOSSES = {
     "default": (None, F.cross_entropy, (3,), lambda n: torch.arange(n) % 3),
     "default over tokens": (None, _token_loss, (4, 3), _tokens),
-    "default on logits": (None, _binary, (3,), lambda n: torch.randint(2, (n, 3))),
+    "default on one logit": (None, _binary, (3,), lambda n: torch.randint(2, (n, 1))),
     "tokens": (_token_loss, _token_loss, (4, 3), _tokens),
     "smoothed": (
         *[nn.CrossEntropyLoss(label_smoothing=0.2)] * 2,
@@ -182,7 +182,9 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
     loss, definition, shape, targets = LOSSES[name]
-    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).double()
+    model = nn.Sequential(
+        nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1 if "one logit" in name else 3)
+    ).double()
     train, test = ((torch.randn(n, *shape), targets(n)) for n in (12, 4))
     expected = ekfac_scores(model, train, test, exact_roots(definition), definition)
     exact = fit_curvature(model, train, fisher="exact", loss=loss)
@@ -207,6 +209,52 @@ def test_log_probabilities_with_nll_equal_logits_with_cross_entropy(fisher):
     model.append(nn.LogSoftmax(1))
     curvature = fit_curvature(model, data, fisher=fisher, loss=F.nll_loss)
     assert_close(scores(model, data, data, curvature, loss=F.nll_loss), expected, 1e-9)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_log_probabilities_that_are_normalized_only_roughly(batch_size):
+    model, data = zoo.mlp(), zoo.labelled(30, 6)
+    expected = scores(model, data, data, "ekfac")
+
+    def forward(model, x):
+        logits = model(x) + 1000
+        return logits - logits.logsumexp(1, keepdim=True)
+
+    options = {"loss": F.nll_loss, "forward": forward, "batch_size": batch_size}
+    assert_close(scores(model, data, data, "ekfac", **options), expected, 1e-2)
+
+
+@pytest.mark.parametrize("fisher", ["sampled", "exact"])
+def test_probabilities_with_bce_equal_logits_with_bce(fisher):
+    model, data = zoo.mlp().double(), (torch.randn(20, 6), torch.rand(20, 3).round())
+    results = []
+    for net, loss in [
+        (model, nn.BCEWithLogitsLoss()),
+        (model + nn.Sequential(nn.Sigmoid()), nn.BCELoss()),
+    ]:
+        curvature = fit_curvature(net, data, fisher=fisher, loss=loss)
+        results.append(scores(net, data, data, curvature, loss=loss))
+    assert_close(*results, 1e-9)
+
+
+def test_routed_experts_get_the_same_blocks_at_any_batch_size():
+    model, (x, y) = zoo.AWKWARD["experts"][0]().double(), zoo.labelled(9, 4)
+    # The examples that are tried first all go to one expert.
+    x[:, 0] = torch.tensor([1, -1, 1, -1, 1, -1, 1, -1, 1])
+    expected = class_sensitivity(model, (x, y), (x, y))
+    assert expected.diagonal == ("a.weight", "a.bias", "c.weight", "c.bias")
+    assert_close(
+        class_sensitivity(model, (x, y), (x, y), batch_size=1).matrix, expected.matrix, 1e-9
+    )
+
+
+def test_a_mask_spares_another_sequence_of_the_same_length():
+    model = zoo.Net(lambda net, x, **_: net.a(x).tanh().mean(1), a=nn.Linear(5, 3)).double()
+    x, y = zoo.labelled(12, 4, 5)
+    masked = {"x": x, "attention_mask": torch.tensor([[1, 1, 0, 0]] * 12)}, y
+    assert_close(
+        scores(model, masked, masked, "ekfac"), scores(model, (x, y), (x, y), "ekfac"), 1e-9
+    )
 
 
 def test_another_convex_loss_has_an_exact_fisher_and_no_sampled_one():

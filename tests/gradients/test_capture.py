@@ -184,6 +184,79 @@ def test_models_with_no_gradient_of_one_example_are_refused(function, message, b
         gradient_gram(model, zoo.labelled(6, 4), batch_size=batch_size)
 
 
+@pytest.mark.parametrize(
+    ("step", "message"), [(lambda h: h - h.mean(0).detach(), "interact"), (F.dropout, "each time")]
+)
+def test_a_head_of_zeros_hides_nothing(step, message):
+    model = zoo.Net(lambda net, x: net.b(step(net.a(x))), a=nn.Linear(4, 20), b=nn.Linear(20, 3))
+    nn.init.zeros_(model.b.weight)
+    with pytest.raises(ValueError, match=message):
+        gradient_gram(model, zoo.labelled(6, 4))
+
+
+def test_interaction_shows_although_the_largest_example_has_no_company():
+    model = zoo.Net(lambda net, x: net.a(x - x.mean((0, 1))).sum(1), a=nn.Linear(4, 3))
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(model, [zoo.labelled(4, 2, 4), zoo.labelled(1, 5, 4)])
+
+
+def test_a_centred_model_whose_output_is_all_rounding():
+    net = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 1))
+    start = copy.deepcopy(net).requires_grad_(False)
+    net[0].weight.data *= 1 + 1e-7
+    model = zoo.Net(lambda m, x: m.net(x) - m.start(x), net=net, start=start)
+    x, y = zoo.labelled(6, 64)
+    expected = loop_gram(net, x, y, scalar=lambda output, _: output)
+    assert_close(gradient_gram(model, x, of="output"), expected, 1e-5)
+
+
+def test_a_model_that_takes_one_example_only():
+    model = zoo.Net(lambda net, x: net.a(x.view(1, 4)), a=nn.Linear(4, 3)).double()
+    assert_exact(model, *zoo.labelled(5, 4), batch_size=1)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True)])
+def test_a_norm_before_tokens_against_finite_differences(norm, batch_size):
+    """On one example, autograd itself is wrong here, and so the loop cannot be the judge."""
+    stem = nn.Sequential(nn.Conv2d(1, 4, 1), nn.PReLU(), zoo.with_statistics(norm))
+    model = zoo.Net(
+        lambda net, x: net.head(net.stem(x).flatten(2).transpose(1, 2)).tanh().sum((1, 2)),
+        stem=stem,
+        head=nn.Linear(4, 2),
+    )
+    model, x = model.double().eval(), torch.randn(4, 1, 3, 3, dtype=torch.float64)
+    for name, parameter in model.named_parameters():
+        slopes = []
+        for value in parameter.data.view(-1):
+            value += 1e-6
+            above = model(x)
+            value -= 2e-6
+            slopes.append((above - model(x)).detach() / 2e-6)
+            value += 1e-6
+        rows = torch.stack(slopes, 1)
+        gram = gradient_gram(model, x, of="output", params=name, batch_size=batch_size)
+        assert_close(gram, rows @ rows.T, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_frozen_encoder_zeroes_its_padding_as_it_does_for_the_user():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = zoo.Net(
+        lambda net, x, mask: net.head(net.encoder(x, src_key_padding_mask=mask).mean(1)),
+        encoder=nn.TransformerEncoder(layer, 1).requires_grad_(False),
+        head=nn.Linear(4, 3),
+    ).double()
+    x, y = zoo.labelled(5, 6, 4)
+    assert_exact(model, (x, torch.arange(6) >= torch.tensor([[6], [2], [3], [6], [4]])), y)
+
+
+def test_rows_that_are_looked_up_by_the_data():
+    table = torch.randn(3, 4).double()
+    model = zoo.Net(lambda net, x: F.embedding(x, net.a(table)), a=nn.Linear(4, 3)).double()
+    assert_exact(model, torch.arange(9) // 3, torch.arange(9) % 3, batch_size=3)
+
+
 def test_a_model_with_nothing_to_differentiate():
     model, data = zoo.mlp().double(), zoo.labelled(3, 6)
     expected = loop_gram(model, *data)

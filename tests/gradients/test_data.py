@@ -135,6 +135,31 @@ def test_text_and_flags_reach_the_model():
     assert gram.tolist() == [[5, 13], [13, 37]]
 
 
+class Rescaling(td.DataLoader):
+    def __iter__(self):
+        return ((x / 3, y) for x, y in super().__iter__())
+
+
+class EveryOther(td.SequentialSampler):
+    def __iter__(self):
+        return iter(range(0, len(self.data_source), 2))
+
+
+def test_subclasses_that_iterate_in_their_own_way():
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
+    rescaled = Rescaling(td.TensorDataset(x, y), 2)
+    assert_close(gradient_gram(model, rescaled), loop_gram(model, x / 3, y), 1e-12)
+    halved = loader(x, y, sampler=EveryOther(x))
+    assert_close(gradient_gram(model, halved), loop_gram(model, x[::2], y[::2]), 1e-12)
+
+
+def test_position_ids_with_one_row_for_all():
+    model = zoo.Net(lambda net, x, position_ids=2: net.a(x * position_ids), a=zoo.mlp()).double()
+    x, y = zoo.labelled(7, 6)
+    data = {"x": x, "position_ids": torch.full((1, 6), 2), "labels": y}
+    assert_close(gradient_gram(model, data), loop_gram(model, x, y), 1e-12)
+
+
 class Shifting(td.Sampler):
     start = 0
 
@@ -154,6 +179,8 @@ class Shifting(td.Sampler):
         (lambda x, y: (x, x, y), "3 parts"),
         (lambda x, y: td.TensorDataset(x, x, y), "3 parts"),
         (lambda x, y: list(zip(x, y, strict=True)), "wrap a list of examples"),
+        (lambda x, y: Rescaling(td.TensorDataset(x, y), shuffle=True), r"list\(loader\)"),
+        (lambda x, y: (x.to_sparse(), y), "sparse"),
         (lambda x, y: 3, "data is a int"),
         (lambda x, y: "train.pt", "data is a str"),
         (lambda x, y: loader(x, y, sampler=Shifting()), "other examples each time"),

@@ -5,7 +5,7 @@ from torch import nn
 
 from gengap_fast import gradient_gram
 from tests import zoo
-from tests.oracles import assert_close, gram_of, loop_gradients, loop_gram
+from tests.oracles import assert_close, gram_of, loop_gradients, loop_gram, margin
 
 
 def branching(output, target):
@@ -86,3 +86,25 @@ def test_a_language_model_with_its_own_loss_and_padding():
     expected = loop_gradients(model, data, ids, scalar=lambda output, _: output.loss)
     # Its loss is computed in float32.
     assert_close(gradient_gram(model, data), gram_of(expected), 1e-6)
+
+    with pytest.raises(ValueError, match=r"label is out of range.*example 2 of data"):
+        gradient_gram(model, {**data, "labels": ids + torch.tensor([[0], [0], [20], [0]])})
+    # Its margin is not the one of unshifted labels, and forward= must not swap the loss for that.
+    with pytest.raises(ValueError, match="causal language model"):
+        gradient_gram(model, data, of="margin")
+    with pytest.raises(ValueError, match="may shift its labels"):
+        gradient_gram(model, data, forward=lambda model, inputs: model(**inputs))
+
+
+def test_the_margin_of_a_model_that_needs_its_labels_as_an_input():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 9, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)).double()
+    data = {"input_ids": torch.randint(9, (4, 5)), "labels": torch.randint(9, (4, 3))}
+
+    def mean_margin(output, labels):
+        return sum(margin(output.logits[:, t], labels[:, t]) for t in range(3)) / 3
+
+    expected = loop_gram(model, data, data["labels"], scalar=mean_margin)
+    assert_close(gradient_gram(model, data, of="margin"), expected, 1e-6)

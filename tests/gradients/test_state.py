@@ -28,6 +28,10 @@ class Restless(nn.Module):
         self.added += torch.rand(()) + random.random() + np.random.rand()
         self.replaced = self.replaced + 1
         self.table(torch.arange(3))
+        self.net[4].weight.data = self.net[4].weight.data.clamp(-0.1, 0.1)
+        self.net[8].weight.data[0].clamp_(-0.1, 0.1)
+        with torch.no_grad():
+            self.table.weight[0] = 5
         return self.net(x.mul_(2))
 
 
@@ -87,6 +91,24 @@ def test_the_callers_modes_do_not_leak_in(block):
         sensitivity = class_sensitivity(model, data, data)
     assert_close(gram, loop_gram(model, x, y), 1e-5)
     assert torch.equal(sensitivity.matrix, expected)
+
+
+def test_a_modules_own_train_method_is_obeyed_and_undone():
+    class Merging(nn.Linear):
+        temperature = 1
+
+        def train(self, mode=True):
+            self.temperature = 1 if mode else 3
+            self.weight.data += -0.1 if mode else 0.1
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) / self.temperature
+
+    model, (x, y) = Merging(4, 3).double().train(), zoo.labelled(5, 4)
+    before = snapshot(model, x)
+    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-12)
+    assert (snapshot(model, x), model.temperature) == (before, 1)
 
 
 def test_a_model_made_in_inference_mode_is_refused():

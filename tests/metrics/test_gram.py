@@ -161,6 +161,8 @@ def test_the_margin_carries_the_sign_of_the_label():
         (torch.ones(3), {}, "no default loss.*loss="),
         (torch.ones(3, 2).long(), {}, r"Labels of shape \(3, 2\)"),
         (torch.ones(3, 3), {"loss": nn.MSELoss(reduction="none")}, "one value for each example"),
+        (torch.eye(3).long(), {}, "one-hot"),
+        (torch.ones(3, 3), {"loss": lambda o, t: (o * torch.rand_like(o)).sum()}, "each time"),
         (torch.ones(3, 3), {"loss": nn.MSELoss}, "an instance"),
         (torch.ones(3), {"of": "logit"}, "needs integer labels"),
         (None, {}, "no targets"),

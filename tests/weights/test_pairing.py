@@ -96,6 +96,19 @@ def test_a_tied_weight_counts_once_under_either_name():
             assert layer_angle_distance(second, first, layers="head.weight").item() == expected
 
 
+def test_a_model_with_a_tied_head_pairs_with_its_backbone():
+    backbone = zoo.Net(None, embedding=nn.Embedding(3, 4), block=nn.Linear(4, 4))
+    model = zoo.Net(None, transformer=backbone, head=nn.Linear(4, 3, bias=False))
+    model.head.weight = backbone.embedding.weight
+    assert layer_geometry(model, backbone).distance.tolist() == [0, 0]
+
+
+def test_a_gain_with_several_dimensions_is_no_layer():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.LayerNorm([2, 3, 3]))
+    assert layer_geometry(model.state_dict(), model).names == ("0.weight",)
+    assert layer_geometry(model, model, layers="1.weight").names == ("1.weight",)
+
+
 def test_a_weight_tied_on_one_side_only_is_two_layers():
     tied = zoo.AWKWARD["tied embedding and head"][0]()
     untied = copy.deepcopy(tied)

@@ -18,7 +18,10 @@ class BatchNormCall(LayerCall):
         count, rows, channels = inputs.shape[:3]
         # With each example's channels as channels of their own, torch's backward pass keeps the
         # examples apart, and needs no temporaries.
-        x, s = (t.movedim(1, 0).reshape(rows, count * channels, -1) for t in (inputs, gradients))
+        x, s = (
+            tensor.movedim(1, 0).contiguous().view(rows, count * channels, -1)
+            for tensor in (inputs, gradients)
+        )
         mean, variance = (t.to(x.dtype).repeat(count) for t in (self.mean, self.variance))
         _, gain, bias = torch.ops.aten.native_batch_norm_backward(
             s,

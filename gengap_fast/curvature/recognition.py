@@ -1,0 +1,104 @@
+"""Recognizes a user's loss by its Hessian, whatever it is called and however it is written."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gengap_fast.curvature.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Likelihood,
+    OnProbabilities,
+)
+from gengap_fast.gradients.classes import by_position
+
+# From the outputs of a batch to each example's loss.
+Losses = Callable[[Tensor], Tensor]
+
+
+def find_likelihood(losses: Losses, output: Tensor) -> Likelihood | None:
+    """None for a loss that is curved, but is no likelihood's."""
+    found = _with_same_hessian(losses, output)
+    if found is None and ((output >= 0) & (output <= 1)).all():
+        found = _with_same_hessian(lambda z: losses(z.sigmoid()), output.logit(1e-2))
+        return OnProbabilities(found) if isinstance(found, Bernoulli) else None
+    if found is None or found.weights.any():
+        return found
+
+    # Negative log-likelihood is linear in log-probabilities. Its curvature lies in the model's last
+    # step, which can be taken again without changing the function.
+    if axes := [axis for axis in _class_axes(output) if (output.logsumexp(axis).abs() < 0.1).all()]:
+        return _with_same_hessian(lambda z: losses(z.log_softmax(axes[0])), output)
+    point = output.clone().requires_grad_()
+    if torch.autograd.grad(losses(point).sum(), point)[0].any():
+        raise ValueError(
+            "The loss is linear in the model's output, so its sampled and exact Fisher matrices "
+            'are zero. Use fit_curvature with fisher="empirical".'
+        )
+    return found
+
+
+def _class_axes(output: Tensor) -> list[int]:
+    axes = dict.fromkeys([output.ndim - 1, 1] if output.ndim > 1 else [])
+    return [axis for axis in axes if output.shape[axis] > 1]
+
+
+def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor]:
+    """Multiplies by each example's Hessian of its loss in its outputs."""
+    point = output.detach().clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(losses(point).sum(), point, create_graph=True)
+
+    def times(vector: Tensor) -> Tensor:
+        if not gradient.requires_grad:
+            return torch.zeros_like(vector)
+        return torch.autograd.grad(
+            gradient, point, vector, retain_graph=True, materialize_grads=True
+        )[0].clone()
+
+    return times
+
+
+def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical | None:
+    """Reads the weights off at an output of zero, and checks them at this output and another."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random() -> Tensor:
+        return (
+            torch.rand(output.shape[1:], generator=generator, device="cpu")
+            .to(output)
+            .expand_as(output)
+        )
+
+    zero = torch.zeros_like(output)
+    at_zero = hessian_product(losses, zero)
+    # The extra point lies in (0, 1), where losses on probabilities are defined too.
+    points = [(zero, at_zero), *((x, hessian_product(losses, x)) for x in (output, random()))]
+    direction = random() - 0.5
+    checks = [(point, times(direction)) for point, times in points]
+
+    diagonal = at_zero(torch.ones_like(output))
+    candidates: list[Gaussian | Categorical] = [Gaussian(diagonal), Bernoulli(4 * diagonal)]
+    for axis in _class_axes(output):
+        classes = output.shape[axis]
+        first = torch.zeros_like(output).index_fill_(axis, output.new_zeros(1).long(), 1)
+        corner = by_position(at_zero(first), axis)[..., 0]
+        candidates.append(Categorical(corner * classes**2 / (classes - 1), axis))
+
+    tolerance = math.sqrt(torch.finfo(output.dtype).eps) / 10
+    for candidate in candidates:
+        scale = candidate.weights.reshape(len(output), -1).amax(1)
+        if (candidate.weights >= 0).all() and all(
+            (
+                _largest(candidate.hessian_times(point, direction) - product) <= tolerance * scale
+            ).all()
+            for point, product in checks
+        ):
+            return candidate
+    return None
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).abs().amax(1)

@@ -1,0 +1,75 @@
+"""Runs a few examples first, for the checks and the sizes that are too dear for every batch."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.capture import Capture
+from gengap_fast.gradients.independence import (
+    require_repeatable,
+    require_same_alone,
+    require_same_among_copies,
+)
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.terms import Gradients
+from gengap_fast.gradients.trace import Trace
+
+# What a model raises for a batch of a size that it cannot take.
+_REFUSALS = (ValueError, RuntimeError, IndexError, AssertionError)
+
+
+class Probe(NamedTuple):
+    gradients: Gradients
+    pass_bytes: int  # what the model's passes need for one example
+    one_at_a_time: bool  # whether the loss is the model's own, which is a batch's mean
+
+
+def probe(
+    capture: Capture, examples: Examples, objective: Objective, batch_size: int | None
+) -> Probe:
+    """On the largest examples, which bound the memory that the others need."""
+    largest = max(examples.segments, key=Batch.example_size)
+    longest = max(examples.segments, key=len)
+    if len(largest) == 1 < len(longest):
+        # Among copies of itself, an example shows no interaction.
+        _probe_segment(capture, longest, objective, batch_size)
+    return _probe_segment(capture, largest, objective, batch_size)
+
+
+def _probe_segment(
+    capture: Capture, segment: Batch, objective: Objective, batch_size: int | None
+) -> Probe:
+    run = functools.partial(capture.trace, objective=objective)
+    batch = segment.take([0, (len(segment) - 1) // 2, len(segment) - 1])
+    trace: Trace | None = None
+    if objective.uses_own_loss and capture.predictor.takes_labels(batch):
+        trace = run(batch.take([0]))
+    one_at_a_time = trace is not None and trace.prediction.own_loss is not None
+    if trace is None or not one_at_a_time:
+        try:
+            trace = run(batch)
+        except _REFUSALS:
+            if batch_size != 1:
+                raise
+            trace = run(batch.take([0]))
+
+    middle, alone = len(trace.batch) // 2, None
+    # Batch statistics need company, and so does a careless squeeze. The copies tell which.
+    with contextlib.suppress(*_REFUSALS):
+        alone = capture.predictor.predict(trace.batch.take([middle]), trace.with_labels)
+    if alone is not None:
+        require_same_alone(run, trace, middle, alone.output)
+    copies = run(trace.batch.take([middle] * len(trace.batch)))
+    require_same_among_copies(run, trace, middle, copies)
+    gradients = next(capture.gradients(trace, objective))
+    # Now that the rows' owners are known, this compares the layers' inputs too.
+    require_same_among_copies(run, trace, middle, copies)
+    column = next(iter(objective.columns(trace.prediction, trace.batch)))
+    first, second = (column(trace.prediction, slice(None)) for _ in range(2))
+    require_repeatable(first, second, trace)
+
+    stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
+    # Activations, their gradients, and the terms that are made of them.
+    pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
+    return Probe(gradients, pass_bytes, one_at_a_time)

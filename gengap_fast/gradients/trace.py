@@ -1,0 +1,25 @@
+"""One recorded forward pass."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.recorder import Recorder
+
+
+@dataclass
+class Trace:
+    batch: Batch
+    prediction: Prediction
+    recorder: Recorder
+    with_labels: bool  # whether the model was given the batch's labels
+    model_dtype: torch.dtype
+
+    @functools.cached_property
+    def largest_input(self) -> float:
+        """Of the last recorded layer: the scale of the values that the output is made from."""
+        last = self.recorder.uses[-1:]
+        return max((float(use.call.input.detach().abs().max()) for use in last), default=1.0)
