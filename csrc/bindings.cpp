@@ -38,9 +38,9 @@ class Operands {
   Factor factor(const FactorArgument& argument) {
     const auto& [object, position_axes, feature_axes] = argument;
     const Tensor tensor = read(object);
-    require(position_axes >= 0 && feature_axes >= 0 &&
-                position_axes <= tensor.rank() - feature_axes,
-            "too few axes in a factor");
+    require(
+        position_axes >= 0 && feature_axes >= 0 && position_axes <= tensor.rank() - feature_axes,
+        "too few axes in a factor");
     const int features = tensor.rank() - feature_axes, positions = features - position_axes;
     return {tensor.data, tensor.fold(0, positions), tensor.fold(positions, features),
             tensor.fold(features, tensor.rank())};

@@ -33,7 +33,8 @@ struct Queue {
 void drain(void* data) {
   Queue& queue = *static_cast<Queue*>(data);
   const int thread = queue.next_thread++;
-  for (Index item; (item = queue.next_item++) < queue.items;) queue.work(queue.context, item, thread);
+  for (Index item; (item = queue.next_item++) < queue.items;)
+    queue.work(queue.context, item, thread);
 }
 
 }  // namespace
@@ -86,7 +87,8 @@ Scratch::~Scratch() { ::operator delete(memory_, std::align_val_t(kCacheLine)); 
 
 void* Scratch::slot(Index which) const { return static_cast<char*>(memory_) + which * slot_bytes_; }
 
-void run_items(Index items, int threads, void (*work)(const void*, Index, int), const void* context) {
+void run_items(Index items, int threads, void (*work)(const void*, Index, int),
+               const void* context) {
   Queue queue{items, work, context};
   if (threads == 1 || items <= 1 || !has_threads()) return drain(&queue);
   torch_parallel()(drain, &queue, threads, 0);

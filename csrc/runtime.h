@@ -41,7 +41,8 @@ class Scratch {
 };
 
 // Calls work(context, item, thread) for each item, handing items out in order as threads fall idle.
-void run_items(Index items, int threads, void (*work)(const void*, Index, int), const void* context);
+void run_items(Index items, int threads, void (*work)(const void*, Index, int),
+               const void* context);
 
 bool has_threads();
 

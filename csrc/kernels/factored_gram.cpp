@@ -78,7 +78,8 @@ class FactoredGramKernel {
         right_positions_(job.right_a.positions.length),
         packed_columns_(columns_that_fit()),
         left_(job.left_a.examples.length, kMaxExamples, kStrip),
-        right_(job.right_a.examples.length, greater(greater(packed_columns_, 64) / right_positions_, 1),
+        right_(job.right_a.examples.length,
+               greater(greater(packed_columns_, 64) / right_positions_, 1),
                right_positions_ == 1 ? kPanel<T> : 1),
         a_(job.left_a, job.right_a, packed_columns_, threads),
         s_(job.left_s, job.right_s, packed_columns_, threads),
@@ -130,7 +131,8 @@ class FactoredGramKernel {
         s_.add_to(s, s_strip, j, width, thread);
         for (Index r = 0; r < rows.count; ++r) {
           for (Index c = 0; c < width; c += kLanes<double>) {
-            const Doubles product = (load(a + r * kPanel<T> + c) + job_.bias) * load(s + r * kPanel<T> + c);
+            const Doubles product =
+                (load(a + r * kPanel<T> + c) + job_.bias) * load(s + r * kPanel<T> + c);
             store(owner_sums[r] + j + c, load(owner_sums[r] + j + c) + product);
           }
         }

@@ -4,7 +4,8 @@
 namespace gengap {
 namespace {
 
-// Each chunk has sums of its own, added in a fixed order, so the result is the same on any thread count.
+// Each chunk has sums of its own, added in a fixed order, so the result is the same on any thread
+// count.
 constexpr Index kChunk = 1 << 16;
 constexpr int kWidth = kLanes<double>;
 // Independent chains of additions, to hide their latency.
@@ -54,10 +55,14 @@ GENGAP_INLINE Doubles load_doubles(const Float16* from) {
 template <class Visit>
 void with_elements(const Flattened& tensor, const Visit& visit) {
   switch (tensor.dtype) {
-    case Dtype::f64: return visit(static_cast<const double*>(tensor.data));
-    case Dtype::f32: return visit(static_cast<const float*>(tensor.data));
-    case Dtype::bf16: return visit(static_cast<const Bfloat16*>(tensor.data));
-    case Dtype::f16: return visit(static_cast<const Float16*>(tensor.data));
+    case Dtype::f64:
+      return visit(static_cast<const double*>(tensor.data));
+    case Dtype::f32:
+      return visit(static_cast<const float*>(tensor.data));
+    case Dtype::bf16:
+      return visit(static_cast<const Bfloat16*>(tensor.data));
+    case Dtype::f16:
+      return visit(static_cast<const Float16*>(tensor.data));
   }
 }
 

@@ -87,7 +87,9 @@ struct Blocks {
     size = greater(round_up(divide_up(length, greater(divide_up(length, most), 1)), unit), unit);
     count = divide_up(length, size);
   }
-  Range operator[](Index block) const { return {block * size, lesser(size, length - block * size)}; }
+  Range operator[](Index block) const {
+    return {block * size, lesser(size, length - block * size)};
+  }
 };
 
 // Scratch memory with one array of T for each slot, which is usually a thread.

@@ -42,7 +42,8 @@ GENGAP_INLINE void multiply_vectors(const Strip<T>& strip, const Index* steps, c
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
     const Index step = steps[k];
     Vec<T> right[V];
-    GENGAP_UNROLL for (int v = 0; v < V; ++v) right[v] = load(panel + k * kPanel<T> + v * kLanes<T>);
+    const T* columns = panel + k * kPanel<T>;
+    GENGAP_UNROLL for (int v = 0; v < V; ++v) right[v] = load(columns + v * kLanes<T>);
     GENGAP_UNROLL for (int r = 0; r < kStrip; ++r) {
       const T left = strip.rows[r][step];
       GENGAP_UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left * right[v];
@@ -84,7 +85,8 @@ inline void multiply_add(double* sums, Index stride, const Strip<T>& strip, cons
 }
 
 // Adds sums, whose rows are `stride` apart, to a block of the output.
-inline void add_block(const Sums& out, Range rows, Range columns, const double* sums, Index stride) {
+inline void add_block(const Sums& out, Range rows, Range columns, const double* sums,
+                      Index stride) {
   for (Index i = 0; i < rows.count; ++i) {
     double* row = out.data + (rows.first + i) * out.row_stride + columns.first * out.column_stride;
     for (Index j = 0; j < columns.count; ++j) row[j * out.column_stride] += sums[i * stride + j];
@@ -109,8 +111,10 @@ template <class T>
 GENGAP_INLINE void transpose_quad(T* to, const T* from, const Index* columns) {
   const Vec<T, 4> a = load<T, 4>(from + columns[0]), b = load<T, 4>(from + columns[1]);
   const Vec<T, 4> c = load<T, 4>(from + columns[2]), d = load<T, 4>(from + columns[3]);
-  const Vec<T, 4> ab_low = GENGAP_SHUFFLE(a, b, 0, 4, 1, 5), ab_high = GENGAP_SHUFFLE(a, b, 2, 6, 3, 7);
-  const Vec<T, 4> cd_low = GENGAP_SHUFFLE(c, d, 0, 4, 1, 5), cd_high = GENGAP_SHUFFLE(c, d, 2, 6, 3, 7);
+  const Vec<T, 4> ab_low = GENGAP_SHUFFLE(a, b, 0, 4, 1, 5),
+                  ab_high = GENGAP_SHUFFLE(a, b, 2, 6, 3, 7);
+  const Vec<T, 4> cd_low = GENGAP_SHUFFLE(c, d, 0, 4, 1, 5),
+                  cd_high = GENGAP_SHUFFLE(c, d, 2, 6, 3, 7);
   store(to, GENGAP_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5));
   store(to + kPanel<T>, GENGAP_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7));
   store(to + 2 * kPanel<T>, GENGAP_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5));

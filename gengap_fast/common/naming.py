@@ -1,6 +1,6 @@
 """Names of parameters without their wrappers, and choosing among them."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
@@ -13,19 +13,21 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wra
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def walk_modules(
-    module: nn.Module, plain: str = "", raw: str = "", parents: tuple[nn.Module, ...] = ()
-) -> Iterator[tuple[str, str, nn.Module]]:
+def walk_modules(model: nn.Module) -> list[tuple[str, str, nn.Module]]:
     """Each submodule under each of its names, with its prefix without and with wrappers."""
-    yield plain, raw, module
-    parents = (*parents, module)
-    for name, child in module._modules.items():
-        if child is None or any(child is parent for parent in parents):
-            continue
-        wrapped = name in WRAPPER_NAMES or isinstance(module, PARALLEL_WRAPPERS)
-        yield from walk_modules(
-            child, plain if wrapped else f"{plain}{name}.", f"{raw}{name}.", parents
-        )
+    found = []
+    pending: list[tuple[str, str, nn.Module, tuple[nn.Module, ...]]] = [("", "", model, ())]
+    while pending:
+        plain, raw, module, parents = pending.pop()
+        found.append((plain, raw, module))
+        if children := list(module._modules.items()):
+            parents = (*parents, module)
+            is_wrapper = isinstance(module, PARALLEL_WRAPPERS)
+            for name, child in reversed(children):
+                if child is not None and child not in parents:
+                    prefix = plain if is_wrapper or name in WRAPPER_NAMES else f"{plain}{name}."
+                    pending.append((prefix, f"{raw}{name}.", child, parents))
+    return found
 
 
 class Selection:

@@ -66,11 +66,8 @@ def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical
     generator = torch.Generator().manual_seed(0)
 
     def random() -> Tensor:
-        return (
-            torch.rand(output.shape[1:], generator=generator, device="cpu")
-            .to(output)
-            .expand_as(output)
-        )
+        values = torch.rand(output.shape[1:], generator=generator, device="cpu")
+        return values.to(output).expand_as(output)
 
     zero = torch.zeros_like(output)
     at_zero = hessian_product(losses, zero)
@@ -90,12 +87,8 @@ def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical
     tolerance = math.sqrt(torch.finfo(output.dtype).eps) / 10
     for candidate in candidates:
         scale = candidate.weights.reshape(len(output), -1).amax(1)
-        if (candidate.weights >= 0).all() and all(
-            (
-                _largest(candidate.hessian_times(point, direction) - product) <= tolerance * scale
-            ).all()
-            for point, product in checks
-        ):
+        errors = (_largest(candidate.hessian_times(x, direction) - true) for x, true in checks)
+        if (candidate.weights >= 0).all() and all((e <= tolerance * scale).all() for e in errors):
             return candidate
     return None
 

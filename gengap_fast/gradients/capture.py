@@ -25,7 +25,7 @@ class Capture:
     def __init__(self, predictor: Predictor, parameters: Mapping[str, Tensor]) -> None:
         self.predictor = predictor
         self.parameters = parameters
-        self.fallback: dict[str, str] = {}  # why each parameter takes it
+        self.fallback: set[str] = set()
         self._copy_inputs = False
         self._layouts: dict[Hashable, list[Finding]] = {}
 
@@ -61,7 +61,7 @@ class Capture:
         operations = coverage.walk(trace.prediction.output)
         for column in objective.columns(trace.prediction, trace.batch):
             scalars = column(trace.prediction, slice(None))
-            _require_finite([("loss or output", scalars.detach())], trace.batch)
+            _require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             if not scalars.requires_grad:
                 raise ValueError(
                     "The output has no gradient with respect to the chosen parameters. Look for "
@@ -71,9 +71,7 @@ class Capture:
             gradients = self._column_gradients(
                 trace, objective, coverage, operations, column, scalars
             )
-            described = [(f"gradient of {name!r}", tensor) for name, tensor in gradients.tensors()]
-            _require_finite(described, trace.batch)
-            del described
+            _require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
             yield gradients
 
     def _column_gradients(
@@ -87,15 +85,13 @@ class Capture:
     ) -> Gradients:
         batch = trace.batch
         uses = [use for use in trace.recorder.uses if use in coverage.reached]
-        for name in coverage.missed:
-            self.fallback.setdefault(name, "it has a use with no fast rule")
+        self.fallback |= coverage.missed
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
         findings = self._find_layouts(scalars, uses, output_gradients, operations)
         for use, (layout, certain) in zip(uses, findings, strict=True):
             use.known_layout = layout if certain else None
             if layout is None:
-                reason = "its rows do not each belong to one example, in a regular order"
-                self.fallback.update(dict.fromkeys(use.names, reason))
+                self.fallback.update(use.names)
 
         gradients = Gradients(len(batch))
         use_counts = Counter(name for use in uses for name in use.names)
@@ -168,14 +164,15 @@ def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Ten
     ]
 
 
-def _require_finite(tensors: Sequence[tuple[str, Tensor]], batch: Batch) -> None:
+def _require_finite(tensors: Sequence[tuple[str, Tensor]], what: str, batch: Batch) -> None:
     # A sum is the cheapest test. If it only overflowed, the search finds nothing.
     if not tensors or torch.stack([tensor.sum() for _, tensor in tensors]).isfinite().all():
         return
-    for what, tensor in tensors:
+    for name, tensor in tensors:
         finite = tensor.isfinite().reshape(len(tensor), -1).all(1)
         if not finite.all():
+            example = batch.name(int((~finite).nonzero()[0]))
             raise ValueError(
-                f"The {what} is not finite for {batch.name(int((~finite).nonzero()[0]))}, so it "
-                "has no finite gradient. Check that example, and the weights, for NaN or infinity."
+                f"The {what.format(name)} is not finite for {example}. "
+                "Check that example, and the weights, for NaN or infinity."
             )

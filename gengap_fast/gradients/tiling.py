@@ -20,8 +20,10 @@ from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.products import Products
 from gengap_fast.gradients.terms import Gradients, concatenated
 
-# Larger batches fall out of a CPU's caches, and larger panels gain nothing.
-_CPU_BATCH_BYTES = 512 << 20
+# On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
+_CPU_BATCH_BYTES = 128 << 20
+_LEAST_CPU_BATCH = 16
+# Larger panels gain nothing.
 _LARGEST_PANEL = 4096
 # A tile's float64 cell, and the copies that reducing it takes.
 _BYTES_A_PAIR = 24
@@ -48,7 +50,7 @@ class Stream:
             )
         fitting = job.budget // 4 // passing
         preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
-        self._batch_size = max(1, min(fitting, job.batch_size or max(preferred, 16)))
+        self._batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
         if sample.one_at_a_time:
             self._batch_size = 1
         widest_tile = math.isqrt(job.budget // 8 // _BYTES_A_PAIR)
