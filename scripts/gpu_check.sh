@@ -3,7 +3,8 @@
 #
 # The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake, and the packages
 # of the "test" extra. Nothing is installed into it. Logs go to the folder given as the first
-# argument, or to build/gpu-check. DEVICE=cpu rehearses the script without a GPU.
+# argument, or to build/gpu-check. DEVICE=cpu rehearses the script without a GPU, where the
+# benchmarks do not all fit in the time.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -16,7 +17,7 @@ export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 PYTHONPATH=$work${PYTHONPATH:+:$PYTHO
 summary=()
 failed=0
 
-# step NAME SECONDS COMMAND...: the limits below add up to 460 seconds.
+# step NAME SECONDS COMMAND...
 step() {
   local name=$1 limit=$2 start=$SECONDS result=ok
   shift 2
@@ -44,7 +45,9 @@ if [ $failed = 0 ]; then
   workers=()
   "$python" -c "import xdist" 2>/dev/null && workers=(-n "$(($(nproc) < 12 ? $(nproc) : 12))")
   OMP_NUM_THREADS=1 step tests 180 "$python" -m pytest -q --tb=short "${workers[@]}" -k triton tests
-  step benchmarks 130 "$python" -m pytest -q --tb=short benchmarks --benchmark --device "$device"
+  # The benchmarks get all the time that is left.
+  step benchmarks $((465 - SECONDS)) "$python" -m pytest -q --tb=short benchmarks --benchmark \
+    --device "$device"
   sed -n '/^kernel /,$p' "$logs/doctor.log"
   sed -n '/== benchmarks ==/,$p' "$logs/benchmarks.log"
 fi
