@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterator[None]:
@@ -82,10 +84,14 @@ def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.
         if buffers := dict(module._buffers.items()):
             stack.callback(_restore_buffers, module, buffers)
             copied += [b for b in buffers.values() if b is not None and b.layout == torch.strided]
-        # Its own train() may set anything, or merge an adapter into its weight.
+        # Its own train() may set anything, start a cache, or merge an adapter into its weight.
         overrides_train = type(module).train is not nn.Module.train
         if overrides_train:
             stack.callback(vars(module).update, dict(vars(module)))
+            for name, value in vars(module).items():
+                if type(value) is dict and name not in _MODULE_ATTRIBUTES:
+                    stack.callback(value.update, dict(value))
+                    stack.callback(value.clear)
         if overrides_train or getattr(module, "max_norm", None) is not None:
             copied += module.parameters(recurse=False)
     kept = [(p, p.data, p.requires_grad) for p in model.parameters()]

@@ -103,12 +103,13 @@ def test_a_modules_own_train_method_is_obeyed_and_undone():
             return super().train(mode)
 
         def forward(self, x):
-            return super().forward(x) / self.temperature
+            return super().forward(x) / self.cache.setdefault(self.training, self.temperature)
 
     model, (x, y) = Merging(4, 3).double().train(), zoo.labelled(5, 4)
+    model.cache = {}
     before = snapshot(model, x)
     assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-12)
-    assert (snapshot(model, x), model.temperature) == (before, 1)
+    assert (snapshot(model, x), model.temperature, model.cache) == (before, 1, {})
 
 
 def test_a_model_made_in_inference_mode_is_refused():
