@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def assert_close(result, expected, tolerance, floor=0.0):
+def assert_close(result, expected, tolerance):
     """In norm, relative to the expected value. NaN never passes."""
     result, expected = result.detach().cpu().double(), torch.as_tensor(expected).cpu().double()
     assert result.shape == expected.shape
     error, size = (result - expected).norm(), expected.norm()
-    assert error <= tolerance * size + floor, f"off by {error:.2e}, of {size:.2e}"
+    assert error <= tolerance * size, f"off by {error:.2e}, of {size:.2e}"
 
 
 def layer_distance(a, b):

@@ -51,7 +51,8 @@ class PairScoresKernel {
     for (Index i = 0; i < rows.count; i += kStrip) {
       const Strip<T> strip(static_cast<const T*>(from.data), offsets + i, rows.count - i);
       for (Index k = 0; k < depth.count; ++k) {
-        GENGAP_UNROLL for (int r = 0; r < kStrip; ++r)* to++ = strip.rows[r][steps[k]];
+        GENGAP_UNROLL for (int r = 0; r < kStrip; ++r) to[r] = strip.rows[r][steps[k]];
+        to += kStrip;
       }
     }
   }

@@ -30,3 +30,8 @@ def require_own_values(name: str, tensor: Tensor) -> None:
         )
     if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
+
+
+def row_peaks(values: Tensor) -> Tensor:
+    """The largest magnitude under each index of the first axis."""
+    return values.reshape(len(values), -1).abs().amax(1)

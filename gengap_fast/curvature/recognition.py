@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import row_peaks
 from gengap_fast.curvature.likelihoods import (
     Bernoulli,
     Categorical,
@@ -87,11 +88,7 @@ def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical
     tolerance = math.sqrt(torch.finfo(output.dtype).eps) / 10
     for candidate in candidates:
         scale = candidate.weights.reshape(len(output), -1).amax(1)
-        errors = (_largest(candidate.hessian_times(x, direction) - true) for x, true in checks)
+        errors = (row_peaks(candidate.hessian_times(x, direction) - true) for x, true in checks)
         if (candidate.weights >= 0).all() and all((e <= tolerance * scale).all() for e in errors):
             return candidate
     return None
-
-
-def _largest(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1).abs().amax(1)

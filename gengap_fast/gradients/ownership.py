@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import row_peaks
+
 
 class Layout(NamedTuple):
     """The rows are `[outer, examples, inner]`. Batch-first has outer 1, time-first has inner 1."""
@@ -32,7 +34,7 @@ def find_layouts(
 ) -> list[Finding]:
     """`gradients` are by row, for weights of 1. `backward` gives them for other weights."""
     candidates = [_possible_layouts(len(rows), count) for rows in gradients]
-    peaks = [_largest(rows) for rows in gradients]
+    peaks = [row_peaks(rows) for rows in gradients]
     narrow = any(rows.dtype == torch.float16 for rows in gradients)
     for weights in _distinguishing_weights(count, 4 if narrow else 32):
         for index, weighted in enumerate(backward(weights)):
@@ -62,10 +64,6 @@ def _distinguishing_weights(count: int, exponents: int) -> Iterator[Tensor]:
         digits = digits // base
 
 
-def _largest(rows: Tensor) -> Tensor:
-    return rows.reshape(len(rows), -1).abs().amax(1)
-
-
 def _floor(values: Tensor) -> float:
     """Below this, underflow breaks the scaling. Float64 models may compute partly in float32."""
     return 4e-6 if values.dtype == torch.float16 else 1e-30
@@ -75,7 +73,7 @@ def _explains(
     layout: Layout, plain: Tensor, peak: Tensor, weighted: Tensor, weights: Tensor
 ) -> bool:
     by_row = weights.to(plain).repeat_interleave(layout.inner).repeat(layout.outer)
-    errors = _largest(
+    errors = row_peaks(
         torch.addcdiv(plain, weighted, by_row.view(-1, *[1] * (plain.ndim - 1)), value=-1)
     )
     # Not zero, as a GPU's backward pass may sum in any order.
