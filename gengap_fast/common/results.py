@@ -13,20 +13,30 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain JSON types. NaN and infinity, which JSON lacks, become None."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return {field.name: _plain(getattr(self, field.name)) for field in fields}
+        return {field.name: plain_json(getattr(self, field.name)) for field in fields}
 
 
-def _plain(value: Any) -> Any:
+def plain_json(value: Any) -> Any:
+    """Tensors as lists, and NaN and infinity as None."""
     if isinstance(value, Tensor):
         value = value.tolist()
+    if isinstance(value, dict):
+        return {key: plain_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name from a file cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def table(rows: list[list[str]]) -> str:
     """Aligned text: the first column to the left, the others to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
     )

@@ -1,26 +1,33 @@
 """Normalized distances between networks, and the gradient-to-weight ratio ζ."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result, table
-from gengap_fast.metrics.layer_norms import Comparison, Floats, compare_layers, layer_norms
-from gengap_fast.weights.layers import Layer, paired_layers
-from gengap_fast.weights.sources import Source, Weights, read_source, require_readable
+from gengap_fast.metrics.layer_norms import Comparison, compare_layers, layer_norms
+from gengap_fast.metrics.moments import Floats
+from gengap_fast.metrics.ratios import (
+    Tau,
+    gradient_ratios,
+    layer_taus,
+    stored_values,
+    zero_layers_message,
+)
+from gengap_fast.weights.layers import Layer, paired_layers, warn_if_unordered
+from gengap_fast.weights.sources import Source, Weights, read_source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-Tau = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,8 +65,9 @@ def layer_angle_distance(
     >>> layer_angle_distance(torch.tensor([3.0, 0.0]), torch.tensor([0.0, 7.0]))
     tensor(1.4142, dtype=torch.float64)
     """
-    paired, comparison = _compare(a, b, layers)
-    return _result(_taus(tau, paired) @ comparison.distance, paired)
+    sources = [read_source(a, "a"), read_source(b, "b")]
+    paired = paired_layers(sources, layers)
+    return _result(_taus(tau, sources, paired) @ _compare(paired).distance, paired)
 
 
 def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) -> LayerGeometry:
@@ -70,7 +78,8 @@ def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) ->
     layer  distance  angle  euclidean  norm_a  norm_b
     w             2  3.142      4.243   1.414   2.828
     """
-    paired, (distance, *others) = _compare(a, b, layers)
+    paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
+    distance, *others = _compare(paired)
     fields = (distance, 2 * np.arcsin(distance / 2), *others)
     names = tuple(layer.name for layer in paired)
     return LayerGeometry(names, *(_result(values, paired) for values in fields))
@@ -95,7 +104,9 @@ def pairwise_angle_distance(
     alternative = "Compare fewer models at a time."
     require_room(f"The [{depth}, {count}, {count}] result", 8 * depth * count**2, _CPU, alternative)
     terms = np.zeros((depth, count, count))
-    for index, (layer, weight) in enumerate(zip(paired, _taus(tau, paired), strict=True)):
+    taus = _taus(tau, sources, paired)
+    # Layer by layer, so that a mapped file is read from disk once.
+    for index, (layer, weight) in enumerate(zip(paired, taus, strict=True)):
         for i, tensor in enumerate(layer.tensors):
             # The diagonal is computed too: it is NaN for a model that holds NaN.
             row = compare_layers([tensor] * (count - i), layer.tensors[i:]).distance
@@ -116,9 +127,9 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
     tensor(0.2000, dtype=torch.float64)
     """
     chosen = paired_layers([read_source(model, "the model")], layers)
-    taus = _taus(tau, chosen)
+    taus = layer_taus(tau, chosen)
     gradients = {
-        index: _stored_values(layer.name, layer.tensors[0].grad)
+        index: stored_values(layer.name, layer.tensors[0].grad)
         for index, layer in enumerate(chosen)
         if layer.tensors[0].grad is not None
     }
@@ -130,21 +141,23 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
     indices = np.array(list(gradients))
     weights = [chosen[index].tensors[0] for index in gradients]
     weight_norms, gradient_norms = layer_norms([*weights, *gradients.values()]).reshape(2, -1)
-    zero = weight_norms == 0
-    if zero.any():
-        names = listed((chosen[index].name for index in indices[zero]), most=20)
-        warn(f"zeta skips layers that are all zero, as their ratio is undefined: {names}.")
-    # Dividing by infinity skips a layer, and still lets a NaN gradient show.
-    ratios = gradient_norms / np.where(zero, np.inf, weight_norms)
-    return _result(taus[indices] @ ratios, chosen)
+    if zero := [chosen[index].name for index in indices[weight_norms == 0]]:
+        warn(zero_layers_message(zero))
+    return _result(taus[indices] @ gradient_ratios(gradient_norms, weight_norms), chosen)
 
 
 _CPU = torch.device("cpu")
 
 
-def _compare(a: Weights, b: Weights, layers: Selector | None) -> tuple[list[Layer], Comparison]:
-    paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
-    return paired, compare_layers(*([layer.tensors[side] for layer in paired] for side in (0, 1)))
+def _compare(paired: Sequence[Layer]) -> Comparison:
+    return compare_layers(*([layer.tensors[side] for layer in paired] for side in (0, 1)))
+
+
+def _taus(tau: Tau, sources: Sequence[Source], paired: Sequence[Layer]) -> Floats:
+    taus = layer_taus(tau, paired)
+    if not isinstance(tau, Mapping) and (taus != taus[0]).any():
+        warn_if_unordered(sources, paired, "tau")
+    return taus
 
 
 def _read_models(models: Iterable[Weights]) -> list[Source]:
@@ -155,46 +168,15 @@ def _read_models(models: Iterable[Weights]) -> list[Source]:
     sources = []
     for index, model in enumerate(models):
         source = read_source(model, f"model {index}")
-        if not isinstance(models, Sequence | nn.ModuleList):
+        if not isinstance(models, Sequence | nn.ModuleList) and not isinstance(
+            model, str | os.PathLike
+        ):
             # A generator may load the next checkpoint into the same module. Copies keep ties.
             source.tensors = copy.deepcopy({k: t.detach() for k, t in source.tensors.items()})
         sources.append(source)
     if not sources:
         raise ValueError("models is empty. Pass a list of models.")
     return sources
-
-
-def _stored_values(name: str, gradient: Tensor) -> Tensor:
-    require_readable(f"{name}.grad", gradient, "the model")
-    # A sparse gradient may hold a row more than once.
-    return gradient.double().coalesce().values() if gradient.is_sparse else gradient
-
-
-def _taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
-    values: Any = tau
-    if isinstance(tau, Mapping):
-        keys = [min(layer.spellings & tau.keys(), default=None) for layer in layers]
-        missing = [layer.name for layer, key in zip(layers, keys, strict=True) if key is None]
-        unknown = tau.keys() - frozenset().union(*(layer.spellings for layer in layers))
-        if missing or unknown:
-            raise ValueError(
-                f"tau needs one entry for each layer. Layers with no entry: {listed(missing)}. "
-                f"Entries with no layer: {listed(sorted(unknown, key=str))}."
-            )
-        values = [tau[key] for key in keys if key is not None]
-    try:
-        taus = torch.as_tensor(values, dtype=torch.float64, device="cpu").tolist()
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"tau must be a number, a sequence or a mapping, not {tau!r}.") from error
-    array = np.array(taus)
-    if array.shape not in ((), (len(layers),)):
-        raise ValueError(
-            f"tau has shape {array.shape}, and there are {len(layers)} layers: "
-            f"{listed(layer.name for layer in layers)}. Give one number, or one for each."
-        )
-    if not np.all((array >= 0) & (array < np.inf)):
-        raise ValueError(f"tau must be finite and not negative, but is {tau!r}.")
-    return np.broadcast_to(array, len(layers))
 
 
 def _result(values: Floats, layers: Sequence[Layer]) -> Tensor:

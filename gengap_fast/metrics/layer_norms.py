@@ -1,8 +1,7 @@
 """Norms and normalized distances of layers, accurate at any scale and however near they are."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast import kernels
-
-Floats = NDArray[np.float64]
+from gengap_fast.metrics.moments import Floats, dense, start_moments
+from gengap_fast.weights.shards import whole
 
 # A bound on the relative error of the kernels' float64 sums.
 _SUM_ERROR = 1e-11
@@ -33,8 +31,8 @@ class Comparison(NamedTuple):
 
 def layer_norms(tensors: Sequence[Tensor]) -> Floats:
     """Frobenius norms. A tensor that holds NaN or infinity gets NaN."""
-    sums = _moments(tensors)[:, 0]
-    norms = _roots(sums)
+    sums = start_moments(tensors).read()[:, 0]
+    norms = roots(sums)
     for layer in np.flatnonzero(_out_of_range(sums)).tolist():
         if tensors[layer].dtype == torch.float64 and (exponent := _exponent(tensors[layer])):
             with np.errstate(over="ignore"):
@@ -45,15 +43,15 @@ def layer_norms(tensors: Sequence[Tensor]) -> Floats:
 
 def compare_layers(a: Sequence[Tensor], b: Sequence[Tensor]) -> Comparison:
     """Compares a[l] with b[l] in one pass, and in a second only where the first cancels."""
-    sums = _moments(a, b)
+    sums = start_moments(a, b).read()
     out_of_range = _out_of_range(sums[:, 0]) | _out_of_range(sums[:, 1])
-    norm_a, norm_b, euclidean = _roots(sums).T.copy()
+    norm_a, norm_b, euclidean = roots(sums).T.copy()
     with np.errstate(all="ignore"):
         distance, uncertain = _distances(norm_a, norm_b, euclidean)
         if again := np.flatnonzero(uncertain & ~out_of_range).tolist():
             scales = [(1 / norm_a[layer], 1 / norm_b[layer]) for layer in again]
-            unit_sums = _moments([a[i] for i in again], [b[i] for i in again], scales)
-            distance[again] = _distances(*_roots(unit_sums).T)[0]
+            unit_sums = start_moments([a[i] for i in again], [b[i] for i in again], scales).read()
+            distance[again] = _distances(*roots(unit_sums).T)[0]
         result = Comparison(distance, euclidean, norm_a, norm_b)
         for layer in np.flatnonzero(out_of_range).tolist():
             _redo_in_range(result, layer, a[layer], b[layer])
@@ -92,43 +90,18 @@ def _out_of_range(sums: Floats) -> NDArray[np.bool_]:
     return ~((sums > _LEAST_SUM) & (sums < _GREATEST_SUM))
 
 
-def _roots(sums: Floats) -> Floats:
+def roots(sums: Floats) -> Floats:
+    """Norms from sums of squares, with NaN for infinity."""
     return np.sqrt(np.where(np.isfinite(sums), sums, np.nan))
 
 
 def _exponent(tensor: Tensor) -> int:
     """The power of two of the largest value. 0 if that is zero or not finite."""
-    values = _dense(tensor).detach()
+    values = dense(whole(tensor)).detach()
     return math.frexp(float(values.abs().max()))[1] if values.numel() else 0
 
 
 def _shifted(tensor: Tensor, exponent: int) -> Tensor:
     # Two factors, as one could overflow.
     half = exponent // 2
-    return _dense(tensor).detach().double() * 2.0**half * 2.0 ** (exponent - half)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.detach().to_dense()
-
-
-def _moments(
-    a: Sequence[Tensor],
-    b: Sequence[Tensor] | None = None,
-    scales: Sequence[tuple[float, float]] | None = None,
-) -> Floats:
-    """One kernel call for each device. A layer that must be moved goes alone, to save memory."""
-    calls: dict[Hashable, list[int]] = defaultdict(list)
-    for layer, tensor in enumerate(a):
-        device = tensor.device
-        calls[device if b is None or b[layer].device == device else layer].append(layer)
-    sums = np.empty((len(a), 1 if b is None else 3))
-    for layers in calls.values():
-        device = a[layers[0]].device
-        part = kernels.layer_moments(
-            [_dense(a[layer]) for layer in layers],
-            None if b is None else [_dense(b[layer]).to(device) for layer in layers],
-            None if scales is None else [scales[layer] for layer in layers],
-        )
-        sums[layers] = part.cpu().numpy()
-    return sums
+    return dense(whole(tensor)).detach().double() * 2.0**half * 2.0 ** (exponent - half)

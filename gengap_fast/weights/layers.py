@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import listed, warn
 from gengap_fast.common.naming import Selection, Selector
 from gengap_fast.weights.names import common_keys
 from gengap_fast.weights.sources import Source, identity, is_layer_by_default, require_readable
@@ -19,7 +19,10 @@ class Layer(NamedTuple):
 
 
 def paired_layers(sources: Sequence[Source], selector: Selector | None) -> list[Layer]:
-    """The chosen layers, in the order of the first side. Raises if the sides do not match."""
+    """The chosen layers, in the order of the first side that keeps one.
+
+    Raises if the sides do not match.
+    """
     by_position = any(source.is_bare for source in sources)
     if by_position:
         layers = _pair_by_position(sources, selector)
@@ -41,10 +44,21 @@ def paired_layers(sources: Sequence[Source], selector: Selector | None) -> list[
     return layers
 
 
+def warn_if_unordered(sources: Sequence[Source], layers: Sequence[Layer], what: str) -> None:
+    """For a list, which is matched with the layers by position."""
+    if len(layers) > 1 and not any(source.is_ordered for source in sources):
+        warn(
+            f"{sources[0].label} does not keep the model's order, so {what} is matched with its "
+            f"layers in the order of their names: {listed(layer.name for layer in layers)}. "
+            "Pass a mapping by name to be sure."
+        )
+
+
 def _pair_by_position(sources: Sequence[Source], selector: Selector | None) -> list[Layer]:
     named = [source for source in sources if not source.is_bare]
     if named:
         layers = _pair_by_name(named, selector)
+        warn_if_unordered(named, layers, "a list of tensors")
     else:
         layers = [Layer(name, frozenset([name]), []) for name in sources[0].tensors]
     for side, source in enumerate(sources):
@@ -91,7 +105,9 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
             if source.is_module and (key not in names or len(name) < len(names[key])):
                 names[key] = name if "module" in name.split(".") else key
 
-    if selector is not None:
+    if selector is None:
+        chosen -= _stray_biases(chosen, sides, sources)
+    else:
         selection = Selection(selector, "layers")
         for side in sides:
             for key, tensor in side.items():
@@ -99,7 +115,9 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
                     chosen.add(key)
         selection.require_matches(names.get(key, key) for key in spellings)
 
-    groups = [part for group in _tied_groups(sides) for part in _split_if_untied(group, sides)]
+    ordered = [side for side, source in zip(sides, sources, strict=True) if source.is_ordered]
+    tied = _tied_groups([*ordered[:1], *sides])
+    groups = [part for group in tied for part in _split_if_untied(group, sides)]
     groups = [group for group in groups if not chosen.isdisjoint(group)]
     _require_on_every_side(groups, sides, sources)
     return [
@@ -110,6 +128,20 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
         )
         for group in groups
     ]
+
+
+def _stray_biases(
+    keys: set[str], sides: Sequence[dict[str, Tensor]], sources: Sequence[Source]
+) -> set[str]:
+    """Older GPT files keep the causal mask as `attn.bias`, which today's modules lack."""
+    modules = [side for side, source in zip(sides, sources, strict=True) if source.is_module]
+    return {
+        key
+        for key in keys
+        if key.endswith(".bias")
+        and not all(key in side for side in sides)
+        and not any(key in side for side in modules)
+    }
 
 
 def _tied_groups(sides: Sequence[dict[str, Tensor]]) -> list[list[str]]:

@@ -1,8 +1,10 @@
 """Reads one side of a comparison into named tensors."""
 
 import os
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,16 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
 from gengap_fast.common.tensors import FLOATS, from_array, require_own_values
+from gengap_fast.weights.files import Unordered, load_checkpoint
+from gengap_fast.weights.nesting import find_weights
+from gengap_fast.weights.pickles import UnreadArray
+from gengap_fast.weights.shards import is_sharded, local_part, refuse_flat_shards, reshard
 
 Array = Tensor | np.ndarray[Any, Any]
-Weights = nn.Module | Mapping[str, Array] | Iterable[Array] | Array
+Weights = nn.Module | Mapping[str, Array] | Iterable[Array] | Array | str | os.PathLike[str]
+
+# Where the libraries that quantize put a weight's integers.
+_PACKED_WEIGHT = re.compile(r"(weight(_packed|_qdata|\._data)?|_blocks|\bW_q|\bcodes)$")
 
 
 @dataclass
@@ -25,8 +34,10 @@ class Source:
     gains: set[str] = field(default_factory=set)  # of norms, which may have several dimensions
     is_module: bool = False
     is_bare: bool = False
+    is_ordered: bool = True  # as the model is
 
     def add(self, name: str, raw_name: str, tensor: Tensor) -> None:
+        refuse_flat_shards(name, tensor, self.label)
         if name in self.tensors and self.tensors[name] is not tensor:
             raise ValueError(
                 f"{self.label} has both {self.raw_names.get(name, name)!r} and {raw_name!r}, "
@@ -38,31 +49,55 @@ class Source:
 
 
 def read_source(weights: Weights, label: str) -> Source:
+    if isinstance(weights, str | os.PathLike):
+        return _read_file(os.fspath(weights))
+    return _read_object(find_weights(weights, label), label)
+
+
+def _read_file(path: str) -> Source:
+    if not path:
+        raise ValueError("The path of a checkpoint is empty.")
+    label = repr(path)
+    weights = find_weights(load_checkpoint(Path(path).expanduser()), label)
+    if not isinstance(weights, Mapping | list | tuple | Tensor):
+        raise ValueError(f"{label} holds no tensors. Pass the file that holds the weights.")
+    source = _read_object(weights, label)
+    source.is_ordered = not isinstance(weights, Unordered)
+    return source
+
+
+def _read_object(weights: Any, label: str) -> Source:
     if isinstance(weights, nn.Module):
         return _read_module(weights, label)
     if isinstance(weights, Mapping):
         return _read_named(weights.items(), label)
     if isinstance(weights, Tensor | np.ndarray):
         weights = [weights]
-    if isinstance(weights, str | bytes | os.PathLike) or not isinstance(weights, Iterable):
+    if isinstance(weights, bytes) or not isinstance(weights, Iterable):
         raise TypeError(
             f"{label} is a {type(weights).__name__}. Pass a module, a state dict, "
-            "or one or more tensors or arrays."
+            "one or more tensors or arrays, or the path of a checkpoint."
         )
     items: list[Any] = list(weights)
-    if items and all(isinstance(item, tuple) and len(item) == 2 for item in items):
+    if items and all(_is_named_tensor(item) for item in items):
         return _read_named(items, label)
     source = Source(label, is_bare=True)
     for index, item in enumerate(items):
         if not isinstance(item, Tensor | np.ndarray):
             raise TypeError(f"Item {index} of {label} is a {type(item).__name__}, not a tensor.")
-        source.tensors[str(index)] = item if isinstance(item, Tensor) else from_array(item)
+        source.add(str(index), str(index), item if isinstance(item, Tensor) else from_array(item))
     return source
+
+
+def _is_named_tensor(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Tensor | np.ndarray)
 
 
 def _read_module(model: nn.Module, label: str) -> Source:
     source = Source(label, is_module=True)
-    for plain, raw, module in walk_modules(model):
+    modules = walk_modules(model)
+    reshard(module for _, _, module in modules)
+    for plain, raw, module in modules:
         if hasattr(type(module), "_weight_bias") or "_packed_params" in module._modules:
             _refuse_quantized(f"{plain}weight", label)
         for name, parameter in module._parameters.items():
@@ -83,10 +118,10 @@ def _read_named(items: Iterable[tuple[Any, Any]], label: str) -> Source:
             source.add(name, raw, value if isinstance(value, Tensor) else from_array(value))
         elif "_packed_params" in raw:
             _refuse_quantized(raw, label)
-        elif isinstance(value, Mapping | list | tuple | nn.Module) and "_extra_state" not in raw:
+        elif isinstance(value, UnreadArray):
             raise TypeError(
-                f"The entry {key!r} of {label} is a {type(value).__name__}, not a tensor. "
-                "If this is a whole checkpoint, pass the entry that holds the weights."
+                f"The entry {key!r} of {label} is a NumPy array, and those are not unpickled. "
+                "If you trust the file, load it yourself and pass the mapping."
             )
     return source
 
@@ -96,6 +131,10 @@ def identity(tensor: Tensor) -> Hashable:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     if plain and (address := tensor.data_ptr()):
         return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    if is_sharded(tensor):
+        # An empty shard has no address, and every rank must find the same ties.
+        part = local_part(tensor)
+        return part.untyped_storage()._cdata, part.storage_offset(), tensor.shape
     return id(tensor)
 
 
@@ -108,11 +147,11 @@ def is_layer_by_default(name: str, tensor: Tensor, source: Source) -> bool:
     if tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized:
         return True
     # Position ids and masks are integers too.
-    return name.rpartition(".")[2] in ("weight", "qweight", "weight_packed")
+    return bool(_PACKED_WEIGHT.search(name))
 
 
 def require_readable(name: str, tensor: Tensor, label: str) -> None:
-    require_own_values(name, tensor)
+    require_own_values(name, local_part(tensor))
     if tensor.is_complex():
         raise TypeError(f"{name!r} of {label} is complex. Pass torch.view_as_real of it.")
     if tensor.dtype not in FLOATS:

@@ -49,6 +49,7 @@ FORMS = {
     },
     "inside another module": lambda m: nn.ModuleDict({"net": m}),
     "averaged": torch.optim.swa_utils.AveragedModel,
+    "a loaded checkpoint": lambda m: {"epoch": 3, "state_dict": m.state_dict(), "betas": (0, 1)},
     "extra state": lambda m: {**m.state_dict(), "0._extra_state": {"k": 1}, "version": 2},
 }
 
@@ -177,7 +178,10 @@ def quantized_module():
         (lambda: quantized_module().state_dict(), None, "quantized"),
         (lambda: {"w": torch.ones(2, 2, dtype=torch.cfloat)}, None, "complex"),
         (lambda: torch.arange(3), None, "not floating-point"),
-        (lambda: {"state_dict": zoo.mlp().state_dict()}, None, "'state_dict'.*whole checkpoint"),
+        (lambda: {"fc.weight._data": torch.ones(2, 2, dtype=torch.int8)}, None, "quantized"),
+        (lambda: {"up_blocks": torch.ones(2, 2, dtype=torch.uint8)}, None, "quantized"),
+        (lambda: {"g": zoo.mlp(), "d": zoo.mlp()}, None, "several keys: 'g', 'd'"),
+        (lambda: [*zoo.mlp().named_parameters(), *zoo.mlp().named_parameters()], None, "both"),
         (lambda: [1.0, 2.0], None, "Item 0 of a is a float"),
         (lambda: None, None, "a is a NoneType"),
     ],

@@ -1,0 +1,67 @@
+"""Runs the moments kernel on layers wherever they are: on several devices, or sharded."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gengap_fast import kernels
+from gengap_fast.weights.shards import Spread, is_sharded, local_parts, sum_over_shards
+
+Floats = NDArray[np.float64]
+
+
+class Moments(NamedTuple):
+    """Sums that may still be on their way on a GPU. Only `read` waits for them."""
+
+    parts: list[tuple[list[int], Tensor]]  # some layers, and a row of sums for each
+
+    def read(self) -> Floats:
+        if len(self.parts) == 1:
+            return self.parts[0][1].cpu().numpy()
+        count = sum(len(layers) for layers, _ in self.parts)
+        sums = np.empty((count, self.parts[0][1].shape[1]))
+        for layers, part in self.parts:
+            sums[layers] = part.cpu().numpy()
+        return sums
+
+
+def start_moments(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor] | None = None,
+    scales: Sequence[tuple[float, float]] | None = None,
+) -> Moments:
+    """One kernel call for each device. A layer that must be moved goes alone, to save memory."""
+    pairs = [[tensor] for tensor in a] if b is None else list(map(list, zip(a, b, strict=True)))
+    calls: dict[Hashable, dict[Spread | None, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for layer, pair in enumerate(pairs):
+        spread = None
+        if any(map(is_sharded, pair)):
+            pair[:], spread = local_parts(pair)
+        device = pair[0].device
+        calls[device if pair[-1].device == device else layer][spread].append(layer)
+
+    parts = []
+    for by_spread in calls.values():
+        layers = [layer for group in by_spread.values() for layer in group]
+        device = pairs[layers[0]][0].device
+        sums = kernels.layer_moments(
+            [dense(pairs[layer][0]) for layer in layers],
+            None if b is None else [dense(pairs[layer][1]).to(device) for layer in layers],
+            None if scales is None else [scales[layer] for layer in layers],
+        )
+        if by_spread.keys() == {None}:
+            parts.append((layers, sums))
+            continue
+        rows = sums.contiguous().split([len(group) for group in by_spread.values()])
+        for (spread, group), part in zip(by_spread.items(), rows, strict=True):
+            parts.append((group, part if spread is None else sum_over_shards(part, spread)))
+    return Moments(parts)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.detach().to_dense()

@@ -1,0 +1,113 @@
+"""Loads what `torch.save` wrote, without running any of it."""
+
+import re
+import threading
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+
+
+class Unread:
+    """Stands in for an object that is no weight, so that the real class is never called."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class UnreadArray(Unread):
+    """A NumPy array could be a weight, so it is told apart."""
+
+
+class _AsMapping:
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+class _AsList:
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
+_PATHS = "Path PosixPath WindowsPath PurePosixPath PureWindowsPath"
+# What training scripts keep beside their weights, by module.
+_STAND_INS: list[tuple[type, str, str]] = [
+    (Unread, "argparse jsonargparse._namespace", "Namespace"),
+    (Unread, "types", "SimpleNamespace"),
+    (Unread, "pathlib pathlib._local", _PATHS),
+    (Unread, "datetime", "date datetime time timedelta timezone"),
+    (Unread, "builtins", "bool bytes dict float frozenset int list range slice str tuple"),
+    (Unread, "typing", "Any"),
+    (Unread, "torch.torch_version", "TorchVersion"),
+    (Unread, "numpy", "dtype ndarray"),
+    (Unread, "numpy.core.multiarray numpy._core.multiarray", "scalar"),
+    (UnreadArray, "numpy.core.multiarray numpy._core.multiarray", "_reconstruct"),
+    (Unread, "omegaconf.base", "ContainerMetadata Metadata"),
+    (Unread, "omegaconf.dictconfig", "DictConfig"),
+    (Unread, "omegaconf.listconfig", "ListConfig"),
+    (Unread, "omegaconf.nodes", "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode"),
+    (_AsMapping, "collections", "defaultdict"),
+    (
+        _AsMapping,
+        "lightning.fabric.utilities.data lightning_fabric.utilities.data",
+        "AttributeDict",
+    ),
+    (_AsList, "collections", "deque"),
+]
+_ALLOWED: list[Any] = [
+    (stand_in, f"{module}.{name}")
+    for stand_in, modules, names in _STAND_INS
+    for module in modules.split()
+    for name in names.split()
+]
+# torch has one list of allowed classes for all threads.
+_LOCK = threading.Lock()
+
+
+def load_pickled(path: Path, is_archive: bool) -> Any:
+    """Raises ValueError with the cause alone. The caller names the file."""
+    mappable = is_archive and _is_mappable(path)
+    try:
+        with _LOCK, torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            if mappable:
+                return torch.load(path, "cpu", weights_only=True, mmap=True)
+            with path.open("rb") as file:
+                return torch.load(file, "cpu", weights_only=True, mmap=False)
+    except UnpicklingError as error:
+        raise ValueError(_why_refused(str(error), is_archive)) from None
+
+
+def _is_mappable(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    names = {member.filename.rpartition("/")[2] for member in members}
+    if "constants.pkl" in names:
+        raise ValueError(
+            "it is a TorchScript archive, which holds code. If you trust it, pass "
+            "torch.jit.load of it."
+        )
+    if "data.pkl" not in names:
+        raise ValueError("it is a zip archive, but not one that torch.save wrote.")
+    # A map of a compressed member would be read as numbers. And torch.load goes by the suffix.
+    stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    return stored and path.suffix != ".safetensors"
+
+
+def _why_refused(message: str, is_archive: bool) -> str:
+    way_out = "If you trust it, load it yourself and pass or save only its state dict."
+    if named := re.search(r"GLOBAL (\S+)", message):
+        # The older format may end in the middle of a name.
+        doubt = "" if is_archive else "it is cut off, or "
+        return f"{doubt}loading it would run code ({named[1]}), so nothing was run. {way_out}"
+    return (
+        "it is damaged, or needs more of pickle than torch's weights_only loader allows, "
+        f"so nothing was run. {way_out}"
+    )
