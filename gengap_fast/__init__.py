@@ -11,6 +11,7 @@ from gengap_fast.metrics.distance import (
 )
 from gengap_fast.metrics.gram import gradient_gram, kernelized_similarity
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
+from gengap_fast.training.monitor import Monitor
 
 __version__ = "0.1.0"
 
@@ -18,6 +19,7 @@ __all__ = [
     "ClassSensitivity",
     "Curvature",
     "LayerGeometry",
+    "Monitor",
     "active_backend",
     "class_sensitivity",
     "fit_curvature",

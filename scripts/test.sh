@@ -4,4 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/setup.sh test
-.venv/bin/python -m pytest "$@"
+# Two processes of one thread each, as spare OpenMP threads would spin against the other process.
+# The kernels' tests ask for more threads themselves.
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup "$@"

@@ -48,11 +48,12 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(params=["reference", *_native.instruction_sets(), TRITON])
-def kernel_device(request, monkeypatch):
+def kernel_device(request, monkeypatch, set_threads):
     """The same, with the C++ back end once for each build that this processor can run."""
     name = request.param
     if name in _native.instruction_sets():
         monkeypatch.setattr(cpu, "instruction_set", lambda: request.param)
+        set_threads(2)
         name = "cpu"
     yield from _on_backend(name)
 
@@ -62,3 +63,14 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """accelerate and transformers keep one state for the process, partly in its environment."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

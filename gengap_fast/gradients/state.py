@@ -19,16 +19,9 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
     modules = list(model.modules())
     devices = {parameter.device for parameter in parameters}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        _keep_random_state(stack, devices)
+        use_plain_torch(stack, modules, devices)
         for device_type in {device.type for device in devices}:
-            stack.enter_context(torch.autocast(device_type, enabled=False))
             _use_full_precision(stack, device_type, modules)
-        # Loading dynamo takes seconds, and no model is compiled without it.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-
         _keep_model(stack, model, modules)
         if any(getattr(module, "training", False) for module in modules):
             model.eval()
@@ -42,6 +35,24 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
             if isinstance(module, nn.TransformerEncoder):
                 _hide_interception_if_frozen(stack, module)
         yield
+
+
+def use_plain_torch(
+    stack: contextlib.ExitStack, modules: list[nn.Module], devices: set[torch.device]
+) -> None:
+    """Gradients on, autocast and compiling off, and the random state kept, until `stack` ends."""
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.enable_grad())
+    _keep_random_state(stack, devices)
+    for device_type in {device.type for device in devices}:
+        stack.enter_context(torch.autocast(device_type, enabled=False))
+    for module in modules:
+        # For mixed precision, accelerate turns autocast on inside the model's forward.
+        if "_original_forward" in vars(module):
+            _set(stack, module, "forward", module._original_forward)
+    # Loading dynamo takes seconds, and no model is compiled without it.
+    if "torch._dynamo" in sys.modules:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -82,7 +93,7 @@ def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.
         if hasattr(module, "training"):
             stack.callback(setattr, module, "training", module.training)
         if buffers := dict(module._buffers.items()):
-            stack.callback(_restore_buffers, module, buffers)
+            stack.callback(restore_buffers, module, buffers)
             copied += [b for b in buffers.values() if b is not None and b.layout == torch.strided]
         # Its own train() may set anything, start a cache, or merge an adapter into its weight.
         overrides_train = type(module).train is not nn.Module.train
@@ -99,7 +110,7 @@ def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.
     stack.callback(_restore_parameters, kept)
 
 
-def _restore_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
+def restore_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
     for name, buffer in buffers.items():
         if module._buffers[name] is not buffer:
             module._buffers[name] = buffer

@@ -1,6 +1,6 @@
 """Draws results with Matplotlib. Users' names stay text: `$` in one starts no formula."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
@@ -34,6 +34,26 @@ def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
     ax.barh(range(count), geometry.distance.tolist())
     _name_ticks(ax.yaxis, geometry.names, range(count), most)
     ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
+    return ax
+
+
+def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
+    ax = _axes(ax, 7, 4)
+    steps, zetas = history["step"].numpy(), history["zeta"].numpy()
+    marker = "." if len(steps) <= 100 else ""
+    lines = ax.plot(steps, zetas, marker=marker, label="ζ")
+    if (zetas > 0).any() and not (zetas == 0).any():
+        ax.set_yscale("log")
+    if len(broken := steps[~np.isfinite(zetas)]):
+        top = ax.get_xaxis_transform()
+        lines += ax.plot(broken, [0.98] * len(broken), "rx", transform=top, label="not finite")
+    if "distance" in history:
+        right = ax.twinx()
+        lines += right.plot(steps, history["distance"], "C1", marker=marker, label="distance")
+        right.set_ylabel("distance from the reference")
+    if len(lines) > 1:
+        ax.legend(handles=lines)
+    ax.set(xlabel="optimizer step", ylabel="ζ", title="Gradient-to-weight ratio")
     return ax
 
 

@@ -128,23 +128,25 @@ def _as_runs(sides: Sequence[Tensor]) -> Sequence[Tensor]:
     return [side.resolve_neg() if side.is_neg() else side for side in sides]
 
 
+def _upload(rows: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait for the GPU."""
+    values = torch.tensor(rows, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return values.to(device, non_blocking=True)
+
+
 def _group_moments(
     layers: Sequence[Sequence[Tensor]], scales: Sequence[tuple[float, float]] | None, aligned: bool
 ) -> Tensor:
     """`[L, 3]` for layers that share their dtypes."""
     example = layers[0]
-
-    def upload(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-        values = torch.tensor(rows, dtype=dtype, device="cpu", pin_memory=example[0].is_cuda)
-        return values.to(example[0].device, non_blocking=True)
-
+    device = example[0].device
     chunks = (triton.cdiv(sides[0].numel(), _CHUNK) for sides in layers)
     *starts, chunk_count = itertools.accumulate(chunks, initial=0)
     rows = [
         (start, sides[0].numel(), sides[0].data_ptr(), sides[-1].data_ptr())
         for start, sides in zip(starts, layers, strict=True)
     ]
-    table = upload([*rows, (chunk_count, 0, 0, 0)], torch.int64)
+    table = _upload([*rows, (chunk_count, 0, 0, 0)], torch.int64, device)
     partials = table.new_empty(max(chunk_count, 1), 3, dtype=torch.float64)
     out = partials.new_empty(len(layers), 3)
     if chunk_count:
@@ -153,7 +155,7 @@ def _group_moments(
             (chunk_count,),
             partials,
             table,
-            None if scales is None else upload(scales, torch.float64),
+            None if scales is None else _upload(scales, torch.float64, device),
             len(layers),
             A_TYPE=_ELEMENT_TYPES[example[0].dtype],
             B_TYPE=_ELEMENT_TYPES[example[1].dtype] if len(example) == 2 else None,
@@ -187,6 +189,7 @@ def layer_moments(
     ]
     out = parts[0]
     if len(parts) > 1:
-        order = torch.tensor([i for members in groups.values() for i in members], device="cpu")
-        out = torch.cat(parts)[order.argsort()]
+        order = [index for members in groups.values() for index in members]
+        places = sorted(range(len(order)), key=order.__getitem__)
+        out = torch.cat(parts)[_upload(places, torch.int64, out.device)]
     return out[:, :1] if b is None else out

@@ -1,0 +1,101 @@
+"""A monitor's records, as flat columns of numbers."""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.common.messages import listed, warn
+from gengap_fast.metrics.moments import Floats
+from gengap_fast.metrics.ratios import gradient_ratios, zero_layers_message
+from gengap_fast.training.watched import Reading
+
+_BY_LAYER = ("grad_norm", "weight_norm")
+# How many records may stay on a GPU before the host waits for them.
+_MOST_WAITING = 1024
+
+
+class Record(NamedTuple):
+    step: int
+    lr: float | Tensor
+    reading: Reading
+
+
+class History:
+    def __init__(self, names: list[str], taus: Floats, has_distance: bool) -> None:
+        self._names = names
+        self._taus = taus
+        self.scalars = ("zeta", "lr", "distance") if has_distance else ("zeta", "lr")
+        self._columns = {name: array("d") for name in ("step", *self.scalars, *_BY_LAYER)}
+        self._settled = 0
+        self._waiting: list[Record] = []
+        self._zero_weights: set[str] = set()
+        self._zero_references: set[str] = set()
+
+    def __len__(self) -> int:
+        return self._settled + len(self._waiting)
+
+    def add(self, record: Record) -> None:
+        self._waiting.append(record)
+        # The first record is read at once, so that its warnings come early.
+        if record.reading.is_ready or len(self) == 1 or len(self._waiting) >= _MOST_WAITING:
+            self._settle()
+
+    def latest(self) -> dict[str, float]:
+        self._settle()
+        return {name: self._columns[name][-1] for name in self.scalars}
+
+    def tensors(self) -> dict[str, Tensor]:
+        self._settle()
+        tensors = {name: torch.from_numpy(np.array(v)) for name, v in self._columns.items()}
+        tensors["step"] = tensors["step"].long()
+        for name in _BY_LAYER:
+            tensors[name] = tensors[name].view(len(self), len(self._names))
+        return tensors
+
+    def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        columns = {name: tensors[name].cpu().double().numpy() for name in self._columns}
+        self._columns = {name: array("d", column.tobytes()) for name, column in columns.items()}
+        self._settled, self._waiting = len(columns["step"]), []
+
+    def _settle(self) -> None:
+        while self._waiting:
+            step, lr, reading = self._waiting[0]
+            gradient_norms, weight_norms = reading.settled()
+            row: dict[str, Any] = {
+                "step": step,
+                "lr": float(lr),
+                "zeta": self._taus @ gradient_ratios(gradient_norms, weight_norms),
+                "distance": None if reading.distance is None else self._taus @ reading.distance,
+                "grad_norm": gradient_norms,
+                "weight_norm": weight_norms,
+            }
+            for name, column in self._columns.items():
+                # By position, so that a row which Ctrl-C cut short is written over.
+                values = array("d", np.float64(row[name]).tobytes())
+                column[self._settled * len(values) :] = values
+            self._settled, self._waiting = self._settled + 1, self._waiting[1:]
+            self._warn_of_zeros(weight_norms, reading.reference_norms)
+
+    def _warn_of_zeros(self, weight_norms: Floats, reference_norms: Floats | None) -> None:
+        messages = []
+        if names := self._newly_zero(reference_norms, self._zero_references):
+            messages.append(
+                "The distance says nothing for layers that are all zero in the reference, as it "
+                f"is 1 for any change: {listed(names, 20)}."
+            )
+        if names := self._newly_zero(weight_norms, self._zero_weights):
+            messages.append(zero_layers_message(names))
+        if messages:
+            warn(" ".join(messages))
+
+    def _newly_zero(self, norms: Floats | None, known: set[str]) -> list[str]:
+        if norms is None or norms.all():
+            return []
+        zero = (self._names[index] for index in np.flatnonzero(norms == 0))
+        names = [name for name in zero if name not in known]
+        known.update(names)
+        return names

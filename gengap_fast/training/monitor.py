@@ -1,0 +1,217 @@
+"""Records ζ, norms and distances at each optimizer step of a training run."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gengap_fast.common.messages import listed, require_integer
+from gengap_fast.common.naming import Selector
+from gengap_fast.metrics.ratios import Tau
+from gengap_fast.training.faults import Faults
+from gengap_fast.training.history import History, Record
+from gengap_fast.training.logs import Log, is_first_rank, writer_for
+from gengap_fast.training.optimizers import refuse_deepspeed, stepping_optimizers
+from gengap_fast.training.probes import Probe, Probes
+from gengap_fast.training.reference import Reference
+from gengap_fast.training.results import scalars
+from gengap_fast.training.step_hooks import StepHooks
+from gengap_fast.training.watched import WatchedLayers
+from gengap_fast.weights.nesting import MONITOR_FORMAT
+from gengap_fast.weights.sources import Weights
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STATE_VERSION = 1
+
+
+class _Step(NamedTuple):
+    record: Record | None
+    probed: dict[str, Any]
+
+
+class Monitor:
+    """Follows a training run, and leaves it bit for bit the same. Making one attaches it.
+
+    It records at optimizer steps 0, `every`, 2·`every`, ..., from the weights before the step
+    and the gradient that the step uses. `reference` is "start" or any weights. `probes` maps
+    names to callables `model -> result`, run every `probe_every` steps or at those that it lists.
+    `log` is a callable `(values, step)`, a TensorBoard writer, or a path for JSON Lines.
+
+    >>> import torch
+    >>> model = nn.Linear(2, 1, bias=False)
+    >>> model.weight.data = torch.tensor([[3.0, 4.0]])
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    >>> with Monitor(model, optimizer, log=print) as monitor:
+    ...     model(torch.tensor([1.0, 0.0])).backward()
+    ...     optimizer.step()
+    {'zeta': 0.2, 'lr': 0.5} 0
+    >>> monitor.history["weight_norm"]
+    tensor([[5.]], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        every: int = 1,
+        layers: Selector | None = None,
+        tau: Tau = 1.0,
+        reference: Weights | None = None,
+        probes: Mapping[str, Probe] | None = None,
+        probe_every: int | Iterable[int] = 100,
+        log: Log | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        refuse_deepspeed(model)
+        optimizers = stepping_optimizers(optimizer)
+        self._model = model
+        self._every = require_integer("every", every, 1)
+        self._step = 0
+        self._faults = Faults()
+        self._watched = watched = WatchedLayers(model, optimizers, layers, tau)
+        self._history = History(watched.names, watched.taus, reference is not None)
+        self._probes = Probes(probes, probe_every, ("step", *self._history.scalars), self._faults)
+        self._reference = None if reference is None else Reference(reference, model, watched.layers)
+        self._log = log
+        self._writer = None if log is None else writer_for(log)
+        self._hooks = [StepHooks(one, self._read, self._finish) for one in optimizers]
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The columns of `history["grad_norm"]` and `history["weight_norm"]`."""
+        return list(self._watched.names)
+
+    @property
+    def history(self) -> dict[str, Tensor]:
+        """A copy of the records: "step", "lr", "zeta", "grad_norm", "weight_norm", "distance"."""
+        return self._history.tensors()
+
+    @property
+    def probe_history(self) -> dict[str, list[tuple[int, Any]]]:
+        """Each probe's `(step, result)` pairs, where step is how many steps had been taken."""
+        return self._probes.history
+
+    def probe(self) -> dict[str, Any]:
+        """Runs the probes now. Their results are kept, logged and returned."""
+        results = self._probes.run(self._model, self._step)
+        self._probes.keep(results, self._step)
+        self._publish(self._step, False, results)
+        return results
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws ζ by step, and the distance if there is a reference."""
+        from gengap_fast.reporting.plots import plot_history
+
+        return plot_history(self.history, ax)
+
+    def close(self) -> None:
+        """Detaches the monitor. Its history stays, and `probe` still works."""
+        for hooks in self._hooks:
+            hooks.remove()
+        self._hooks = []
+        if hasattr(self._log, "add_scalar") and (flush := getattr(self._log, "flush", None)):
+            with self._faults.caught("The log", self._step):
+                flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self._watched.names)} layers, {self._step} steps"
+        return f"Monitor({sizes}, {len(self._history)} records{'' if self._hooks else ', closed'})"
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resumed run needs, as types that `torch.load(weights_only=True)` accepts."""
+        return self._state(gather=False)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from `state`. One from other layers, `tau` or `reference` changes nothing."""
+        self._require_compatible(state)
+        history = History(self._watched.names, self._watched.taus, self._reference is not None)
+        try:
+            step, probe_history = int(state["step"]), self._probes.decode(state["probe_history"])
+            history.replace(state["history"])
+            if self._reference is not None:
+                self._reference.load(state["reference"], self._watched.weights)
+        except KeyError as error:
+            raise ValueError(f"The monitor's state is damaged: it lacks {error}.") from error
+        self._step, self._history, self._probes.history = step, history, probe_history
+
+    def _state(self, *, gather: bool) -> dict[str, Any]:
+        return {
+            "format": MONITOR_FORMAT,
+            "version": _STATE_VERSION,
+            "step": self._step,
+            "layer_names": self.layer_names,
+            "tau": self._watched.taus.tolist(),
+            "history": self.history,
+            "probe_history": self._probes.state(),
+            "reference": None if self._reference is None else self._reference.state(gather=gather),
+        }
+
+    def _require_compatible(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or state.get("format") != MONITOR_FORMAT:
+            raise ValueError("This is no monitor's state. Pass what Monitor.state_dict() returned.")
+        if state.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"The monitor's state has version {state.get('version')!r}, and this gengap_fast "
+                f"reads version {_STATE_VERSION}. Upgrade gengap_fast."
+            )
+        names, stored = self._watched.names, state.get("layer_names", [])
+        if stored != names:
+            raise ValueError(
+                "The state is of other layers, or of the same in another order. Only in the "
+                f"state: {listed(name for name in stored if name not in names)}. Only in this "
+                f"monitor: {listed(name for name in names if name not in stored)}. "
+                "Choose the same ones with layers=."
+            )
+        if state.get("tau") != self._watched.taus.tolist():
+            raise ValueError("The state was recorded with another tau. Pass the same one.")
+        if (state.get("reference") is None) != (self._reference is None):
+            had = "no" if state.get("reference") is None else "a"
+            raise ValueError(f"The state was recorded with {had} reference. Pass the same one.")
+
+    def _read(self, optimizer: Optimizer, scale: float) -> _Step:
+        record = None
+        if self._step % self._every == 0:
+            lr = optimizer.param_groups[0].get("lr")
+            # A scheduler changes a tensor in place, and Adafactor may have no rate.
+            lr = lr.detach().clone() if isinstance(lr, Tensor) else math.nan if lr is None else lr
+            record = Record(self._step, lr, self._watched.read(optimizer, scale, self._reference))
+        if self._step == 0 and all(
+            parameter.grad is None for parameter in self._model.parameters()
+        ):
+            self._faults.warn_once(
+                "The model has no gradient at the first step, so zeta is 0. An optimizer that "
+                "steps during the backward pass cannot be monitored."
+            )
+        is_due = self._step in self._probes.steps
+        return _Step(record, self._probes.run(self._model, self._step) if is_due else {})
+
+    def _finish(self, taken: _Step | None) -> None:
+        step, self._step = self._step, self._step + 1
+        if taken is None:
+            self._faults.warn_once(
+                "The optimizer stepped without calling its closure, so that step has no record."
+            )
+            return
+        self._probes.keep(taken.probed, step)
+        if taken.record is not None:
+            self._history.add(taken.record)
+        self._publish(step, taken.record is not None, taken.probed)
+
+    def _publish(self, step: int, recorded: bool, probed: Mapping[str, Any]) -> None:
+        if self._writer is not None and is_first_rank():
+            values = (self._history.latest() if recorded else {}) | scalars(probed)
+            if values:
+                with self._faults.caught("The log", step):
+                    self._writer(values, step)

@@ -1,0 +1,87 @@
+"""Runs a monitor's probes at their steps, and keeps their results."""
+
+import sys
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import listed, require_integer
+from gengap_fast.training.faults import Faults
+from gengap_fast.training.isolation import isolated
+from gengap_fast.training.results import decoded, detached, encoded
+
+Probe = Callable[[Any], Any]
+
+
+class Probes:
+    def __init__(
+        self,
+        probes: Mapping[str, Probe] | None,
+        when: int | Iterable[int],
+        taken_names: Collection[str],
+        faults: Faults,
+    ) -> None:
+        self._probes = _checked({} if probes is None else probes, taken_names)
+        self.steps = _steps(when)
+        self._faults = faults
+        self.history: dict[str, list[tuple[int, Any]]] = {name: [] for name in self._probes}
+
+    def run(self, model: nn.Module, step: int) -> dict[str, Any]:
+        """The results of the probes that did not raise."""
+        results = {}
+        for name, probe in self._probes.items():
+            with self._faults.caught(f"The probe {name!r}", step), isolated(model):
+                results[name] = detached(probe(model))
+        return results
+
+    def keep(self, results: Mapping[str, Any], step: int) -> None:
+        for name, result in results.items():
+            self.history[name].append((step, result))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            name: [[step, encoded(result, self._note(name))] for step, result in entries]
+            for name, entries in self.history.items()
+        }
+
+    def decode(self, state: Mapping[str, Any]) -> dict[str, list[tuple[int, Any]]]:
+        """The history in `state`. That of a probe which is no longer run stays."""
+        stored = {
+            name: [(step, decoded(result)) for step, result in entries]
+            for name, entries in state.items()
+        }
+        return {name: [] for name in self._probes} | stored
+
+    def _note(self, name: str) -> Callable[[str], None]:
+        return lambda change: self._faults.warn_once(
+            f"The monitor's state stores {change} for the probe {name!r}, as a checkpoint that "
+            "held it could not be loaded safely. Return numbers, tensors, arrays, lists or dicts."
+        )
+
+
+def _checked(probes: Any, taken_names: Collection[str]) -> dict[str, Probe]:
+    if not isinstance(probes, Mapping):
+        raise TypeError(
+            f"probes must map names to callables model -> result, not be a {type(probes).__name__}."
+        )
+    for name, probe in probes.items():
+        if not isinstance(name, str) or not callable(probe):
+            raise TypeError(
+                f"The probe {name!r} must have a text name and be a callable model -> result, "
+                f"such as lambda model: kernelized_similarity(model, data)."
+            )
+        if name in taken_names:
+            raise ValueError(f"Rename the probe {name!r}: the log has {listed(taken_names)}.")
+    return dict(probes)
+
+
+def _steps(when: Any) -> Container[int]:
+    if isinstance(when, range):
+        return when
+    if isinstance(when, Tensor | np.ndarray):
+        when = when.tolist()
+    if isinstance(when, Iterable) and not isinstance(when, str):
+        return {require_integer("Each step in probe_every", step, 0) for step in when}
+    return range(0, sys.maxsize, require_integer("probe_every", when, 1))

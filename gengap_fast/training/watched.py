@@ -1,0 +1,114 @@
+"""The layers that a monitor watches, and one reading of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.naming import Selector
+from gengap_fast.metrics.layer_norms import compare_layers, layer_norms, roots
+from gengap_fast.metrics.moments import Floats, Moments, start_moments
+from gengap_fast.metrics.ratios import Tau, layer_taus, stored_values
+from gengap_fast.training.optimizers import held_parameters
+from gengap_fast.training.reference import Reference
+from gengap_fast.weights.layers import paired_layers
+from gengap_fast.weights.sources import Source, is_layer_by_default, read_source
+
+
+class Reading(NamedTuple):
+    """The norms of all weights, then those of the gradients that exist."""
+
+    norms: Moments | Floats
+    with_gradient: list[int]
+    scale: float
+    distance: Floats | None = None
+    reference_norms: Floats | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `settled` would return without waiting for a GPU."""
+        norms = self.norms
+        return not isinstance(norms, Moments) or all(sums.is_cpu for _, sums in norms.parts)
+
+    def settled(self) -> tuple[Floats, Floats]:
+        """The gradient's norm and the weight's, for each layer."""
+        norms = roots(self.norms.read()[:, 0]) if isinstance(self.norms, Moments) else self.norms
+        count = len(norms) - len(self.with_gradient)
+        gradient_norms = np.zeros(count)
+        gradient_norms[self.with_gradient] = norms[count:] / self.scale
+        return gradient_norms, norms[:count]
+
+
+class WatchedLayers:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], selector: Selector | None, tau: Tau
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._is_default = selector is None
+        self._held = held_parameters(optimizers)
+        source = read_source(model, "the model")
+        held = {name: t for name, t in source.tensors.items() if id(t) in self._held}
+        if not held:
+            raise ValueError(
+                "The optimizer holds none of the model's parameters. Pass the model that it "
+                "trains, and make the optimizer after the model is sharded or replaced."
+            )
+        if selector is None:
+            source.tensors, source.label = held, "What the optimizer holds"
+        self.layers = paired_layers([source], selector)
+        self.names = [layer.name for layer in self.layers]
+        self.weights = [layer.tensors[0] for layer in self.layers]
+        self.taus = layer_taus(tau, self.layers)
+
+    def read(self, optimizer: Optimizer, scale: float, reference: Reference | None) -> Reading:
+        """One kernel call, with a second only for a layer whose distance cancels in the first."""
+        held = held_parameters(self._optimizers)
+        if held.keys() != self._held.keys():
+            self._follow(held)
+        stepped = held if len(self._optimizers) == 1 else held_parameters([optimizer])
+        gradients = {
+            index: stored_values(self.names[index], gradient)
+            for index, weight in enumerate(self.weights)
+            if id(weight) in stepped and (gradient := weight.grad) is not None
+        }
+        tensors, indices = [*self.weights, *gradients.values()], list(gradients)
+        if reference is not None:
+            # A gradient is paired with itself, so that it can share the call.
+            others = [*reference.beside(self.weights), *gradients.values()]
+            distance, _, norms, other_norms = compare_layers(tensors, others)
+            count = len(self.weights)
+            return Reading(norms, indices, scale, distance[:count], other_norms[:count])
+        if any(weight.dtype == torch.float64 for weight in self.weights):
+            # Its squares can leave the range, which only the host can see and put right.
+            return Reading(layer_norms(tensors), indices, scale)
+        return Reading(start_moments(tensors), indices, scale)
+
+    def _follow(self, held: dict[int, Tensor]) -> None:
+        """The optimizer's parameters have been replaced, as sharding does, or added to."""
+        source = read_source(self._model, "the model")
+        self.weights = [
+            source.tensors.get(name, weight)
+            for name, weight in zip(self.names, self.weights, strict=True)
+        ]
+        known = self._held.keys() | map(id, self.weights)
+        self._held = held
+        if self._is_default and (added := _default_layers(source, held.keys() - known)):
+            warn(
+                f"The optimizer has gained layers that the monitor does not watch, so zeta leaves "
+                f"them out: {listed(added)}. Choose them from the start with layers=."
+            )
+
+
+def _default_layers(source: Source, among: set[int]) -> list[str]:
+    return [
+        name
+        for name, tensor in source.tensors.items()
+        if id(tensor) in among
+        and name not in source.gains
+        and is_layer_by_default(name, tensor, source)
+    ]
