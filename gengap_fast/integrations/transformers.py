@@ -1,0 +1,112 @@
+"""A callback for the Trainer of transformers."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from gengap_fast.integrations.base import TrainerMonitor, checked_options
+from gengap_fast.training.monitor import Monitor
+from gengap_fast.weights.files import load_checkpoint
+
+try:
+    from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+except ModuleNotFoundError as error:
+    error.add_note('Install transformers with `pip install "gengap_fast[transformers]"`.')
+    raise
+
+__all__ = ["MonitorCallback"]
+
+_STATE_FILE = "gengap_monitor.pt"
+
+
+class MonitorCallback(TrainerCallback):
+    """Runs a `Monitor` with these options during `train`, and logs its values under "gengap/"."""
+
+    def __init__(self, **monitor_options: Any) -> None:
+        self._options = checked_options(monitor_options)
+        self._monitor: TrainerMonitor | None = None
+        self._run_folder = Path()
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """None until training starts."""
+        return self._monitor
+
+    def attach(self, trainer: Trainer) -> Self:
+        """Adds the callback ahead of the trainer's loggers, so that they get its values."""
+        handler = trainer.callback_handler
+        # A new list, as the trainer may be walking the old one.
+        handler.callbacks = [self, *(other for other in handler.callbacks if other is not self)]
+        return self
+
+    def on_train_begin(
+        self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close()
+        call = _training_call()
+        trainer = call["self"]
+        self.attach(trainer)
+        self._run_folder = Path(trainer._get_output_dir(call.get("trial")))
+        stored = None
+        if folder := call["resume_from_checkpoint"]:
+            path = Path(folder, _STATE_FILE)
+            stored = load_checkpoint(path) if path.exists() else None
+        write = functools.partial(_write, trainer)
+        self._monitor = TrainerMonitor(kwargs["model"], kwargs["optimizer"], write, **self._options)
+        self._monitor.resume(stored, state.global_step)
+
+    def on_log(
+        self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        logs = kwargs["logs"]
+        if self._monitor is not None and ("loss" in logs or "train_loss" in logs):
+            values = self._monitor.take_record()
+            logs.update(values)
+            # The trainer has put a copy there already.
+            state.log_history[-1].update(values)
+
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._monitor is not None:
+            stored = self._monitor.checkpoint_state()
+            path = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}" / _STATE_FILE
+            # Rotation may have deleted the folder already.
+            if state.is_world_process_zero and path.parent.is_dir():
+                self._monitor.guarded("Saving the monitor's state", lambda: _save(stored, path))
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._monitor is not None:
+            self._monitor.close()
+
+
+def _training_call() -> Mapping[str, Any]:
+    """The arguments of the running `train`. Callbacks are not told which checkpoint it resumes."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        names = frame.f_code.co_varnames
+        if "resume_from_checkpoint" in names and isinstance(frame.f_locals.get("self"), Trainer):
+            return dict(frame.f_locals)
+    raise TypeError("MonitorCallback works only in Trainer.train. In another loop, use Monitor.")
+
+
+def _write(trainer: Trainer, values: dict[str, float]) -> None:
+    # Any log clears the flag, which would cost the trainer its own.
+    should_log = trainer.control.should_log
+    trainer.log(values)
+    trainer.control.should_log = should_log
+
+
+def _save(state: Mapping[str, Any], path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        torch.save(state, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
