@@ -26,12 +26,24 @@ class Row:
     floor: float
 
 
+@dataclass
+class Overhead:
+    """Times of a whole training step, and of what the monitor or plain torch adds to one."""
+
+    name: str
+    step: Timing
+    monitored_step: Timing
+    monitor: Timing
+    plain: Timing
+
+
 class Board:
     def __init__(self, device):
         self.device = device
         self.flops = floors.peak_flops(device)
         self.bandwidth = floors.read_bandwidth(device)
         self.rows = []
+        self.overheads = []
 
     def race(self, name, ours, *, plain, tolerance, rounds, floor, passes=None, plain_once=False):
         """`floor` is in seconds. The time of the function `passes` is added to it."""
@@ -78,7 +90,11 @@ class Board:
             memory = ["-" if size is None else size_text(size) for size in memory]
             floor = [_seconds(row.floor), f"{ours / row.floor:.2f}x"]
             lines.append([row.name, *times, floor[0], *ratios, floor[1], *memory])
-        return f"{self._machine()}\n{table(lines)}"
+        tables = [lines] if self.rows else []
+        if self.overheads:
+            header = ["", "step", "monitor", "monitor/step", "plain torch/step", "with/without"]
+            tables.append([header, *map(_overhead_cells, self.overheads)])
+        return f"{self._machine()}\n" + "\n\n".join(map(table, tables))
 
     def _machine(self):
         if self.device.type == "cuda":
@@ -99,6 +115,12 @@ def _processor():
 
 def _seconds(value):
     return f"{value:.3g} s" if value >= 1 else f"{value * 1e3:.3g} ms"
+
+
+def _overhead_cells(row):
+    times = [f"{_seconds(t.median)} ±{t.spread:.0%}" for t in (row.step, row.monitor)]
+    shares = [f"{added.median / row.step.median:.2%}" for added in (row.monitor, row.plain)]
+    return [row.name, *times, *shares, f"{row.monitored_step.median / row.step.median:.3f}x"]
 
 
 def _time_cell(row, label):

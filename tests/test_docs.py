@@ -12,22 +12,29 @@ import gengap_fast
 
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = [name for name in gengap_fast.__all__ if name.islower() and name != "active_backend"]
+FUNCTIONS.append("Monitor")
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_examples(name):
     function = getattr(gengap_fast, name)
-    (test,) = doctest.DocTestFinder().find(function, globs=dict(vars(inspect.getmodule(function))))
+    (test,) = doctest.DocTestFinder(recurse=False).find(
+        function, globs=dict(vars(inspect.getmodule(function)))
+    )
     failed, attempted = doctest.DocTestRunner().run(test)
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_code_on_a_page_runs(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/checkpoints.md", "docs/training.md"]
+)
+@pytest.mark.usefixtures("fresh_accelerate")
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     for block in blocks:
-        exec(block, {})
+        exec(block, {"__name__": "page"})
     plt.close("all")
 
 

@@ -1,0 +1,59 @@
+"""Workload M: what `Monitor(every=1)` adds to a training step."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks import plain_torch, workloads
+from benchmarks.board import Overhead
+from benchmarks.timing import Timing, timed
+from gengap_fast import Monitor
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "batch", "reference", "rounds"),
+    [
+        ("M CNN", workloads.cnn, 128, None, 30),
+        ("M CNN, reference", workloads.cnn, 128, "start", 30),
+        ("M ResNet-18", workloads.small_image_resnet18, 32, None, 5),
+    ],
+    ids=["M-cnn", "M-cnn-reference", "M-resnet"],
+)
+def test_monitor(board, name, build, batch, reference, rounds):
+    model, (x, y) = workloads.classifier_with_data(build, [batch], board.device)
+    model.train()
+    # Two optimizers on one model, so that both kinds of step use the same memory.
+    bare, watched = (torch.optim.SGD(model.parameters(), 0.01, momentum=0.9) for _ in range(2))
+    monitor = Monitor(model, watched, reference=reference)
+
+    def backward():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+
+    def plain_step():
+        plain_torch.zeta(model).item()
+        bare.step()
+
+    backward()
+    expected = plain_torch.zeta(model).item()
+    watched.step()
+    bare.step()
+    assert monitor.history["zeta"].item() == pytest.approx(expected, rel=1e-3)
+
+    # The passes vary by more than the monitor costs, so the optimizer's step is timed apart.
+    steps = {"bare": bare.step, "watched": watched.step, "plain": plain_step}
+    passes, updates = ({label: [] for label in steps} for _ in range(2))
+    for _ in range(rounds):
+        for label, step in steps.items():
+            passes[label].append(timed(backward, board.device)[0])
+            updates[label].append(timed(step, board.device)[0])
+
+    def whole(label):
+        return Timing([a + b for a, b in zip(passes[label], updates[label], strict=True)])
+
+    def added(label):
+        return Timing([a - b for a, b in zip(updates[label], updates["bare"], strict=True)])
+
+    board.overheads.append(
+        Overhead(name, whole("bare"), whole("watched"), added("watched"), added("plain"))
+    )
