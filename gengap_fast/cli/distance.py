@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gengap_fast.common.results import plain_json, table
-from gengap_fast.metrics.distance import layer_geometry, pairwise_angle_distance
+from gengap_fast.metrics.distance import (
+    GEOMETRY_COLUMNS,
+    geometry_rows,
+    layer_geometry,
+    pairwise_angle_distance,
+)
 
 
 def run_distance(files: Sequence[str], layers: Sequence[str] | None, as_json: bool) -> int:
@@ -18,15 +23,14 @@ def _by_layer(
     files: Sequence[str], layers: Sequence[str] | None
 ) -> tuple[dict[str, Any], list[list[str]]]:
     geometry = layer_geometry(files[0], files[1], layers=layers)
-    columns = ("distance", "angle", "euclidean", "norm_a", "norm_b")
     by_name = {
-        name: {column: getattr(geometry, column)[index].item() for column in columns}
+        name: {column: getattr(geometry, column)[index].item() for column in GEOMETRY_COLUMNS}
         for index, name in enumerate(geometry.names)
     }
     total = geometry.distance.sum().item()
-    rows = [[name, *(f"{value:.4g}" for value in row.values())] for name, row in by_name.items()]
-    last = ["total", f"{total:.6g}", *[""] * (len(columns) - 1)]
-    return {"distance": total, "layers": by_name}, [["layer", *columns], *rows, last]
+    last = ["total", f"{total:.6g}", *[""] * (len(GEOMETRY_COLUMNS) - 1)]
+    fields = {"matrix": [[0.0, total], [total, 0.0]], "distance": total, "layers": by_name}
+    return fields, [*geometry_rows(geometry), last]
 
 
 def _matrix(
@@ -38,4 +42,4 @@ def _matrix(
         [f"{number} {file}", *(f"{value:.6g}" for value in row)]
         for number, file, row in zip(numbers, files, matrix, strict=True)
     ]
-    return {"distance": matrix}, [["", *numbers], *rows]
+    return {"matrix": matrix}, [["", *numbers], *rows]

@@ -1,12 +1,16 @@
 """What the callbacks share: a monitor that starts with the trainer, and logs through it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gengap_fast.common.messages import warn
+from torch import nn
+
+from gengap_fast.common.messages import listed, warn
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.results import scalars
+
+PREFIX = "gengap/"
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -18,52 +22,102 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class TrainerMonitor(Monitor):
-    """Probes are logged as they run. Records wait for the trainer's next log."""
+class MonitoredRun:
+    """Probes go to `write` as they run. Records wait for the trainer's next log."""
 
     def __init__(
-        self, model: Any, optimizer: Any, write: Callable[[dict[str, float]], None], **options: Any
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        options: Mapping[str, Any],
+        *,
+        state: Mapping[str, Any] | None,
+        trainer_step: int,
+        write: Callable[[dict[str, float]], None],
     ) -> None:
-        super().__init__(model, optimizer, **options)
+        self.monitor = _resumed(model, optimizers, options, state, trainer_step)
+        self.monitor._observer = self._observe
         self._write = write
-        self.unlogged_step: int | None = None
+        self._optimizers = list(optimizers)
+        # For each optimizer, the row of its latest record.
+        self._rows: dict[int, int] = {}
+        self.records = 0
+        self._logged = 0
 
-    def resume(self, state: Mapping[str, Any] | None, trainer_step: int) -> None:
-        if state is not None:
-            try:
-                self.load_state_dict(state)
-            except ValueError:
-                self.close()
-                raise
-        elif trainer_step:
-            self._step = trainer_step
-            start = ', and "start" is the weights as they are now'
-            is_start = self._reference is not None and self._reference.is_start
-            warn(
-                "The checkpoint holds no monitor state, so the history begins at step "
-                f"{trainer_step}{start if is_start else ''}."
-            )
+    def follow(self, optimizers: Sequence[Any]) -> None:
+        """A trainer may replace its optimizers in mid-run."""
+        if list(optimizers) != self._optimizers:
+            self._optimizers, self._rows = list(optimizers), {}
+            self.monitor._attach(optimizers)
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        self.monitor.load_state_dict(state)
+        self._rows = {}
 
     def checkpoint_state(self) -> dict[str, Any]:
         """Every rank must call this. Rank 0's result serves them all."""
-        return self._state(gather=True)
+        return self.monitor._state(gather=True)
+
+    def latest(self) -> dict[str, float]:
+        """The latest record. Several optimizers each give their share of ζ, which adds up."""
+        if not self._rows:
+            return {}
+        history = self.monitor._history
+        values = history.row(max(self._rows.values()))
+        if len(self._optimizers) > 1:
+            rows = {index: history.row(row) for index, row in sorted(self._rows.items())}
+            values["zeta"] = sum(row["zeta"] for row in rows.values())
+            values["lr"] = rows[min(rows)]["lr"]
+            values |= {f"zeta_{index}": row["zeta"] for index, row in rows.items()}
+        return _prefixed(values)
 
     def take_record(self) -> dict[str, float]:
-        """The latest record, unless it has been taken already."""
-        step, self.unlogged_step = self.unlogged_step, None
-        return {} if step is None else _prefixed({**self._history.latest(), "step": float(step)})
+        """The same, unless it has been taken already."""
+        is_new, self._logged = self._logged < self.records, self.records
+        return self.latest() if is_new else {}
 
-    def guarded(self, what: str, action: Callable[[], object]) -> None:
-        with self._faults.caught(what, self._step):
-            action()
+    def attempt(self, what: str, action: Callable[[], object]) -> None:
+        self.monitor._faults.attempt(what, self.monitor._step, action)
 
-    def _publish(self, step: int, recorded: bool, probed: Mapping[str, Any]) -> None:
-        super()._publish(step, recorded, probed)
-        if recorded:
-            self.unlogged_step = step
+    def _observe(self, recorded_by: int | None, probed: Mapping[str, Any]) -> None:
+        if recorded_by is not None:
+            self._rows[recorded_by] = len(self.monitor._history) - 1
+            self.records += 1
         if values := scalars(probed):
-            self.guarded("The trainer's logger", lambda: self._write(_prefixed(values)))
+            self.attempt("The trainer's logger", lambda: self._write(_prefixed(values)))
+
+
+def _resumed(
+    model: nn.Module,
+    optimizers: Sequence[Any],
+    options: Mapping[str, Any],
+    state: Mapping[str, Any] | None,
+    trainer_step: int,
+) -> Monitor:
+    monitor = Monitor(model, optimizers, **options)
+    if state is None:
+        if trainer_step:
+            monitor._step = trainer_step
+            is_start = monitor._reference is not None and monitor._reference.is_start
+            start = ', and "start" is the weights as they are now' if is_start else ""
+            warn(
+                "The checkpoint holds no monitor state, so the history begins at step "
+                f"{trainer_step}{start}."
+            )
+        return monitor
+    stored = state.get("layer_names", ())
+    if options.get("layers") is None and set() < set(stored) < set(monitor.layer_names):
+        added = listed(name for name in monitor.layer_names if name not in stored)
+        warn(f"The run began without these layers, so zeta still leaves them out: {added}.")
+        monitor.close()
+        monitor = Monitor(model, optimizers, **{**options, "layers": stored})
+    try:
+        monitor.load_state_dict(state)
+    except ValueError:
+        monitor.close()
+        raise
+    return monitor
 
 
 def _prefixed(values: Mapping[str, float]) -> dict[str, float]:
-    return {f"gengap/{name}": value for name, value in values.items()}
+    return {PREFIX + name: value for name, value in values.items()}

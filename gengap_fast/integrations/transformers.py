@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from gengap_fast.integrations.base import TrainerMonitor, checked_options
+from gengap_fast.integrations.base import MonitoredRun, checked_options
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.files import load_checkpoint
 
@@ -29,19 +29,24 @@ class MonitorCallback(TrainerCallback):
 
     def __init__(self, **monitor_options: Any) -> None:
         self._options = checked_options(monitor_options)
-        self._monitor: TrainerMonitor | None = None
+        self._run: MonitoredRun | None = None
         self._run_folder = Path()
 
     @property
     def monitor(self) -> Monitor | None:
         """None until training starts."""
-        return self._monitor
+        return self._run.monitor if self._run else None
 
     def attach(self, trainer: Trainer) -> Self:
         """Adds the callback ahead of the trainer's loggers, so that they get its values."""
-        handler = trainer.callback_handler
+        others = [other for other in trainer.callback_handler.callbacks if other is not self]
+        if any(isinstance(other, MonitorCallback) for other in others):
+            raise ValueError(
+                "The trainer has a MonitorCallback already. Remove it first, with "
+                "trainer.remove_callback(MonitorCallback)."
+            )
         # A new list, as the trainer may be walking the old one.
-        handler.callbacks = [self, *(other for other in handler.callbacks if other is not self)]
+        trainer.callback_handler.callbacks = [self, *others]
         return self
 
     def on_train_begin(
@@ -56,34 +61,39 @@ class MonitorCallback(TrainerCallback):
         if folder := call["resume_from_checkpoint"]:
             path = Path(folder, _STATE_FILE)
             stored = load_checkpoint(path) if path.exists() else None
-        write = functools.partial(_write, trainer)
-        self._monitor = TrainerMonitor(kwargs["model"], kwargs["optimizer"], write, **self._options)
-        self._monitor.resume(stored, state.global_step)
+        self._run = MonitoredRun(
+            kwargs["model"],
+            [kwargs["optimizer"]],
+            self._options,
+            state=stored,
+            trainer_step=state.global_step,
+            write=functools.partial(_write, trainer),
+        )
 
     def on_log(
         self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         logs = kwargs["logs"]
-        if self._monitor is not None and ("loss" in logs or "train_loss" in logs):
-            values = self._monitor.take_record()
+        if self._run and ("loss" in logs or "train_loss" in logs):
+            values = self._run.take_record()
             logs.update(values)
             # The trainer has put a copy there already.
             state.log_history[-1].update(values)
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._monitor is not None:
-            stored = self._monitor.checkpoint_state()
+        if self._run:
+            stored = self._run.checkpoint_state()
             path = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}" / _STATE_FILE
             # Rotation may have deleted the folder already.
             if state.is_world_process_zero and path.parent.is_dir():
-                self._monitor.guarded("Saving the monitor's state", lambda: _save(stored, path))
+                self._run.attempt("Saving the monitor's state", lambda: _save(stored, path))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close()
 
     def _close(self) -> None:
-        if self._monitor is not None:
-            self._monitor.close()
+        if self._run:
+            self._run.monitor.close()
 
 
 def _training_call() -> Mapping[str, Any]:
@@ -99,7 +109,8 @@ def _training_call() -> Mapping[str, Any]:
 def _write(trainer: Trainer, values: dict[str, float]) -> None:
     # Any log clears the flag, which would cost the trainer its own.
     should_log = trainer.control.should_log
-    trainer.log(values)
+    # A subclass may empty its running means whenever its own `log` is called.
+    Trainer.log(trainer, values)
     trainer.control.should_log = should_log
 
 

@@ -42,16 +42,22 @@ class LayerGeometry(Result):
     norm_b: Tensor
 
     def __repr__(self) -> str:
-        fields = ["distance", "angle", "euclidean", "norm_a", "norm_b"]
-        columns = ([f"{value:.4g}" for value in getattr(self, name).tolist()] for name in fields)
-        rows = [list(row) for row in zip(self.names, *columns, strict=True)]
-        return "LayerGeometry\n" + table([["layer", *fields], *rows])
+        return "LayerGeometry\n" + table(geometry_rows(self))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws each layer's distance as a bar."""
         from gengap_fast.reporting.plots import plot_layer_geometry
 
         return plot_layer_geometry(self, ax)
+
+
+GEOMETRY_COLUMNS = ("distance", "angle", "euclidean", "norm_a", "norm_b")
+
+
+def geometry_rows(geometry: LayerGeometry) -> list[list[str]]:
+    """A header, and a row of text for each layer."""
+    columns = ([f"{v:.4g}" for v in getattr(geometry, name).tolist()] for name in GEOMETRY_COLUMNS)
+    return [["layer", *GEOMETRY_COLUMNS], *map(list, zip(geometry.names, *columns, strict=True))]
 
 
 def layer_angle_distance(
@@ -165,14 +171,18 @@ def _read_models(models: Iterable[Weights]) -> list[Source]:
         models, Iterable
     ):
         raise TypeError(f"models is one {type(models).__name__}. Pass a list of models.")
-    sources = []
+    sources: list[Source] = []
+    is_generated = not isinstance(models, Sequence | nn.ModuleList)
     for index, model in enumerate(models):
         source = read_source(model, f"model {index}")
-        if not isinstance(models, Sequence | nn.ModuleList) and not isinstance(
-            model, str | os.PathLike
-        ):
+        if is_generated and not isinstance(model, str | os.PathLike):
             # A generator may load the next checkpoint into the same module. Copies keep ties.
             source.tensors = copy.deepcopy({k: t.detach() for k, t in source.tensors.items()})
+        elif is_generated and any(source.label == earlier.label for earlier in sources):
+            raise ValueError(
+                f"models yields {source.label} twice. Files are read in place, so give each "
+                "checkpoint its own, or pass a list."
+            )
         sources.append(source)
     if not sources:
         raise ValueError("models is empty. Pass a list of models.")

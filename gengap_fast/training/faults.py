@@ -1,7 +1,7 @@
 """Turns errors in users' probes and loggers into warnings, so that a long run goes on."""
 
-import contextlib
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable
 
 from gengap_fast.common.messages import warn
 
@@ -15,13 +15,13 @@ class Faults:
             self._reported.add(key or message)
             warn(message)
 
-    @contextlib.contextmanager
-    def caught(self, what: str, step: int) -> Iterator[None]:
+    def attempt(self, what: str, step: int, action: Callable[[], object]) -> None:
         try:
-            yield
+            action()
         except Exception as error:
             self.warn_once(
                 f"{what} failed at step {step} with {type(error).__name__}: {error}\n"
-                "Training goes on. It is tried again, with no more warnings of this kind.",
+                "Training goes on. It is tried again, with no more warnings of this kind.\n"
+                + "".join(traceback.format_tb(error.__traceback__)[1:]),
                 key=f"{what} {type(error)}",
             )

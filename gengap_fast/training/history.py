@@ -44,9 +44,10 @@ class History:
         if record.reading.is_ready or len(self) == 1 or len(self._waiting) >= _MOST_WAITING:
             self._settle()
 
-    def latest(self) -> dict[str, float]:
+    def row(self, index: int) -> dict[str, float]:
+        """A record's single numbers, with its step."""
         self._settle()
-        return {name: self._columns[name][-1] for name in self.scalars}
+        return {name: self._columns[name][index] for name in (*self.scalars, "step")}
 
     def tensors(self) -> dict[str, Tensor]:
         self._settle()

@@ -1,13 +1,15 @@
 """Lets a probe use a model in mid-step, and undoes whatever it did to it."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gengap_fast.gradients.state import restore_buffers, use_plain_torch
-from gengap_fast.weights.shards import is_sharded, local_part, reshard
+from gengap_fast.weights.shards import fsdp_modules, is_sharded, local_part, reshard
 
 
 @contextlib.contextmanager
@@ -37,9 +39,45 @@ def isolated(model: nn.Module) -> Iterator[None]:
             stack.callback(vars(module).update, dict(vars(module)))
             if hasattr(module, "training"):
                 stack.callback(setattr, module, "training", module.training)
-        stack.callback(reshard, modules)
+            for name, hooks in vars(module).items():
+                if "_hooks" in name and isinstance(hooks, dict):
+                    _keep_entries(stack, hooks)
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                # DDP's own forward talks to the other ranks, where the probe may have failed.
+                stack.callback(vars(module).pop, "forward", None)
+                vars(module)["forward"] = module.module
+        # Its loaders note there that they have ended, which would cut accumulation short.
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate and (shared := accelerate.GradientState._shared_state):
+            _keep_entries(stack, shared)
+        stack.enter_context(_leaving_fsdp_idle(modules))
         model.eval()
         yield
+
+
+def _keep_entries(stack: contextlib.ExitStack, entries: dict[Any, Any]) -> None:
+    stack.callback(entries.update, dict(entries))
+    stack.callback(entries.clear)
+
+
+@contextlib.contextmanager
+def _leaving_fsdp_idle(modules: list[nn.Module]) -> Iterator[None]:
+    """A pass that stops halfway would leave FSDP2 with old weights for the next step."""
+    sharded = fsdp_modules(modules)
+    for module in sharded:
+        # All that older versions of torch offer.
+        for key, hook in module._forward_hooks.items():
+            if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                module._forward_hooks_always_called[key] = True
+    try:
+        yield
+    except BaseException:
+        for module in sharded:
+            if hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+                module.reset_iter_state()
+        raise
+    finally:
+        reshard(modules)
 
 
 def _keep(stack: contextlib.ExitStack, tensor: Tensor, *, values: bool = True) -> None:

@@ -1,13 +1,13 @@
 """Records ζ, norms and distances at each optimizer step of a training run."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gengap_fast.common.messages import listed, require_integer
+from gengap_fast.common.messages import listed, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.metrics.ratios import Tau
 from gengap_fast.training.faults import Faults
@@ -29,6 +29,7 @@ _STATE_VERSION = 1
 
 
 class _Step(NamedTuple):
+    optimizer: int
     record: Record | None
     probed: dict[str, Any]
 
@@ -80,7 +81,16 @@ class Monitor:
         self._reference = None if reference is None else Reference(reference, model, watched.layers)
         self._log = log
         self._writer = None if log is None else writer_for(log)
-        self._hooks = [StepHooks(one, self._read, self._finish) for one in optimizers]
+        # For a trainer's callback: which optimizer has a new record, and the probes' results.
+        self._observer: Callable[[int | None, Mapping[str, Any]], None] = lambda *_: None
+        self._hooks: list[StepHooks] = []
+        if math.gcd(self._every, len(optimizers)) > 1:
+            warn(
+                f"Each optimizer's step counts, so if the {len(optimizers)} optimizers take turns, "
+                f"every={every} never records some of them. Choose a number with no factor in "
+                f"common with {len(optimizers)}."
+            )
+        self._attach(optimizers)
 
     @property
     def layer_names(self) -> list[str]:
@@ -95,13 +105,13 @@ class Monitor:
     @property
     def probe_history(self) -> dict[str, list[tuple[int, Any]]]:
         """Each probe's `(step, result)` pairs, where step is how many steps had been taken."""
-        return self._probes.history
+        return {name: list(entries) for name, entries in self._probes.history.items()}
 
     def probe(self) -> dict[str, Any]:
         """Runs the probes now. Their results are kept, logged and returned."""
         results = self._probes.run(self._model, self._step)
         self._probes.keep(results, self._step)
-        self._publish(self._step, False, results)
+        self._publish(self._step, None, results)
         return results
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -112,12 +122,9 @@ class Monitor:
 
     def close(self) -> None:
         """Detaches the monitor. Its history stays, and `probe` still works."""
-        for hooks in self._hooks:
-            hooks.remove()
-        self._hooks = []
+        self._detach()
         if hasattr(self._log, "add_scalar") and (flush := getattr(self._log, "flush", None)):
-            with self._faults.caught("The log", self._step):
-                flush()
+            self._faults.attempt("The log", self._step, flush)
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +153,16 @@ class Monitor:
             raise ValueError(f"The monitor's state is damaged: it lacks {error}.") from error
         self._step, self._history, self._probes.history = step, history, probe_history
 
+    def _attach(self, optimizers: Sequence[Optimizer]) -> None:
+        self._detach()
+        self._watched.optimizers = stepping_optimizers(list(optimizers))
+        self._hooks = [StepHooks(one, self._read, self._finish) for one in self._watched.optimizers]
+
+    def _detach(self) -> None:
+        for hooks in self._hooks:
+            hooks.remove()
+        self._hooks = []
+
     def _state(self, *, gather: bool) -> dict[str, Any]:
         return {
             "format": MONITOR_FORMAT,
@@ -172,7 +189,7 @@ class Monitor:
                 "The state is of other layers, or of the same in another order. Only in the "
                 f"state: {listed(name for name in stored if name not in names)}. Only in this "
                 f"monitor: {listed(name for name in names if name not in stored)}. "
-                "Choose the same ones with layers=."
+                'Choose the same ones, with layers=state["layer_names"].'
             )
         if state.get("tau") != self._watched.taus.tolist():
             raise ValueError("The state was recorded with another tau. Pass the same one.")
@@ -195,7 +212,8 @@ class Monitor:
                 "steps during the backward pass cannot be monitored."
             )
         is_due = self._step in self._probes.steps
-        return _Step(record, self._probes.run(self._model, self._step) if is_due else {})
+        probed = self._probes.run(self._model, self._step) if is_due else {}
+        return _Step(self._watched.optimizers.index(optimizer), record, probed)
 
     def _finish(self, taken: _Step | None) -> None:
         step, self._step = self._step, self._step + 1
@@ -207,11 +225,12 @@ class Monitor:
         self._probes.keep(taken.probed, step)
         if taken.record is not None:
             self._history.add(taken.record)
-        self._publish(step, taken.record is not None, taken.probed)
+        self._publish(step, None if taken.record is None else taken.optimizer, taken.probed)
 
-    def _publish(self, step: int, recorded: bool, probed: Mapping[str, Any]) -> None:
-        if self._writer is not None and is_first_rank():
-            values = (self._history.latest() if recorded else {}) | scalars(probed)
-            if values:
-                with self._faults.caught("The log", step):
-                    self._writer(values, step)
+    def _publish(self, step: int, recorded_by: int | None, probed: Mapping[str, Any]) -> None:
+        self._observer(recorded_by, probed)
+        if (writer := self._writer) is not None and is_first_rank():
+            values = {} if recorded_by is None else self._history.row(-1)
+            values.pop("step", None)
+            if values := values | scalars(probed):
+                self._faults.attempt("The log", step, lambda: writer(values, step))

@@ -1,5 +1,6 @@
 """Runs a monitor's probes at their steps, and keeps their results."""
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
@@ -31,9 +32,13 @@ class Probes:
     def run(self, model: nn.Module, step: int) -> dict[str, Any]:
         """The results of the probes that did not raise."""
         results = {}
-        for name, probe in self._probes.items():
-            with self._faults.caught(f"The probe {name!r}", step), isolated(model):
-                results[name] = detached(probe(model))
+
+        def run_one(name: str) -> None:
+            with isolated(model):
+                results[name] = detached(self._probes[name](model))
+
+        for name in self._probes:
+            self._faults.attempt(f"The probe {name!r}", step, functools.partial(run_one, name))
         return results
 
     def keep(self, results: Mapping[str, Any], step: int) -> None:
@@ -73,7 +78,9 @@ def _checked(probes: Any, taken_names: Collection[str]) -> dict[str, Probe]:
                 f"such as lambda model: kernelized_similarity(model, data)."
             )
         if name in taken_names:
-            raise ValueError(f"Rename the probe {name!r}: the log has {listed(taken_names)}.")
+            raise ValueError(
+                f"Rename the probe {name!r}: the monitor logs {listed(taken_names)} itself."
+            )
     return dict(probes)
 
 

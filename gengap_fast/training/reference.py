@@ -1,6 +1,7 @@
 """The weights that a monitor measures its distance from."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from gengap_fast.metrics.layer_norms import layer_norms
 from gengap_fast.metrics.moments import dense
+from gengap_fast.weights.files import MissingFileError
 from gengap_fast.weights.layers import Layer, paired_layers
 from gengap_fast.weights.shards import cut_like, is_sharded, local_part, whole, with_local_part
 from gengap_fast.weights.sources import Weights, read_source
@@ -21,6 +23,10 @@ class Reference:
         self.is_start = isinstance(weights, str) and weights == "start"
         self._tensors: list[Tensor] = []
         if not self.is_start:
+            if isinstance(weights, str) and not Path(weights).expanduser().exists():
+                raise MissingFileError(
+                    f'reference is {weights!r}: there is no such file. Pass "start", or weights.'
+                )
             given = _partners(weights, model, layers)
             self._keep(given, [layer.tensors[0] for layer in layers])
             self._norms = torch.from_numpy(layer_norms(self._tensors))
@@ -68,8 +74,6 @@ class Reference:
                 )
             pairs = zip(weights, stored_weights, strict=True)
             stored_weights = [with_local_part(w, part.to(w.device)) for w, part in pairs]
-        if any(t.shape != w.shape for t, w in zip(stored_weights, weights, strict=False)):
-            raise ValueError("The state's starting weights have other shapes than the model's.")
         self._keep(stored_weights, weights[: len(stored_weights)])
 
     def _keep(self, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
@@ -91,6 +95,8 @@ def _partners(reference: Weights, model: nn.Module, layers: Sequence[Layer]) -> 
 
 def _copy_beside(tensor: Tensor, weight: Tensor) -> Tensor:
     """In its own dtype, and the weight's memory format, so that the kernel streams both."""
+    if tensor.shape != weight.shape:
+        return whole(tensor).detach().clone()
     like = dense(local_part(weight).detach())
     copy = torch.empty_like(like, dtype=tensor.dtype)
     return with_local_part(weight, copy.copy_(dense(cut_like(tensor, weight).detach())))

@@ -1,9 +1,11 @@
 """What probes return: kept, logged, and stored in a form that `weights_only` loading accepts."""
 
+import copy
 import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,8 +32,11 @@ def detached(result: Any) -> Any:
         return type(result)(map(detached, result))
     if hasattr(result, "_make"):
         return result._make(map(detached, result))
-    if type(result) in _RESULTS.values():
-        return type(result)(**detached(_fields(result)))
+    if fields := _fields(result):
+        result = copy.copy(result)
+        for name, value in fields.items():
+            # The dataclass may be frozen.
+            object.__setattr__(result, name, detached(value))
     return result
 
 
@@ -90,4 +95,6 @@ def _fields(result: Any) -> Mapping[Any, Any]:
         return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, tuple) and hasattr(result, "_asdict"):
         return dict(result._asdict())
+    if isinstance(result, SimpleNamespace):
+        return vars(result)
     return result if isinstance(result, Mapping) else {}

@@ -48,7 +48,8 @@ class WatchedLayers:
         self, model: nn.Module, optimizers: Sequence[Optimizer], selector: Selector | None, tau: Tau
     ) -> None:
         self._model = model
-        self._optimizers = optimizers
+        self.optimizers = optimizers
+        self._resized: set[str] = set()
         self._is_default = selector is None
         self._held = held_parameters(optimizers)
         source = read_source(model, "the model")
@@ -56,9 +57,11 @@ class WatchedLayers:
         if not held:
             raise ValueError(
                 "The optimizer holds none of the model's parameters. Pass the model that it "
-                "trains, and make the optimizer after the model is sharded or replaced."
+                "trains, and make the optimizer after the model is sharded or replaced. "
+                "DeepSpeed, which replaces them, is not supported."
             )
         if selector is None:
+            _warn_of_outsiders(self._held, source)
             source.tensors, source.label = held, "What the optimizer holds"
         self.layers = paired_layers([source], selector)
         self.names = [layer.name for layer in self.layers]
@@ -67,10 +70,10 @@ class WatchedLayers:
 
     def read(self, optimizer: Optimizer, scale: float, reference: Reference | None) -> Reading:
         """One kernel call, with a second only for a layer whose distance cancels in the first."""
-        held = held_parameters(self._optimizers)
+        held = held_parameters(self.optimizers)
         if held.keys() != self._held.keys():
             self._follow(held)
-        stepped = held if len(self._optimizers) == 1 else held_parameters([optimizer])
+        stepped = held if len(self.optimizers) == 1 else held_parameters([optimizer])
         gradients = {
             index: stored_values(self.names[index], gradient)
             for index, weight in enumerate(self.weights)
@@ -80,8 +83,15 @@ class WatchedLayers:
         if reference is not None:
             # A gradient is paired with itself, so that it can share the call.
             others = [*reference.beside(self.weights), *gradients.values()]
-            distance, _, norms, other_norms = compare_layers(tensors, others)
             count = len(self.weights)
+            resized = [i for i in range(count) if others[i].shape != tensors[i].shape]
+            for index in resized:
+                others[index] = tensors[index]
+            distance, _, norms, other_norms = compare_layers(tensors, others)
+            distance[resized] = np.nan
+            if names := {self.names[index] for index in resized} - self._resized:
+                self._resized |= names
+                warn(f"The distance is NaN, as layers have changed shape: {listed(sorted(names))}.")
             return Reading(norms, indices, scale, distance[:count], other_norms[:count])
         if any(weight.dtype == torch.float64 for weight in self.weights):
             # Its squares can leave the range, which only the host can see and put right.
@@ -102,6 +112,16 @@ class WatchedLayers:
                 f"The optimizer has gained layers that the monitor does not watch, so zeta leaves "
                 f"them out: {listed(added)}. Choose them from the start with layers=."
             )
+
+
+def _warn_of_outsiders(held: dict[int, Tensor], source: Source) -> None:
+    inside = set(map(id, source.tensors.values()))
+    if shapes := [tuple(t.shape) for key, t in held.items() if key not in inside and t.ndim >= 2]:
+        warn(
+            "The optimizer also holds weights that are not in the model, so zeta leaves them out: "
+            f"shapes {listed(shapes)}. Pass a module that holds them all, such as a ModuleDict, "
+            "or say which you mean with layers=."
+        )
 
 
 def _default_layers(source: Source, among: set[int]) -> list[str]:

@@ -4,12 +4,18 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gengap_fast.common.messages import listed, warn
 from gengap_fast.common.naming import Selection, Selector
 from gengap_fast.weights.names import common_keys
-from gengap_fast.weights.sources import Source, identity, is_layer_by_default, require_readable
+from gengap_fast.weights.sources import (
+    Source,
+    identity,
+    is_layer_by_default,
+    is_weight,
+    require_readable,
+)
 
 
 class Layer(NamedTuple):
@@ -99,6 +105,8 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
                 if key in gains or not (key in chosen or is_layer_by_default(name, tensor, source)):
                     continue
                 chosen.add(key)
+            elif not (isinstance(tensor, nn.Parameter) or is_weight(name, tensor)):
+                continue
             sides[-1][key] = tensor
             spellings.setdefault(key, {key}).update((name, source.raw_names.get(name, name)))
             # A module knows which "module" in a name is a real submodule.
@@ -179,6 +187,12 @@ def _require_on_every_side(
             described = (f"{key} {tuple(s)}" for key, s in zip(missing, shapes, strict=True))
             faults.append(f"{source.label} lacks {listed(described)}")
     if faults:
+        renamed = (
+            " If they were renamed on saving, as transformers does for some models, load the file "
+            "with from_pretrained first."
+        )
+        may_be_renamed = len(faults) > 1 and not all(source.is_ordered for source in sources)
         raise ValueError(
             f"The layers do not match: {'; '.join(faults)}. Choose the shared ones with layers=."
+            + renamed * may_be_renamed
         )

@@ -1,16 +1,19 @@
 """Finds which names on different sides mean the same layer."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 from gengap_fast.weights.sources import Source, identity
+
+_DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
 
 
 def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
     """For each source, a map from its names, buffers included, to keys that all sources share."""
     names = [[*source.tensors, *source.buffers] for source in sources]
     # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
-    keys = [{name: _without_module(name) for name in own} for own in names]
+    keys = [{name: _without_wrappers(name) for name in own} for own in names]
     if any(len(set(own.values())) < len(own) for own in keys):
         keys = [{name: name for name in own} for own in names]
 
@@ -24,7 +27,9 @@ def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
     return [_unprefixed(own, prefix, innermost) for own, prefix in zip(keys, prefixes, strict=True)]
 
 
-def _without_module(name: str) -> str:
+def _without_wrappers(name: str) -> str:
+    # peft leaves the name of its default adapter out of the files that it saves.
+    name = _DEFAULT_ADAPTER.sub(r"\1", name) if ".default" in name else name
     if "module." not in name:
         return name
     *path, last = name.split(".")

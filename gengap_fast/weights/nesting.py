@@ -15,12 +15,12 @@ _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module
 
 def find_weights(checkpoint: Any, label: str) -> Any:
     """The entry that holds the weights, at any depth. That may be `checkpoint` itself."""
+    if isinstance(checkpoint, list | tuple) and any(isinstance(v, Mapping) for v in checkpoint):
+        checkpoint = dict(enumerate(checkpoint))
     if not isinstance(checkpoint, Mapping):
         return checkpoint
     if "mp_world_size" in checkpoint:
         raise ValueError(f"Cannot read {label}: {DEEPSPEED_FILE}")
-    if "pytorch-lightning_version" in checkpoint and "state_dict" in checkpoint:
-        return checkpoint["state_dict"]
     if _is_training_state(checkpoint):
         raise ValueError(f"{label} holds the state of an optimizer or a monitor, not weights.")
     containers = [

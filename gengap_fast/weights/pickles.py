@@ -1,15 +1,19 @@
 """Loads what `torch.save` wrote, without running any of it."""
 
+import contextlib
 import re
 import threading
 import warnings
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
+
+from gengap_fast.weights.shards import SHARDS_FILE
 
 
 class Unread:
@@ -75,7 +79,7 @@ def load_pickled(path: Path, is_archive: bool) -> Any:
     """Raises ValueError with the cause alone. The caller names the file."""
     mappable = is_archive and _is_mappable(path)
     try:
-        with _LOCK, torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
+        with _LOCK, _allowing_stand_ins(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             if mappable:
                 return torch.load(path, "cpu", weights_only=True, mmap=True)
@@ -83,6 +87,27 @@ def load_pickled(path: Path, is_archive: bool) -> Any:
                 return torch.load(file, "cpu", weights_only=True, mmap=False)
     except UnpicklingError as error:
         raise ValueError(_why_refused(str(error), is_archive)) from None
+
+
+@contextlib.contextmanager
+def _allowing_stand_ins() -> Iterator[None]:
+    """What the user has allowed stays so, unless it has a stand-in: the two would not mix."""
+    serialization = torch.serialization
+    before: list[Any] = serialization.get_safe_globals()
+    names = {name for _, name in _ALLOWED}
+    kept = [
+        entry
+        for entry in before
+        if (entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}")
+        not in names
+    ]
+    try:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(kept + _ALLOWED)
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(before)
 
 
 def _is_mappable(path: Path) -> bool:
@@ -103,6 +128,14 @@ def _is_mappable(path: Path) -> bool:
 
 def _why_refused(message: str, is_archive: bool) -> str:
     way_out = "If you trust it, load it yourself and pass or save only its state dict."
+    if "torch.distributed.tensor" in message:
+        return SHARDS_FILE
+    # The instruction that opens a frame.
+    if "Unsupported operand 149" in message:
+        return (
+            "it uses pickle protocol 4 or later, which torch's weights_only loader cannot read, "
+            f"so nothing was run. {way_out}"
+        )
     if named := re.search(r"GLOBAL (\S+)", message):
         # The older format may end in the middle of a name.
         doubt = "" if is_archive else "it is cut off, or "

@@ -13,6 +13,11 @@ DEEPSPEED_FILE = (
     "Join it with DeepSpeed's zero_to_fp32.py first."
 )
 
+SHARDS_FILE = (
+    "it holds one rank's shards (DTensors). Save a full state dict, with "
+    "torch.distributed.checkpoint.state_dict.get_model_state_dict."
+)
+
 # A device mesh, and those of its axes along which a tensor is cut up.
 Spread = tuple[Any, tuple[int, ...]]
 
@@ -84,15 +89,18 @@ def sum_over_shards(sums: Tensor, spread: Spread) -> Tensor:
     return sums
 
 
+def fsdp_modules(modules: Iterable[nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [one for one in modules if issubclass(type(one), fsdp.FSDPModule)] if fsdp else []
+
+
 def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward pass with no backward, FSDP2 shows gathered copies of its parameters.
 
     They may be in a lower precision, and would hide the next step from the next forward pass.
     """
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for module in modules:
-            if issubclass(type(module), fsdp.FSDPModule):
-                module.reshard()  # type: ignore[operator]
+    for module in fsdp_modules(modules):
+        module.reshard()
 
 
 def refuse_flat_shards(name: str, tensor: Tensor, label: str) -> None:

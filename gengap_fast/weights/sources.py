@@ -16,7 +16,13 @@ from gengap_fast.common.tensors import FLOATS, from_array, require_own_values
 from gengap_fast.weights.files import Unordered, load_checkpoint
 from gengap_fast.weights.nesting import find_weights
 from gengap_fast.weights.pickles import UnreadArray
-from gengap_fast.weights.shards import is_sharded, local_part, refuse_flat_shards, reshard
+from gengap_fast.weights.shards import (
+    SHARDS_FILE,
+    is_sharded,
+    local_part,
+    refuse_flat_shards,
+    reshard,
+)
 
 Array = Tensor | np.ndarray[Any, Any]
 Weights = nn.Module | Mapping[str, Array] | Iterable[Array] | Array | str | os.PathLike[str]
@@ -62,6 +68,8 @@ def _read_file(path: str) -> Source:
     if not isinstance(weights, Mapping | list | tuple | Tensor):
         raise ValueError(f"{label} holds no tensors. Pass the file that holds the weights.")
     source = _read_object(weights, label)
+    if any(map(is_sharded, source.tensors.values())):
+        raise ValueError(f"Cannot read {label}: {SHARDS_FILE}")
     source.is_ordered = not isinstance(weights, Unordered)
     return source
 
@@ -142,12 +150,13 @@ def is_layer_by_default(name: str, tensor: Tensor, source: Source) -> bool:
     """Quantized weights count here, so that they are refused and not passed over."""
     if source.is_bare or nn.parameter.is_lazy(tensor):
         return True
-    if tensor.ndim < 2:
-        return False
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized:
-        return True
-    # Position ids and masks are integers too.
-    return bool(_PACKED_WEIGHT.search(name))
+    return tensor.ndim >= 2 and is_weight(name, tensor)
+
+
+def is_weight(name: str, tensor: Tensor) -> bool:
+    """Not a counter, an index or a mask, which no pattern chooses."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+    return not is_integer or bool(_PACKED_WEIGHT.search(name))
 
 
 def require_readable(name: str, tensor: Tensor, label: str) -> None:

@@ -35,6 +35,7 @@ def test_two_files_give_a_table_by_layer_or_json(models, capsys):
     main(["distance", "a.pt", "b.pt", "--json", "--layers", "0.w*", "--layers", "4.weight"])
     printed = json.loads(capsys.readouterr().out)
     assert printed["distance"] == pytest.approx(expected[0] + expected[2], rel=1e-12)
+    assert printed["matrix"][1] == [printed["distance"], 0]
     by_layer = {name: row["distance"] for name, row in printed["layers"].items()}
     assert by_layer == pytest.approx({"0.weight": expected[0], "4.weight": expected[2]}, rel=1e-12)
 
@@ -46,7 +47,7 @@ def test_more_files_give_a_matrix_and_are_each_loaded_once(models, capsys, monke
     main(["distance", *models, "--json"])
     printed = json.loads(capsys.readouterr().out)
     assert loaded == printed["files"] == list(models)
-    assert [v for row in printed["distance"] for v in row] == pytest.approx(expected, rel=1e-12)
+    assert [v for row in printed["matrix"] for v in row] == pytest.approx(expected, rel=1e-12)
 
     main(["distance", *models])
     _, *rows = (line.split() for line in capsys.readouterr().out.splitlines())

@@ -3,7 +3,12 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 
@@ -90,6 +95,14 @@ def test_early_stopping_can_follow_zeta(tmp_path):
     )
 
 
+def test_a_checkpoint_between_logs_is_scored_by_its_own_step(tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="gengap/zeta", every_n_train_steps=3, save_top_k=9)
+    trainer = lightning_trainer(tmp_path, MonitorCallback(), saver, log_every_n_steps=2)
+    trainer.fit(Classifier(), loader())
+    scores = [score.item() for score in saver.best_k_models.values()]
+    assert scores == pytest.approx(trainer.optimizers[0].zetas[2::3])
+
+
 class TwoOptimizers(Classifier):
     def __init__(self):
         super().__init__()
@@ -110,7 +123,66 @@ def test_manual_optimization_with_two_optimizers(tmp_path):
     trainer.fit(TwoOptimizers(), loader())
     first, second = (optimizer.zetas for optimizer in trainer.optimizers)
     assert_zetas(callback.monitor, [z for pair in zip(first, second, strict=True) for z in pair])
-    assert read_events(tmp_path)["gengap/zeta"] == pytest.approx(dict(enumerate(second)))
+    events = read_events(tmp_path)
+    assert events["gengap/zeta_1"] == pytest.approx(dict(enumerate(second)))
+    totals = map(sum, zip(first, second, strict=True))
+    assert events["gengap/zeta"] == pytest.approx(dict(enumerate(totals)))
+
+
+def test_an_optimizer_that_is_replaced_in_mid_run(tmp_path):
+    class Restarting(Classifier):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+            witnesses.append(self.trainer.optimizers[0])
+
+    callback, witnesses = MonitorCallback(), []
+    lightning_trainer(tmp_path, callback).fit(Restarting(), loader())
+    assert_zetas(callback.monitor, witnesses[0].zetas + witnesses[1].zetas)
+
+
+def test_the_trial_steps_of_a_rate_finder_are_taken_back(tmp_path):
+    class EachEpoch(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, pl_module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, pl_module)
+
+    callback, model = MonitorCallback(), Classifier()
+    model.lr = 0.1
+    finder = EachEpoch(num_training_steps=20, max_lr=0.1, update_attr=False)
+    trainer = lightning_trainer(tmp_path, callback, finder, max_epochs=3)
+    trainer.fit(model, loader())
+    assert callback.monitor.history["step"].tolist() == list(range(trainer.global_step))
+
+
+def test_a_run_that_has_unfrozen_layers_resumes(tmp_path):
+    def head_only(parameters):
+        return Witness(list(parameters)[2:])
+
+    class Unfreezing(Classifier):
+        def on_train_epoch_end(self):
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+
+    def both_groups(parameters):
+        parameters = list(parameters)
+        return Witness([{"params": parameters[2:]}, {"params": parameters[:2]}])
+
+    trainer = lightning_trainer(tmp_path, MonitorCallback(), max_epochs=1)
+    trainer.fit(Unfreezing(optimizer=head_only), loader())
+    callback, path = MonitorCallback(), trainer.checkpoint_callback.best_model_path
+    trainer = lightning_trainer(tmp_path / "again", callback)
+    with pytest.warns(UserWarning, match=r"still leaves them out: 'net.0.weight'"):
+        trainer.fit(Classifier(optimizer=both_groups), loader(), ckpt_path=path)
+    assert callback.monitor.history["grad_norm"].shape == (8, 2)
+
+
+def test_averaged_weights_in_a_checkpoint_get_a_warning(tmp_path):
+    trainer = lightning_trainer(tmp_path, WeightAveraging(), MonitorCallback(reference="start"))
+    trainer.fit(model := Classifier(zoo.mlp), loader((6,)))
+    with pytest.warns(UserWarning, match="also has 'current_model_state'"):
+        assert layer_angle_distance(trainer.checkpoint_callback.best_model_path, model) == 0
 
 
 def with_probes():
@@ -150,6 +222,7 @@ def test_resuming_from_a_checkpoint_without_the_callback(tmp_path):
     trainer = lightning_trainer(tmp_path, max_epochs=1)
     trainer.fit(Classifier(), loader())
     callback, path = MonitorCallback(reference="start"), trainer.checkpoint_callback.best_model_path
+    lightning_trainer(tmp_path / "another run", callback).fit(Classifier(), loader())
     with pytest.warns(UserWarning, match='begins at step 4, and "start" is the weights as they'):
         lightning_trainer(tmp_path, callback).fit(Classifier(), loader(), ckpt_path=path)
     assert callback.monitor.history["step"].tolist() == [4, 5, 6, 7]

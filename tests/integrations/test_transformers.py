@@ -105,3 +105,8 @@ def test_training_again_starts_a_new_history(tmp_path):
     trainer.train()
     assert_zetas(first, witness.zetas[:2])
     assert_zetas(callback.monitor, witness.zetas[2:])
+
+
+def test_a_second_callback_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="has a MonitorCallback already"):
+        MonitorCallback().attach(transformers_trainer(tmp_path, MonitorCallback()))

@@ -70,6 +70,16 @@ def backward_probe(model):
     return output_probe(model)
 
 
+def failing_probe(model):
+    model(torch.ones(2, 5))
+
+
+def lonely_probe(model):
+    """Under DDP, one rank may run the model alone."""
+    if dist.get_rank() == 0 and isinstance(model, nn.parallel.DistributedDataParallel):
+        backward_probe(model)
+
+
 def local_weights(model):
     return [p.to_local() if isinstance(p, DTensor) else p for p in model.state_dict().values()]
 
@@ -84,6 +94,7 @@ def monitored_run(scheme, folder, share):
     other = Monitor(
         model, optimizer, reference=folder / "other.pt", probes={"z": zeta}, probe_every=2
     )
+    Monitor(model, optimizer, probes={"fails": failing_probe, "alone": lonely_probe}, probe_every=1)
     train(model, optimizer, range(STEPS), share)
     return {
         "history": monitor.history,
@@ -137,7 +148,10 @@ def resumed_run(folder, share):
     refusal = error_of(lambda: monitor.load_state_dict(others))
     monitor.load_state_dict(own)
     train(model, optimizer, range(2, STEPS), share)
-    return {"history": monitor.history, "refusal": refusal}
+    path = folder / f"shards{dist.get_rank()}.pt"
+    torch.save(model.state_dict(), path)
+    from_shards = error_of(lambda: layer_angle_distance(path, model))
+    return {"history": monitor.history, "refusal": refusal, "from shards": from_shards}
 
 
 def unusual_dtensors():

@@ -183,6 +183,8 @@ def test_each_of_several_optimizers_records_its_own_layers():
     assert_zetas(monitor, [z for pair in zip(first.zetas, second.zetas, strict=True) for z in pair])
     assert monitor.history["lr"].tolist() == [0.1, 0.2] * 2
     assert (monitor.history["grad_norm"] > 0).tolist() == [[1, 0, 0], [0, 1, 1]] * 2
+    with pytest.warns(UserWarning, match="every=10 never records some"):
+        Monitor(model, [first, second], every=10)
 
 
 @pytest.mark.filterwarnings("error")

@@ -137,6 +137,26 @@ def test_it_watches_what_the_optimizer_holds_unless_layers_chooses():
     assert_same_bits(chosen.history["grad_norm"][:, 1], default.history["grad_norm"][:, 0])
 
 
+def test_weights_outside_the_model_are_not_left_out_in_silence():
+    model = zoo.mlp()
+    with pytest.warns(UserWarning, match=r"not in the model.*shapes \(3, 7\)"):
+        Monitor(model[:3], Witness(model.parameters()))
+    assert Monitor(model[:3], Witness(model.parameters()), layers="*.weight").layer_names
+
+
+def test_a_layer_that_changes_shape_spoils_only_the_distance():
+    model = zoo.mlp()
+    optimizer = Witness(model.parameters())
+    monitor = Monitor(model, optimizer, reference="start")
+    train(model, optimizer, 1)
+    model[4] = nn.Linear(7, 5)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    with pytest.warns(UserWarning, match=r"changed shape: '4.weight'") as caught:
+        train(model, optimizer, 2)
+    assert (len(caught), monitor.history["distance"].isnan().tolist()) == (1, [0, 1, 1])
+    assert_zetas(monitor, optimizer.zetas)
+
+
 def test_a_quantized_layer_that_is_not_trained_is_no_obstacle():
     model = zoo.Net(None, base=nn.Linear(2, 2), adapter=nn.Linear(2, 2))
     model.base.weight = nn.Parameter(torch.ones(2, 2, dtype=torch.uint8), requires_grad=False)
@@ -287,7 +307,7 @@ def test_the_plot_shows_zeta_and_the_distance():
         ({"every": 1.5}, "every must be an integer"),
         ({"layers": "fc.*"}, "matches nothing"),
         ({"tau": [1, 2]}, "there are 3 layers"),
-        ({"reference": "strat"}, "'strat': there is no such file"),
+        ({"reference": "strat"}, "'strat': there is no such file. Pass .start"),
         ({"reference": zoo.mlp()[:3]}, "the reference lacks '4.weight"),
         ({"probes": [len]}, "must map names"),
         ({"probes": {"s": torch.ones(2)}}, "'s' must .* be a callable"),

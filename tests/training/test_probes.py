@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -59,6 +61,7 @@ def replaces_the_weights(model):
 
 
 def fails_halfway(model):
+    model[0].register_forward_hook(lambda module, args, output: 2 * output)
     model.train()(torch.randn(4, 2, 8, 8)).sum().backward()
     raise MemoryError("out of memory")
 
@@ -112,6 +115,43 @@ def test_probes_run_in_eval_mode_and_full_precision_under_accelerate():
     assert not torch.equal(model.eval()(data[0]), results["output"])
 
 
+@pytest.mark.usefixtures("fresh_accelerate")
+def test_a_probe_that_reads_accelerates_loader_leaves_accumulation_alone():
+    from accelerate import Accelerator
+
+    def run(monitored):
+        seed_everything()
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=3), zoo.mlp()
+        loader = DataLoader(TensorDataset(*batch(0)), 1)
+        model, optimizer, loader = accelerator.prepare(model, Witness(model.parameters()), loader)
+        if monitored:
+            probes = {"all": lambda m: len(list(loader)), "one": lambda m: next(iter(loader))}
+            Monitor(model, optimizer, probes=probes, probe_every=1)
+        for x, y in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(nn.functional.cross_entropy(model(x), y))
+                optimizer.step()
+        return weights_of(model)
+
+    assert_same_bits(run(True), run(False))
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    weight: torch.Tensor
+
+
+@pytest.mark.parametrize("kind", [Snapshot, types.SimpleNamespace])
+def test_a_result_of_the_users_own_class_is_copied(kind):
+    model = zoo.mlp()
+    optimizer, before = Witness(model.parameters()), weights_of(model)["0.weight"]
+    monitor = Monitor(model, optimizer, probes={"p": lambda m: kind(weight=m[0].weight)})
+    train(model, optimizer, 2)
+    ((_, result),) = monitor.probe_history["p"]
+    assert (type(result), result.weight.requires_grad) == (kind, False)
+    assert_same_bits(result.weight, before)
+
+
 def test_a_probe_that_raises_warns_once_and_costs_nothing_else():
     model, outcomes = zoo.mlp(), iter([0, 0, 2, 0])
     optimizer = Witness(model.parameters())
@@ -120,6 +160,7 @@ def test_a_probe_that_raises_warns_once_and_costs_nothing_else():
     with pytest.warns(UserWarning, match="'shaky' failed at step 0 with ZeroDivision") as caught:
         train(model, optimizer, 4)
     assert len(caught) == 1
+    assert "1 / next(outcomes)" in str(caught[0].message)
     assert monitor.probe_history["shaky"] == [(2, 0.5)]
     assert len(monitor.probe_history["steady"]) == len(monitor.history["step"]) == 4
 

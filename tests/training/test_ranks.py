@@ -75,6 +75,10 @@ def test_each_rank_resumes_from_its_own_shards(results):
         assert "each rank must save and load its own" in result["resumed"]["refusal"]
 
 
+def test_a_file_of_one_ranks_shards_is_refused(results):
+    assert "one rank's shards" in results[0]["resumed"]["from shards"]
+
+
 def test_gathered_copies_and_partial_gradients_are_not_misread(results):
     assert [result["unusual"] for result in results] == [[0, 3]] * 2
 

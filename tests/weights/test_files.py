@@ -22,6 +22,10 @@ from tests.oracles import layer_distance
 NAMES = ("0.weight", "4.weight", "8.weight")
 
 
+class Settings:
+    pass
+
+
 def trained_optimizer(model):
     optimizer = torch.optim.Adam(model.parameters(), lr=0)
     for parameter in model.parameters():
@@ -105,6 +109,7 @@ LAYOUTS = {
     "model.pth.tar": pickled(lambda m: {**everything_beside(m), "model": m.state_dict()}),
     "any key.pt": pickled(lambda m: {**everything_beside(m), "my_cnn": m.state_dict()}),
     "twice nested.pt": pickled(lambda m: {"run": {"model": m.state_dict(), "step": 1}}),
+    "tuple.pt": pickled(lambda m: (m.state_dict(), trained_optimizer(m).state_dict(), 7)),
     "flat.pt": pickled(lambda m: {**m.state_dict(), "epoch": 1, "betas": [0.9, 0.99]}),
     "safetensors shards": sharded("model.safetensors", safetensors.torch.save_file),
     "pickled shards": sharded("pytorch_model.bin", torch.save),
@@ -148,6 +153,26 @@ def test_a_file_saved_on_a_gpu(tmp_path, monkeypatch):
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
         torch.save(model.state_dict(), tmp_path / "gpu.pt")
     assert layer_angle_distance(tmp_path / "gpu.pt", model) == 0
+
+
+def test_classes_that_the_user_has_allowed_still_load(tmp_path):
+    model = zoo.mlp()
+    content = {"model": model.state_dict(), "own": Settings(), **everything_beside(model)}
+    torch.save(content, path := tmp_path / "own.pt")
+    allowed = [Settings, np.ndarray, np.dtype, np.float64(0).__reduce__()[0], argparse.Namespace]
+    with torch.serialization.safe_globals(allowed):
+        assert layer_angle_distance(path, model) == 0
+        assert set(allowed) <= set(torch.serialization.get_safe_globals())
+
+
+def test_a_generator_cannot_reuse_a_file(tmp_path):
+    def rewritten(path):
+        for _ in range(2):
+            torch.save(zoo.mlp().state_dict(), path)
+            yield path
+
+    with pytest.raises(ValueError, match=r"yields .*last.pt' twice"):
+        pairwise_angle_distance(rewritten(tmp_path / "last.pt"))
 
 
 def test_a_tied_name_that_safetensors_dropped(tmp_path):
@@ -266,6 +291,7 @@ def saving(value):
         (lambda path: torch.jit.script(zoo.mlp()).save(path), "TorchScript"),
         (lambda path: torch.save(zoo.mlp(), path), r"would run code \(torch.nn.*Sequential\)"),
         (lambda p: torch.save(trained_optimizer(zoo.mlp()).state_dict(), p), "an optimizer"),
+        (lambda path: torch.save({"a": [1]}, path, pickle_protocol=4), "pickle protocol 4"),
         (saving(argparse.Namespace()), "holds no tensors"),
         (saving({"epoch": 3}), "has no layers"),
         (saving({"w": torch.ones(2, 2), "v": np.ones((2, 2))}), "'v'.*NumPy array"),

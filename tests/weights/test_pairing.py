@@ -143,6 +143,18 @@ def test_layers_replaces_the_default_choice():
     assert layer_geometry([np.ones(2), np.ones(3)], [np.ones(2)] * 2, layers="0").names == ("0",)
 
 
+def test_a_pattern_passes_over_counters():
+    state = zoo.cnn().state_dict()
+    names = ("1.weight", "1.bias", "1.running_mean", "1.running_var")
+    assert layer_geometry(state, state, layers="1.*").names == names
+
+
+def test_the_name_of_pefts_default_adapter_is_dropped():
+    weight = torch.randn(2, 2)
+    sides = {"q.lora_A.default.weight": weight}, {"q.lora_A.weight": -weight}
+    assert layer_angle_distance(*sides).item() == pytest.approx(2)
+
+
 def test_heads_that_differ_can_be_left_out():
     a, b = zoo.mlp(), zoo.mlp()
     b[4] = nn.Linear(7, 5)
