@@ -1,5 +1,7 @@
 """Workload M: what `Monitor(every=1)` adds to a training step."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,8 @@ from gengap_fast import Monitor
 @pytest.mark.parametrize(
     ("name", "build", "batch", "reference", "rounds"),
     [
-        ("M CNN", workloads.cnn, 128, None, 30),
-        ("M CNN, reference", workloads.cnn, 128, "start", 30),
+        ("M CNN", workloads.cnn, 128, None, 50),
+        ("M CNN, reference", workloads.cnn, 128, "start", 50),
         ("M ResNet-18", workloads.small_image_resnet18, 32, None, 5),
     ],
     ids=["M-cnn", "M-cnn-reference", "M-resnet"],
@@ -43,10 +45,12 @@ def test_monitor(board, name, build, batch, reference, rounds):
     # The passes vary by more than the monitor costs, so the optimizer's step is timed apart.
     steps = {"bare": bare.step, "watched": watched.step, "plain": plain_step}
     passes, updates = ({label: [] for label in steps} for _ in range(2))
+    order = random.Random(0)
     for _ in range(rounds):
-        for label, step in steps.items():
+        for label in order.sample(list(steps), len(steps)):
+            updates[label].append(timed(steps[label], board.device)[0])
+            # The passes that follow, in case the monitor has pushed something out of the cache.
             passes[label].append(timed(backward, board.device)[0])
-            updates[label].append(timed(step, board.device)[0])
 
     def whole(label):
         return Timing([a + b for a, b in zip(passes[label], updates[label], strict=True)])

@@ -14,8 +14,8 @@ from gengap_fast.metrics.ratios import gradient_ratios, zero_layers_message
 from gengap_fast.training.watched import Reading
 
 _BY_LAYER = ("grad_norm", "weight_norm")
-# How many records may stay on a GPU before the host waits for them.
-_MOST_WAITING = 1024
+# How many records are worked out together. That is quicker, and on a GPU it spares waiting.
+_MOST_READY, _MOST_WAITING = 16, 1024
 
 
 class Record(NamedTuple):
@@ -41,7 +41,8 @@ class History:
     def add(self, record: Record) -> None:
         self._waiting.append(record)
         # The first record is read at once, so that its warnings come early.
-        if record.reading.is_ready or len(self) == 1 or len(self._waiting) >= _MOST_WAITING:
+        most = _MOST_READY if record.reading.is_ready else _MOST_WAITING
+        if len(self) == 1 or len(self._waiting) >= most:
             self._settle()
 
     def row(self, index: int) -> dict[str, float]:
