@@ -69,3 +69,13 @@ def gram_operations(sizes, n):
 def score_operations(sizes, n, m):
     """Two for each pair and each eigenvalue that can differ from zero. The fit is left out."""
     return 2 * n * m * sum(min(p + 1, n * t) * q for t, p, q in sizes)
+
+
+def language_model_passes(model, ids):
+    frozen = copy.deepcopy(model).requires_grad_(False)
+
+    def run():
+        embedded = frozen.get_input_embeddings()(ids).requires_grad_()
+        return torch.autograd.grad(frozen(inputs_embeds=embedded, labels=ids).loss, embedded)
+
+    return run

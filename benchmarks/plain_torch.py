@@ -33,6 +33,27 @@ def gram(model, x, y):
     return sum(g @ g.T for g in rows)
 
 
+def language_model_gram(model, ids):
+    """By a loop over the examples."""
+    parameters = list(model.parameters())
+    rows = [p.new_empty(len(ids), p.numel()) for p in parameters]
+    for i, example in enumerate(ids[:, None]):
+        gradients = torch.autograd.grad(model(example, labels=example).loss, parameters)
+        for out, gradient in zip(rows, gradients, strict=True):
+            out[i] = gradient.flatten()
+    return sum(g @ g.T for g in rows)
+
+
+def language_model_gram_by_vmap(model, ids):
+    def loss(weights, example):
+        logits = functional_call(model, weights, example[None]).logits[0]
+        return F.cross_entropy(logits[:-1], example[1:])
+
+    weights = {name: p.detach() for name, p in model.named_parameters()}
+    rows = (g.flatten(1) for g in vmap(grad(loss), in_dims=(None, 0))(weights, ids).values())
+    return sum(g @ g.T for g in rows)
+
+
 def class_sensitivity(model, train, test, chunk=128):
     """EK-FAC with every gradient formed, for a Sequential of linear and convolutional layers."""
     (x, y), (test_x, test_y) = train, test

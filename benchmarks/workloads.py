@@ -39,6 +39,12 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config())
 
 
+def distilgpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(n_layer=6))
+
+
 def classifier_with_data(build, counts, device):
     """The model, then an (inputs, labels) pair for each count."""
     torch.manual_seed(0)

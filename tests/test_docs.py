@@ -26,7 +26,11 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/checkpoints.md", "docs/training.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("api", "checkpoints", "gram", "models", "training")),
+    ],
 )
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):

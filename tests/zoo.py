@@ -92,7 +92,7 @@ def _discarded(net, x):
     net.a(x)
     with torch.no_grad():
         gate = net.a(x).sigmoid()
-    return net.b(gate * (x @ net.a.weight))
+    return net.b(gate * torch.einsum("bi,ij->bj", x, net.a.weight))
 
 
 class _Square(torch.autograd.Function):
@@ -169,15 +169,15 @@ AWKWARD = {
             lambda n, x: n.b((x * n.a(torch.eye(4).to(x)[None, :3])).tanh().mean(1)),
         ),
         (3, 4),
-        ["a.weight", "a.bias"],
+        [],
     ),
-    "routed tokens": (lambda: _two(_routed), (5, 4), ["a.weight", "a.bias"]),
+    "routed tokens": (lambda: _two(_routed), (5, 4), []),
     "experts": (
         lambda: _two(_experts, c=nn.Linear(4, 4)),
         (4,),
-        ["a.weight", "a.bias", "c.weight", "c.bias"],
+        [],
     ),
-    "tied embedding and head": (_tied, (5,), ["embedding.weight"]),
+    "tied embedding and head": (_tied, (5,), []),
     "a discarded call and a missed use": (lambda: _two(_discarded), (4,), ["a.weight"]),
     "bare parameter and layer norm": (
         lambda: _two(
@@ -186,7 +186,7 @@ AWKWARD = {
             norm=nn.LayerNorm(4),
         ),
         (4,),
-        ["gate", "norm.weight", "norm.bias"],
+        [],
     ),
     "custom autograd function": (
         lambda: _two(lambda n, x: n.b(_Square.apply(x, n.a.weight).tanh())),
@@ -196,12 +196,12 @@ AWKWARD = {
     "weight norm": (
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, CLASSES))),
         (4,),
-        ["0.parametrizations.weight.original0", "0.parametrizations.weight.original1"],
+        [],
     ),
     "transposed convolution": (
         lambda: nn.Sequential(nn.ConvTranspose2d(1, 2, 2, 2), nn.Flatten(), nn.Linear(32, 3)),
         (1, 2, 2),
-        ["0.weight", "0.bias"],
+        [],
     ),
     "LSTM": (
         lambda: _two(
@@ -216,6 +216,6 @@ AWKWARD = {
             c=nn.MultiheadAttention(4, 2, bias=False),
         ),
         (5, 4),
-        ["c.in_proj_weight", "c.out_proj.weight"],
+        [],
     ),
 }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gengap_fast.kernels.dispatch import active_backend
 from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry, zeta
-from gengap_fast.metrics.gram import kernelized_similarity
+from gengap_fast.metrics.elasticity import kernelized_similarity
 from gengap_fast.metrics.sensitivity import class_sensitivity
 from gengap_fast.reporting.plots import plot_similarity_by_class
 

@@ -119,8 +119,10 @@ def _gather_moments(
     irregular: set[str | None] = set()
     stream = Stream(job, examples, fisher, lambda gradients: gradients)
     for step, (batch, column, gradients) in enumerate(stream.batches(advance)):
-        irregular.update(gradients.dense, moments.keys() ^ gradients.outer.keys() if step else ())
-        for name, term in gradients.outer.items():
+        layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
+        irregular.update(gradients.dense, gradients.lookups, gradients.outer.keys() - layers.keys())
+        irregular.update(moments.keys() ^ layers.keys() if step else ())
+        for name, term in layers.items():
             if name not in moments:
                 moments[name] = KroneckerMoments(term)
             if moments[name].fits(term):

@@ -72,7 +72,6 @@ def _projection(vector: Tensor, prediction: Prediction, rows: slice) -> Tensor:
 
 
 def _default(prediction: Prediction, batch: Batch) -> Likelihood:
-    # With a loss of the model's own the batch holds one example, so each one's is compared.
     if prediction.own_loss is not None and not is_default_loss(prediction, batch):
         raise ValueError(
             "The model's own loss is not plain cross-entropy on its logits and labels, so its "

@@ -88,13 +88,14 @@ class KroneckerMoments:
     """Gathers the covariances of one layer's inputs and of its output's gradients."""
 
     def __init__(self, first: Outer) -> None:
-        self._shape, self._windows, self.bias = first.shape, first.windows, first.bias
+        self._form, self._shape, self._transposed = first.form, first.shape, first.transposed
+        self.bias = first.bias
         groups, q, p = first.shape
         self._a = SecondMoment(groups, p, first.bias is not None, may_be_thin=True)
         self._s = SecondMoment(groups, q, False, may_be_thin=False)
 
     def fits(self, term: Outer) -> bool:
-        return (term.shape, term.windows, term.bias) == (self._shape, self._windows, self.bias)
+        return term.form == self._form
 
     def add(self, term: Outer, with_inputs: bool, unpadded: Tensor | None) -> None:
         """`unpadded` is an attention mask. It applies to a linear layer over those positions."""
@@ -111,7 +112,8 @@ class KroneckerMoments:
         self._s.add(replace(term, gradients=term.gradients.double()).s)
 
     def block(self, weight: str, dtype: torch.dtype) -> "Block":
-        return Block(weight, self.bias, self._shape, self._a.basis(dtype), self._s.basis(dtype))
+        bases = self._a.basis(dtype), self._s.basis(dtype)
+        return Block(weight, self.bias, self._shape, self._transposed, *bases)
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Block:
     weight: str
     bias: str | None
     shape: tuple[int, int, int]  # groups, q, p
+    transposed: bool  # whether the weight is stored as p × q
     a_basis: Tensor | None  # [groups, p with the bias, rank]
     s_basis: Tensor | None  # [groups, q, q]
 
@@ -139,7 +142,10 @@ class Block:
         products carry that weight.
         """
         term = source.outer.get(self.weight)
-        if term is not None and (term.shape, term.bias) != (self.shape, self.bias):
+        own = self.shape, self.bias, self.transposed
+        if term and (
+            self.weight in source.lookups or (term.shape, term.bias, term.transposed) != own
+        ):
             term = None
         _, q, rank = self.rotated_shape
         outside_name = f"{self.weight} outside its basis"
@@ -180,7 +186,11 @@ class Block:
             return None
         matrices = present.new_zeros(source.count, groups, q, self.width)
         if weight is not None:
-            matrices[..., :p] = weight.view(-1, groups, q, p)
+            matrices[..., :p] = (
+                weight.view(-1, groups, p, q).mT
+                if self.transposed
+                else weight.view(-1, groups, q, p)
+            )
         if bias is not None:
             matrices[..., p] = bias.view(-1, groups, q)
         return matrices

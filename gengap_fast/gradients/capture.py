@@ -1,22 +1,33 @@
 """From a batch to its per-example gradients: record, prove coverage, find owners, fall back."""
 
 import functools
-from collections import Counter
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.coverage import Coverage, is_routed_by_shape, prepare_backward
+from gengap_fast.gradients.assembly import Assembly
+from gengap_fast.gradients.batches import Batch, leaves
+from gengap_fast.gradients.coverage import Coverage
 from gengap_fast.gradients.fallback import looped_gradients
 from gengap_fast.gradients.forward import Predictor
-from gengap_fast.gradients.objectives import Column, Objective
+from gengap_fast.gradients.graph import is_routed_by_shape, prepare_backward
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.origins import Origins
 from gengap_fast.gradients.ownership import Finding, Layout, find_layouts
-from gengap_fast.gradients.recorder import Recorder, Use
-from gengap_fast.gradients.terms import Gradients, Outer
+from gengap_fast.gradients.recorder import Recorder
+from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.trace import Trace
+from gengap_fast.gradients.uses import Use
+
+_NO_RULE = "it meets the data in a call of {} that no fast rule covers"
+_UNSEEN = "it is used out of sight: in TorchScript, a custom autograd function or the loss"
+_SHARED = "the rows of its layer are shared between examples"
+
+
+class _WrongGuessError(Exception):
+    """A call on constants turned out to serve the whole batch, so the model must run again."""
 
 
 class Capture:
@@ -25,17 +36,22 @@ class Capture:
     def __init__(self, predictor: Predictor, parameters: Mapping[str, Tensor]) -> None:
         self.predictor = predictor
         self.parameters = parameters
-        self.fallback: set[str] = set()
+        self.fallback: dict[str, str] = {}  # with the reason
+        self._routed: set[str] = set()
+        self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
         self._layouts: dict[Hashable, list[Finding]] = {}
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
         inputs = self.predictor.inputs(batch, with_labels)
-        fast = {name: p for name, p in self.parameters.items() if name not in self.fallback}
+        origins = Origins(self.parameters, set(self.fallback))
+        for leaf in leaves(inputs):
+            if isinstance(leaf, Tensor):
+                origins.mark_as_data(leaf)
         try:
-            with Recorder(fast, self._copy_inputs) as recorder:
-                result = self.predictor.call(inputs)
+            with Recorder(origins, len(batch), self._shared_sites, self._copy_inputs) as recorder:
+                result = self.predictor.call(inputs, with_labels)
         except TypeError as error:
             if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
                 raise
@@ -45,21 +61,34 @@ class Capture:
         except IndexError as error:
             if not (with_labels and str(error).startswith("Target")):
                 raise
-            raise ValueError(
-                f"A label is out of range in the batch that starts with {batch.name(0)}: {error}"
-            ) from error
+            for position in range(len(batch)) if len(batch) > 1 else ():
+                self.trace(batch.take([position]), objective)
+            raise ValueError(f"A label is out of range in {batch.name(0)}: {error}") from error
         if not recorder.inputs_are_intact():
             self._copy_inputs = True
             return self.trace(batch, objective)
-        prediction = self.predictor.interpret(result, batch, with_labels)
+        prediction = self.predictor.interpret(result, batch)
         return Trace(batch, prediction, recorder, with_labels, self.predictor.model_dtype)
 
     def gradients(self, trace: Trace, objective: Objective) -> Iterator[Gradients]:
         """One result for each of the objective's columns."""
+        done = 0
+        while True:
+            try:
+                for gradients in self._columns(trace, objective, done):
+                    done += 1
+                    yield gradients
+                return
+            except _WrongGuessError:
+                trace = self.trace(trace.batch, objective)
+
+    def _columns(self, trace: Trace, objective: Objective, first: int) -> Iterator[Gradients]:
         prepare_backward(trace.prediction.output)
         coverage = Coverage(trace.recorder.uses, self.parameters)
-        operations = coverage.walk(trace.prediction.output)
-        for column in objective.columns(trace.prediction, trace.batch):
+        routings = coverage.walk(trace.prediction.output)
+        for column in itertools.islice(
+            objective.columns(trace.prediction, trace.batch), first, None
+        ):
             scalars = column(trace.prediction, slice(None))
             _require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             if not scalars.requires_grad:
@@ -68,88 +97,75 @@ class Capture:
                     "torch.no_grad() or .detach() in the model or the loss, and check params=."
                 )
             coverage.walk(scalars)
-            gradients = self._column_gradients(
-                trace, objective, coverage, operations, column, scalars
-            )
+            for name in coverage.missed:
+                function = trace.recorder.unruled.get(name)
+                self.fallback.setdefault(name, _NO_RULE.format(function) if function else _UNSEEN)
+            # An expert may get no rows at all.
+            uses = [
+                u for u in trace.recorder.uses if u in coverage.reached and u.output_shape.numel()
+            ]
+            gradients = self._fast_gradients(uses, scalars, routings)
+            used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
+            if slow := {name: p for name, p in self.parameters.items() if name in used}:
+                run = functools.partial(self.trace, objective=objective)
+                gradients.dense |= looped_gradients(self.predictor, slow, trace, column, run)
             _require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
             yield gradients
 
-    def _column_gradients(
-        self,
-        trace: Trace,
-        objective: Objective,
-        coverage: Coverage,
-        operations: Sequence[str],
-        column: Column,
-        scalars: Tensor,
+    def _fast_gradients(
+        self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable]
     ) -> Gradients:
-        batch = trace.batch
-        uses = [use for use in trace.recorder.uses if use in coverage.reached]
-        self.fallback |= coverage.missed
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
-        findings = self._find_layouts(scalars, uses, output_gradients, operations)
-        for use, (layout, certain) in zip(uses, findings, strict=True):
-            use.known_layout = layout if certain else None
-            if layout is None:
-                self.fallback.update(use.names)
-
-        gradients = Gradients(len(batch))
-        use_counts = Counter(name for use in uses for name in use.names)
+        findings = self._find_layouts(scalars, uses, output_gradients, routings)
+        self._learn(uses, findings)
+        assembly = Assembly(len(scalars), self.parameters, self.fallback)
+        device, dtype = self.predictor.device, self.predictor.dtype
         for use, (layout, _) in zip(reversed(uses), reversed(findings), strict=True):
             # Popped, so that each is freed as soon as its terms are made.
             rows = output_gradients.pop()
-            if layout is not None:
-                self._add_terms(gradients, use, layout, rows, use_counts)
-        slow = {
-            name: parameter
-            for name, parameter in self.parameters.items()
-            if name in self.fallback and (name in coverage.missed or name in use_counts)
-        }
-        if slow:
-            run = functools.partial(self.trace, objective=objective)
-            gradients.dense |= looped_gradients(self.predictor, slow, trace, column, run)
-        return gradients
+            if layout is None:
+                continue
+            if (inputs := use.input_rows()) is not None:
+                inputs = layout.by_example(inputs)
+                inputs = inputs.to(device, dtype if inputs.is_floating_point() else None)
+            assembly.add(use, inputs, layout.by_example(rows, padding=True).to(device, dtype))
+        return assembly.gradients(self._routed)
+
+    def _learn(self, uses: Sequence[Use], findings: Sequence[Finding]) -> None:
+        wrong = set()
+        for use, (layout, certain) in zip(uses, findings, strict=True):
+            if isinstance(layout, Layout):
+                use.known_layout = layout if certain else None
+            elif use.guessed_site:
+                wrong.add(use.guessed_site)
+        if wrong:
+            self._shared_sites |= wrong
+            raise _WrongGuessError
+        for use, (layout, _) in zip(uses, findings, strict=True):
+            if layout is None:
+                self.fallback.update(
+                    {name: _SHARED for name in use.names if name not in self.fallback}
+                )
+            elif not isinstance(layout, Layout):
+                self._routed.update(use.names)
 
     def _find_layouts(
         self,
         scalars: Tensor,
         uses: Sequence[Use],
         gradients: Sequence[Tensor],
-        operations: Sequence[str],
+        routings: Sequence[Hashable],
     ) -> list[Finding]:
         count = len(scalars)
         if count == 1 or not uses:
             return [Finding(Layout(1, use.rows), True) for use in uses]
-        graph = operations, tuple((use.weight, use.bias, use.rows / count) for use in uses)
+        graph = routings, tuple((*use.names, use.rows / count) for use in uses)
         if graph in self._layouts:
             return self._layouts[graph]
         findings = find_layouts(count, gradients, lambda w: _backward(scalars, uses, w.to(scalars)))
-        if is_routed_by_shape(operations) and all(finding.certain for finding in findings):
+        if is_routed_by_shape(routings) and all(finding.certain for finding in findings):
             self._layouts[graph] = findings
         return findings
-
-    def _add_terms(
-        self, into: Gradients, use: Use, layout: Layout, rows: Tensor, use_counts: Counter[str]
-    ) -> None:
-        weight, bias = (None if name in self.fallback else name for name in (use.weight, use.bias))
-        inputs, gradients = (
-            layout.by_example(tensor).to(self.predictor.device, self.predictor.dtype)
-            for tensor in (use.by_row(use.call.input.detach()), rows)
-        )
-        terms = use.call.terms(inputs, gradients)
-        if isinstance(terms, Outer) and weight and use_counts[weight] == 1:
-            fused = bias if bias and use_counts[bias] == 1 else None
-            into.outer[weight] = replace(terms, bias=fused)
-            weight, bias = None, None if fused else bias
-        # What is left is summed over its uses, which gives a shared weight its cross terms.
-        for slot, name in enumerate((weight, bias)):
-            if name is None:
-                continue
-            if isinstance(terms, Outer):
-                part = (terms.bias_gradients() if slot else terms.weight_gradients()).flatten(1)
-            else:
-                part = terms[slot]
-            into.dense[name] = into.dense[name].add_(part) if name in into.dense else part
 
 
 def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Tensor]:
@@ -159,7 +175,7 @@ def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Ten
     edges = [use.output for use in uses]
     gradients = torch.autograd.grad(scalars, edges, weights, retain_graph=True, allow_unused=True)
     return [
-        use.by_row(use.call.input.new_zeros(use.output_shape) if rows is None else rows)
+        use.call.by_row(scalars.new_zeros(use.output_shape) if rows is None else rows)
         for use, rows in zip(uses, gradients, strict=True)
     ]
 

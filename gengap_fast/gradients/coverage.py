@@ -1,27 +1,13 @@
 """Walks the autograd graph to prove that the recorded calls account for a parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gengap_fast.gradients.recorder import Use
-
-# Operations that move values by shape alone. Indexing, sorting, a matrix product and anything
-# unknown might send a row to another example's loss on one batch and not on the next.
-_ROUTED_BY_SHAPE = frozenset(
-    """
-    Alias Clone ToCopy View UnsafeView ReshapeAlias T Transpose Permute Squeeze
-    Unsqueeze Expand Cat Add Sub Rsub Mul Div Neg Pow Exp Log Sqrt Rsqrt Abs Sin Cos Clamp ClampMin
-    Relu LeakyRelu PreluKernel Threshold Hardtanh Hardswish Hardsigmoid Elu Celu Gelu Silu Mish
-    Sigmoid LogSigmoid Softplus Tanh Softmax LogSoftmax Mean Sum Convolution
-    NativeBatchNorm CudnnBatchNorm NativeLayerNorm NativeGroupNorm MaxPool2DWithIndices
-    MaxPool3DWithIndices AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveMaxPool2D ConstantPadNd
-    ReflectionPad1D ReflectionPad2D ReplicationPad2D UpsampleNearest2D UpsampleBilinear2D
-    """.split()  # noqa: SIM905
-)
+from gengap_fast.gradients.graph import routing
+from gengap_fast.gradients.uses import Use
 
 
 class Coverage:
@@ -37,8 +23,8 @@ class Coverage:
         self.reached: set[Use] = set()
         self.missed: set[str] = set()
 
-    def walk(self, root: Tensor) -> tuple[str, ...]:
-        """Goes on from `root`. Returns the operations that were newly met."""
+    def walk(self, root: Tensor) -> tuple[Hashable, ...]:
+        """Goes on from `root`. Returns the `routing` of the operations that were newly met."""
         operations = []
         pending: list[Any] = [get_gradient_edge(root)[:2]] if root.requires_grad else []
         while pending:
@@ -56,40 +42,5 @@ class Coverage:
             pending += node.next_functions
             # An operation on parameters alone, such as an embedding, has no rows beneath it.
             if any(below and not hasattr(below, "variable") for below, _ in node.next_functions):
-                operations.append(_operation(node))
+                operations.append(routing(node, len(root)))
         return tuple(operations)
-
-
-def prepare_backward(root: Tensor) -> None:
-    """Refuses or mends the operations under `root` whose backward pass would be wrong."""
-    seen, pending = set(), [root.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [below for below, _ in node.next_functions]
-        operation = _operation(node)
-        if operation == "CheckpointFunction":
-            raise ValueError(
-                "The model uses reentrant activation checkpointing, which hides its parameters "
-                "from autograd.grad. Pass use_reentrant=False to checkpoint(), or turn it off."
-            )
-        if operation.startswith("NativeBatchNorm"):
-            node.register_prehook(_with_plain_strides)
-
-
-def _with_plain_strides(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    """On a CPU, torch's batch and instance norm misread a transposed gradient of one example."""
-    first, *others = gradients
-    if first is not None and len(first) == 1 and first.stride(0) != first.numel():
-        first = first.clone(memory_format=torch.contiguous_format)
-    return first, *others
-
-
-def _operation(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
-def is_routed_by_shape(operations: Sequence[str]) -> bool:
-    return _ROUTED_BY_SHAPE.issuperset(operations)

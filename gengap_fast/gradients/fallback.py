@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.coverage import prepare_backward
 from gengap_fast.gradients.forward import Predictor
+from gengap_fast.gradients.graph import prepare_backward
 from gengap_fast.gradients.independence import Run, require_same_alone
 from gengap_fast.gradients.objectives import Column
 from gengap_fast.gradients.trace import Trace

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.gradients.batches import Batch, map_leaves
+from gengap_fast.gradients.graph import follows_by_shape
+from gengap_fast.gradients.own_loss import LossTap, OwnLoss
 from gengap_fast.gradients.write_guard import WriteGuard
 
 Forward = Callable[[Any, Any], Any]
@@ -19,7 +21,7 @@ Forward = Callable[[Any, Any], Any]
 class Prediction(NamedTuple):
     output: Tensor  # with the examples on axis 0, in the working dtype
     targets: Any  # on the output's device
-    own_loss: Tensor | None  # what the model made of its `labels`
+    own_loss: OwnLoss | None  # what the model made of its `labels`
 
 
 class Predictor:
@@ -30,6 +32,7 @@ class Predictor:
         self.device, self.model_dtype = first.device, first.dtype
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
         self.refuses_labels = False
+        self.splits_own_loss = True
         self._forward = forward
         self.write_guard = WriteGuard(model)
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
@@ -56,7 +59,17 @@ class Predictor:
         inputs = {**batch.inputs, "labels": batch.targets} if with_labels else batch.inputs
         return _copied_to(inputs, self.device, self.model_dtype)
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Any, with_labels: bool) -> tuple[Any, OwnLoss | None]:
+        """What the model returns, and the loss in it."""
+        if not with_labels:
+            return self._call(inputs), None
+        with LossTap() as tap:
+            result = self._call(inputs)
+        if (loss := _field(result, "loss")) is None:
+            return result, None
+        return result, OwnLoss(loss, tap.call_behind(loss) if self.splits_own_loss else None)
+
+    def _call(self, inputs: Any) -> Any:
         with self.write_guard:
             if self._forward is not None:
                 return self._forward(self._model, inputs)
@@ -64,7 +77,8 @@ class Predictor:
                 return self._model(**inputs)
             return self._model(*inputs) if type(inputs) is tuple else self._model(inputs)
 
-    def interpret(self, result: Any, batch: Batch, with_labels: bool) -> Prediction:
+    def interpret(self, called: tuple[Any, OwnLoss | None], batch: Batch) -> Prediction:
+        result, own_loss = called
         output = result if isinstance(result, Tensor) else _field(result, "logits")
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(result).__name__
@@ -80,12 +94,13 @@ class Predictor:
                 )
             # The model ends in .squeeze().
             output = output[None]
-        own_loss = _field(result, "loss") if with_labels else None
+        if own_loss and own_loss.call and not follows_by_shape(own_loss.call.input, output):
+            own_loss = OwnLoss(own_loss.value, None)
         targets = _copied_to(batch.targets, output.device, self.dtype)
         return Prediction(output.to(self.dtype), targets, own_loss)
 
     def predict(self, batch: Batch, with_labels: bool = False) -> Prediction:
-        return self.interpret(self.call(self.inputs(batch, with_labels)), batch, with_labels)
+        return self.interpret(self.call(self.inputs(batch, with_labels), with_labels), batch)
 
 
 def _field(result: Any, name: str) -> Any:

@@ -43,10 +43,12 @@ def _by_example(trace: Trace, other: Trace) -> Iterator[tuple[Tensor, Tensor]]:
     """The outputs of both, and the inputs of the layers whose rows' owners are known."""
     yield trace.prediction.output, other.prediction.output
     for use, twin in zip(trace.recorder.uses, other.recorder.uses, strict=False):
-        alike = use.names == twin.names and use.call.input.shape == twin.call.input.shape
-        if alike and use.known_layout:
-            first, second = (each.by_row(each.call.input.detach()) for each in (use, twin))
-            yield use.known_layout.by_example(first), use.known_layout.by_example(second)
+        if (layout := use.known_layout) and use.names == twin.names:
+            first, second = use.input_rows(), twin.input_rows()
+            if first is not None and second is not None and first.shape == second.shape:
+                if not first.is_floating_point():
+                    first, second = first.double(), second.double()
+                yield layout.by_example(first), layout.by_example(second)
 
 
 def _rounding(trace: Trace) -> float:

@@ -17,15 +17,19 @@ from gengap_fast.gradients.classes import (
     require_labels_in_range,
 )
 from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.own_loss import OwnLoss
 
 Loss = Callable[[Any, Any], Tensor]
 
+_FEW_CLASSES = 256
+_PLAIN_CROSS_ENTROPY = {"ignore_index": IGNORED_LABEL, "reduction": "mean", "label_smoothing": 0}
+
 
 def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
-    """`[n]`. A batch on which the model computed its own loss holds one example."""
+    """`[n]`."""
     output, targets, own_loss = prediction
     if own_loss is not None:
-        return _one_value(own_loss, "The model's own loss").to(output.dtype).reshape(1)
+        return split_own_loss(own_loss, batch).to(output.dtype)
     if loss is None:
         return cross_entropy(default_classes(prediction, batch))
     label_losses = (F.cross_entropy, F.nll_loss)
@@ -35,6 +39,32 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
         ignored = getattr(loss, "ignore_index", IGNORED_LABEL)
         require_labels_in_range(targets, output.shape[1], batch, ignored)
     return for_each_example(loss, "loss", output, targets, batch)
+
+
+def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
+    """The standard call again, on each example's share of its rows."""
+    count, call = len(batch), own.call
+    if call is None or not call.input.ndim or not call.target.ndim or len(call.input) % count:
+        if count > 1:
+            raise ValueError(
+                f"The model's own loss on the batch that starts with {batch.name(0)} is not made "
+                "as on the others, and cannot be split by example. Pass batch_size=1."
+            )
+        return _one_value(own.value, "The model's own loss").reshape(1)
+    if count == 1 and call.input.ndim == 1:
+        return own.value.reshape(1)
+    inputs, targets = (tensor.unflatten(0, (count, -1)) for tensor in (call.input, call.target))
+    is_plain = call.function is F.cross_entropy and all(
+        value is None or (name in _PLAIN_CROSS_ENTROPY and value == _PLAIN_CROSS_ENTROPY[name])
+        for name, value in call.options.items()
+    )
+    if is_plain and is_labels(targets) and inputs.ndim == 3 and inputs.shape[2] > 1:
+        return cross_entropy(classified(inputs, targets, batch))
+
+    def alone(rows: Tensor, target: Tensor) -> Tensor:
+        return call.function(rows[0], target[0], **call.options)
+
+    return for_each_example(alone, "The model's own loss", inputs, targets, batch)
 
 
 def default_classes(prediction: Prediction, batch: Batch) -> Classified:
@@ -49,13 +79,38 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
 
 
 def cross_entropy(classes: Classified) -> Tensor:
-    # softplus(-margin) keeps its gradient accurate on confident examples, where p - 1 cancels.
+    """Its gradient is accurate on confident examples too, where p − 1 cancels."""
+    if classes.logits.shape[2] > _FEW_CLASSES:
+        return classes.mean(_WideCrossEntropy.apply(classes.logits, classes.labels[..., None]))
     return classes.mean(-F.logsigmoid(classes.margins()))
+
+
+class _WideCrossEntropy(torch.autograd.Function):
+    """The same in a third of the passes over memory, which counts with a vocabulary."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        slopes = logits.softmax(2)
+        largest, own = slopes.amax(2, keepdim=True), slopes.gather(2, labels)
+        others = slopes.scatter_(2, labels, 0).sum(2, keepdim=True)
+        # Not quite 1: softmax's own sum of so many terms drifts by 1e-5 in float32.
+        total = own + others
+        context.save_for_backward(slopes.scatter_(2, labels, -others), total)
+        gap = logits.amax(2, keepdim=True) - logits.gather(2, labels)
+        return torch.where(others < own, (others / own).log1p(), gap + (total / largest).log())[
+            ..., 0
+        ]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, weights: Tensor) -> tuple[Tensor, None]:
+        slopes, total = context.saved_tensors
+        return slopes * (weights[..., None] / total), None
 
 
 def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
     """Whether the model's own loss is the cross-entropy over all the labels of the batch."""
-    own = prediction.own_loss
+    own = prediction.own_loss.value if prediction.own_loss else None
     if own is None or own.numel() != 1 or not is_labels(prediction.targets):
         return False
     with torch.no_grad():

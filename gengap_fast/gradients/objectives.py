@@ -5,8 +5,10 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import row_peaks
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.classes import classified, is_labels, predicted_labels
 from gengap_fast.gradients.forward import Prediction
@@ -40,7 +42,8 @@ class Scalar:
         if not (of is None or callable(of) or is_index or (isinstance(of, str) and of in _NAMES)):
             raise ValueError(
                 f"of is {of!r}. Use one of {', '.join(map(repr, _NAMES))}, the index of an "
-                "output, or a function (output, target) -> [n]."
+                "output, or a function (output, target) -> [n]. Gram matrices also take 'trace' "
+                "and 'all'."
             )
         self._of, self._loss = of, loss
         self.uses_own_loss = of == "loss" and loss is None
@@ -95,6 +98,55 @@ class Scalar:
         if not -count <= of < count:
             raise ValueError(f"of={of} is out of range: the model has {count} outputs.")
         return outputs[:, of]
+
+
+class LossDirection(Scalar):
+    """Each example's loss times a positive number, so that a confident one's does not underflow."""
+
+    def __init__(self, loss: Loss | None) -> None:
+        super().__init__("loss", loss)
+
+    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+        (losses,) = super().columns(prediction, batch)
+        values, output = losses(prediction, slice(None)), prediction.output
+        if (
+            self._loss is None
+            and prediction.own_loss is None
+            and prediction.targets.numel() == len(output)
+        ):
+            margins = functools.partial(self._values, "margin", batch, None)
+            return [lambda prediction, rows: -margins(prediction, rows)]
+        if not (values.requires_grad and output.requires_grad):
+            return [losses]
+        (slopes,) = torch.autograd.grad(
+            values.sum(), output, retain_graph=True, materialize_grads=True
+        )
+        # Smooth in the slopes, as the norms may come from a pass with other rounding.
+        scales = (
+            row_peaks(slopes).clamp_min(1e-30).reciprocal().masked_fill(row_peaks(slopes) == 0, 1)
+        )
+        return [lambda prediction, rows: losses(prediction, rows) * scales[rows]]
+
+
+class Outputs:
+    """Some of the model's outputs, each a column."""
+
+    offers_labels = uses_own_loss = False
+
+    def __init__(self, chosen: range, count: int) -> None:
+        self._chosen, self._count = chosen, count
+
+    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+        if (count := prediction.output[0].numel()) != self._count:
+            raise ValueError(
+                f"The model has {count} outputs for {batch.name(0)}, and {self._count} for the "
+                "first example. 'trace' and 'all' need the same number for all."
+            )
+        return [
+            column
+            for index in self._chosen
+            for column in Scalar(index, None).columns(prediction, batch)
+        ]
 
 
 def _require_labels_as_they_stand(prediction: Prediction, batch: Batch) -> None:

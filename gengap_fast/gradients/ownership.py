@@ -4,7 +4,8 @@ A second backward pass weights each example's scalar by its own ±2^k. That is e
 point, so a row that belongs to one example comes back as that multiple of the first pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,64 +20,107 @@ class Layout(NamedTuple):
     outer: int
     inner: int
 
-    def by_example(self, rows: Tensor) -> Tensor:
+    def by_example(self, rows: Tensor, *, padding: bool = False) -> Tensor:
         """`[examples, outer · inner, *one row]`."""
         return torch.unflatten(rows, 0, (self.outer, -1, self.inner)).transpose(0, 1).flatten(1, 2)
 
 
+class Routing(NamedTuple):
+    """Rows in no regular order, as an expert gets them. Examples may have different numbers."""
+
+    rows: Tensor  # [examples, most], filled up with row 0
+    is_filler: Tensor
+
+    def by_example(self, rows: Tensor, *, padding: bool = False) -> Tensor:
+        """With `padding`, the filler is zero."""
+        gathered = rows[self.rows]
+        if padding:
+            gathered[self.is_filler] = 0
+        return gathered
+
+
 class Finding(NamedTuple):
-    layout: Layout | None  # None if rows are shared, or lie in no regular order
-    certain: bool  # False if rows with no gradient leave it open for other data
+    layout: Layout | Routing | None  # None if rows are shared
+    certain: bool  # whether the layout is regular, and the only one that fits
 
 
 def find_layouts(
     count: int, gradients: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Tensor]]
 ) -> list[Finding]:
     """`gradients` are by row, for weights of 1. `backward` gives them for other weights."""
-    candidates = [_possible_layouts(len(rows), count) for rows in gradients]
-    peaks = [row_peaks(rows) for rows in gradients]
-    narrow = any(rows.dtype == torch.float16 for rows in gradients)
-    for weights in _distinguishing_weights(count, 4 if narrow else 32):
-        for index, weighted in enumerate(backward(weights)):
-            candidates[index] = [
-                layout
-                for layout in candidates[index]
-                if _explains(layout, gradients[index], peaks[index], weighted, weights)
-            ]
-    return [
-        Finding(next(iter(layouts), None), len(layouts) == 1 and bool(peak.max() > _floor(peak)))
-        for layouts, peak in zip(candidates, peaks, strict=True)
-    ]
+    owners = [_Owners(rows) for rows in gradients]
+    base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
+    # Each pass reads one digit of the owner's number.
+    place = 1
+    while place < count:
+        digits = torch.arange(count, device="cpu") // place % base
+        for own, weighted in zip(owners, backward(_weights(digits)), strict=True):
+            own.read_digit(weighted, place, base)
+        place *= base
+    return [own.finding(count) for own in owners]
+
+
+def _weights(digits: Tensor) -> Tensor:
+    weights: Tensor = (1 - 2 * (digits % 2)) * 2 ** (digits // 2)
+    return weights
+
+
+class _Owners:
+    def __init__(self, gradients: Tensor) -> None:
+        self._plain = gradients.reshape(len(gradients), -1)
+        self._peaks, self._peak_at = self._plain.abs().max(1)
+        # Below this, underflow breaks the scaling. Float64 models may compute partly in float32.
+        self._floor = 4e-6 if gradients.dtype == torch.float16 else 1e-30
+        self._numbers = torch.zeros_like(self._peak_at)
+        self._error = 0.0  # the largest, as a share of its row's peak
+
+    def read_digit(self, weighted: Tensor, place: int, base: int) -> None:
+        weighted, at = weighted.reshape(self._plain.shape), self._peak_at[:, None]
+        ratios = (weighted.gather(1, at).double() / self._plain.gather(1, at))[:, 0].nan_to_num(1)
+        digits = 2 * ratios.abs().log2().round().clamp(0, base // 2 - 1).long() + (ratios < 0)
+        self._numbers += place * digits
+        weights = _weights(digits).to(weighted)[:, None]
+        errors = row_peaks(torch.addcdiv(self._plain, weighted, weights, value=-1)) - self._floor
+        # NaN passes here, to be reported with its example.
+        self._error = max(self._error, float((errors.double() / self._peaks).nan_to_num(0).max()))
+
+    def finding(self, count: int) -> Finding:
+        rounding = torch.finfo(self._plain.dtype).eps
+        # Not zero, as a GPU's backward pass may sum in any order.
+        if self._error > max(1e-4, 8 * rounding):
+            return Finding(None, False)
+        clear = ((self._peaks > self._floor) & self._peaks.isfinite()).nonzero()[:, 0]
+        numbers = self._numbers[clear]
+        layouts = [
+            layout
+            for layout in _possible_layouts(len(self._plain), count)
+            if torch.equal(clear // layout.inner % count, numbers)
+        ]
+        if layouts:
+            return Finding(layouts[0], len(layouts) == 1 and len(clear) > 0)
+        # With no pattern to vouch for it, a shared row that one example dominates must not pass.
+        if (
+            self._error > 8 * rounding
+            or (numbers >= count).any()
+            or not self._peaks.isfinite().all()
+        ):
+            return Finding(None, False)
+        return Finding(self._routing(count), False)
+
+    def _routing(self, count: int) -> Routing:
+        rows = self._peaks.nonzero()[:, 0]
+        numbers, order = self._numbers[rows].clamp_max(count - 1).sort(stable=True)
+        sizes = numbers.bincount(minlength=count)
+        places = torch.arange(max(int(sizes.max()), 1), device=sizes.device)
+        is_filler = places >= sizes[:, None]
+        return Routing(
+            torch.zeros_like(is_filler).long().masked_scatter(~is_filler, rows[order]), is_filler
+        )
 
 
 def _possible_layouts(rows: int, count: int) -> list[Layout]:
     share, remainder = divmod(rows, count)
-    outers = [] if remainder else [outer for outer in range(1, share + 1) if share % outer == 0]
-    return [Layout(outer, share // outer) for outer in outers]
-
-
-def _distinguishing_weights(count: int, exponents: int) -> Iterator[Tensor]:
-    """Weights for as many passes as it takes for any two examples to differ in one of them."""
-    digits, base = torch.arange(count, device="cpu"), 2 * exponents
-    while digits[-1] > 0:
-        digit = digits % base
-        yield (1 - 2 * (digit % 2)) * 2 ** (digit // 2)
-        digits = digits // base
-
-
-def _floor(values: Tensor) -> float:
-    """Below this, underflow breaks the scaling. Float64 models may compute partly in float32."""
-    return 4e-6 if values.dtype == torch.float16 else 1e-30
-
-
-def _explains(
-    layout: Layout, plain: Tensor, peak: Tensor, weighted: Tensor, weights: Tensor
-) -> bool:
-    by_row = weights.to(plain).repeat_interleave(layout.inner).repeat(layout.outer)
-    errors = row_peaks(
-        torch.addcdiv(plain, weighted, by_row.view(-1, *[1] * (plain.ndim - 1)), value=-1)
-    )
-    # Not zero, as a GPU's backward pass may sum in any order.
-    tolerance = max(1e-4, 8 * torch.finfo(plain.dtype).eps)
-    # NaN passes here, to be reported with its example.
-    return not (errors > tolerance * peak + _floor(plain)).any()
+    small = [] if remainder else [d for d in range(1, math.isqrt(share) + 1) if share % d == 0]
+    return [
+        Layout(outer, share // outer) for outer in sorted({*small, *(share // d for d in small)})
+    ]

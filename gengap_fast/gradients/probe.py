@@ -2,15 +2,21 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import GradientEdge
 
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.capture import Capture
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.graph import operation
 from gengap_fast.gradients.independence import (
     require_repeatable,
     require_same_alone,
     require_same_among_copies,
 )
+from gengap_fast.gradients.losses import split_own_loss
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.trace import Trace
@@ -22,7 +28,7 @@ _REFUSALS = (ValueError, RuntimeError, IndexError, AssertionError)
 class Probe(NamedTuple):
     gradients: Gradients
     pass_bytes: int  # what the model's passes need for one example
-    one_at_a_time: bool  # whether the loss is the model's own, which is a batch's mean
+    one_at_a_time: bool  # whether the loss is the model's own, and cannot be split by example
 
 
 def probe(
@@ -42,17 +48,15 @@ def _probe_segment(
 ) -> Probe:
     run = functools.partial(capture.trace, objective=objective)
     batch = segment.take([0, (len(segment) - 1) // 2, len(segment) - 1])
-    trace: Trace | None = None
-    if objective.uses_own_loss and capture.predictor.takes_labels(batch):
+    try:
+        trace = run(batch)
+    except _REFUSALS:
+        takes_labels = objective.uses_own_loss and capture.predictor.takes_labels(batch)
+        if batch_size != 1 and not takes_labels:
+            raise
         trace = run(batch.take([0]))
-    one_at_a_time = trace is not None and trace.prediction.own_loss is not None
-    if trace is None or not one_at_a_time:
-        try:
-            trace = run(batch)
-        except _REFUSALS:
-            if batch_size != 1:
-                raise
-            trace = run(batch.take([0]))
+        if batch_size != 1 and trace.prediction.own_loss is None:
+            raise
 
     middle, alone = len(trace.batch) // 2, None
     # Batch statistics need company, and so does a careless squeeze. The copies tell which.
@@ -62,6 +66,12 @@ def _probe_segment(
         require_same_alone(run, trace, middle, alone.output)
     copies = run(trace.batch.take([middle] * len(trace.batch)))
     require_same_among_copies(run, trace, middle, copies)
+    has_own_loss = objective.uses_own_loss and trace.prediction.own_loss is not None
+    one_at_a_time = has_own_loss and not _splits_by_example(trace, middle, alone)
+    if one_at_a_time:
+        capture.predictor.splits_own_loss = False
+        trace = copies = run(trace.batch.take([middle]))
+        middle = 0
     gradients = next(capture.gradients(trace, objective))
     # Now that the rows' owners are known, this compares the layers' inputs too.
     require_same_among_copies(run, trace, middle, copies)
@@ -73,3 +83,27 @@ def _probe_segment(
     # Activations, their gradients, and the terms that are made of them.
     pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
     return Probe(gradients, pass_bytes, one_at_a_time)
+
+
+def _splits_by_example(trace: Trace, position: int, alone: Prediction | None) -> bool:
+    """Whether splitting the model's own loss gives each example the loss that it has alone."""
+    output, _, own = trace.prediction
+    if own is None or own.call is None or len(output) == 1:
+        return False
+    single = alone.own_loss if alone else None
+    source: Any = output
+    if output.grad_fn is not None and operation(output.grad_fn) == "ToCopy":
+        # The output has been widened since the model's loss read it.
+        source = GradientEdge(*output.grad_fn.next_functions[0])
+    try:
+        losses = split_own_loss(own, trace.batch)
+        # Equal values alone would pass under a head of zeros, whatever the order of the rows.
+        (slopes,) = torch.autograd.grad(losses[position], source, retain_graph=True)
+    except _REFUSALS:
+        return False
+    tolerance = max(1e-4, 16 * torch.finfo(trace.model_dtype).eps)
+    return (
+        single is not None
+        and not (slopes[:position].any() or slopes[position + 1 :].any())
+        and torch.allclose(losses[position], single.value.to(losses), tolerance, tolerance)
+    )

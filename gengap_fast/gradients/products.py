@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
-from gengap_fast.gradients.terms import Gradients, Outer
+from gengap_fast.gradients.lookup_products import add_lookup_and_outer, add_lookups
+from gengap_fast.gradients.terms import Gradients, Outer, factors_agree
 
 # The cost of one more kernel call, in multiply-adds.
 _CALL_COST = 2_000_000
+# And of writing one element of a formed gradient, and packing it for the next kernel.
+_STORE_COST = 40
 # Dense gradients smaller than this go through the kernel together.
 _SMALL = 1024
 # A block of formed gradients should stay in the last-level cache, but fill the kernels' tiles.
@@ -38,13 +41,15 @@ class Products:
         upper = right is left
         on_right = set(right.names())
         dense = dict.fromkeys(name for name in left.names() if name in on_right)
-        share = 1 / (len(left.outer) + 1)
-        for name, x in left.outer.items():
-            y = right.outer.get(name)
-            if y is not None and x.matches(y):
-                self._add_outer(out, x, y, self._weights.get(name), upper)
+        factored = dict.fromkeys((*left.outer, *left.lookups))
+        share = 1 / (len(factored) + 1)
+        for name in factored:
+            if name in dense and factors_agree((left, right), name):
                 del dense[name]
-                dense.pop(x.bias or "", None)
+                if (x := left.outer.get(name)) and (y := right.outer.get(name)):
+                    self._add_outer(out, x, y, self._weights.get(name), upper)
+                    dense.pop(x.bias or "", None)
+                self._add_lookups(out, left, right, name)
             advance(share)
 
         small: list[tuple[Tensor, Tensor]] = []
@@ -62,6 +67,19 @@ class Products:
             rows, columns = (torch.cat(side, 1) for side in zip(*small, strict=True))
             kernels.dense_gram(out, rows, columns, upper=upper)
         advance(share)
+
+    def _add_lookups(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> None:
+        x, y, size = left.lookups.get(name), right.lookups.get(name), self._block_bytes(out)
+        if x and y:
+            add_lookups(out, x, y, right is left, size)
+        if x and right is left and name in left.outer:
+            add_lookup_and_outer(cross := torch.zeros_like(out), x, left.outer[name], size)
+            out += cross + cross.T
+            return
+        if x and name in right.outer:
+            add_lookup_and_outer(out, x, right.outer[name], size)
+        if y and name in left.outer:
+            add_lookup_and_outer(out.T, y, left.outer[name], size)
 
     def _add_dense(
         self, out: Tensor, left: Tensor, right: Tensor, weights: Tensor | None, upper: bool
@@ -82,7 +100,11 @@ class Products:
         pairs = out.numel() / 2 if upper else out.numel()
         single = x.positions == y.positions == 1
         formed_rows = len(out) * x.positions + (0 if upper else out.shape[1] * y.positions)
-        dense_cost = (pairs + formed_rows) * p * q
+        dense_cost = (
+            (pairs + formed_rows + _STORE_COST * (len(out) + (0 if upper else out.shape[1])))
+            * p
+            * q
+        )
         if weights is None:
             factored_cost = pairs * x.positions * y.positions * (p + q)
         else:

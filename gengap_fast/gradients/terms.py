@@ -1,7 +1,7 @@
 """The gradients of a group of examples, by parameter, in factored or dense form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -31,6 +31,32 @@ class Outer:
     gradients: Tensor  # [n, groups, q, *positions]
     windows: tuple[Window, ...] = (Window(),)
     bias: str | None = None  # the parameter whose gradient is Σ_t s_it
+    transposed: bool = False  # whether the weight is stored as p × q
+    is_layer: bool = True  # whether this is one call, on the input and output of a layer
+
+    @staticmethod
+    def joined(terms: Sequence["Outer"]) -> "Outer":
+        """The sum of linear terms: their positions side by side, which keeps the cross terms."""
+        first = terms[0]
+        if len(terms) == 1:
+            return first
+        sides = [
+            (t.inputs, t.gradients) if t.transposed == first.transposed else (t.gradients, t.inputs)
+            for t in terms
+        ]
+        inputs, gradients = (
+            torch.cat([t.mT for t in side], 2).mT for side in zip(*sides, strict=True)
+        )
+        return Outer(inputs, gradients, transposed=first.transposed, is_layer=False)
+
+    @property
+    def is_linear(self) -> bool:
+        return len(self.windows) == 1
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        _, q, p = self.shape
+        return (p, q) if self.transposed else (q, p)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -69,7 +95,16 @@ class Outer:
         return replace(self, inputs=self.inputs[which], gradients=self.gradients[which])
 
     def matches(self, other: "Outer") -> bool:
-        return (self.shape, self.windows, self.bias) == (other.shape, other.windows, other.bias)
+        return self.form == other.form
+
+    @property
+    def form(self) -> Hashable:
+        return self.shape, self.windows, self.bias, self.transposed
+
+    def formed(self) -> Tensor:
+        """`[n, elements]`, in the weight's own order."""
+        values = self.weight_gradients()
+        return (values.mT if self.transposed else values).flatten(1)
 
     def weight_gradients(self) -> Tensor:
         """`[n, groups, q, p]`."""
@@ -82,35 +117,76 @@ class Outer:
         return self.gradients.sum(tuple(range(3, self.gradients.ndim)))
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """A table's gradient: G_i[indices_it] += s_it."""
+
+    indices: Tensor  # [n, positions]
+    gradients: Tensor  # [n, positions, width]
+    rows: int
+
+    @staticmethod
+    def joined(terms: Sequence["Lookup"]) -> "Lookup":
+        if len(terms) == 1:
+            return terms[0]
+        indices = torch.cat([term.indices for term in terms], 1)
+        return Lookup(indices, torch.cat([term.gradients for term in terms], 1), terms[0].rows)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.rows, self.gradients.shape[2]
+
+    def formed(self) -> Tensor:
+        return self.rows_of(torch.arange(self.rows, device=self.indices.device))
+
+    def rows_of(self, rows: Tensor) -> Tensor:
+        """The gradients of some rows of the table, which ascend, as `[n, elements]`."""
+        places = torch.searchsorted(rows, self.indices.contiguous()).clamp_max_(len(rows) - 1)
+        examples, positions = (rows[places] == self.indices).nonzero(as_tuple=True)
+        cells = examples * len(rows) + places[examples, positions]
+        out = self.gradients.new_zeros(len(self.indices) * len(rows), self.gradients.shape[2])
+        values = self.gradients[examples, positions]
+        # Each is the one that adds in a fixed order on its device.
+        if out.is_cpu:
+            return out.index_add_(0, cells, values).view(len(self.indices), -1)
+        return out.index_put_((cells,), values, accumulate=True).view(len(self.indices), -1)
+
+
 @dataclass
 class Gradients:
-    """Each parameter is in one place: an `outer`, the bias of one, or `dense`. Or it is zero."""
+    """A parameter is in `dense`, or is the bias of an `outer`, or is the sum of its entries in
+    `outer` and `lookups`. With no entry, it is zero.
+    """
 
     count: int
     outer: dict[str, Outer] = field(default_factory=dict)
     dense: dict[str, Tensor] = field(default_factory=dict)  # [n, elements]
+    lookups: dict[str, Lookup] = field(default_factory=dict)
 
     def names(self) -> list[str]:
         biases = [term.bias for term in self.outer.values() if term.bias]
-        return [*self.outer, *biases, *self.dense]
+        return list(dict.fromkeys([*self.outer, *self.lookups, *biases, *self.dense]))
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         factors = [(k, t) for k, term in self.outer.items() for t in (term.inputs, term.gradients)]
+        factors += [(name, term.gradients) for name, term in self.lookups.items()]
         return [*factors, *self.dense.items()]
 
     def formed(self, name: str) -> Tensor | None:
         """One parameter's gradients as `[n, elements]`, or None if they are zero."""
         if name in self.dense:
             return self.dense[name]
-        if name in self.outer:
-            return self.outer[name].weight_gradients().flatten(1)
+        if terms := [one for one in (self.outer.get(name), self.lookups.get(name)) if one]:
+            first, *others = (term.formed() for term in terms)
+            return first.add_(*others) if others else first
         owner = next((term for term in self.outer.values() if term.bias == name), None)
         return None if owner is None else owner.bias_gradients().flatten(1)
 
     def densify(self, name: str) -> None:
-        term = self.outer.pop(name)
-        self.dense[name] = term.weight_gradients().flatten(1)
-        if term.bias:
+        if (formed := self.formed(name)) is not None:
+            self.dense[name] = formed
+        self.lookups.pop(name, None)
+        if (term := self.outer.pop(name, None)) and term.bias:
             self.dense[term.bias] = term.bias_gradients().flatten(1)
 
 
@@ -119,6 +195,9 @@ def compacted(gradients: Gradients) -> Gradients:
     for name, term in list(gradients.outer.items()):
         stored = term.inputs[0].numel() + term.gradients[0].numel()
         if term.positions > 1 and math.prod(term.shape) <= stored:
+            gradients.densify(name)
+    for name, lookup in list(gradients.lookups.items()):
+        if lookup.rows <= lookup.indices.shape[1]:
             gradients.densify(name)
     return gradients
 
@@ -129,24 +208,45 @@ def concatenated(parts: Sequence[Gradients]) -> Gradients:
         return parts[0]
     counts = [part.count for part in parts]
     whole = Gradients(sum(counts))
-    names = [set(part.names()) for part in parts]
-    for name in dict.fromkeys(name for part in parts for name in part.outer):
-        holders = [part for part in parts if name in part.outer]
-        first = holders[0].outer[name]
-        absent = sum(own.isdisjoint((name, first.bias)) for own in names)
-        if len(holders) + absent == len(parts) and all(
-            first.matches(h.outer[name]) for h in holders
-        ):
-            terms = [part.outer.pop(name, None) for part in parts]
-            inputs = _stacked([term.inputs if term else None for term in terms], counts)
-            gradients = _stacked([term.gradients if term else None for term in terms], counts)
-            whole.outer[name] = replace(first, inputs=inputs, gradients=gradients)
-        else:
-            for part in holders:
+    while name := _mismatched(parts):
+        for part in parts:
+            if name in part.outer or name in part.lookups:
                 part.densify(name)
+    for name in dict.fromkeys(name for part in parts for name in part.outer):
+        terms = [part.outer.pop(name, None) for part in parts]
+        inputs = _stacked([term.inputs if term else None for term in terms], counts)
+        gradients = _stacked([term.gradients if term else None for term in terms], counts)
+        whole.outer[name] = replace(next(filter(None, terms)), inputs=inputs, gradients=gradients)
+    for name in dict.fromkeys(name for part in parts for name in part.lookups):
+        lookups = [part.lookups.pop(name, None) for part in parts]
+        indices = _stacked([term.indices if term else None for term in lookups], counts)
+        gradients = _stacked([term.gradients if term else None for term in lookups], counts)
+        whole.lookups[name] = Lookup(indices, gradients, next(filter(None, lookups)).rows)
     for name in dict.fromkeys(name for part in parts for name in part.dense):
         whole.dense[name] = _stacked([part.dense.pop(name, None) for part in parts], counts)
     return whole
+
+
+def factors_agree(parts: Sequence[Gradients], name: str) -> bool:
+    """Whether a weight is factored in one way, with one bias, in all the parts that have it."""
+    outers = [part.outer[name] for part in parts if name in part.outer]
+    lookups = [part.lookups[name] for part in parts if name in part.lookups]
+    bias = outers[0].bias if outers else None
+    if any(name in part.dense or bias in part.dense for part in parts):
+        return False
+    if lookups:
+        shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
+        if len(shapes) > 1 or not all(term.is_linear for term in outers):
+            return False
+    others = (part for part in parts if bias and name not in part.outer)
+    return all(outers[0].matches(term) for term in outers) and not any(
+        bias in part.names() for part in others
+    )
+
+
+def _mismatched(parts: Sequence[Gradients]) -> str | None:
+    names = dict.fromkeys(name for part in parts for name in (*part.outer, *part.lookups))
+    return next((name for name in names if not factors_agree(parts, name)), None)
 
 
 def _stacked(tensors: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor:

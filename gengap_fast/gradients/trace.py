@@ -21,5 +21,8 @@ class Trace:
     @functools.cached_property
     def largest_input(self) -> float:
         """Of the last recorded layer: the scale of the values that the output is made from."""
-        last = self.recorder.uses[-1:]
-        return max((float(use.call.input.detach().abs().max()) for use in last), default=1.0)
+        inputs = (use.call.input for use in reversed(self.recorder.uses))
+        last = next(
+            (x for x in inputs if x is not None and x.is_floating_point() and x.numel()), None
+        )
+        return 1.0 if last is None else float(last.detach().abs().max())

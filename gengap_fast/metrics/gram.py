@@ -1,17 +1,16 @@
 """Gram matrices of per-example gradients."""
 
-import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.memory import require_room
 from gengap_fast.common.naming import Selector
 from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, start_job
+from gengap_fast.gradients.job import start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Of, Scalar
 from gengap_fast.gradients.terms import compacted
-from gengap_fast.gradients.tiling import Stream, tiles
+from gengap_fast.gradients.tiling import Stream
+from gengap_fast.metrics.pairs import gram_matrix, outputs_gram, read_sides
 
 
 def gradient_gram(
@@ -19,7 +18,7 @@ def gradient_gram(
     data: Data,
     other: Data | None = None,
     *,
-    of: Of = "loss",
+    of: Of | None = "loss",
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -29,60 +28,50 @@ def gradient_gram(
 ) -> Tensor:
     """K[i, j] = ⟨∇f(data[i]), ∇f(other[j])⟩, `[n, m]`, where `of` names the scalar f.
 
-    `other` defaults to `data`. For a linear model with a bias, the output's gradient is (x, 1):
+    `other` defaults to `data`. `of="all"` gives `[n, m, C, C]` for every pair of the C outputs,
+    the empirical NTK, and "trace" its trace. For a linear model with a bias, the output's
+    gradient is (x, 1):
 
+    >>> import torch
     >>> gradient_gram(nn.Linear(2, 1), torch.tensor([[1.0, 0.0], [1.0, 2.0]]), of="output")
     tensor([[2., 2.],
             [2., 6.]])
     """
-    objective = Scalar(of, loss)
+    objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
     with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        return _gram(job, objective, data, other)
+        sides = read_sides(data, other)
+        if objective is None:
+            return outputs_gram(job, sides, every_pair=of == "all")
+        return gram_matrix(job, objective, sides)
 
 
-def kernelized_similarity(
+def fallback_parameters(
     model: nn.Module,
     data: Data,
-    other: Data | None = None,
     *,
-    of: Of | None = None,
+    of: Of = "loss",
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
-) -> Tensor:
-    """S_ker[i, j]: how far a small SGD step on data[i] moves f at other[j], for each unit of step.
+) -> dict[str, str]:
+    """The parameters whose gradients take the slow loop over examples, each with the reason.
 
-    In the limit of small steps that is ⟨∇f(data[i]), ∇f(other[j])⟩. f is the output of a
-    one-output model and a classifier's margin, unless `of` names another. The margin carries the
-    label's sign: a two-logit classifier gives y_i · y_j times the S_ker of its one-logit twin.
+    They are exact all the same. A few examples are enough, unless the model branches on them.
 
-    >>> kernelized_similarity(nn.Linear(2, 2, bias=False), (torch.ones(2, 2), torch.tensor([0, 1])))
-    tensor([[ 4., -4.],
-            [-4.,  4.]])
+    >>> import torch
+    >>> last_output = lambda model, inputs: model(inputs)[0][:, -1]
+    >>> model = nn.LSTM(2, 3, bias=False, batch_first=True)
+    >>> fallback_parameters(model, torch.ones(4, 5, 2), of=0, forward=last_output)["weight_hh_l0"]
+    'it meets the data in a call of lstm that no fast rule covers'
     """
     objective = Scalar(of, loss)
     with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        return _gram(job, objective, data, other)
-
-
-def _gram(job: Job, objective: Scalar, data: Data, other: Data | None) -> Tensor:
-    symmetric = other is None or other is data
-    left = read_examples(data, "data")
-    right = left if symmetric else read_examples(other, "other")
-    require_room(
-        f"The [{len(left)}, {len(right)}] Gram matrix",
-        len(left) * len(right) * job.dtype.itemsize,
-        job.device,
-        "Pass a sample of the data, or take it in blocks by passing slices as data and other.",
-    )
-    rows = Stream(job, left, objective, compacted)
-    columns = rows if symmetric else Stream(job, right, objective, compacted)
-    gram = torch.empty(len(left), len(right), dtype=job.dtype, device=job.device)
-    for tile in tiles(job, "Gram matrix", rows, columns):
-        gram[tile.rows, tile.columns] = tile.values
-        if symmetric and tile.rows != tile.columns:
-            gram[tile.columns, tile.rows] = tile.values.T
-    return gram
+        stream = Stream(job, read_examples(data, "data"), objective, compacted)
+        with job.progress_bar("Gradients", len(stream.examples)) as advance:
+            for _ in stream.batches(advance):
+                pass
+    reasons = job.capture.fallback
+    return {name: reasons[name] for name in job.capture.parameters if name in reasons}

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.results import table
 from gengap_fast.gradients.batches import Examples
 
 Names = Tensor | tuple[str, ...]
+
+_MOST_PRINTED = 12
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,8 @@ class Groups:
         return kept
 
 
-def read_groups(examples: Examples, groups: Any, side: str) -> Groups:
+def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Groups:
     """From `groups`, one label for each example, or else from the targets."""
-    argument = f"{side}_groups"
     if groups is None:
         targets = [segment.targets for segment in examples.segments]
         if not all(isinstance(t, Tensor) and t.numel() == len(t) and _is_whole(t) for t in targets):
@@ -55,6 +57,22 @@ def read_groups(examples: Examples, groups: Any, side: str) -> Groups:
         tuple(names.tolist()) if is_text else torch.from_numpy(names).long(),
         torch.from_numpy(members),
     )
+
+
+def class_labels(names: Names) -> list[str]:
+    return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
+
+
+def class_table(
+    matrix: Tensor, rows: Names, columns: Names, corner: str, number_format: str
+) -> str:
+    """The first few classes of each side, as text."""
+    shown = zip(class_labels(rows), matrix[:_MOST_PRINTED, :_MOST_PRINTED].tolist(), strict=False)
+    cells = [[name, *(format(value, number_format) for value in row)] for name, row in shown]
+    text = table([[corner, *class_labels(columns)[:_MOST_PRINTED]], *cells])
+    if max(matrix.shape) > _MOST_PRINTED:
+        text += f"\n(the first of {len(rows)} × {len(columns)} classes)"
+    return text
 
 
 def _is_whole(values: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_choice, require_integer
 from gengap_fast.common.naming import Selector
-from gengap_fast.common.results import Result, table
+from gengap_fast.common.results import Result
 from gengap_fast.curvature.fitted import KINDS, Curvature, fit_operator, fitted_operator
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.capture import Capture
@@ -24,12 +24,10 @@ from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.tiling import Stream, tiles
 from gengap_fast.metrics.class_sums import ClassSums
-from gengap_fast.metrics.groups import Groups, Names, read_groups
+from gengap_fast.metrics.groups import Groups, Names, class_table, read_groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_MOST_PRINTED = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,15 +47,10 @@ class ClassSensitivity(Result):
     diagonal: tuple[str, ...]  # the parameters whose curvature has a diagonal factor
 
     def __repr__(self) -> str:
-        rows, columns = (class_labels(names) for names in (self.train_classes, self.test_classes))
-        shown = self.matrix[:_MOST_PRINTED, :_MOST_PRINTED].tolist()
-        cells = [[name, *(f"{v:.2e}" for v in row)] for name, row in zip(rows, shown, strict=False)]
         lines = [
             f"ClassSensitivity: mean |influence|, n_train={self.n_train}",
-            table([["train\\test", *columns[:_MOST_PRINTED]], *cells]),
+            class_table(self.matrix, self.train_classes, self.test_classes, "train\\test", ".2e"),
         ]
-        if max(self.matrix.shape) > _MOST_PRINTED:
-            lines.append(f"(the first of {len(rows)} × {len(columns)} classes)")
         note = " (underestimates, from a sample)" if self.suprema_are_underestimates else ""
         lines.append(
             f"sup_beta={self.sup_beta:.3g}, sup_mean_beta={self.sup_mean_beta:.3g}{note}, "
@@ -72,10 +65,6 @@ class ClassSensitivity(Result):
         from gengap_fast.reporting.plots import plot_class_sensitivity
 
         return plot_class_sensitivity(self, ax)
-
-
-def class_labels(names: Names) -> list[str]:
-    return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
 
 
 def class_sensitivity(
@@ -123,8 +112,8 @@ def class_sensitivity(
 
     with start_job(model, forward, params, batch_size, max_memory, progress) as job:
         train_examples, test_examples = read_examples(train, "train"), read_examples(test, "test")
-        train_classes = read_groups(train_examples, train_groups, "train")
-        test_classes = read_groups(test_examples, test_groups, "test")
+        train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
+        test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
         shape = len(train_classes.names), len(test_classes.names)
         cpu = torch.device("cpu")
         require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")

@@ -10,11 +10,13 @@ from matplotlib.axis import Axis
 from matplotlib.colors import CenteredNorm
 from torch import Tensor
 
-from gengap_fast.metrics.sensitivity import class_labels
+from gengap_fast.metrics.groups import Names, class_labels
 
 if TYPE_CHECKING:
+    from gengap_fast.metrics.clustering import Clustering
     from gengap_fast.metrics.distance import LayerGeometry
     from gengap_fast.metrics.sensitivity import ClassSensitivity
+    from gengap_fast.metrics.stiffness import ClassStiffness
 
 _MOST_TICKS = 30
 
@@ -26,6 +28,13 @@ def _axes(ax: Axes | None, width: float, height: float) -> Axes:
 def _name_ticks(axis: Axis, names: Sequence[str], positions: Sequence[float], most: int) -> None:
     step = -(-len(names) // most)
     axis.set_ticks(positions[::step], names[::step], parse_math=False, usetex=False)
+
+
+def _class_ticks(ax: Axes, across: Names, down: Names) -> None:
+    for axis, classes in ((ax.xaxis, across), (ax.yaxis, down)):
+        _name_ticks(axis, class_labels(classes), range(len(classes)), _MOST_TICKS)
+    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 40:
+        ax.tick_params(axis="x", labelrotation=90)
 
 
 def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
@@ -61,15 +70,29 @@ def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
     ax = _axes(ax, 6, 5)
     image = ax.imshow(result.matrix.T.cpu().numpy(), vmin=0, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="mean |influence|")
-    for axis, classes in ((ax.xaxis, result.train_classes), (ax.yaxis, result.test_classes)):
-        _name_ticks(axis, class_labels(classes), range(len(classes)), _MOST_TICKS)
-    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 40:
-        ax.tick_params(axis="x", labelrotation=90)
+    _class_ticks(ax, result.train_classes, result.test_classes)
     ax.set(xlabel="training class", ylabel="test class", title="Class sensitivity")
     return ax
 
 
-def plot_similarity_by_class(similarity: Tensor, labels: Tensor, ax: Axes | None) -> Axes:
+def plot_class_stiffness(result: "ClassStiffness", ax: Axes | None) -> Axes:
+    ax = _axes(ax, 6, 5)
+    image = ax.imshow(result.matrix.cpu().numpy(), cmap="RdBu_r", norm=CenteredNorm())
+    ax.figure.colorbar(image, ax=ax, label="mean stiffness")
+    _class_ticks(ax, result.classes, result.classes)
+    ax.set(xlabel="class", ylabel="class", title="Class stiffness")
+    return ax
+
+
+def plot_clustering(result: "Clustering", ax: Axes | None) -> Axes:
+    ax = plot_similarity_by_class(result.similarity, result.labels, ax, "similarity")
+    ax.set(xlabel="cluster", ylabel="cluster")
+    return ax
+
+
+def plot_similarity_by_class(
+    similarity: Tensor, labels: Tensor, ax: Axes | None, name: str = "S_ker"
+) -> Axes:
     """S_ker among one set of examples, which are put in the order of their labels."""
     ax = _axes(ax, 6, 5)
     order = labels.argsort(stable=True)
@@ -77,7 +100,7 @@ def plot_similarity_by_class(similarity: Tensor, labels: Tensor, ax: Axes | None
     # The diagonal would take up the whole scale.
     norm = CenteredNorm(halfrange=float(np.quantile(np.abs(values), 0.99)))
     image = ax.imshow(values, cmap="RdBu_r", norm=norm)
-    ax.figure.colorbar(image, ax=ax, label="S_ker", extend="both")
+    ax.figure.colorbar(image, ax=ax, label=name, extend="both")
     classes, counts = labels.unique(return_counts=True)
     centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
     for axis in (ax.xaxis, ax.yaxis):

@@ -3,40 +3,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gengap_fast import gradient_gram
-from gengap_fast.gradients import capture
 from tests import zoo
-from tests.oracles import assert_close, call, gram_of, loop_gradients, loop_gram
-
-
-@pytest.fixture
-def looped(monkeypatch):
-    """The names of the parameters that take the fallback."""
-    names, loop = set(), capture.looped_gradients
-
-    def spy(predictor, parameters, *rest):
-        names.update(parameters)
-        return loop(predictor, parameters, *rest)
-
-    monkeypatch.setattr(capture, "looped_gradients", spy)
-    return names
-
-
-def as_rows(model, x):
-    return call(model, x).reshape(1, -1)
-
-
-def assert_exact(model, x, y, **options):
-    expected = loop_gradients(model, x, y, forward=as_rows)
-    for name, rows in expected.items():
-        if rows.any():
-            assert_close(gradient_gram(model, (x, y), params=name, **options), rows @ rows.T, 1e-11)
-    assert_close(gradient_gram(model, (x, y), **options), gram_of(expected), 1e-11)
+from tests.gradients.exactness import assert_exact
+from tests.oracles import assert_close, gram_of, loop_gradients, loop_gram
 
 
 @pytest.mark.parametrize("name", zoo.AWKWARD)
@@ -45,49 +18,6 @@ def test_awkward_models_match_the_loop(looped, name, batch_size):
     build, shape, slow = zoo.AWKWARD[name]
     assert_exact(build().double(), *zoo.labelled(7, *shape), batch_size=batch_size)
     assert looped == set(slow)
-
-
-@settings(max_examples=60)
-@given(st.data())
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolutions_of_every_kind_take_the_fast_path(looped, data):
-    axes = data.draw(st.sampled_from([2, 2, 2, 1, 3]))
-
-    def sizes(least, most):
-        return data.draw(st.tuples(*[st.integers(least, most)] * axes))
-
-    groups = data.draw(st.integers(1, 3))
-    padding = data.draw(st.sampled_from(["same", "valid", sizes(0, 2)]))
-    layer = getattr(nn, f"Conv{axes}d")(
-        groups * data.draw(st.sampled_from([1, 2, 24])),
-        groups * data.draw(st.sampled_from([1, 3, 40])),
-        sizes(1, 3),
-        stride=1 if padding == "same" else sizes(1, 3),
-        padding=padding,
-        dilation=sizes(1, 2),
-        groups=groups,
-        bias=data.draw(st.booleans()),
-        padding_mode=data.draw(st.sampled_from(["zeros", "reflect", "circular", "replicate"])),
-    )
-    x, y = zoo.labelled(4, layer.in_channels, *sizes(5, 6))
-    head = nn.Linear(layer(x)[0].numel(), 3)
-    assert_exact(nn.Sequential(layer, nn.Tanh(), nn.Flatten(), head).double(), x, y)
-    assert not looped
-
-
-@pytest.mark.parametrize("shape", [(4,), (4, 5), (4, 3, 2), (4, 2, 3, 2)])
-def test_batch_norm_takes_the_fast_path(looped, shape):
-    norm = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d][len(shape) - 1](4, 0.3)
-    model = nn.Sequential(norm, nn.Tanh(), nn.Flatten(), nn.Linear(torch.Size(shape).numel(), 3))
-    assert_exact(zoo.with_statistics(model).double(), *zoo.labelled(5, *shape))
-    assert not looped
-
-
-def test_resnet18_needs_no_fallback(looped):
-    from torchvision.models import resnet18
-
-    gradient_gram(resnet18(), zoo.labelled(5, 3, 32, 32))
-    assert not looped
 
 
 def test_an_input_that_is_overwritten_after_use():

@@ -1,4 +1,7 @@
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +115,52 @@ def test_no_array_of_examples_by_parameters(layer, shape):
 def test_each_scalar(of, scalar):
     model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
     assert_close(gradient_gram(model, (x, y), of=of), loop_gram(model, x, y, scalar=scalar), 1e-12)
+
+
+def jacobians(model, x):
+    """`[examples, outputs, parameters]`."""
+    count = model.eval()(x[:1].double()).numel()
+    rows = [loop_gradients(model, x, x, lambda out, _, c=c: out.flatten()[c]) for c in range(count)]
+    return torch.stack([torch.cat(list(row.values()), 1) for row in rows], 1)
+
+
+@pytest.mark.parametrize("limits", [{}, {"batch_size": 2, "max_memory": "300kB"}])
+@pytest.mark.parametrize("outputs", [(1,), (3,), (6, 3)])
+def test_the_whole_tangent_kernel_and_its_trace(outputs, limits):
+    head = nn.Linear(3, math.prod(outputs)), nn.Unflatten(1, outputs)
+    model = nn.Sequential(zoo.cnn(), nn.Tanh(), *head).double()
+    x, other = torch.randn(11, 2, 8, 8), torch.randn(3, 2, 8, 8)
+    for right in (x, other):
+        expected = torch.einsum("icp,jdp->ijcd", jacobians(model, x), jacobians(model, right))
+        assert_close(gradient_gram(model, x, right, of="all", **limits), expected, 1e-12)
+        trace = expected.diagonal(0, 2, 3).sum(2)
+        assert_close(gradient_gram(model, x, right, of="trace", **limits), trace, 1e-12)
+
+
+def test_the_tangent_kernel_needs_one_number_of_outputs():
+    with pytest.raises(ValueError, match="6 outputs for example 0 of other, and 4"):
+        gradient_gram(nn.Linear(1, 2), torch.ones(3, 2, 1), torch.ones(3, 3, 1), of="trace")
+
+
+MEASURE_MEMORY = """
+import sys, torch
+from benchmarks import timing, workloads
+from gengap_fast import gradient_gram
+
+torch.set_num_threads(1)
+model, few, data = workloads.classifier_with_data(workloads.cnn, [8, int(sys.argv[1])], "cpu")
+gradient_gram(model, few)
+run = lambda: gradient_gram(model, data, max_memory=int(sys.argv[2]))
+peak, gram = timing.with_peak_memory(run, torch.device("cpu"))
+print(peak - gram.nbytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_working_memory_stays_within_max_memory():
+    limit, root = 128 << 20, Path(__file__).parents[2]
+    command = [sys.executable, "-c", MEASURE_MEMORY, "500", str(limit)]
+    assert limit / 8 < int(subprocess.check_output(command, cwd=root)) <= limit
 
 
 def test_the_similarity_is_the_limit_of_a_real_step(device):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.rules.base import LayerCall
+from gengap_fast.gradients.rules.base import IsWeight, LayerCall
 
 
 @dataclass
@@ -39,6 +39,7 @@ class BatchNormCall(LayerCall):
 
 
 def batch_norm(
+    is_weight: IsWeight,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,

@@ -3,17 +3,14 @@
 A module whose padding is not zeros pads its input itself, so that case never reaches this rule.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gengap_fast.gradients.rules.base import LayerCall
+from gengap_fast.gradients.rules.base import IsWeight, LayerCall, Sizes, by_axis
 from gengap_fast.gradients.terms import Outer, Window
-
-_Sizes = int | Sequence[int]
 
 
 @dataclass
@@ -34,25 +31,22 @@ class ConvolutionCall(LayerCall):
 
 
 def convolution(
+    is_weight: IsWeight,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: _Sizes = 1,
-    padding: _Sizes | str = 0,
-    dilation: _Sizes = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
 ) -> LayerCall | None:
     if input.ndim != weight.ndim:
         return None
-
-    def by_axis(sizes: _Sizes) -> list[int]:
-        values = list(map(int, sizes)) if hasattr(sizes, "__iter__") else [int(sizes)]
-        return values * (weight.ndim - 2) if len(values) == 1 else values
-
-    windows = tuple(map(Window, weight.shape[2:], by_axis(stride), by_axis(dilation)))
+    axes = weight.ndim - 2
+    windows = tuple(map(Window, weight.shape[2:], by_axis(stride, axes), by_axis(dilation, axes)))
     if isinstance(padding, str):
         totals = [w.dilation * (w.size - 1) if padding == "same" else 0 for w in windows]
     else:
-        totals = [2 * amount for amount in by_axis(padding)]
+        totals = [2 * amount for amount in by_axis(padding, axes)]
     amounts = [(total // 2, total - total // 2) for total in totals]
     return ConvolutionCall(input, weight, bias, windows, amounts, groups)

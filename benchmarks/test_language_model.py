@@ -1,0 +1,25 @@
+"""Workload T: the Gram matrix of distilgpt2, all parameters, under its own loss."""
+
+import torch
+
+from benchmarks import floors, plain_torch, workloads
+from gengap_fast import gradient_gram
+
+
+def test_language_model(board):
+    torch.manual_seed(0)
+    model = workloads.distilgpt2().to(board.device).eval()
+    ids = torch.randint(model.config.vocab_size, (32, 64), device=board.device)
+    matrices = [
+        p.shape for name, p in model.named_parameters() if p.ndim == 2 and "wpe" not in name
+    ]
+    operations = floors.gram_operations([(ids.shape[1], *shape) for shape in matrices], len(ids))
+    board.race(
+        "T Gram",
+        lambda: gradient_gram(model, {"input_ids": ids, "labels": ids}, progress=False),
+        plain=lambda: plain_torch.language_model_gram(model, ids),
+        tolerance=1e-5,
+        rounds=2,
+        floor=operations / board.flops,
+        passes=floors.language_model_passes(model, ids),
+    )

@@ -1,0 +1,64 @@
+"""Runs a model wholly in float64, also where its code asks for float32."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.naming import PARALLEL_WRAPPERS
+
+
+def float64_copy(model: nn.Module) -> nn.Module:
+    while isinstance(model, PARALLEL_WRAPPERS) or "_orig_mod" in model._modules:
+        (model,) = model.children()
+    parameters = list(model.parameters())
+    # The weights, those after a step, and two gradients.
+    size = 4 * 8 * sum(parameter.numel() for parameter in parameters)
+    advice = "Leave out lr= for the limit of small steps."
+    require_room("Stepping on a float64 copy", size, parameters[0].device, advice)
+    # A weight that a hook has computed cannot be copied with its graph.
+    computed = {
+        id(value): value.detach()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with torch.inference_mode(False):
+        return copy.deepcopy(model, computed).double()
+
+
+class InFloat64(TorchFunctionMode):
+    def __enter__(self) -> Self:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        torch.set_default_dtype(self._default)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        # The first argument of these is written to, or only asked about.
+        kept = 1 if name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view) else 0
+        if func is Tensor.float:
+            func = Tensor.double
+        args = (*args[:kept], *map(_widened, args[kept:]))
+        return func(*args, **{key: _widened(value) for key, value in (kwargs or {}).items()})
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype == torch.float32 else value
+    return torch.float64 if value is torch.float32 else value

@@ -1,0 +1,99 @@
+"""What the operations in an autograd graph are, and what they may do to rows."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Edge = tuple[Any, int]  # a node, and which of its outputs
+
+# Operations that move values by shape alone. Indexing, sorting and anything unknown might send a
+# row to another example's loss on one batch and not on the next.
+_ROUTED_BY_SHAPE = frozenset(
+    """
+    Alias Clone ToCopy View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Expand
+    Repeat Cat Stack Unbind Add Sub Rsub Mul Div Neg Pow Exp Log Sqrt Rsqrt Abs Sin Cos Erf Clamp
+    ClampMin Relu LeakyRelu PreluKernel Threshold Hardtanh Hardswish Hardsigmoid Elu Celu Gelu Silu
+    Mish Sigmoid LogSigmoid Softplus Tanh Softmax SafeSoftmax LogSoftmax MaskedFill Where Mean Sum
+    Var LinalgVectorNorm Convolution NativeBatchNorm CudnnBatchNorm NativeLayerNorm NativeGroupNorm
+    FusedRmsNorm MaxPool2DWithIndices MaxPool3DWithIndices AvgPool2D AvgPool3D AdaptiveAvgPool2D
+    AdaptiveMaxPool2D ConstantPadNd ReflectionPad1D ReflectionPad2D ReplicationPad2D
+    UpsampleNearest2D UpsampleBilinear2D
+    """.split()  # noqa: SIM905
+)
+# These do too, for as long as these arguments stay the same.
+_CUTS = {
+    "Select": ("dim", "index"),
+    "Slice": ("dim", "start", "end", "step"),
+    "Split": ("dim", "split_size"),
+    "SplitWithSizes": ("dim", "split_sizes"),
+}
+
+
+def operation(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def routing(node: Any, examples: int) -> Hashable:
+    """Equal wherever the node routes rows alike. None if that may depend on the values."""
+    name = operation(node)
+    if name in _ROUTED_BY_SHAPE:
+        return name
+    if name in _CUTS:
+        return name, *(getattr(node, f"_saved_{argument}") for argument in _CUTS[name])
+    is_layer = name in ("Mm", "Addmm") and _is_parameter(node.next_functions[-1][0])
+    if is_layer or name in ("Bmm", "Baddbmm") or name.startswith("ScaledDotProduct"):
+        # These mix values under one index of the first axis, and never across it.
+        share, remainder = divmod(node._input_metadata[0].shape[0], examples)
+        return None if remainder else (name, share)
+    return None
+
+
+def is_routed_by_shape(routings: Sequence[Hashable]) -> bool:
+    return None not in routings
+
+
+def follows_by_shape(tensor: Tensor, source: Tensor) -> bool:
+    """Whether `tensor` is made from `source` alone, with its rows in places that no value moves."""
+    node = tensor.grad_fn
+    while node is not None and node is not source.grad_fn:
+        below = [child for child, _ in node.next_functions if child is not None]
+        if len(below) != 1 or routing(node, len(source)) is None:
+            return False
+        node = below[0]
+    return node is not None
+
+
+def _is_parameter(node: Any) -> bool:
+    """Or a constant, which has no node."""
+    while node is not None and operation(node) in ("T", "ToCopy"):
+        node = node.next_functions[0][0]
+    return node is None or hasattr(node, "variable")
+
+
+def prepare_backward(root: Tensor) -> None:
+    """Refuses or mends the operations under `root` whose backward pass would be wrong."""
+    seen, pending = set(), [root.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [below for below, _ in node.next_functions]
+        name = operation(node)
+        if name == "CheckpointFunction":
+            raise ValueError(
+                "The model uses reentrant activation checkpointing, which hides its parameters "
+                "from autograd.grad. Pass use_reentrant=False to checkpoint(), or turn it off."
+            )
+        if name.startswith("NativeBatchNorm"):
+            node.register_prehook(_with_plain_strides)
+
+
+def _with_plain_strides(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """On a CPU, torch's batch and instance norm misread a transposed gradient of one example."""
+    first, *others = gradients
+    if first is not None and len(first) == 1 and first.stride(0) != first.numel():
+        first = first.clone(memory_format=torch.contiguous_format)
+    return first, *others

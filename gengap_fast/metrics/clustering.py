@@ -1,0 +1,149 @@
+"""Finds subclasses by local elasticity (Algorithm 1 of He and Su, arXiv 1910.06943)."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.results import Result
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.metrics.pairs import Sides, empty_result, gram_matrix
+from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clustering(Result):
+    labels: Tensor  # each primary example's cluster, numbered in the order of first appearance
+    similarity: Tensor  # (S + Sᵀ) / 2
+    order: Tensor  # of the steps. Numbers from n on are auxiliary examples.
+
+    def __repr__(self) -> str:
+        return f"Clustering of {len(self.labels)} examples, sizes {self.labels.bincount().tolist()}"
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws `similarity`, with the examples in the order of their clusters."""
+        from gengap_fast.reporting.plots import plot_clustering
+
+        return plot_clustering(self, ax)
+
+
+def elasticity_clustering(
+    model: nn.Module,
+    primary: Data,
+    auxiliary: Data,
+    *,
+    n_clusters: int,
+    lr: float,
+    similarity: str = "kernelized",
+    seed: int = 0,
+    restart: bool = False,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Clustering:
+    """Clusters `primary` by how the SGD steps of one pass on a one-output model move it.
+
+    `primary` gets the target +1 and `auxiliary` −1, under squared error unless `loss` is given.
+    Each step on a primary example fills its row of S_ker, or of S_rel with
+    `similarity="relative"`. With `restart`, every step starts from the model's own weights. The
+    model itself is not trained.
+
+    >>> primary = torch.tensor([[1.0, 0.1], [0.1, 1.0], [0.9, 0.0], [0.0, 0.9]])
+    >>> elasticity_clustering(nn.Linear(2, 1), primary, -primary, n_clusters=2, lr=0.01).labels
+    tensor([0, 1, 0, 1])
+    """
+    rate, seed = checked_rate(lr), require_integer("seed", seed, 0)
+    n_clusters = require_integer("n_clusters", n_clusters, 1)
+    is_relative = require_choice("similarity", similarity, ("kernelized", "relative")) == "relative"
+    with stepping_job(model, forward, params, batch_size, max_memory, progress) as (job, dtype):
+        wanted = _labelled(job, read_examples(primary, "primary"), 1)
+        others = _labelled(job, read_examples(auxiliary, "auxiliary"), -1)
+        if n_clusters > len(wanted):
+            raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
+        order = np.random.default_rng(seed).permutation(len(wanted) + len(others))
+        changes = _one_pass(
+            job, wanted, others, order.tolist(), loss or nn.MSELoss(), rate, restart
+        )
+        if is_relative:
+            changes = relative(changes, changes.diagonal().clone(), wanted)
+    symmetric = (changes + changes.T) / 2
+    labels = _k_means(symmetric if is_relative else _embedded(symmetric), n_clusters, seed)
+    return Clustering(
+        labels.to(job.device), symmetric.to(dtype), torch.from_numpy(order).to(job.device)
+    )
+
+
+def _labelled(job: Job, examples: Examples, target: float) -> Examples:
+    """Targets that the data has are replaced."""
+    shape = job.capture.predictor.predict(next(examples.batches(2))).output.shape[1:]
+    if shape.numel() != 1:
+        raise ValueError(
+            f"The model has {shape.numel()} outputs, and clustering needs one, for primary against "
+            "auxiliary. Pass forward= to reduce them to one."
+        )
+
+    def labelled(batch: Batch) -> Batch:
+        return replace(
+            batch, targets=torch.full((len(batch), *shape), float(target)), from_labels=False
+        )
+
+    return Examples(map(labelled, examples.segments))
+
+
+def _one_pass(
+    job: Job,
+    primary: Examples,
+    auxiliary: Examples,
+    order: list[int],
+    loss: Loss,
+    rate: float,
+    restart: bool,
+) -> Tensor:
+    """S_ker, a row for each step on a primary example."""
+    changes = empty_result(job, Sides(primary, primary))
+    stepper = Stepper(job, Sides(primary, primary), loss, rate)
+    examples = [*primary.batches(1), *auxiliary.batches(1)]
+    with job.progress_bar("SGD steps", len(order)) as advance:
+        for index in order:
+            if index < len(primary):
+                if effect := stepper.step(examples[index], index, undo=restart):
+                    changes[index] = effect.columns
+                else:
+                    sides = Sides(Examples([examples[index]]), primary)
+                    changes[index] = gram_matrix(
+                        replace(job, progress=False), stepper.scalar, sides
+                    )[0]
+            elif not restart:
+                stepper.train(examples[index])
+            advance(1)
+    return changes
+
+
+def _embedded(kernel: Tensor) -> Tensor:
+    """Points whose inner products are the kernel's positive part."""
+    values, vectors = torch.linalg.eigh(kernel)
+    kept = values > 1e-12 * values.abs().max()
+    points: Tensor = vectors[:, kept] * values[kept].sqrt() if kept.any() else 0 * kernel
+    return points
+
+
+def _k_means(points: Tensor, count: int, seed: int) -> Tensor:
+    from sklearn.cluster import KMeans
+
+    labels = KMeans(count, n_init=10, random_state=seed).fit_predict(points.cpu().numpy())
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
+    return torch.tensor([numbers[label] for label in labels.tolist()], device="cpu")

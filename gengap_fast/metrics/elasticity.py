@@ -1,0 +1,125 @@
+"""Local elasticity: how far an SGD step on one example moves the model at another."""
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.naming import Selector
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Of, Scalar
+from gengap_fast.metrics.gram import gradient_gram
+from gengap_fast.metrics.pairs import Sides, empty_result, gram_with_norms, read_sides
+from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
+
+# The keywords forward, params, batch_size, max_memory and progress.
+Shared = tuple[Forward | None, Selector | None, int | None, float | str | None, bool | None]
+
+
+def kernelized_similarity(
+    model: nn.Module,
+    data: Data,
+    other: Data | None = None,
+    *,
+    of: Of | None = None,
+    lr: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """S_ker[i, j]: how far an SGD step on data[i] moves f at other[j], over −lr · ∂L/∂f at i.
+
+    `lr=None` is the limit of small steps, ⟨∇f(data[i]), ∇f(other[j])⟩. A number takes real steps,
+    on a float64 copy. f is the output of a one-output model and a classifier's margin, unless `of`
+    names another. The margin carries the label's sign: a two-logit classifier gives y_i · y_j
+    times the S_ker of its one-logit twin.
+
+    >>> kernelized_similarity(nn.Linear(2, 2, bias=False), (torch.ones(2, 2), torch.tensor([0, 1])))
+    tensor([[ 4., -4.],
+            [-4.,  4.]])
+    """
+    shared = forward, params, batch_size, max_memory, progress
+    if lr is not None:
+        return _by_real_steps(model, data, other, of, lr, loss, shared, is_relative=False)
+    return gradient_gram(
+        model,
+        data,
+        other,
+        of=of,
+        loss=loss,
+        forward=forward,
+        params=params,
+        batch_size=batch_size,
+        max_memory=max_memory,
+        progress=progress,
+    )
+
+
+def relative_similarity(
+    model: nn.Module,
+    data: Data,
+    other: Data | None = None,
+    *,
+    of: Of | None = None,
+    lr: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """S_rel[i, j]: how far an SGD step on data[i] moves f at other[j], over how far at data[i].
+
+    `lr=None` is the limit of small steps, |K_ij| / K_ii. f is as in `kernelized_similarity`.
+
+    >>> relative_similarity(nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-2.0]]))
+    tensor([[1.0000, 2.0000],
+            [0.5000, 1.0000]])
+    """
+    shared = forward, params, batch_size, max_memory, progress
+    if lr is not None:
+        return _by_real_steps(model, data, other, of, lr, loss, shared, is_relative=True)
+    objective = Scalar(of, loss)
+    with start_job(model, *shared) as job:
+        sides = read_sides(data, other)
+        return relative(*gram_with_norms(job, objective, sides), sides.rows)
+
+
+def _by_real_steps(
+    model: nn.Module,
+    data: Data,
+    other: Data | None,
+    of: Of | None,
+    lr: float,
+    loss: Loss | None,
+    shared: Shared,
+    *,
+    is_relative: bool,
+) -> Tensor:
+    rate = checked_rate(lr)
+    with stepping_job(model, *shared) as (job, dtype):
+        sides = read_sides(data, other)
+        changes = empty_result(job, sides)
+        own = changes.new_zeros(len(changes))
+        stepper = Stepper(job, sides, loss, rate, of)
+        negligible = torch.zeros(len(changes), dtype=torch.bool)
+        with job.progress_bar("SGD steps", len(changes)) as advance:
+            for index, example in enumerate(sides.rows.batches(1)):
+                if effect := stepper.step(
+                    example, index if sides.is_symmetric else None, undo=True
+                ):
+                    changes[index], own[index] = effect
+                negligible[index] = not effect
+                advance(1)
+        if negligible.any():
+            some = (
+                sides if negligible.all() else Sides(sides.rows.subset(negligible), sides.columns)
+            )
+            changes[negligible], own[negligible] = gram_with_norms(job, stepper.scalar, some)
+        result = relative(changes, own, sides.rows) if is_relative else changes
+    return result.to(dtype)

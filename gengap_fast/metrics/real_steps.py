@@ -1,0 +1,191 @@
+"""Real SGD steps on one example, and what they do to the scalar f at others.
+
+The change is a difference of nearly equal outputs, so all of it happens on a float64 copy.
+"""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.naming import Selector
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.classes import predicted_labels
+from gengap_fast.gradients.float64 import InFloat64, float64_copy
+from gengap_fast.gradients.forward import Forward, Prediction, Predictor
+from gengap_fast.gradients.graph import prepare_backward
+from gengap_fast.gradients.job import Job, start_job
+from gengap_fast.gradients.losses import Loss, example_losses
+from gengap_fast.gradients.objectives import Column, Of, Scalar
+from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.terms import compacted
+from gengap_fast.gradients.tiling import Stream
+from gengap_fast.metrics.pairs import Sides
+
+# A step that moves f by less than this share of it is lost in rounding, and is at its limit.
+_NEGLIGIBLE = 1e-8
+
+
+def checked_rate(lr: Any) -> float:
+    is_number = isinstance(lr, numbers.Real | Tensor) and not isinstance(lr, bool)
+    if not is_number or not 0 < float(lr) < math.inf:
+        raise ValueError(f"lr must be a finite number above 0, not {lr!r}.")
+    return float(lr)
+
+
+@contextlib.contextmanager
+def stepping_job(
+    model: nn.Module,
+    forward: Forward | None,
+    params: Selector | None,
+    batch_size: int | None,
+    max_memory: float | str | None,
+    progress: bool | None,
+) -> Iterator[tuple[Job, torch.dtype]]:
+    """A job on a float64 copy of the model, and the dtype that results for the model take."""
+    names = choose_parameters(model, params).keys()
+    dtype, copy = Predictor(model, forward).dtype, float64_copy(model)
+    chosen = lambda name, _: name in names  # noqa: E731
+    with start_job(copy, forward, chosen, batch_size, max_memory, progress) as job, InFloat64():
+        yield job, dtype
+
+
+def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
+    """|changes| over each row's own change, in place."""
+    if (still := own == 0).any():
+        example = next(examples.batches(1, range(int(still.nonzero()[0]), len(own))))
+        raise ValueError(
+            f"A step on {example.name(0)} does not move the model at that example, so its "
+            "relative similarity is undefined. Leave it out, or use kernelized_similarity."
+        )
+    return changes.div_(own[:, None]).abs_()
+
+
+class Effect(NamedTuple):
+    """Changes in f, over −lr · ∂L/∂f."""
+
+    columns: Tensor
+    own: Tensor
+
+
+class Stepper:
+    def __init__(
+        self, job: Job, sides: Sides, loss: Loss | None, rate: float, of: Of | None = None
+    ) -> None:
+        self.scalar = Scalar(None, loss)
+        self._predictor = job.capture.predictor
+        self._parameters = list(job.capture.parameters.values())
+        self._loss, self._rate, self._of = loss, rate, of
+        # Making a stream checks that the examples do not interact.
+        size = Stream(job, sides.columns, self.scalar, compacted).batch_size
+        # Each example keeps the class that it has now.
+        self._columns: list[tuple[Batch, Column]] = []
+        with torch.no_grad():
+            for batch in sides.columns.batches(size):
+                (column,) = self.scalar.columns(self._predict(batch), batch)
+                self._columns.append((batch, column))
+        self._values: Tensor | None = None
+
+    def step(self, example: Batch, column: int | None, *, undo: bool) -> Effect | None:
+        """None if the step is too small to measure. `column` is the example's, if it has one."""
+        prediction = self._predict(example)
+        (scalar,) = self.scalar.columns(prediction, example)
+        value, loss = scalar(prediction, slice(None))[0], self._loss_of(prediction, example)
+        slope = _slope(loss, value, prediction.output, example)
+        squared_norm = sum(float(part.square().sum()) for part in self._gradients(value))
+        gradients, value = self._gradients(loss), value.detach()
+        is_negligible = self._rate * abs(slope) * squared_norm < _NEGLIGIBLE * max(
+            1, abs(float(value))
+        )
+        if is_negligible and undo:
+            return None
+        before = self._column_values()
+        with self._stepped(gradients, undo):
+            if is_negligible:
+                return None
+            changes = before - self._column_values()
+            with torch.no_grad():
+                own = (
+                    changes[column]
+                    if column is not None
+                    else value - scalar(self._predict(example), slice(None))[0]
+                )
+        if not (changes.isfinite().all() and own.isfinite()):
+            raise ValueError(
+                f"After a step of lr={self._rate} on {example.name(0)}, the model's output is not "
+                "finite. Use a smaller lr."
+            )
+        return Effect(changes / (self._rate * slope), own / (self._rate * slope))
+
+    def train(self, example: Batch) -> None:
+        """A step whose effect is not wanted."""
+        with self._stepped(self._gradients(self._loss_of(self._predict(example), example)), False):
+            pass
+
+    def _predict(self, batch: Batch) -> Prediction:
+        return self._predictor.predict(
+            batch, self._loss is None and self._predictor.takes_labels(batch)
+        )
+
+    def _loss_of(self, prediction: Prediction, example: Batch) -> Tensor:
+        default = "output" if prediction.output.numel() == 1 else "margin"
+        if self._of not in (None, default):
+            raise ValueError(
+                f"A real step divides by ∂L/∂f, so it needs the default f, here of={default!r}, "
+                f"and not of={self._of!r}. Leave out of=, or lr= for the limit of small steps."
+            )
+        if prediction.targets is None and default == "margin":
+            prediction = prediction._replace(targets=predicted_labels(prediction.output))
+        loss = example_losses(self._loss, prediction, example)[0]
+        if not loss.isfinite():
+            raise ValueError(
+                f"The loss is not finite for {example.name(0)}. Check that example, or use a "
+                "smaller lr."
+            )
+        prepare_backward(loss)
+        return loss
+
+    def _gradients(self, scalar: Tensor) -> list[Tensor]:
+        parts = torch.autograd.grad(
+            scalar, self._parameters, retain_graph=True, materialize_grads=True
+        )
+        return [part.to_dense() for part in parts]
+
+    def _column_values(self) -> Tensor:
+        if self._values is None:
+            with torch.no_grad():
+                predict = self._predictor.predict
+                self._values = torch.cat([f(predict(b), slice(None)) for b, f in self._columns])
+        return self._values
+
+    @contextlib.contextmanager
+    def _stepped(self, gradients: list[Tensor], undo: bool) -> Iterator[None]:
+        weights, values = [parameter.data for parameter in self._parameters], self._values
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.data = torch.add(parameter.data, gradient, alpha=-self._rate)
+        self._values = None
+        yield
+        if undo:
+            for parameter, weight in zip(self._parameters, weights, strict=True):
+                parameter.data = weight
+            self._values = values
+
+
+def _slope(loss: Tensor, value: Tensor, output: Tensor, example: Batch) -> float:
+    """∂L/∂f, which exists only if the loss depends on the output through f alone."""
+    of_loss, of_value = (
+        torch.autograd.grad(scalar, output, retain_graph=True, materialize_grads=True)[0].flatten()
+        for scalar in (loss, value)
+    )
+    slope = of_loss.dot(of_value) / of_value.dot(of_value)
+    if (of_loss - slope * of_value).norm() > 1e-6 * of_loss.norm() + 1e-14:
+        raise ValueError(
+            f"The loss of {example.name(0)} is not a function of its margin, as with label "
+            "smoothing or several labels, so a real step has no ∂L/∂f. Use plain cross-entropy, "
+            "or leave out lr= for the limit of small steps."
+        )
+    return float(slope)

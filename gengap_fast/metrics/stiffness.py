@@ -1,0 +1,134 @@
+"""Stiffness: whether the loss gradients of two examples point the same way."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import require_choice
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.results import Result
+from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import LossDirection
+from gengap_fast.gradients.terms import compacted
+from gengap_fast.gradients.tiling import Stream, squared_norms, tiles
+from gengap_fast.metrics.groups import Names, class_table, read_groups
+from gengap_fast.metrics.pairs import gradient_squares, gram_matrix, gram_with_norms, read_sides
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_KINDS = ("cosine", "sign")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClassStiffness(Result):
+    matrix: Tensor  # the mean over pairs of different examples; NaN where there is no such pair
+    classes: Names
+
+    def __repr__(self) -> str:
+        return "ClassStiffness\n" + class_table(
+            self.matrix, self.classes, self.classes, "class", ".3f"
+        )
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws `matrix` as a heat map."""
+        from gengap_fast.reporting.plots import plot_class_stiffness
+
+        return plot_class_stiffness(self, ax)
+
+
+def stiffness(
+    model: nn.Module,
+    data: Data,
+    other: Data | None = None,
+    *,
+    kind: str = "cosine",
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """The cosine between the loss gradients of data[i] and other[j], or its sign, `[n, m]`.
+
+    A gradient of zero gives 0.
+
+    >>> x, y = torch.tensor([[1.0, 0.0], [3.0, 4.0]]), torch.tensor([0, 1])
+    >>> stiffness(nn.Linear(2, 1, bias=False), (x, y))
+    tensor([[ 1.0000, -0.6000],
+            [-0.6000,  1.0000]])
+    """
+    require_choice("kind", kind, _KINDS)
+    objective = LossDirection(loss)
+    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
+        sides = read_sides(data, other)
+        if kind == "sign":
+            return gram_matrix(job, objective, sides).sign_()
+        gram, rows = gram_with_norms(job, objective, sides)
+        columns = rows if sides.is_symmetric else gradient_squares(job, objective, sides.columns)
+        # One product for a pair in either order, so that the result stays symmetric.
+        for block, squares in zip(gram.split(256), rows.split(256), strict=True):
+            block.copy_(_cosines(block, squares, columns))
+        return gram
+
+
+def class_stiffness(
+    model: nn.Module,
+    data: Data,
+    *,
+    kind: str = "cosine",
+    groups: Any = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> ClassStiffness:
+    """The mean `stiffness` for each pair of classes, without each example's pair with itself.
+
+    `groups`, one label for each example, replace the classes.
+
+    >>> x, y = torch.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]]), torch.tensor([0, 0, 1, 1])
+    >>> class_stiffness(nn.Linear(2, 1, bias=False), (x, y))
+    ClassStiffness
+    class       0       1
+    0       0.000  -0.500
+    1      -0.500   1.000
+    """
+    require_choice("kind", kind, _KINDS)
+    objective = LossDirection(loss)
+    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
+        examples = read_examples(data, "data")
+        classes = read_groups(examples, groups, "data", "groups")
+        count, members = len(classes.names), classes.members
+        cpu = torch.device("cpu")
+        require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
+        stream = Stream(job, examples, objective, compacted)
+        squares = squared_norms(job, stream) if kind == "cosine" else None
+        sums = torch.zeros(count, count, dtype=torch.float64, device=cpu)
+        for rows, columns, products in tiles(job, "Class stiffness", stream, stream):
+            values = (
+                products.sign()
+                if squares is None
+                else _cosines(products, squares[rows], squares[columns])
+            )
+            # Each pair once, and on the CPU, which adds in a fixed order.
+            values = (values.triu(1) if rows == columns else values).cpu()
+            by_column = values.new_zeros(len(values), count).index_add_(1, members[columns], values)
+            sums.index_add_(0, members[rows], by_column)
+    pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
+    names = classes.names.to(job.device) if isinstance(classes.names, Tensor) else classes.names
+    return ClassStiffness(((sums + sums.T) / pairs).to(job.device, job.dtype), names)
+
+
+def _cosines(products: Tensor, row_squares: Tensor, column_squares: Tensor) -> Tensor:
+    norms = row_squares.double().sqrt().outer(column_squares.double().sqrt())
+    return (products / norms).masked_fill_(norms == 0, 0).clamp_(-1, 1)

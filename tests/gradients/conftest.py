@@ -1,0 +1,24 @@
+import pytest
+
+from gengap_fast.gradients import capture
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    """The names of the parameters that take the fallback."""
+    names, loop = set(), capture.looped_gradients
+
+    def spy(predictor, parameters, *rest):
+        names.update(parameters)
+        return loop(predictor, parameters, *rest)
+
+    monkeypatch.setattr(capture, "looped_gradients", spy)
+    return names
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    def refuse(predictor, parameters, *rest):
+        raise AssertionError(f"on the fallback: {list(parameters)}")
+
+    monkeypatch.setattr(capture, "looped_gradients", refuse)
