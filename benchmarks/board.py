@@ -44,9 +44,18 @@ class Board:
         self.bandwidth = floors.read_bandwidth(device)
         self.rows = []
         self.overheads = []
+        self.notes = []
 
     def race(self, name, ours, *, plain, tolerance, rounds, floor, passes=None, plain_once=False):
-        """`floor` is in seconds. The time of the function `passes` is added to it."""
+        """`floor` is in seconds, and the time of `passes` is added to it.
+
+        Of a list of functions as `plain`, the fastest races.
+        """
+        if isinstance(plain, list):
+            seconds = {function: timed(function, self.device)[0] for function in plain}
+            plain = min(plain, key=seconds.get)
+            times = ", ".join(map(_seconds, seconds.values()))
+            self.notes.append(f"{name}: the ways of plain torch took {times}.")
 
         def best():
             with use_backend("reference"):
@@ -94,7 +103,7 @@ class Board:
         if self.overheads:
             header = ["", "step", "monitor", "monitor/step", "plain torch/step", "with/without"]
             tables.append([header, *map(_overhead_cells, self.overheads)])
-        return f"{self._machine()}\n" + "\n\n".join(map(table, tables))
+        return f"{self._machine()}\n" + "\n\n".join([*map(table, tables), *self.notes])
 
     def _machine(self):
         if self.device.type == "cuda":

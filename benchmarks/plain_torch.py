@@ -50,7 +50,10 @@ def language_model_gram_by_vmap(model, ids):
         return F.cross_entropy(logits[:-1], example[1:])
 
     weights = {name: p.detach() for name, p in model.named_parameters()}
-    rows = (g.flatten(1) for g in vmap(grad(loss), in_dims=(None, 0))(weights, ids).values())
+    # In four parts, as all at once takes more than twice the memory of the gradients.
+    each = vmap(grad(loss), in_dims=(None, 0))
+    parts = [[g.flatten(1) for g in each(weights, part).values()] for part in ids.chunk(4)]
+    rows = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
     return sum(g @ g.T for g in rows)
 
 

@@ -1,12 +1,16 @@
 """Workload T: the Gram matrix of distilgpt2, all parameters, under its own loss."""
 
+import pytest
 import torch
 
 from benchmarks import floors, plain_torch, workloads
 from gengap_fast import gradient_gram
 
 
-def test_language_model(board):
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_language_model(board, pytestconfig):
+    if board.device.type == "cpu" and not pytestconfig.getoption("--with-slow"):
+        pytest.skip("T runs with --with-slow: plain torch needs minutes and about 16 GiB")
     torch.manual_seed(0)
     model = workloads.distilgpt2().to(board.device).eval()
     ids = torch.randint(model.config.vocab_size, (32, 64), device=board.device)
@@ -17,7 +21,10 @@ def test_language_model(board):
     board.race(
         "T Gram",
         lambda: gradient_gram(model, {"input_ids": ids, "labels": ids}, progress=False),
-        plain=lambda: plain_torch.language_model_gram(model, ids),
+        plain=[
+            lambda: plain_torch.language_model_gram(model, ids),
+            lambda: plain_torch.language_model_gram_by_vmap(model, ids),
+        ],
         tolerance=1e-5,
         rounds=2,
         floor=operations / board.flops,

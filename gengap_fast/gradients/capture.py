@@ -23,7 +23,7 @@ from gengap_fast.gradients.uses import Use
 
 _NO_RULE = "it meets the data in a call of {} that no fast rule covers"
 _UNSEEN = "it is used out of sight: in TorchScript, a custom autograd function or the loss"
-_SHARED = "the rows of its layer are shared between examples"
+_SHARED = "what its layer computes or looks up is shared between examples"
 
 
 class _WrongGuessError(Exception):
@@ -40,7 +40,7 @@ class Capture:
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
-        self._layouts: dict[Hashable, list[Finding]] = {}
+        self._layouts: dict[Hashable, tuple[int, list[Finding]]] = {}
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
@@ -85,7 +85,7 @@ class Capture:
     def _columns(self, trace: Trace, objective: Objective, first: int) -> Iterator[Gradients]:
         prepare_backward(trace.prediction.output)
         coverage = Coverage(trace.recorder.uses, self.parameters)
-        routings = coverage.walk(trace.prediction.output)
+        routings = (trace.batch.layout(), *coverage.walk(trace.prediction.output))
         for column in itertools.islice(
             objective.columns(trace.prediction, trace.batch), first, None
         ):
@@ -160,11 +160,13 @@ class Capture:
         if count == 1 or not uses:
             return [Finding(Layout(1, use.rows), True) for use in uses]
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
-        if graph in self._layouts:
-            return self._layouts[graph]
+        # Only another count shows that the rows grow with the batch. A table of three rows, one
+        # for each class, can look like those of three examples.
+        if graph in self._layouts and self._layouts[graph][0] != count:
+            return self._layouts[graph][1]
         findings = find_layouts(count, gradients, lambda w: _backward(scalars, uses, w.to(scalars)))
         if is_routed_by_shape(routings) and all(finding.certain for finding in findings):
-            self._layouts[graph] = findings
+            self._layouts[graph] = count, findings
         return findings
 
 

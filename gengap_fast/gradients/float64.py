@@ -1,12 +1,13 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
@@ -20,11 +21,11 @@ def float64_copy(model: nn.Module) -> nn.Module:
     size = 4 * 8 * sum(parameter.numel() for parameter in parameters)
     advice = "Leave out lr= for the limit of small steps."
     require_room("Stepping on a float64 copy", size, parameters[0].device, advice)
-    # A weight that a hook has computed cannot be copied with its graph.
+    # A computed weight or a kept activation cannot be copied with its graph.
     computed = {
         id(value): value.detach()
         for module in model.modules()
-        for value in vars(module).values()
+        for value in tree_leaves(vars(module))
         if isinstance(value, Tensor) and not value.is_leaf
     }
     with torch.inference_mode(False):
@@ -32,6 +33,12 @@ def float64_copy(model: nn.Module) -> nn.Module:
 
 
 class InFloat64(TorchFunctionMode):
+    """`originals` are parameters that were copied, and so must not be used any more."""
+
+    def __init__(self, originals: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self._originals = {id(tensor): name for name, tensor in (originals or {}).items()}
+
     def __enter__(self) -> Self:
         self._default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
@@ -54,8 +61,22 @@ class InFloat64(TorchFunctionMode):
         kept = 1 if name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view) else 0
         if func is Tensor.float:
             func = Tensor.double
-        args = (*args[:kept], *map(_widened, args[kept:]))
-        return func(*args, **{key: _widened(value) for key, value in (kwargs or {}).items()})
+        kwargs = kwargs or {}
+        wide = {key: _widened(value) for key, value in kwargs.items()}
+        result = func(*args[:kept], *map(_widened, args[kept:]), **wide)
+        if (
+            self._originals
+            and isinstance(result, Tensor | tuple)
+            and not isinstance(result, torch.Size)
+        ):
+            for value in tree_leaves((args, kwargs)):
+                if used := self._originals.get(id(value)):
+                    raise ValueError(
+                        f"Real steps move a copy of the model, but {used!r} of the original is "
+                        "still used, by a lambda or other closure in the model, forward= or "
+                        "loss=. Make it a method, or use the model that forward= is given."
+                    )
+        return result
 
 
 def _widened(value: Any) -> Any:

@@ -30,8 +30,9 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
     output, targets, own_loss = prediction
     if own_loss is not None:
         return split_own_loss(own_loss, batch).to(output.dtype)
-    if loss is None:
+    if is_default_form(loss, prediction):
         return cross_entropy(default_classes(prediction, batch))
+    assert loss is not None
     label_losses = (F.cross_entropy, F.nll_loss)
     takes_labels = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in label_losses
     if takes_labels and is_labels(targets) and output.ndim > 1:
@@ -39,6 +40,16 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
         ignored = getattr(loss, "ignore_index", IGNORED_LABEL)
         require_labels_in_range(targets, output.shape[1], batch, ignored)
     return for_each_example(loss, "loss", output, targets, batch)
+
+
+def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
+    """Whether `loss` is the default, or is torch's cross-entropy where that means the same."""
+    output, targets, _ = prediction
+    is_plain = loss is F.cross_entropy
+    if type(loss) is nn.CrossEntropyLoss and loss.weight is None:
+        is_plain = (loss.ignore_index, loss.label_smoothing) == (IGNORED_LABEL, 0)
+    one_label = is_labels(targets) and output.ndim == 2 and targets.ndim == 1
+    return loss is None or (is_plain and one_label and output.shape[1] > 1)
 
 
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:

@@ -11,8 +11,15 @@ from torch import Tensor
 from gengap_fast.common.tensors import row_peaks
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.classes import classified, is_labels, predicted_labels
+from gengap_fast.gradients.float64 import InFloat64
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import Loss, example_losses, for_each_example, is_default_loss
+from gengap_fast.gradients.losses import (
+    Loss,
+    example_losses,
+    for_each_example,
+    is_default_form,
+    is_default_loss,
+)
 
 Of = str | int | Loss
 # One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
@@ -42,8 +49,8 @@ class Scalar:
         if not (of is None or callable(of) or is_index or (isinstance(of, str) and of in _NAMES)):
             raise ValueError(
                 f"of is {of!r}. Use one of {', '.join(map(repr, _NAMES))}, the index of an "
-                "output, or a function (output, target) -> [n]. Gram matrices also take 'trace' "
-                "and 'all'."
+                "output, or a function (output, target) -> [n]. Only gradient_gram and "
+                "kernelized_similarity also take 'trace' and 'all'."
             )
         self._of, self._loss = of, loss
         self.uses_own_loss = of == "loss" and loss is None
@@ -107,13 +114,10 @@ class LossDirection(Scalar):
         super().__init__("loss", loss)
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
-        (losses,) = super().columns(prediction, batch)
+        losses = functools.partial(self._wide_losses, batch)
         values, output = losses(prediction, slice(None)), prediction.output
-        if (
-            self._loss is None
-            and prediction.own_loss is None
-            and prediction.targets.numel() == len(output)
-        ):
+        is_default = prediction.own_loss is None and is_default_form(self._loss, prediction)
+        if is_default and prediction.targets.numel() == len(output):
             margins = functools.partial(self._values, "margin", batch, None)
             return [lambda prediction, rows: -margins(prediction, rows)]
         if not (values.requires_grad and output.requires_grad):
@@ -122,10 +126,17 @@ class LossDirection(Scalar):
             values.sum(), output, retain_graph=True, materialize_grads=True
         )
         # Smooth in the slopes, as the norms may come from a pass with other rounding.
-        scales = (
-            row_peaks(slopes).clamp_min(1e-30).reciprocal().masked_fill(row_peaks(slopes) == 0, 1)
-        )
+        peaks = row_peaks(slopes)
+        scales = peaks.clamp_min(1e-30).reciprocal().masked_fill(peaks == 0, 1)
         return [lambda prediction, rows: losses(prediction, rows) * scales[rows]]
+
+    def _wide_losses(self, batch: Batch, prediction: Prediction, rows: slice) -> Tensor:
+        """A user's loss runs in float64, as its float32 gradient cancels on confident examples."""
+        if self._loss is None:
+            return self._values("loss", batch, None, prediction, rows)
+        with InFloat64():
+            wide = prediction._replace(output=prediction.output.double())
+            return self._values("loss", batch, None, wide, rows)
 
 
 class Outputs:

@@ -98,7 +98,7 @@ class _Owners:
         ]
         if layouts:
             return Finding(layouts[0], len(layouts) == 1 and len(clear) > 0)
-        # With no pattern to vouch for it, a shared row that one example dominates must not pass.
+        # With no pattern to vouch for it, a row is one example's only if it is so to rounding.
         if (
             self._error > 8 * rounding
             or (numbers >= count).any()

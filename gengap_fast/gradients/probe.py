@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gengap_fast.gradients.batches import Batch, Examples
@@ -91,10 +92,20 @@ def _splits_by_example(trace: Trace, position: int, alone: Prediction | None) ->
     if own is None or own.call is None or len(output) == 1:
         return False
     single = alone.own_loss if alone else None
+    if single is None or single.call is None:
+        return False
+    # Class weights that are made anew in each call may come from the batch's labels.
+    for name, option in own.call.options.items():
+        other = single.call.options.get(name)
+        if option is not other and (
+            isinstance(option, Tensor) or isinstance(other, Tensor) or option != other
+        ):
+            return False
     source: Any = output
     if output.grad_fn is not None and operation(output.grad_fn) == "ToCopy":
         # The output has been widened since the model's loss read it.
-        source = GradientEdge(*output.grad_fn.next_functions[0])
+        below: Any = output.grad_fn.next_functions[0]
+        source = GradientEdge(*below)
     try:
         losses = split_own_loss(own, trace.batch)
         # Equal values alone would pass under a head of zeros, whatever the order of the rows.
@@ -102,8 +113,6 @@ def _splits_by_example(trace: Trace, position: int, alone: Prediction | None) ->
     except _REFUSALS:
         return False
     tolerance = max(1e-4, 16 * torch.finfo(trace.model_dtype).eps)
-    return (
-        single is not None
-        and not (slopes[:position].any() or slopes[position + 1 :].any())
-        and torch.allclose(losses[position], single.value.to(losses), tolerance, tolerance)
+    return not (slopes[:position].any() or slopes[position + 1 :].any()) and torch.allclose(
+        losses[position], single.value.to(losses), tolerance, tolerance
     )

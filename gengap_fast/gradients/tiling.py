@@ -1,8 +1,9 @@
 """Cuts a matrix of pairs into tiles that fit in memory.
 
 A batch is what the model runs at once. A panel is the batches whose gradients are held together,
-and a tile is the pairs of two panels. The budget gives a quarter to a batch and to each panel, and
-an eighth each to the tile and to gradients that are formed a block at a time.
+and a tile is the pairs of two panels. The budget gives a quarter to a batch, a sixth to each
+panel, an eighth to gradients that are formed a block at a time, and a sixteenth to the tile. The
+rest is for joining a panel's batches, and for what the allocator holds on to.
 """
 
 import itertools
@@ -69,8 +70,8 @@ class Stream:
         self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
         if sample.one_at_a_time:
             self.batch_size = 1
-        widest_tile = math.isqrt(job.budget // 8 // _BYTES_A_PAIR) // (width if crossed else 1)
-        panel_size = max(1, min(job.budget // 4 // held, widest_tile, _LARGEST_PANEL))
+        widest_tile = math.isqrt(job.budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
+        panel_size = max(1, min(job.budget // 6 // held, widest_tile, _LARGEST_PANEL))
         self.panels = split_evenly(range(len(examples)), panel_size)
 
     def batches(

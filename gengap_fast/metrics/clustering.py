@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import require_choice, require_integer
@@ -71,7 +72,9 @@ def elasticity_clustering(
     is_relative = require_choice("similarity", similarity, ("kernelized", "relative")) == "relative"
     with stepping_job(model, forward, params, batch_size, max_memory, progress) as (job, dtype):
         wanted = _labelled(job, read_examples(primary, "primary"), 1)
-        others = _labelled(job, read_examples(auxiliary, "auxiliary"), -1)
+        others = _labelled(
+            job, read_examples(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1
+        )
         if n_clusters > len(wanted):
             raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
         order = np.random.default_rng(seed).permutation(len(wanted) + len(others))
@@ -85,6 +88,11 @@ def elasticity_clustering(
     return Clustering(
         labels.to(job.device), symmetric.to(dtype), torch.from_numpy(order).to(job.device)
     )
+
+
+def _is_binary(loss: Loss | None) -> bool:
+    functions = F.binary_cross_entropy, F.binary_cross_entropy_with_logits
+    return isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) or loss in functions
 
 
 def _labelled(job: Job, examples: Examples, target: float) -> Examples:
@@ -144,6 +152,6 @@ def _embedded(kernel: Tensor) -> Tensor:
 def _k_means(points: Tensor, count: int, seed: int) -> Tensor:
     from sklearn.cluster import KMeans
 
-    labels = KMeans(count, n_init=10, random_state=seed).fit_predict(points.cpu().numpy())
+    labels = KMeans(count, n_init=10, random_state=seed % 2**32).fit_predict(points.cpu().numpy())
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
     return torch.tensor([numbers[label] for label in labels.tolist()], device="cpu")

@@ -47,11 +47,20 @@ def stepping_job(
     progress: bool | None,
 ) -> Iterator[tuple[Job, torch.dtype]]:
     """A job on a float64 copy of the model, and the dtype that results for the model take."""
-    names = choose_parameters(model, params).keys()
-    dtype, copy = Predictor(model, forward).dtype, float64_copy(model)
-    chosen = lambda name, _: name in names  # noqa: E731
-    with start_job(copy, forward, chosen, batch_size, max_memory, progress) as job, InFloat64():
-        yield job, dtype
+    originals, dtype = choose_parameters(model, params), Predictor(model, forward).dtype
+    chosen = lambda name, _: name in originals  # noqa: E731
+    try:
+        copy = float64_copy(model)
+        with (
+            start_job(copy, forward, chosen, batch_size, max_memory, progress) as job,
+            InFloat64(originals),
+        ):
+            yield job, dtype
+    except RuntimeError as error:
+        raise ValueError(
+            f"Real steps run a float64 copy of the model, and that failed: {error}\n"
+            "The limit of small steps, with no lr=, needs no copy."
+        ) from error
 
 
 def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
@@ -84,10 +93,9 @@ class Stepper:
         size = Stream(job, sides.columns, self.scalar, compacted).batch_size
         # Each example keeps the class that it has now.
         self._columns: list[tuple[Batch, Column]] = []
-        with torch.no_grad():
-            for batch in sides.columns.batches(size):
-                (column,) = self.scalar.columns(self._predict(batch), batch)
-                self._columns.append((batch, column))
+        for batch in sides.columns.batches(size):
+            (column,) = self.scalar.columns(self._predict(batch), batch)
+            self._columns.append((batch, column))
         self._values: Tensor | None = None
 
     def step(self, example: Batch, column: int | None, *, undo: bool) -> Effect | None:
@@ -108,12 +116,10 @@ class Stepper:
             if is_negligible:
                 return None
             changes = before - self._column_values()
-            with torch.no_grad():
-                own = (
-                    changes[column]
-                    if column is not None
-                    else value - scalar(self._predict(example), slice(None))[0]
-                )
+            if column is None:
+                own = value - scalar(self._predict(example), slice(None))[0].detach()
+            else:
+                own = changes[column]
         if not (changes.isfinite().all() and own.isfinite()):
             raise ValueError(
                 f"After a step of lr={self._rate} on {example.name(0)}, the model's output is not "
@@ -138,7 +144,12 @@ class Stepper:
                 f"A real step divides by ∂L/∂f, so it needs the default f, here of={default!r}, "
                 f"and not of={self._of!r}. Leave out of=, or lr= for the limit of small steps."
             )
-        if prediction.targets is None and default == "margin":
+        if prediction.targets is None and default == "output":
+            raise ValueError(
+                f"A real step on a one-output model needs targets, and {example.source} has none. "
+                "The limit of small steps, with no lr=, does not."
+            )
+        if prediction.targets is None:
             prediction = prediction._replace(targets=predicted_labels(prediction.output))
         loss = example_losses(self._loss, prediction, example)[0]
         if not loss.isfinite():
@@ -157,9 +168,11 @@ class Stepper:
 
     def _column_values(self) -> Tensor:
         if self._values is None:
-            with torch.no_grad():
-                predict = self._predictor.predict
-                self._values = torch.cat([f(predict(b), slice(None)) for b, f in self._columns])
+            # Gradients stay on, for a model that takes them in its forward pass.
+            predict = self._predictor.predict
+            self._values = torch.cat(
+                [f(predict(b), slice(None)).detach() for b, f in self._columns]
+            )
         return self._values
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gengap_fast import fallback_parameters, gradient_gram
 from tests import zoo
 from tests.gradients.exactness import assert_exact, assert_matches, own_loss_gradients
+from tests.oracles import loop_gradients
 
 
 def net(function, **more):
@@ -145,6 +146,24 @@ def test_an_invention_matches_the_loop(name, batch_size):
     assert list(fallback_parameters(model, data)) == slow
 
 
+def test_batches_with_as_many_rows_in_another_shape():
+    model = net(lambda n, x: n.b(n.a(x.transpose(0, 1)).tanh().mean((0, 2))))().double()
+    batches = [zoo.labelled(4, 2, 3, 4), zoo.labelled(5, 3, 2, 4)]
+    parts = [loop_gradients(model, *batch) for batch in batches]
+    assert_matches(model, batches, {k: torch.cat([p[k] for p in parts]) for k in parts[0]}, 1e-11)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_a_table_of_classes_that_looks_like_the_first_examples(batch_size):
+    def distances(n, x):
+        return (n.a(x)[:, None] - n.table(torch.arange(3))).square().sum(2)
+
+    model = net(distances, table=lambda: nn.Embedding(3, 4))().double()
+    x, y = torch.randn(9, 4), torch.arange(9) // 3
+    expected = loop_gradients(model, x, y, lambda output, label: output[0, label])
+    assert_matches(model, (x, y), expected, 1e-11, of="logit", batch_size=batch_size)
+
+
 def expert_with_a_capacity(n, x):
     h = x.mean(1)
     room = torch.arange(len(h))[:, None] < 1
@@ -169,10 +188,16 @@ def by_token(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
 
 
+def balancing(labels):
+    return 1 / (labels[labels >= 0].bincount(minlength=3) + 1).double()
+
+
+CLASS_WEIGHTS = torch.arange(1.0, 4).double()
 # With whether the loss can be split by example.
 OWN_LOSSES = {
     "smoothed": (lambda n, z, y: by_token(z, y, label_smoothing=0.1), True),
-    "weighted": (lambda n, z, y: by_token(z, y, weight=torch.arange(1.0, 4).double()), True),
+    "weighted": (lambda n, z, y: by_token(z, y, weight=CLASS_WEIGHTS), True),
+    "balanced in each batch": (lambda n, z, y: by_token(z, y, weight=balancing(y)), False),
     "summed": (lambda n, z, y: by_token(z, y, reduction="sum"), True),
     "classes on axis 1": (lambda n, z, y: F.cross_entropy(z.mT, y), True),
     "time first": (lambda n, z, y: by_token(z.transpose(0, 1), y.T), False),

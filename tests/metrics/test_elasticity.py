@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import matplotlib.pyplot as plt
 import pytest
@@ -190,6 +191,38 @@ def test_bad_steps(options, message):
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_real_steps_refuse_a_closure_on_the_original_and_a_model_that_has_no_copy():
+    model, data = zoo.mlp(), zoo.labelled(4, 6)
+    with pytest.raises(ValueError, match=r"'4.weight' of the original is still used"):
+        kernelized_similarity(model, data, lr=0.1, forward=lambda m, x: model[4](m[:4](x)))
+    harmless = kernelized_similarity(
+        model, data, lr=0.1, forward=lambda m, x: m(x.to(model[0].weight.device))
+    )
+    assert torch.equal(harmless, kernelized_similarity(model, data, lr=0.1))
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="float64 copy"):
+        kernelized_similarity(torch.jit.script(model), data, lr=0.1)
+
+
+def test_real_steps_on_a_model_that_keeps_activations_and_takes_gradients():
+    def forces(net, x):
+        net.kept = [net.energy(x.requires_grad_())]
+        return torch.autograd.grad(net.kept[0].sum(), x, create_graph=True)[0][:, :3]
+
+    model, (x, y) = zoo.Net(forces, energy=regressor()).double(), zoo.labelled(4, 6)
+    expected = loop_gram(model, x, y, scalar=margin)
+    model(x.double())
+    assert_close(kernelized_similarity(model, (x, y), lr=1e-5), expected, 1e-4)
+
+
+def test_clustering_under_binary_cross_entropy_is_logistic():
+    model, x = regressor(), torch.randn(6, 6)
+    first, second = (
+        elasticity_clustering(model, x, -x, n_clusters=2, lr=0.5, seed=2**40, loss=loss).similarity
+        for loss in (nn.BCEWithLogitsLoss(), lambda out, sign: F.softplus(-out * sign))
+    )
+    assert_close(first, second, 1e-6)
+
+
 def cosines(left, right):
     return gram_of(left, right) / gram_of(left).diagonal().outer(gram_of(right).diagonal()).sqrt()
 
@@ -214,12 +247,20 @@ def test_stiffness_and_its_class_means(limits, loss):
         assert result.classes.tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("scale", [30, 60, 500])
-def test_cosines_of_confident_examples_in_float32(scale):
+@pytest.mark.parametrize(
+    ("scale", "loss"),
+    [
+        (30, None),
+        (500, None),
+        (60, nn.CrossEntropyLoss()),
+        (20, nn.CrossEntropyLoss(torch.ones(3))),
+    ],
+)
+def test_cosines_of_confident_examples_in_float32(scale, loss):
     model, x = nn.Linear(3, 3), torch.eye(3).repeat(2, 1) + 0.002 * torch.randn(6, 3)
     model.weight.data, y = scale * torch.eye(3), torch.arange(6) % 3
     rows = loop_gradients(model, x, y, lambda out, target: -margin(out, target))
-    assert_close(stiffness(model, (x, y)), cosines(rows, rows), 1e-4)
+    assert_close(stiffness(model, (x, y), loss=loss), cosines(rows, rows), 1e-4)
 
 
 def test_zero_and_tiny_gradients():

@@ -158,7 +158,7 @@ print(peak - gram.nbytes)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_working_memory_stays_within_max_memory():
-    limit, root = 128 << 20, Path(__file__).parents[2]
+    limit, root = 64 << 20, Path(__file__).parents[2]
     command = [sys.executable, "-c", MEASURE_MEMORY, "500", str(limit)]
     assert limit / 8 < int(subprocess.check_output(command, cwd=root)) <= limit
 
