@@ -24,6 +24,7 @@ class ModelFisher:
     def __init__(self, loss: Loss | None, sampled: bool, seed: int) -> None:
         self._loss, self._sampled, self._seed = loss, sampled, seed
         self.offers_labels = self.uses_own_loss = loss is None
+        self.runs_users_code = loss is not None
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
         prediction = prediction._replace(output=prediction.output.detach())

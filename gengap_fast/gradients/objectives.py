@@ -31,6 +31,7 @@ _NAMES = ("loss", "output", "logit", "margin")
 class Objective(Protocol):
     offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
     uses_own_loss: bool  # whether the loss that it then computes is differentiated
+    runs_users_code: bool  # which might draw random numbers
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
         """The scalars to differentiate, each in a backward pass of its own."""
@@ -53,6 +54,7 @@ class Scalar:
                 "kernelized_similarity also take 'trace' and 'all'."
             )
         self._of, self._loss = of, loss
+        self.runs_users_code = loss is not None or callable(of)
         self.uses_own_loss = of == "loss" and loss is None
         self.offers_labels = self.uses_own_loss or of in (None, "logit", "margin")
 
@@ -142,7 +144,7 @@ class LossDirection(Scalar):
 class Outputs:
     """Some of the model's outputs, each a column."""
 
-    offers_labels = uses_own_loss = False
+    offers_labels = uses_own_loss = runs_users_code = False
 
     def __init__(self, chosen: range, count: int) -> None:
         self._chosen, self._count = chosen, count

@@ -89,5 +89,5 @@ class Origins:
 def _operand(
     tensor: Tensor, leaves: tuple[str, ...], lookups: tuple[Use, ...], view: View | None
 ) -> Operand:
-    edge = get_gradient_edge(tensor)
+    edge = None if tensor.is_leaf else get_gradient_edge(tensor)
     return Operand(edge, tensor.shape, tensor.dtype, tensor.device, leaves, lookups, view)

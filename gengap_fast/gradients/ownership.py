@@ -48,16 +48,37 @@ def find_layouts(
     count: int, gradients: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Tensor]]
 ) -> list[Finding]:
     """`gradients` are by row, for weights of 1. `backward` gives them for other weights."""
-    owners = [_Owners(rows) for rows in gradients]
     base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
     # Each pass reads one digit of the owner's number.
     place = 1
+    owners: dict[int, _Owners] = {}
     while place < count:
-        digits = torch.arange(count, device="cpu") // place % base
-        for own, weighted in zip(owners, backward(_weights(digits)), strict=True):
-            own.read_digit(weighted, place, base)
+        weights = _weights(torch.arange(count, device="cpu") // place % base)
+        for index, (plain, weighted) in enumerate(zip(gradients, backward(weights), strict=True)):
+            if count > base or not _is_batch_first(plain, weighted, weights):
+                if index not in owners:
+                    owners[index] = _Owners(plain)
+                owners[index].read_digit(weighted, place, base)
         place *= base
-    return [own.finding(count) for own in owners]
+    return [
+        owners[index].finding(count)
+        if index in owners
+        else Finding(Layout(1, len(rows) // count), True)
+        for index, rows in enumerate(gradients)
+    ]
+
+
+def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
+    """A shortcut for the usual case, in which every row shows its owner exactly."""
+    if len(plain) % len(weights) or not row_peaks(plain).min() > _floor(plain):
+        return False
+    plain, weighted = (rows.reshape(len(weights), -1) for rows in (plain, weighted))
+    return torch.equal(plain * weights.to(plain)[:, None], weighted)
+
+
+def _floor(values: Tensor) -> float:
+    """Below this, underflow breaks the scaling. Float64 models may compute partly in float32."""
+    return 4e-6 if values.dtype == torch.float16 else 1e-30
 
 
 def _weights(digits: Tensor) -> Tensor:
@@ -69,8 +90,7 @@ class _Owners:
     def __init__(self, gradients: Tensor) -> None:
         self._plain = gradients.reshape(len(gradients), -1)
         self._peaks, self._peak_at = self._plain.abs().max(1)
-        # Below this, underflow breaks the scaling. Float64 models may compute partly in float32.
-        self._floor = 4e-6 if gradients.dtype == torch.float16 else 1e-30
+        self._floor = _floor(gradients)
         self._numbers = torch.zeros_like(self._peak_at)
         self._error = 0.0  # the largest, as a share of its row's peak
 

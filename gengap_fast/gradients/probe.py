@@ -76,9 +76,10 @@ def _probe_segment(
     gradients = next(capture.gradients(trace, objective))
     # Now that the rows' owners are known, this compares the layers' inputs too.
     require_same_among_copies(run, trace, middle, copies)
-    column = next(iter(objective.columns(trace.prediction, trace.batch)))
-    first, second = (column(trace.prediction, slice(None)) for _ in range(2))
-    require_repeatable(first, second, trace)
+    if objective.runs_users_code:
+        column = next(iter(objective.columns(trace.prediction, trace.batch)))
+        first, second = (column(trace.prediction, slice(None)) for _ in range(2))
+        require_repeatable(first, second, trace)
 
     stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
     # Activations, their gradients, and the terms that are made of them.

@@ -76,7 +76,7 @@ class Recorder(TorchFunctionMode):
             use.guessed_site, meets_data = site, True
             self.uses.append(use)
             self._origins.outputs.add(use.output[:2])
-        elif isinstance(call, EmbeddingCall) and _is_whole_parameter(operands[id(call.weight)]):
+        elif isinstance(call, EmbeddingCall) and operands[id(call.weight)].edge is None:
             output, use = self._record(call, func, args, kwargs, tensors, operands)
             self._origins.lookups[use.output[:2]] = use
         else:
@@ -179,10 +179,6 @@ def _rule_call(
         return None
     is_covered = call is not None and (id(call.weight) in operands or id(call.bias) in operands)
     return call if is_covered else None
-
-
-def _is_whole_parameter(operand: Operand) -> bool:
-    return operand.view is not None and hasattr(operand.edge.node, "variable")
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class View(NamedTuple):
 class Operand:
     """A tensor that is made from parameters and constants alone."""
 
-    edge: GradientEdge
+    edge: Any  # its GradientEdge. A parameter itself needs none.
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device

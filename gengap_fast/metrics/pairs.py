@@ -83,7 +83,8 @@ def _add_products(
     if not sides.is_symmetric:
         columns = Stream(job, sides.columns, objective, compacted, width, crossed)
     for tile in tiles(job, "Gram matrix", rows, columns):
-        gram[tile.rows, tile.columns] += tile.values
+        values = tile.values.to(gram.dtype)
+        gram[tile.rows, tile.columns].add_(values)
         if sides.is_symmetric and tile.rows != tile.columns:
-            mirrored = tile.values.transpose(0, 1)
-            gram[tile.columns, tile.rows] += mirrored.mT if crossed else mirrored
+            mirrored = values.transpose(0, 1)
+            gram[tile.columns, tile.rows].add_(mirrored.mT if crossed else mirrored)
