@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast.gradients.rules.base import Term
-from gengap_fast.gradients.terms import Gradients, Lookup, Outer
+from gengap_fast.gradients.terms import Gradients, Lookup, Outer, are_one_matrix
 from gengap_fast.gradients.uses import Operand, Use, View
 
 
@@ -51,8 +51,8 @@ class Assembly:
                     terms[index] = replace(term, bias=None)
         for name in dict.fromkeys((*self._outers, *self._lookups)):
             outers, lookups = self._outers.get(name, []), self._lookups.get(name, [])
-            if name in self._dense or not _can_be_joined(outers, lookups):
-                parts: list[Outer | Lookup] = [*outers, *lookups]
+            parts: list[Outer | Lookup] = [*outers, *lookups]
+            if name in self._dense or (len(parts) > 1 and not are_one_matrix(outers, lookups)):
                 for part in parts:
                     self._add_dense(name, part.formed())
                     if isinstance(part, Outer) and part.bias:
@@ -149,10 +149,3 @@ def _placed(term: Outer, view: View) -> Outer | None:
     if term.transposed:
         return replace(term, is_layer=False, inputs=F.pad(term.inputs.mT, view.rows_around).mT)
     return replace(term, is_layer=False, gradients=F.pad(term.gradients.mT, view.rows_around).mT)
-
-
-def _can_be_joined(outers: list[Outer], lookups: list[Lookup]) -> bool:
-    if len(outers) + len(lookups) == 1:
-        return True
-    shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
-    return len(shapes) == 1 and all(term.is_linear for term in outers)

@@ -60,6 +60,11 @@ def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None
     setattr(owner, name, value)
 
 
+def keep_entries(stack: contextlib.ExitStack, entries: dict[Any, Any]) -> None:
+    stack.callback(entries.update, dict(entries))
+    stack.callback(entries.clear)
+
+
 def _keep_random_state(stack: contextlib.ExitStack, devices: set[torch.device]) -> None:
     stack.callback(random.setstate, random.getstate())
     stack.callback(np.random.set_state, np.random.get_state())
@@ -101,8 +106,7 @@ def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.
             stack.callback(vars(module).update, dict(vars(module)))
             for name, value in vars(module).items():
                 if type(value) is dict and name not in _MODULE_ATTRIBUTES:
-                    stack.callback(value.update, dict(value))
-                    stack.callback(value.clear)
+                    keep_entries(stack, value)
         if overrides_train or getattr(module, "max_norm", None) is not None:
             copied += module.parameters(recurse=False)
     kept = [(p, p.data, p.requires_grad) for p in model.parameters()]

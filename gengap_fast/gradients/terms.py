@@ -227,6 +227,12 @@ def concatenated(parts: Sequence[Gradients]) -> Gradients:
     return whole
 
 
+def are_one_matrix(outers: Sequence[Outer], lookups: Sequence[Lookup]) -> bool:
+    """Whether all read their weight as a matrix of one shape, as factored cross terms need."""
+    shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
+    return len(shapes) == 1 and all(term.is_linear for term in outers)
+
+
 def factors_agree(parts: Sequence[Gradients], name: str) -> bool:
     """Whether a weight is factored in one way, with one bias, in all the parts that have it."""
     outers = [part.outer[name] for part in parts if name in part.outer]
@@ -234,10 +240,8 @@ def factors_agree(parts: Sequence[Gradients], name: str) -> bool:
     bias = outers[0].bias if outers else None
     if any(name in part.dense or bias in part.dense for part in parts):
         return False
-    if lookups:
-        shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
-        if len(shapes) > 1 or not all(term.is_linear for term in outers):
-            return False
+    if lookups and not are_one_matrix(outers, lookups):
+        return False
     others = (part for part in parts if bias and name not in part.outer)
     return all(outers[0].matches(term) for term in outers) and not any(
         bias in part.names() for part in others

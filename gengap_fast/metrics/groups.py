@@ -20,6 +20,9 @@ class Groups:
     names: Names  # those present, ascending
     members: Tensor  # each example's index into them
 
+    def names_on(self, device: torch.device) -> Names:
+        return self.names.to(device) if isinstance(self.names, Tensor) else self.names
+
     @property
     def sizes(self) -> Tensor:
         return self.members.bincount(minlength=len(self.names))

@@ -136,9 +136,6 @@ def class_sensitivity(
         def scaled(values: Tensor) -> Tensor:
             return (values / len(train_examples)).to(job.device, job.dtype)
 
-        def placed(names: Names) -> Names:
-            return names.to(job.device) if isinstance(names, Tensor) else names
-
         largest_mean = sums.row_means(test_classes.sizes).max()
         # With no influence at all, every example has the same.
         ratio = (sums.largest / largest_mean).nan_to_num(nan=1.0)
@@ -146,8 +143,8 @@ def class_sensitivity(
             matrix=scaled(sums.absolute_means),
             signed=scaled(sums.signed_means),
             stderr=scaled(sums.standard_errors(train_classes.sizes, test_classes.sizes)),
-            train_classes=placed(train_classes.names),
-            test_classes=placed(test_classes.names),
+            train_classes=train_classes.names_on(job.device),
+            test_classes=test_classes.names_on(job.device),
             sup_beta=scaled(sums.largest),
             sup_mean_beta=scaled(largest_mean),
             ratio=ratio.to(job.device, job.dtype),

@@ -73,7 +73,7 @@ def stiffness(
             return gram_matrix(job, objective, sides).sign_()
         gram, rows = gram_with_norms(job, objective, sides)
         columns = rows if sides.is_symmetric else gradient_squares(job, objective, sides.columns)
-        # One product for a pair in either order, so that the result stays symmetric.
+        # In blocks, so that no float64 copy of the whole result is made.
         for block, squares in zip(gram.split(256), rows.split(256), strict=True):
             block.copy_(_cosines(block, squares, columns))
         return gram
@@ -125,7 +125,7 @@ def class_stiffness(
             by_column = values.new_zeros(len(values), count).index_add_(1, members[columns], values)
             sums.index_add_(0, members[rows], by_column)
     pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
-    names = classes.names.to(job.device) if isinstance(classes.names, Tensor) else classes.names
+    names = classes.names_on(job.device)
     return ClassStiffness(((sums + sums.T) / pairs).to(job.device, job.dtype), names)
 
 

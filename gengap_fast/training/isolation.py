@@ -3,12 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.gradients.state import restore_buffers, use_plain_torch
+from gengap_fast.gradients.state import keep_entries, restore_buffers, use_plain_torch
 from gengap_fast.weights.shards import fsdp_modules, is_sharded, local_part, reshard
 
 
@@ -41,7 +40,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
                 stack.callback(setattr, module, "training", module.training)
             for name, hooks in vars(module).items():
                 if "_hooks" in name and isinstance(hooks, dict):
-                    _keep_entries(stack, hooks)
+                    keep_entries(stack, hooks)
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 # DDP's own forward talks to the other ranks, where the probe may have failed.
                 stack.callback(vars(module).pop, "forward", None)
@@ -49,15 +48,10 @@ def isolated(model: nn.Module) -> Iterator[None]:
         # Its loaders note there that they have ended, which would cut accumulation short.
         accelerate = sys.modules.get("accelerate.state")
         if accelerate and (shared := accelerate.GradientState._shared_state):
-            _keep_entries(stack, shared)
+            keep_entries(stack, shared)
         stack.enter_context(_leaving_fsdp_idle(modules))
         model.eval()
         yield
-
-
-def _keep_entries(stack: contextlib.ExitStack, entries: dict[Any, Any]) -> None:
-    stack.callback(entries.update, dict(entries))
-    stack.callback(entries.clear)
 
 
 @contextlib.contextmanager
