@@ -46,10 +46,22 @@ class Board:
         self.overheads = []
         self.notes = []
 
-    def race(self, name, ours, *, plain, tolerance, rounds, floor, passes=None, plain_once=False):
+    def race(
+        self,
+        name,
+        ours,
+        *,
+        plain,
+        tolerance,
+        rounds,
+        floor,
+        passes=None,
+        plain_once=False,
+        peers=None,
+    ):
         """`floor` is in seconds, and the time of `passes` is added to it.
 
-        Of a list of functions as `plain`, the fastest races.
+        Of a list of functions as `plain`, the fastest races. `peers`, by name, are timed once.
         """
         if isinstance(plain, list):
             seconds = {function: timed(function, self.device)[0] for function in plain}
@@ -61,7 +73,7 @@ class Board:
             with use_backend("reference"):
                 return ours()
 
-        contenders = {BEST: best, OURS: ours, **({PLAIN: plain} if plain else {})}
+        contenders = {BEST: best, OURS: ours, **({PLAIN: plain} if plain else {}), **(peers or {})}
         memory, results, first_seconds = {}, {}, {}
         for label, function in contenders.items():
             memory[label], (first_seconds[label], results[label]) = with_peak_memory(
@@ -75,13 +87,13 @@ class Board:
         # Plain torch sums in float32 throughout, so it is held to less.
         wrong = {label: error for label, error in errors.items() if not error <= 1e-2}
 
-        skipped = {*wrong, *([PLAIN] if plain_once else [])}
+        once = [*(peers or ()), *([PLAIN] if plain and plain_once else [])]
+        skipped = {*wrong, *once}
         functions = {label: f for label, f in contenders.items() if label not in skipped}
         timings = interleaved(
             functions | ({"passes": passes} if passes else {}), rounds, self.device
         )
-        if plain and plain_once and PLAIN not in wrong:
-            timings[PLAIN] = Timing([first_seconds[PLAIN]])
+        timings |= {label: Timing([first_seconds[label]]) for label in once if label not in wrong}
         floor += timings.pop("passes").median if passes else 0
         self.rows.append(Row(name, timings, memory, wrong, floor))
 
@@ -100,6 +112,8 @@ class Board:
             floor = [_seconds(row.floor), f"{ours / row.floor:.2f}x"]
             lines.append([row.name, *times, floor[0], *ratios, floor[1], *memory])
         tables = [lines] if self.rows else []
+        if peers := [cells for row in self.rows for cells in _peer_cells(row)]:
+            tables.append([["", "peer", "its time", "peer/ours", "its memory"], *peers])
         if self.overheads:
             header = ["", "step", "monitor", "monitor/step", "plain torch/step", "with/without"]
             tables.append([header, *map(_overhead_cells, self.overheads)])
@@ -124,6 +138,14 @@ def _processor():
 
 def _seconds(value):
     return f"{value:.3g} s" if value >= 1 else f"{value * 1e3:.3g} ms"
+
+
+def _peer_cells(row):
+    for label, size in row.memory.items():
+        if label not in (OURS, PLAIN, BEST):
+            timing = row.timings.get(label)
+            ratio = f"{timing.median / row.timings[OURS].median:.2f}x" if timing else "-"
+            yield [row.name, label, _time_cell(row, label), ratio, size_text(size) if size else "-"]
 
 
 def _overhead_cells(row):

@@ -11,7 +11,10 @@ BOARD = pytest.StashKey[Board]()
 def pytest_addoption(parser):
     group = parser.getgroup("gengap_fast")
     group.addoption("--benchmark", action="store_true", help="run the benchmarks")
-    group.addoption("--with-slow", action="store_true", help="add T, and plain torch on D and E")
+    group.addoption(
+        "--with-slow", action="store_true", help="add T, Fashion-MNIST, and plain torch on D and E"
+    )
+    group.addoption("--with-peers", action="store_true", help="add kronfluence on D and E")
     group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -1,10 +1,11 @@
 """What a user would write without this library."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, vmap
+
+from benchmarks import workloads
 
 
 @torch.no_grad()
@@ -61,9 +62,7 @@ def class_sensitivity(model, train, test, chunk=128):
     """EK-FAC with every gradient formed, for a Sequential of linear and convolutional layers."""
     (x, y), (test_x, test_y) = train, test
     layers = {k: m for k, m in model.named_children() if isinstance(m, nn.Linear | nn.Conv2d)}
-    # The labels that class_sensitivity draws with seed 0.
-    uniforms = torch.from_numpy(np.random.default_rng([0, 1]).random((len(x), 1))).to(x.device)
-    drawn = (model(x).double().softmax(1).cumsum(1) < uniforms).sum(1)
+    drawn = workloads.drawn_labels(model, x)
     bases = _kronecker_bases(model, layers, x.split(chunk), drawn.split(chunk))
 
     def rotated(inputs, labels):

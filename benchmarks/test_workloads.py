@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from benchmarks import floors, plain_torch, workloads
+from benchmarks import floors, peers, plain_torch, workloads
 from gengap_fast import class_sensitivity, gradient_gram, layer_angle_distance, zeta
 
 
@@ -68,11 +68,16 @@ def test_class_sensitivity(board, pytestconfig, name, build, counts):
     x, y = (torch.cat(parts) for parts in zip(train, test, strict=True))
     on_cpu = board.device.type == "cpu"
     with_plain = pytestconfig.getoption("--with-slow") or not on_cpu
+    # With all the queries in one batch, it passes over the training set only once.
+    kronfluence = functools.partial(
+        peers.kronfluence_sensitivity, model, train, test, (256, counts[1])
+    )
     board.race(
         f"{name} sensitivity",
         lambda: class_sensitivity(model, train, test, progress=False).matrix,
         plain=(lambda: plain_torch.class_sensitivity(model, train, test)) if with_plain else None,
         plain_once=on_cpu,
+        peers={"kronfluence": kronfluence} if pytestconfig.getoption("--with-peers") else {},
         tolerance=1e-4,
         rounds=3,
         floor=floors.score_operations(floors.layer_sizes(model, x), *counts) / board.flops,

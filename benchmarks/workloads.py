@@ -1,5 +1,6 @@
 """The models and data of the workloads. Weights are random: speed does not depend on them."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -43,6 +44,14 @@ def distilgpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     return GPT2LMHeadModel(GPT2Config(n_layer=6))
+
+
+def drawn_labels(model, x):
+    """Those that the sampled Fisher draws with seed 0, so that all contenders fit the same one."""
+    bits = np.random.PCG64(0)
+    uniforms = [np.random.Generator(bits.jumped(row)).random(1) for row in range(len(x))]
+    bounds = model(x).double().softmax(1).cumsum(1)
+    return (bounds < torch.from_numpy(np.stack(uniforms)).to(x.device)).sum(1)
 
 
 def classifier_with_data(build, counts, device):

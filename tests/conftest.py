@@ -1,5 +1,7 @@
+import contextlib
 import importlib.util
 import os
+import resource
 
 import pytest
 import torch
@@ -63,6 +65,22 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def full_disk():
+    """Inside `with full_disk(size)`, writing a file fails once it is that long."""
+
+    @contextlib.contextmanager
+    def limited(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limited
 
 
 @pytest.fixture

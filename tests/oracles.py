@@ -89,8 +89,8 @@ def empirical_roots(loss):
     return lambda output, target: [torch.func.grad(lambda o: loss(o, target).sum())(output)]
 
 
-def ekfac_scores(
-    model, train, test, roots, loss=F.cross_entropy, damping=None, fit=None, keep=None
+def kronecker_scores(
+    model, train, test, roots, loss=F.cross_entropy, damping=None, fit=None, keep=None, kind="ekfac"
 ):
     """`[n_train, n_test]`, with each block's curvature as a dense matrix from a Kronecker product.
 
@@ -131,18 +131,18 @@ def ekfac_scores(
         for a, s, *rows in zip(a_groups, s_groups, *matrices, strict=True):
             a = a if module.bias is None else F.pad(a, (0, 1), value=1)
             q_s, q_a = (torch.linalg.eigh(m.T @ m).eigenvectors.contiguous() for m in (s, a))
-            blocks.append((torch.kron(q_s, q_a), *(r.flatten(1) for r in rows)))
-    for name, parameter in parameters.items():
+            fitted, left, right = (r.flatten(1) for r in rows)
+            basis = torch.kron(q_s, q_a)
+            curvature = basis * (fitted @ basis).square().sum(0) / len(y) @ basis.T
+            if kind == "kfac":
+                positions = len(a) / len(y)
+                curvature = positions * torch.kron(s.T @ s / len(a), a.T @ a / len(a))
+            blocks.append((curvature, left, right))
+    for name in parameters:
         if name.rpartition(".")[0] not in layers:
-            blocks.append((torch.eye(parameter.numel()).double(), *(side[name] for side in sides)))
-
-    scores = 0
-    for basis, fitted, left, right in blocks:
-        spectrum = (fitted @ basis).square().sum(0) / len(y)
-        shift = max(0.1 * spectrum.mean(), 1e-12) if damping is None else damping
-        curvature = basis @ torch.diag(spectrum + shift) @ basis.T
-        scores = scores + left @ torch.linalg.solve(curvature, right.T)
-    return scores / len(train[1])
+            fitted, left, right = (side[name] for side in sides)
+            blocks.append((torch.diag(fitted.square().sum(0) / len(y)), left, right))
+    return sum(dense_scores(*block, damping) for block in blocks)
 
 
 def _rows_of(module, inputs, gradients):
@@ -168,3 +168,53 @@ def class_means(scores, train_labels, test_labels):
         ],
         dtype=torch.float64,
     )
+
+
+def flat_gradients(model, data, loss=F.cross_entropy, forward=call):
+    return torch.cat(list(loop_gradients(model, *data, loss, forward).values()), 1)
+
+
+def dense_ggn(model, data, loss=F.cross_entropy, forward=call):
+    """The mean of JᵀHJ, with each example's Jacobian and Hessian in the outputs written out."""
+    model, (x, y), total = as_float64(model), data, 0
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    for i in range(len(y)):
+        output = forward(model, row(x, i))
+        jacobian = torch.stack([_flat_gradient(value, parameters) for value in output.flatten()])
+        hessian = torch.autograd.functional.hessian(
+            lambda o, i=i: loss(o, row(y, i)).sum(), output.detach()
+        )
+        total = total + jacobian.T @ hessian.reshape(output.numel(), -1) @ jacobian
+    return total / len(y)
+
+
+def dense_hessian(model, data, loss=F.cross_entropy, forward=call, step=1e-6):
+    """By central differences of the gradient, so that it owes nothing to a second derivative."""
+    model, (x, y) = as_float64(model), data
+    parameters = [p for p in model.parameters() if p.requires_grad]
+
+    def gradient():
+        total = sum(loss(forward(model, row(x, i)), row(y, i)).sum() for i in range(len(y)))
+        return _flat_gradient(total / len(y), parameters)
+
+    rows = []
+    for values in (p.data.view(-1) for p in parameters):
+        for k, value in enumerate(values.tolist()):
+            sides = []
+            for moved in (value + step, value - step):
+                values[k] = moved
+                sides.append(gradient())
+            values[k] = value
+            rows.append((sides[0] - sides[1]) / (2 * step))
+    return torch.stack(rows)
+
+
+def dense_scores(curvature, left, right, damping=None):
+    shift = max(0.1 * curvature.diagonal().mean(), 1e-12) if damping is None else damping
+    damped = curvature + shift * torch.eye(len(curvature), dtype=torch.float64)
+    return left @ torch.linalg.solve(damped, right.T) / len(left)
+
+
+def _flat_gradient(value, parameters):
+    parts = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
+    return torch.cat([part.to_dense().flatten() for part in parts])

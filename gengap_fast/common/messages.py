@@ -11,6 +11,10 @@ from typing import Any
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
+class MissingFileError(FileNotFoundError, ValueError):
+    """Both, so that either `except` catches it."""
+
+
 def warn(message: str) -> None:
     """Warns at the user's line that called into this package."""
     level, frame = 1, inspect.currentframe()

@@ -5,19 +5,26 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gengap_fast.gradients.tiling import Prepare
+from gengap_fast.gradients.streams import Prepare
+from gengap_fast.gradients.tiling import Solver
+
+_DAMPING_SHARE = 0.1
+_LEAST_DAMPING = 1e-12
 
 
 class Inverse(NamedTuple):
-    """(H + λI)⁻¹ as a change of basis and a diagonal: gᵀ(H + λI)⁻¹h = Σ g̃ · weights · h̃."""
+    """gᵀ(H + λI)⁻¹h = Σ g̃ · weights · solve(h̃), where `prepare` turns g into g̃."""
 
-    prepare: Prepare  # g → g̃
+    prepare: Prepare
     weights: Mapping[str, Tensor]  # 1 where there is no entry
+    solver: Solver | None = None
 
 
 class Operator(Protocol):
-    @property
-    def diagonal(self) -> tuple[str, ...]:
-        """The parameters that got a diagonal factor."""
+    """Each is made from the `Record` that its fit returns, which is also what is stored."""
 
     def inverse(self, damping: float | None) -> Inverse: ...
+
+
+def default_damping(mean_eigenvalue: Tensor) -> Tensor:
+    return (_DAMPING_SHARE * mean_eigenvalue).clamp_min(_LEAST_DAMPING)

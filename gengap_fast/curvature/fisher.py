@@ -12,10 +12,19 @@ from gengap_fast.curvature.likelihoods import Likelihood, default_likelihood
 from gengap_fast.curvature.recognition import find_likelihood, hessian_product
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import Loss, default_classes, example_losses, is_default_loss
+from gengap_fast.gradients.losses import (
+    Loss,
+    as_plain_loss,
+    default_classes,
+    example_losses,
+    is_default_loss,
+)
 from gengap_fast.gradients.objectives import Column
 
 FISHERS = ("sampled", "exact", "empirical")
+
+# Between examples' streams: 2^128 over the golden ratio, as in NumPy's own jumps.
+_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 class ModelFisher:
@@ -27,23 +36,15 @@ class ModelFisher:
         self.runs_users_code = loss is not None
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
-        prediction = prediction._replace(output=prediction.output.detach())
-        for vector in self._vectors(prediction, batch):
-            yield functools.partial(_projection, vector)
+        curved = _Curved(self._loss, prediction, batch)
+        for vector in self._vectors(curved, batch):
+            yield functools.partial(_projection, vector, curved.is_inside_model)
 
-    def _vectors(self, prediction: Prediction, batch: Batch) -> Iterable[Tensor]:
-        output, targets, _ = prediction
-
-        def losses(values: Tensor) -> Tensor:
-            return example_losses(self._loss, Prediction(values, targets, None), batch)
-
-        if self._loss is None:
-            likelihood: Likelihood | None = _default(prediction, batch)
-        else:
-            likelihood = find_likelihood(losses, output)
+    def _vectors(self, curved: "_Curved", batch: Batch) -> Iterable[Tensor]:
+        output, likelihood = curved.output.detach(), curved.likelihood
         if likelihood is None:
             if not self._sampled:
-                return _hessian_roots(hessian_product(losses, output), output, batch)
+                return _hessian_roots(hessian_product(curved.losses, output), output, batch)
             raise ValueError(
                 'fisher="sampled" needs cross-entropy, binary cross-entropy or squared error, and '
                 'this loss is none of them. Use fit_curvature with fisher="exact" or '
@@ -51,32 +52,77 @@ class ModelFisher:
             )
         if not self._sampled:
             return likelihood.roots(output)
-        return [
-            likelihood.draw(output, lambda count: self._uniforms(batch, count).to(output.device))
-        ]
+        return [likelihood.draw(output, functools.partial(self._uniforms, batch))]
 
-    def _uniforms(self, batch: Batch, count: int) -> Tensor:
-        """Each example reads its own stretch of one stream, so the batch size changes nothing."""
-        rows = batch.rows.numpy()
-        draws = []
-        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
-            stream = np.random.PCG64([self._seed, count]).advance(int(run[0]) * count)
-            draws.append(np.random.Generator(stream).random((len(run), count)))
-        return torch.from_numpy(np.concatenate(draws)).clamp_min(2.0**-54)
+    def _uniforms(self, batch: Batch, wanted: Tensor) -> Tensor:
+        """Each example has a stream of its own, so neither its batch nor its padding counts."""
+        draws = np.empty(wanted.shape)
+        bits = np.random.PCG64(self._seed)
+        generator, position = np.random.Generator(bits), 0
+        for row, out in zip(batch.rows.tolist(), draws, strict=True):
+            bits.advance((row * _STRIDE - position) % 2**128)
+            generator.random(out=out)
+            position = row * _STRIDE + len(out)
+        in_turn = torch.from_numpy(draws).clamp_min(2.0**-54).to(wanted.device)
+        return in_turn.gather(1, (wanted.cumsum(1) - 1).clamp_min(0))
 
 
-def _projection(vector: Tensor, prediction: Prediction, rows: slice) -> Tensor:
-    part = vector[rows]
+def output_hessian(
+    loss: Loss | None, prediction: Prediction, batch: Batch
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The output that the loss reads, and the product with each example's Hessian in it."""
+    curved = _Curved(loss, prediction, batch)
+    point = curved.output.detach()
+    if curved.likelihood is None:
+        return curved.output, hessian_product(curved.losses, point)
+    return curved.output, functools.partial(curved.likelihood.hessian_times, point)
+
+
+class _Curved:
+    """A batch's loss as a function of the output that it reads.
+
+    For a model's own loss that is the input of its standard call, after any shift of the labels.
+    """
+
+    def __init__(self, loss: Loss | None, prediction: Prediction, batch: Batch) -> None:
+        plain = prediction.own_loss and as_plain_loss(prediction.own_loss, batch)
+        self.is_inside_model = bool(plain)
+        if plain:
+            loss, inner = plain
+            output = inner.output if loss else inner.output.to(prediction.output.dtype)
+            prediction = inner._replace(output=output)
+        self._loss, self._targets, self._batch = loss, prediction.targets, batch
+        self.output = prediction.output
+        point = self.output.detach()
+        self.likelihood = (
+            _default(prediction._replace(output=point), batch)
+            if loss is None
+            else find_likelihood(self.losses, point)
+        )
+
+    def losses(self, output: Tensor) -> Tensor:
+        return example_losses(self._loss, Prediction(output, self._targets, None), self._batch)
+
+
+def _projection(
+    vector: Tensor, is_inside_model: bool, prediction: Prediction, rows: slice
+) -> Tensor:
+    part, output = vector[rows], prediction.output
+    if is_inside_model:
+        assert prediction.own_loss
+        assert prediction.own_loss.call
+        output = prediction.own_loss.call.input
     # A masked logit is -inf, and its weight 0.
-    output = prediction.output.reshape(part.shape).masked_fill(part == 0, 0)
-    return (output * part).reshape(len(part), -1).sum(1)
+    output = output.reshape(part.shape).masked_fill(part == 0, 0)
+    return (output * part).reshape(len(part), -1).sum(1).to(prediction.output.dtype)
 
 
 def _default(prediction: Prediction, batch: Batch) -> Likelihood:
     if prediction.own_loss is not None and not is_default_loss(prediction, batch):
         raise ValueError(
-            "The model's own loss is not plain cross-entropy on its logits and labels, so its "
-            'Hessian is not known. Pass it as loss=, or use fit_curvature with fisher="empirical".'
+            "The model's own loss is not one standard loss on its output, so its Hessian there is "
+            'not known. Pass it as loss=, use fit_curvature with fisher="empirical", or use the '
+            'kind "hessian".'
         )
     return default_likelihood(prediction.output, default_classes(prediction, batch))
 

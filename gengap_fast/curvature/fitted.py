@@ -1,27 +1,37 @@
-"""Fitting a curvature, and making sure that it is used with the weights that it was fitted on."""
+"""A curvature to keep: fitting, saving and loading it, and using it only where it belongs."""
 
-import hashlib
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gengap_fast.common.messages import listed, require_choice, require_integer
-from gengap_fast.common.naming import Selector, walk_modules
-from gengap_fast.curvature.base import Operator
-from gengap_fast.curvature.ekfac import fit_ekfac
-from gengap_fast.curvature.fisher import FISHERS, ModelFisher
-from gengap_fast.curvature.identity import Identity
+from gengap_fast.common.messages import listed, require_choice, require_integer, warn
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.records import Format, Record, checked_path
+from gengap_fast.common.results import plain_json
+from gengap_fast.curvature import kinds
+from gengap_fast.curvature.calls import resumable, sampled_losses
+from gengap_fast.curvature.fisher import FISHERS
 from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.fingerprints import (
+    are_same_values,
+    data_fingerprint,
+    weights_difference,
+    weights_fingerprint,
+)
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, start_job
+from gengap_fast.gradients.job import Job, Options, start_job
 from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
-from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.parameters import choose_parameters, require_module
+from gengap_fast.gradients.state import evaluating
 
-KINDS = ("identity", "ekfac")
+FORMAT = Format("gengap_fast curvature", 1, "Copy it again, or fit it again.")
+
+_SAMPLED_LOSSES = 32
+_PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,23 +39,43 @@ class Curvature:
     """What `fit_curvature` returns. It can be reused with any damping and any training set."""
 
     kind: str
-    fisher: str
+    fisher: str | None  # None unless the kind is "kfac" or "ekfac"
+    seed: int | None  # None unless the Fisher is "sampled"
     params: tuple[str, ...]
-    diagonal: tuple[str, ...]  # the parameters that got a diagonal factor
     n_train: int  # how many examples it was fitted on
-    _operator: Operator = field(kw_only=True)
-    _fingerprint: str = field(kw_only=True)
+    _record: Record = field(kw_only=True)
+    _weights: dict[str, str] = field(kw_only=True)
+    _data: str = field(kw_only=True)
+    _losses: Tensor = field(kw_only=True)
+    _examples: Examples | None = field(kw_only=True, default=None)
+
+    @property
+    def diagonal(self) -> tuple[str, ...]:
+        """The parameters that got a diagonal factor."""
+        return kinds.diagonal(self._record)
+
+    @property
+    def solver(self) -> str | None:
+        """Either "dense" or "iterative" for an exact kind, and None for the others."""
+        return self._record.fields["form"] if self.kind in kinds.EXACT else None
 
     def __repr__(self) -> str:
+        shown = (name for name in ("kind", "fisher", "solver", "n_train") if getattr(self, name))
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return (
-            f"Curvature(kind={self.kind!r}, fisher={self.fisher!r}, n_train={self.n_train}, "
-            f"{len(self.params)} params, diagonal: {listed(self.diagonal)})"
+            f"Curvature({settings}, {len(self.params)} params, diagonal: {listed(self.diagonal)})"
         )
 
     def to_dict(self) -> dict[str, Any]:
         """What was fitted, as plain JSON types. The factors are not included."""
-        names = {"params": list(self.params), "diagonal": list(self.diagonal)}
-        return {"kind": self.kind, "fisher": self.fisher, "n_train": self.n_train, **names}
+        return {k: plain_json(getattr(self, k)) for k in (*_PLAIN_FIELDS, "solver", "diagonal")}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file for `load_curvature`. If it fails, `path` is as it was."""
+        fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        fields |= {"weights": self._weights, "data": self._data, "operator": self._record.fields}
+        tensors = {**self._record.tensors, "losses": self._losses}
+        FORMAT.write(checked_path("path", path), Record(fields, tensors))
 
 
 def fit_curvature(
@@ -55,77 +85,133 @@ def fit_curvature(
     kind: str = "ekfac",
     fisher: str = "sampled",
     seed: int = 0,
+    solver: str = "auto",
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: str | os.PathLike[str] | None = None,
 ) -> Curvature:
-    """Fits the curvature H of the mean loss on `train`, for `class_sensitivity` to use.
+    """Fits the curvature H of the mean loss on `train`, for the influence calls to use.
 
-    `kind` is "ekfac", an approximation with one block for each layer, or "identity". `fisher` is
-    "sampled" (one label an example, drawn from the model with `seed`), "exact" (the expectation of
-    that) or "empirical" (the true labels).
+    "kfac" and "ekfac" approximate it with one block for each layer. Their `fisher` is "sampled"
+    (one label an example, drawn from the model with `seed`), "exact" (the expectation of that) or
+    "empirical" (the true labels). "ggn" and "hessian" are exact. Their `solver` is "dense" or
+    "iterative", and by default dense up to 8,192 parameters. "identity" is no curvature.
 
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
     >>> fit_curvature(model, (torch.randn(10, 4), torch.arange(10) % 3)).diagonal
     ('1.weight', '1.bias')
     """
-    require_choice("kind", kind, KINDS)
-    require_choice("fisher", fisher, FISHERS)
-    seed = require_integer("seed", seed, 0)
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        examples = read_examples(train, "train")
-        operator = fit_operator(job, examples, kind, fisher, seed, loss)
-    names = tuple(job.capture.parameters)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_job(model, options) as job:
+        recipe = _checked_recipe(kind, fisher, seed, solver)
+        weights, examples = weights_fingerprint(model), job.read(train, "train")
+        settings = {"call": "fit_curvature", **recipe._asdict()}
+        job = resumable(job, resume_dir, weights, {"train": examples}, settings, loss)
+        record = kinds.fit(job, examples, recipe, loss)
+        if kinds.needs_data(record):
+            # There is nothing to fit, but what cannot be solved is refused now.
+            kinds.operator(job, record, kind, examples, loss)
+        losses = torch.zeros(0, dtype=torch.float64, device="cpu")
+        if kind != "identity":
+            losses = sampled_losses(job, examples, loss, _SAMPLED_LOSSES)
+        return Curvature(
+            kind,
+            recipe.fisher,
+            recipe.seed,
+            tuple(job.capture.parameters),
+            len(examples),
+            _record=record,
+            _weights=weights,
+            _data=data_fingerprint(examples),
+            _losses=losses,
+            _examples=examples if kinds.needs_data(record) else None,
+        )
+
+
+def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
+    """Opens what `Curvature.save` wrote, for the weights that it was fitted on, on any device.
+
+    >>> import tempfile
+    >>> model, train = nn.Linear(4, 3), (torch.randn(10, 4), torch.arange(10) % 3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fit_curvature(model, train).save(f"{folder}/curvature.safetensors")
+    ...     load_curvature(f"{folder}/curvature.safetensors", model)
+    Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
+    """
+    require_module(model)
+    fields, tensors = FORMAT.read(checked_path("path", path))
+    # A model may change its weights as it enters eval mode, where the fingerprint was taken.
+    with evaluating(model, ()):
+        if difference := weights_difference(fields["weights"], weights_fingerprint(model)):
+            raise ValueError(
+                f"The curvature in {path} was fitted on other weights: {difference}. "
+                "Load the checkpoint that it belongs to, or fit again."
+            )
+    losses, fields["params"] = tensors.pop("losses"), tuple(fields["params"])
     return Curvature(
-        kind,
-        fisher,
-        names,
-        operator.diagonal,
-        len(examples),
-        _operator=operator,
-        _fingerprint=_fingerprint(model),
+        **{name: fields[name] for name in _PLAIN_FIELDS},
+        _record=Record(fields["operator"], tensors),
+        _weights=fields["weights"],
+        _data=fields["data"],
+        _losses=losses,
     )
 
 
-def fit_operator(
-    job: Job, examples: Examples, kind: str, fisher: str, seed: int, loss: Loss | None
-) -> Operator:
-    empirical = Scalar("loss", loss)
-    if kind == "identity":
-        return Identity()
-    if fisher == "empirical":
-        return fit_ekfac(job, examples, empirical)
-    return fit_ekfac(job, examples, ModelFisher(loss, fisher == "sampled", seed))
-
-
-def fitted_operator(curvature: Curvature, model: nn.Module, params: Selector | None) -> Operator:
-    """Refuses other weights, and other parameters, than those that were fitted."""
+def require_own_model(
+    curvature: Curvature, model: nn.Module, weights: dict[str, str], params: Selector | None
+) -> None:
+    if difference := weights_difference(curvature._weights, weights):
+        raise ValueError(
+            f"The model's weights or buffers have changed since the curvature was fitted: "
+            f"{difference}. Call fit_curvature again."
+        )
     if params is not None and tuple(choose_parameters(model, params)) != curvature.params:
         raise ValueError(
             f"The curvature was fitted on the parameters {listed(curvature.params)}, and params= "
             "chooses others. Leave params= out, or fit again."
         )
-    if _fingerprint(model) != curvature._fingerprint:
+
+
+def fitted_examples(curvature: Curvature, job: Job, train: Examples, loss: Loss | None) -> Examples:
+    """Those of the fit, or `train` if they are not needed. With them, the loss is checked."""
+    at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
+    found = next((e for e in at_hand if data_fingerprint(e) == curvature._data), None)
+    if found is None and kinds.needs_data(curvature._record):
         raise ValueError(
-            "The model's weights or buffers, or their dtype or device, have changed since the "
-            "curvature was fitted. Call fit_curvature again."
+            f"An iterative curvature solves on the data that it was fitted on ({curvature._data}), "
+            "and train is other data. Its own is not saved with it, and must not be changed in "
+            "place. Pass that as train, or call fit_curvature again, which costs little."
         )
-    return curvature._operator
+    if found is not None and len(curvature._losses):
+        losses = sampled_losses(job, found, loss, _SAMPLED_LOSSES)
+        if not are_same_values(curvature._losses, losses, job.capture.predictor.model_dtype):
+            raise ValueError(
+                "The curvature was fitted with another loss or forward pass: the losses of its "
+                "examples are not the same. Pass the loss= and forward= of the fit, or fit again."
+            )
+    return train if found is None else found
 
 
-def _fingerprint(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for prefix, _, module in walk_modules(model):
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            # The others are caches, such as a table of rotary angles.
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                digest.update(
-                    repr((prefix + name, tensor.shape, tensor.dtype, tensor.device)).encode()
-                )
-                # A copy: NumPy would make the storage of the original unresizable.
-                values = tensor.detach().to_dense().flatten().to("cpu", copy=True).contiguous()
-                digest.update(values.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def provenance(curvature: Curvature) -> tuple[dict[str, Any], Tensor, Record]:
+    """The settings and losses that tell it from others, however it was rounded, and its record."""
+    settings = {"curvature": f"fitted {curvature.kind}", "the curvature's data": curvature._data}
+    settings |= {
+        f"the curvature's {k}": getattr(curvature, k) for k in ("fisher", "seed", "solver")
+    }
+    return settings, curvature._losses, curvature._record
+
+
+def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.Recipe:
+    require_choice("kind", kind, kinds.KINDS)
+    require_choice("fisher", fisher, FISHERS)
+    require_choice("solver", solver, kinds.SOLVERS)
+    if kind in kinds.EXACT and fisher == "empirical":
+        warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
+    if kind not in kinds.EXACT and solver != "auto":
+        raise ValueError(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
+    return kinds.Recipe.of(kind, fisher, require_integer("seed", seed, 0), solver)

@@ -5,7 +5,5 @@ from gengap_fast.gradients.terms import compacted
 
 
 class Identity:
-    diagonal: tuple[str, ...] = ()
-
     def inverse(self, damping: float | None) -> Inverse:
         return Inverse(compacted, {})

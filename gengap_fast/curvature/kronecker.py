@@ -1,205 +1,145 @@
-"""The eigenbases of a layer's two Kronecker factors, and gradients expressed in them."""
+"""K-FAC and EK-FAC: a diagonal in the eigenbasis of each layer's Kronecker factors.
 
-import math
-from dataclasses import dataclass, replace
+K-FAC's diagonal is the outer product of the factors' spectra. EK-FAC's is the Fisher's own.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gengap_fast import kernels
-from gengap_fast.common.memory import require_room
-from gengap_fast.gradients.terms import Gradients, Outer
-from gengap_fast.kernels import Factor
+from gengap_fast.common.records import Record, Tensors
+from gengap_fast.curvature.base import Inverse, default_damping
+from gengap_fast.curvature.blocks import Block
+from gengap_fast.curvature.moments import gather_moments
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.contractions import add_squares
+from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients
 
-# A wider side, such as a vocabulary, takes the identity for its basis.
-WIDEST_FACTOR = 8192
 
+class Kronecker:
+    def __init__(self, record: Record, dtype: torch.dtype) -> None:
+        self._blocks, self._others = _blocks(record), record.fields["others"]
+        names = *(block.weight for block in self._blocks), *self._others
+        # float64 [groups, q, rank]; [1, 1, elements] for the others
+        self._eigenvalues = {name: record.tensors[f"eigenvalues/{name}"] for name in names}
+        self._dtype = dtype
 
-class SecondMoment:
-    """Σ xxᵀ in float64 over the rows x of some factors, for each group. x may end in a 1.
-
-    With `may_be_thin`, rows are kept while they are well fewer than their features. Their span then
-    holds all that is not zero, and is far cheaper to diagonalize.
-    """
-
-    def __init__(self, groups: int, features: int, ones: bool, may_be_thin: bool) -> None:
-        self._groups, self._features, self._ones = groups, features, ones
-        self._size = features + ones
-        self._rows: list[Tensor] | None = [] if may_be_thin and groups == 1 else None
-        self._sums: Tensor | None = None
-
-    def add(self, factor: Factor, may_be_thin: bool = True) -> None:
-        """`factor` is float64, and its example axes are `[n, groups]`."""
-        if self._size > WIDEST_FACTOR:
-            return
-        if self._rows is not None:
-            examples, positions, _ = factor.shape
-            if may_be_thin and sum(map(len, self._rows)) + examples * positions <= self._size // 2:
-                self._rows.append(factor.matrices().flatten(0, 1).clone())
-                return
-            kept, self._rows = self._rows, None
-            for rows in kept:
-                self._accumulate(Factor(rows[:, None, None]))
-        self._accumulate(factor)
-
-    def _accumulate(self, factor: Factor) -> None:
-        # [groups, *rows, *features]
-        values, row_axes, p = (
-            factor.values.transpose(0, 1),
-            factor.position_axes + 1,
-            self._features,
+    def inverse(self, damping: float | None) -> Inverse:
+        widths = {block.weight: block.width for block in self._blocks}
+        weights, outside_weights = {}, {}
+        for name, values in self._eigenvalues.items():
+            _, q, rank = values.shape
+            width = widths.get(name, rank)
+            if damping is None:
+                shift = default_damping(values.sum((1, 2), keepdim=True) / max(1, q * width))
+            else:
+                shift = values.new_tensor(damping)
+                if damping == 0:
+                    _require_invertible(name, values, rank < width)
+            weights[name] = (values + shift).reciprocal_().to(self._dtype)
+            if rank < width:
+                outside_weights[name] = 1 / float(shift)
+        return Inverse(
+            functools.partial(_rotated, self._blocks, self._others, outside_weights), weights
         )
-        if self._sums is None:
-            shape = self._groups, self._size, self._size
-            advice = "Choose fewer layers with params=."
-            require_room("A Kronecker factor", 4 * 8 * math.prod(shape), values.device, advice)
-            self._sums = values.new_zeros(shape)
-        if self._groups == 1:
-            columns = values[0].movedim(tuple(range(row_axes)), tuple(range(-row_axes, 0)))
-            kernels.dense_gram(
-                self._sums[0, :p, :p], columns, columns, column_axes=row_axes, upper=True
+
+
+def fit_kronecker(job: Job, examples: Examples, fisher: Objective, corrected: bool) -> Record:
+    """One pass for the bases, and one for the eigenvalues that they do not give."""
+    bases = job.checkpoints.stage("bases", lambda: _fit_bases(job, examples, fisher))
+    blocks, others = _blocks(bases), bases.fields["others"]
+    eigenvalues = _mean_squares(job, examples, fisher, blocks if corrected else [], others)
+    for name in () if corrected else (block.weight for block in blocks):
+        a, s = (bases.tensors[f"{side}_spectrum/{name}"] for side in "as")
+        eigenvalues[name] = s[:, :, None] * a[:, None]
+    for name, values in eigenvalues.items():
+        if not values.sum().isfinite():
+            raise ValueError(
+                f"The squared gradients of {name!r} overflow {job.dtype}. "
+                "Check the scale of the data, or use model.double()."
             )
-        else:
-            by_group = Factor(values, row_axes, factor.feature_axes)
-            products = values.new_empty(self._groups, p, p)
-            kernels.example_gradients(products, by_group, by_group)
-            self._sums[:, :p, :p] += products
-        if self._ones:
-            self._sums[:, :p, p] += values.sum(tuple(range(1, row_axes + 1))).flatten(1)
-            self._sums[:, p, p] += values.shape[1 : row_axes + 1].numel()
-
-    def basis(self, dtype: torch.dtype) -> Tensor | None:
-        """Orthonormal eigenvectors as columns, `[groups, size, rank]`. None is the identity."""
-        basis: Tensor
-        if self._rows:
-            rows = F.pad(torch.cat(self._rows), (0, self._ones), value=1.0)
-            span, triangle = torch.linalg.qr(rows.T)
-            basis = (span @ torch.linalg.eigh(triangle @ triangle.T).eigenvectors)[None]
-        elif self._sums is not None:
-            basis = torch.linalg.eigh(self._sums, UPLO="U").eigenvectors
-        else:
-            return None
-        self._rows = self._sums = None
-        return basis.to(dtype).contiguous()
+    tensors = {key: tensor for key, tensor in bases.tensors.items() if key[1:8] == "_basis/"}
+    tensors |= {f"eigenvalues/{name}": values for name, values in eigenvalues.items()}
+    wide = [block.weight for block in blocks if block.a_basis is None or block.s_basis is None]
+    return Record({"form": "kronecker", **bases.fields, "diagonal": [*wide, *others]}, tensors)
 
 
-class KroneckerMoments:
-    """Gathers the covariances of one layer's inputs and of its output's gradients."""
-
-    def __init__(self, first: Outer) -> None:
-        self._form, self._shape, self._transposed = first.form, first.shape, first.transposed
-        self.bias = first.bias
-        groups, q, p = first.shape
-        self._a = SecondMoment(groups, p, first.bias is not None, may_be_thin=True)
-        self._s = SecondMoment(groups, q, False, may_be_thin=False)
-
-    def fits(self, term: Outer) -> bool:
-        return term.form == self._form
-
-    def add(self, term: Outer, with_inputs: bool, unpadded: Tensor | None) -> None:
-        """`unpadded` is an attention mask. It applies to a linear layer over those positions."""
-        masked = unpadded is not None and unpadded.shape[1:] == term.gradients.shape[3:]
-        if unpadded is not None and masked:
-            # A row with a gradient is no padding. A decoder may be as long as its encoder's mask.
-            kept = unpadded.to(term.gradients.device) | term.gradients.flatten(1, 2).any(1)
-            inputs, gradients = (
-                tensor.movedim(3, 1)[kept][..., None] for tensor in (term.inputs, term.gradients)
-            )
-            term = replace(term, inputs=inputs, gradients=gradients)
-        if with_inputs:
-            self._a.add(replace(term, inputs=term.inputs.double()).a, may_be_thin=not masked)
-        self._s.add(replace(term, gradients=term.gradients.double()).s)
-
-    def block(self, weight: str, dtype: torch.dtype) -> "Block":
-        bases = self._a.basis(dtype), self._s.basis(dtype)
-        return Block(weight, self.bias, self._shape, self._transposed, *bases)
-
-
-@dataclass(frozen=True)
-class Block:
-    """A weight with its bias, and the bases Q_A and Q_S in which its curvature is diagonal."""
-
-    weight: str
-    bias: str | None
-    shape: tuple[int, int, int]  # groups, q, p
-    transposed: bool  # whether the weight is stored as p × q
-    a_basis: Tensor | None  # [groups, p with the bias, rank]
-    s_basis: Tensor | None  # [groups, q, q]
-
-    @property
-    def width(self) -> int:
-        return self.shape[2] + (self.bias is not None)
-
-    @property
-    def rotated_shape(self) -> tuple[int, int, int]:
-        return *self.shape[:2], self.width if self.a_basis is None else self.a_basis.shape[2]
-
-    def rotate(self, source: Gradients, into: Gradients, outside_weight: float | None) -> None:
-        """Puts Q_Sᵀ·G·Q_A into `into`, factored if that is smaller.
-
-        With `outside_weight`, the part of G outside a thin basis goes in too, scaled so that its
-        products carry that weight.
-        """
-        term = source.outer.get(self.weight)
-        own = self.shape, self.bias, self.transposed
-        if term and (
-            self.weight in source.lookups or (term.shape, term.bias, term.transposed) != own
+def _fit_bases(job: Job, examples: Examples, fisher: Objective) -> Record:
+    with job.progress_bar("Kronecker factors", len(examples)) as advance:
+        moments = gather_moments(job, examples, fisher, advance)
+    forms = {name: layer.form for name, layer in moments.items()}
+    tensors: Tensors = {}
+    with job.progress_bar("Eigenvectors", len(forms)) as advance:
+        # One rank finds each, as two might choose different signs.
+        for name, found in job.team.map(
+            lambda k: moments[k].eigen(len(examples), job.dtype), forms
         ):
-            term = None
-        _, q, rank = self.rotated_shape
-        outside_name = f"{self.weight} outside its basis"
-
-        if term is not None and (term.positions == 1 or term.positions * (q + rank) < q * rank):
-            # [n, groups, positions, features]
-            a, s = (f.matrices().unflatten(0, (source.count, -1)) for f in (term.a, term.s))
-            a = F.pad(a, (0, 1), value=1.0) if self.bias else a
-            inside = _times(a, self.a_basis)
-            into.outer[self.weight] = Outer(inside.mT, _times(s, self.s_basis).mT)
-            if outside_weight is not None:
-                outside = self._outside(a, inside).mul_(math.sqrt(outside_weight))
-                into.outer[outside_name] = Outer(outside.mT, s.mT)
-        elif (matrices := self._matrices(source, term)) is not None:
-            inside = _times(matrices, self.a_basis)
-            rotated = inside if self.s_basis is None else self.s_basis.mT @ inside
-            into.dense[self.weight] = rotated.flatten(1)
-            if outside_weight is not None:
-                outside = self._outside(matrices, inside).mul_(math.sqrt(outside_weight))
-                into.dense[outside_name] = outside.flatten(1)
-
-    def _outside(self, values: Tensor, inside: Tensor) -> Tensor:
-        assert self.a_basis is not None
-        return values - _times(inside, self.a_basis.mT)
-
-    def _matrices(self, source: Gradients, term: Outer | None) -> Tensor | None:
-        """G with the bias's gradient as its last column, `[n, groups, q, width]`."""
-        groups, q, p = self.shape
-        if term is not None:
-            matrices = term.inputs.new_empty(source.count, groups, q, self.width)
-            kernels.example_gradients(matrices[..., :p].mT, term.a, term.s)
-            if self.bias:
-                matrices[..., p] = term.bias_gradients()
-            return matrices
-        weight, bias = source.formed(self.weight), source.formed(self.bias) if self.bias else None
-        present = weight if weight is not None else bias
-        if present is None:
-            return None
-        matrices = present.new_zeros(source.count, groups, q, self.width)
-        if weight is not None:
-            matrices[..., :p] = (
-                weight.view(-1, groups, p, q).mT
-                if self.transposed
-                else weight.view(-1, groups, q, p)
-            )
-        if bias is not None:
-            matrices[..., p] = bias.view(-1, groups, q)
-        return matrices
+            tensors |= {f"{part}/{name}": tensor.to(job.device) for part, tensor in found.items()}
+            del moments[name]
+            advance(1 / job.team.size)
+    blocks = [
+        {"weight": name, "bias": form.bias, "shape": form.shape, "transposed": form.transposed}
+        for name, form in forms.items()
+    ]
+    in_blocks = {*forms, *(form.bias for form in forms.values())}
+    others = [name for name in job.capture.parameters if name not in in_blocks]
+    return Record({"blocks": blocks, "others": others}, tensors)
 
 
-def _times(values: Tensor, basis: Tensor | None) -> Tensor:
-    """`[n, groups, rows, i]` times each group's `[i, j]`, as one large product for each group."""
-    if basis is None:
-        return values
-    count, groups, rows, _ = values.shape
-    product = values.transpose(0, 1).flatten(1, 2) @ basis
-    return product.view(groups, count, rows, -1).transpose(0, 1)
+def _mean_squares(
+    job: Job, examples: Examples, fisher: Objective, blocks: Sequence[Block], others: Sequence[str]
+) -> Tensors:
+    shapes = {block.weight: block.rotated_shape for block in blocks}
+    shapes |= {name: (1, 1, job.capture.parameters[name].numel()) for name in others}
+    sums = {
+        name: torch.zeros(shape, dtype=torch.float64, device=job.device)
+        for name, shape in shapes.items()
+    }
+    if sums:
+        stream = Stream(job, examples, fisher, functools.partial(_rotated, blocks, others, {}))
+        with job.progress_bar("Eigenvalues", len(examples)) as advance:
+            for _, _, gradients in stream.batches(advance):
+                add_squares(sums, gradients, job.scratch_bytes)
+    return {name: job.team.sum_(total).div_(len(examples)) for name, total in sums.items()}
+
+
+def _blocks(record: Record) -> list[Block]:
+    return [
+        Block(
+            entry["weight"],
+            entry["bias"],
+            tuple(entry["shape"]),
+            entry["transposed"],
+            record.tensors.get(f"a_basis/{entry['weight']}"),
+            record.tensors.get(f"s_basis/{entry['weight']}"),
+        )
+        for entry in record.fields["blocks"]
+    ]
+
+
+def _require_invertible(name: str, eigenvalues: Tensor, is_thin: bool) -> None:
+    if is_thin or (eigenvalues.numel() and eigenvalues.min() <= 1e-10 * eigenvalues.max()):
+        raise ValueError(f"The curvature of {name!r} is singular, so damping must be above 0.")
+
+
+def _rotated(
+    blocks: Sequence[Block],
+    others: Sequence[str],
+    outside_weights: Mapping[str, float],
+    gradients: Gradients,
+) -> Gradients:
+    rotated = Gradients(gradients.count)
+    for block in blocks:
+        block.rotate(gradients, rotated, outside_weights.get(block.weight))
+    for name in others:
+        lookup = None if name in gradients.outer else gradients.lookups.get(name)
+        if lookup and lookup.rows > lookup.indices.shape[1]:
+            rotated.lookups[name] = lookup
+        elif (formed := gradients.formed(name)) is not None:
+            rotated.dense[name] = formed
+    return rotated

@@ -10,15 +10,23 @@ from torch import Tensor
 
 from gengap_fast.gradients.classes import Classified, by_position
 
+# Numbers in (0, 1) for an `[n, k]` mask. They are independent where it is true.
+Uniforms = Callable[[Tensor], Tensor]
+
+# How many logits are widened to float64 at once.
+_BLOCK = 1 << 21
+
 
 class Likelihood(Protocol):
     """All tensors have the shape of the model's output, unless stated."""
 
+    def hessian_times(self, output: Tensor, vector: Tensor) -> Tensor: ...
+
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         """Vectors v with Σ vvᵀ = H for each example."""
 
-    def draw(self, output: Tensor, uniforms: Callable[[int], Tensor]) -> Tensor:
-        """A vector v with E vvᵀ = H. `uniforms(k)` gives `[n, k]` numbers in (0, 1)."""
+    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
+        """A vector v with E vvᵀ = H."""
 
 
 @dataclass
@@ -43,11 +51,17 @@ class Categorical:
             root[:, position] = scale[:, None] * _residuals(here, labels)
             yield self._like(output, root)
 
-    def draw(self, output: Tensor, uniforms: Callable[[int], Tensor]) -> Tensor:
-        p = self._probabilities(output)
-        bounds = p.cumsum(2)
-        labels = (bounds < uniforms(p.shape[1])[..., None] * bounds[..., -1:]).sum(2, keepdim=True)
-        return self._like(output, self.weights.sqrt()[..., None] * _residuals(p, labels))
+    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
+        logits = by_position(output, self.axis).flatten(0, 1)
+        vectors = torch.empty_like(logits, memory_format=torch.contiguous_format)
+        draws, scales = uniforms(self.weights != 0).view(-1, 1), self.weights.sqrt().reshape(-1, 1)
+        step = max(1, _BLOCK // logits.shape[1])
+        for rows in (slice(first, first + step) for first in range(0, len(logits), step)):
+            p = logits[rows].softmax(1, torch.float64)
+            bounds = p.cumsum(1)
+            labels = (bounds < draws[rows] * bounds[:, -1:]).sum(1, keepdim=True)
+            vectors[rows] = scales[rows] * _residuals(p, labels)
+        return self._like(output, vectors)
 
     def _probabilities(self, output: Tensor) -> Tensor:
         return by_position(output, self.axis).softmax(2, torch.float64)
@@ -82,8 +96,9 @@ class Gaussian:
             root[:, index] = deviations[:, index]
             yield root.view(output.shape)
 
-    def draw(self, output: Tensor, uniforms: Callable[[int], Tensor]) -> Tensor:
-        noise = self._noise(output.double(), uniforms(output[0].numel()).view(output.shape))
+    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
+        draws = uniforms(self.weights.reshape(len(output), -1) != 0)
+        noise = self._noise(output.double(), draws.view(output.shape))
         return self.weights.sqrt() * noise.to(output.dtype)
 
     def _noise(self, output: Tensor, uniforms: Tensor) -> Tensor:
@@ -107,10 +122,13 @@ class OnProbabilities:
 
     on_logits: Bernoulli
 
+    def hessian_times(self, output: Tensor, vector: Tensor) -> Tensor:
+        return self._pushed(output, self.on_logits.weights * vector)
+
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         return (self._pushed(output, root) for root in self.on_logits.roots(output.logit()))
 
-    def draw(self, output: Tensor, uniforms: Callable[[int], Tensor]) -> Tensor:
+    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
         return self._pushed(output, self.on_logits.draw(output.logit(), uniforms))
 
     @staticmethod

@@ -117,12 +117,12 @@ class Examples:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def batches(self, size: int, span: range | None = None) -> Iterator[Batch]:
+    def batches(self, size: int, span: range | None = None, parts: int = 1) -> Iterator[Batch]:
         """The examples at the positions `span`, in near-equal batches of at most `size`."""
         span = range(len(self)) if span is None else span
         for start, segment in zip(self._starts, self.segments, strict=False):
             inside = range(max(span.start - start, 0), min(span.stop - start, len(segment)))
-            for part in split_evenly(inside, size):
+            for part in split_evenly(inside, size, parts if len(self.segments) < parts else 1):
                 yield segment.take(slice(part.start, part.stop))
 
     def subset(self, chosen: Tensor) -> "Examples":
@@ -135,6 +135,7 @@ class Examples:
         )
 
 
-def split_evenly(span: range, most: int) -> list[range]:
-    count = -(-len(span) // most)
+def split_evenly(span: range, most: int, parts: int = 1) -> list[range]:
+    """Into a multiple of `parts` runs, if there are enough elements."""
+    count = min(len(span), -(-len(span) // (most * parts)) * parts)
     return [span[len(span) * k // count : len(span) * (k + 1) // count] for k in range(count)]

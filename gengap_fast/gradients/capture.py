@@ -90,7 +90,7 @@ class Capture:
             objective.columns(trace.prediction, trace.batch), first, None
         ):
             scalars = column(trace.prediction, slice(None))
-            _require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
+            require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             if not scalars.requires_grad:
                 raise ValueError(
                     "The output has no gradient with respect to the chosen parameters. Look for "
@@ -109,7 +109,7 @@ class Capture:
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
                 run = functools.partial(self.trace, objective=objective)
                 gradients.dense |= looped_gradients(self.predictor, slow, trace, column, run)
-            _require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
+            require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
             yield gradients
 
     def _fast_gradients(
@@ -182,7 +182,7 @@ def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Ten
     ]
 
 
-def _require_finite(tensors: Sequence[tuple[str, Tensor]], what: str, batch: Batch) -> None:
+def require_finite(tensors: Sequence[tuple[str, Tensor]], what: str, batch: Batch) -> None:
     # A sum is the cheapest test. If it only overflowed, the search finds nothing.
     if not tensors or torch.stack([tensor.sum() for _, tensor in tensors]).isfinite().all():
         return

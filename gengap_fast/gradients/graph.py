@@ -1,6 +1,6 @@
 """What the operations in an autograd graph are, and what they may do to rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -72,15 +72,19 @@ def _is_parameter(node: Any) -> bool:
     return node is None or hasattr(node, "variable")
 
 
-def prepare_backward(root: Tensor) -> None:
-    """Refuses or mends the operations under `root` whose backward pass would be wrong."""
-    seen, pending = set(), [root.grad_fn]
+def nodes_under(roots: Iterable[Tensor]) -> set[Any]:
+    seen, pending = set(), [root.grad_fn for root in roots]
     while pending:
         node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [below for below, _ in node.next_functions]
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [below for below, _ in node.next_functions]
+    return seen
+
+
+def prepare_backward(root: Tensor) -> None:
+    """Refuses or mends the operations under `root` whose backward pass would be wrong."""
+    for node in nodes_under([root]):
         name = operation(node)
         if name == "CheckpointFunction":
             raise ValueError(

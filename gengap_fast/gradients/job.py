@@ -1,21 +1,44 @@
 """What one call of a gradient metric works with."""
 
 import contextlib
+import platform
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.naming import Selector
+from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.capture import Capture
+from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.fingerprints import (
+    data_fingerprint,
+    weights_difference,
+    weights_fingerprint,
+)
 from gengap_fast.gradients.forward import Forward, Predictor
 from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.resume import Checkpoints
 from gengap_fast.gradients.state import evaluating
+from gengap_fast.gradients.team import Team, joined
 
 Advance = Callable[[float], object]
+
+
+class Options(NamedTuple):
+    """The keywords that gradient metrics share, but for the loss."""
+
+    forward: Forward | None
+    params: Selector | None
+    batch_size: int | None
+    max_memory: float | str | None
+    progress: bool | None
+    distributed: bool
 
 
 @dataclass(frozen=True)
@@ -24,6 +47,8 @@ class Job:
     budget: int  # bytes of working memory
     batch_size: int | None
     progress: bool | None
+    team: Team
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     @property
     def device(self) -> torch.device:
@@ -38,10 +63,32 @@ class Job:
         """The share of the budget for gradients that are formed a block at a time."""
         return self.budget // 8
 
+    def alone(self) -> "Job":
+        """For a piece of work that one rank does by itself, with no bar."""
+        return replace(self.without_checkpoints(), progress=False, team=Team())
+
+    def without_checkpoints(self) -> "Job":
+        """For tiles that are not the call's own."""
+        return replace(self, checkpoints=Checkpoints())
+
+    def apart(self) -> "Job":
+        """For passes that must have no say in how later ones capture gradients."""
+        return replace(self, capture=Capture(self.capture.predictor, self.capture.parameters))
+
+    def read(self, data: Data, name: str) -> Examples:
+        examples = read_examples(data, name)
+        if self.team.size > 1:
+            advice = "Pass all of it on each, and seed any random augmentation alike."
+            self.team.require_same(f"data as {name}", data_fingerprint(examples), advice)
+        return examples
+
     @contextlib.contextmanager
     def progress_bar(self, label: str, total: float) -> Iterator[Advance]:
-        """By default it shows after a second, and only on a terminal or in a notebook."""
-        if self.progress is False:
+        """By default it shows after a second, and only on a terminal or in a notebook.
+
+        Rank 0 shows it, and counts its own share of the work for every rank.
+        """
+        if self.progress is False or self.team.rank:
             yield lambda amount: None
             return
         from tqdm.auto import tqdm
@@ -54,26 +101,63 @@ class Job:
             leave=False,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
         ) as bar:
-            yield lambda amount: bar.update(min(amount, total - bar.n))
+            yield lambda amount: bar.update(min(amount * self.team.size, total - bar.n))
 
 
 @contextlib.contextmanager
-def start_job(
-    model: nn.Module,
-    forward: Forward | None,
-    params: Selector | None,
-    batch_size: int | None,
-    max_memory: float | str | None,
-    progress: bool | None,
+def start_job(model: nn.Module, options: Options) -> Iterator[Job]:
+    """Arguments are best checked inside the block, where an error reaches the other ranks."""
+    with joined(model, options.distributed) as team, team_job(team, model, options) as job:
+        yield job
+
+
+@contextlib.contextmanager
+def team_job(
+    team: Team, model: nn.Module, options: Options, original: nn.Module | None = None
 ) -> Iterator[Job]:
-    """Checks the keywords that gradient metrics share, and holds the model in eval mode."""
-    parameters = choose_parameters(model, params)
-    predictor = Predictor(model, forward)
+    """Checks the shared keywords, and holds the model in eval mode. It may be a copy."""
+    parameters = choose_parameters(model, options.params)
+    predictor = Predictor(model, options.forward)
+    batch_size = options.batch_size
     if batch_size is not None:
         batch_size = require_integer("batch_size", batch_size, 1)
-    budget = memory_budget(max_memory, predictor.device)
+    budget = memory_budget(options.max_memory, predictor.device)
     with evaluating(model, parameters.values()):
+        if team.size > 1:
+            budget = _common_budget(team, budget, predictor.device, options.max_memory is None)
+            team.require_same("params", list(parameters))
+            wrapper = model if original is None else original
+            wrapper = getattr(wrapper, "_orig_mod", wrapper)
+            if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
+                _take_first_buffers(team, model)
+            _require_one_model(team, model)
         try:
-            yield Job(Capture(predictor, parameters), budget, batch_size, progress)
+            yield Job(Capture(predictor, parameters), budget, batch_size, options.progress, team)
         finally:
             predictor.write_guard.restore()
+
+
+def _common_budget(team: Team, budget: int, device: torch.device, is_default: bool) -> int:
+    """The least of all, as ranks must cut their tiles alike."""
+    place = platform.node(), str(device)
+    neighbours = team.gather(place).count(place)
+    return min(team.gather(budget >> (neighbours - 1).bit_length() if is_default else budget))
+
+
+def _take_first_buffers(team: Team, model: nn.Module) -> None:
+    """As DDP does before each pass. They are put back with the rest of the model's state."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided:
+                team.copy_first_(buffer.data)
+
+
+def _require_one_model(team: Team, model: nn.Module) -> None:
+    first, *others = team.gather(weights_fingerprint(model))
+    for rank, other in enumerate(others, 1):
+        if difference := weights_difference(first, other):
+            raise ValueError(
+                "With distributed=True, every rank must have the same weights and buffers. "
+                f"Between ranks 0 and {rank}, {difference}. Under DDP, batch norm's statistics "
+                "differ by rank: pass the DDP model itself, or broadcast them first."
+            )

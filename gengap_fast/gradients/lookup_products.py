@@ -9,19 +9,23 @@ from gengap_fast import kernels
 from gengap_fast.gradients.terms import Lookup, Outer
 
 
-def add_lookups(out: Tensor, x: Lookup, y: Lookup, upper: bool, block_bytes: int) -> None:
+def add_lookups(
+    out: Tensor, x: Lookup, y: Lookup, weights: Tensor | None, upper: bool, block_bytes: int
+) -> None:
     """By the table's rows that both sides use, or by pairs of positions, whichever are fewer."""
     used = x.indices.unique()
     used = used[torch.isin(used, y.indices)]
-    if len(used) > x.indices.shape[1] * y.indices.shape[1]:
+    if weights is None and len(used) > x.indices.shape[1] * y.indices.shape[1]:
         _add_by_position(
             out, x, y.gradients, lambda part: part[..., None, None] == y.indices, block_bytes
         )
         return
-    sides = [x] if upper else [x, y]
+    sides = [x] if upper and weights is None else [x, y]
     row_bytes = sum(side.gradients[:, 0].nbytes for side in sides)
     for rows in used.split(max(1, block_bytes // row_bytes)) if len(used) else ():
         blocks = [side.rows_of(rows) for side in sides]
+        if weights is not None:
+            blocks[1].mul_(weights.view(x.matrix_shape)[rows].flatten())
         kernels.dense_gram(out, blocks[0], blocks[-1], upper=upper)
 
 

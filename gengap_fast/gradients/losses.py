@@ -54,28 +54,40 @@ def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
 
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
     """The standard call again, on each example's share of its rows."""
+    if plain := as_plain_loss(own, batch):
+        loss, (inputs, targets, _) = plain
+        if loss is None:
+            return cross_entropy(classified(inputs, targets, batch))
+        return for_each_example(loss, "The model's own loss", inputs, targets, batch)
+    if len(batch) > 1:
+        raise ValueError(
+            f"The model's own loss on the batch that starts with {batch.name(0)} is not made "
+            "as on the others, and cannot be split by example. Pass batch_size=1."
+        )
+    return _one_value(own.value, "The model's own loss").reshape(1)
+
+
+def as_plain_loss(own: OwnLoss, batch: Batch) -> tuple[Loss | None, Prediction] | None:
+    """A model's own loss as a loss on the input of its standard call, if it splits by example."""
     count, call = len(batch), own.call
-    if call is None or not call.input.ndim or not call.target.ndim or len(call.input) % count:
-        if count > 1:
-            raise ValueError(
-                f"The model's own loss on the batch that starts with {batch.name(0)} is not made "
-                "as on the others, and cannot be split by example. Pass batch_size=1."
-            )
-        return _one_value(own.value, "The model's own loss").reshape(1)
-    if count == 1 and call.input.ndim == 1:
-        return own.value.reshape(1)
-    inputs, targets = (tensor.unflatten(0, (count, -1)) for tensor in (call.input, call.target))
+    if call is None:
+        return None
+    if count == 1:
+        inputs, targets = call.input[None], call.target[None]
+    elif call.input.ndim and call.target.ndim and not len(call.input) % count:
+        inputs, targets = (tensor.unflatten(0, (count, -1)) for tensor in (call.input, call.target))
+    else:
+        return None
     is_plain = call.function is F.cross_entropy and all(
         value is None or (name in _PLAIN_CROSS_ENTROPY and value == _PLAIN_CROSS_ENTROPY[name])
         for name, value in call.options.items()
     )
-    if is_plain and is_labels(targets) and inputs.ndim == 3 and inputs.shape[2] > 1:
-        return cross_entropy(classified(inputs, targets, batch))
+    is_default = is_plain and is_labels(targets) and inputs.ndim == 3 and inputs.shape[2] > 1
 
     def alone(rows: Tensor, target: Tensor) -> Tensor:
         return call.function(rows[0], target[0], **call.options)
 
-    return for_each_example(alone, "The model's own loss", inputs, targets, batch)
+    return None if is_default else alone, Prediction(inputs, targets, None)
 
 
 def default_classes(prediction: Prediction, batch: Batch) -> Classified:
@@ -106,16 +118,19 @@ class _WideCrossEntropy(torch.autograd.Function):
         others = slopes.scatter_(2, labels, 0).sum(2, keepdim=True)
         # Not quite 1: softmax's own sum of so many terms drifts by 1e-5 in float32.
         total = own + others
-        context.save_for_backward(slopes.scatter_(2, labels, -others), total)
+        context.save_for_backward(slopes.scatter_(2, labels, -others), total, logits)
         gap = logits.amax(2, keepdim=True) - logits.gather(2, labels)
         return torch.where(others < own, (others / own).log1p(), gap + (total / largest).log())[
             ..., 0
         ]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, weights: Tensor) -> tuple[Tensor, None]:
-        slopes, total = context.saved_tensors
+        slopes, total, logits = context.saved_tensors
+        if torch.is_grad_enabled():
+            # A Hessian needs the slopes as a function of the logits.
+            p = logits.softmax(2)
+            return (slopes / total + (p - p.detach())) * weights[..., None], None
         return slopes * (weights[..., None] / total), None
 
 

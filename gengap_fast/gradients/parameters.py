@@ -6,10 +6,14 @@ from gengap_fast.common.naming import Selection, Selector, walk_modules
 from gengap_fast.common.tensors import FLOATS, require_own_values
 
 
-def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:
-    """By name, without wrappers. A shared parameter comes once, under its first name."""
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:
+    """By name, without wrappers. A shared parameter comes once, under its first name."""
+    require_module(model)
     selection = None if selector is None else Selection(selector, "params")
     first_names: dict[nn.Parameter, str] = {}
     chosen: set[nn.Parameter] = set()

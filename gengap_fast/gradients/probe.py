@@ -30,6 +30,7 @@ class Probe(NamedTuple):
     gradients: Gradients
     pass_bytes: int  # what the model's passes need for one example
     one_at_a_time: bool  # whether the loss is the model's own, and cannot be split by example
+    outputs: int  # how many the model has for one example
 
 
 def probe(
@@ -84,7 +85,7 @@ def _probe_segment(
     stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
     # Activations, their gradients, and the terms that are made of them.
     pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
-    return Probe(gradients, pass_bytes, one_at_a_time)
+    return Probe(gradients, pass_bytes, one_at_a_time, trace.prediction.output[0].numel())
 
 
 def _splits_by_example(trace: Trace, position: int, alone: Prediction | None) -> bool:

@@ -26,7 +26,8 @@ class Products:
     """Fills tiles with Σ g_i · D · g_j over all parameters.
 
     `weights` holds the diagonal D of some parameters, as `[groups, q, p]` for one that may come
-    factored. For the others it is 1. Formed gradients take at most about `scratch_bytes`.
+    factored. For the others it is 1, as it must be for a weight that comes both as an outer product
+    and as a lookup. Formed gradients take at most about `scratch_bytes`.
     """
 
     def __init__(self, scratch_bytes: int, weights: Mapping[str, Tensor] | None = None) -> None:
@@ -71,7 +72,7 @@ class Products:
     def _add_lookups(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> None:
         x, y, size = left.lookups.get(name), right.lookups.get(name), self._block_bytes(out)
         if x and y:
-            add_lookups(out, x, y, right is left, size)
+            add_lookups(out, x, y, self._weights.get(name), right is left, size)
         if x and right is left and name in left.outer:
             add_lookup_and_outer(cross := torch.zeros_like(out), x, left.outer[name], size)
             out += cross + cross.T

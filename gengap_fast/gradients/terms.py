@@ -1,7 +1,7 @@
 """The gradients of a group of examples, by parameter, in factored or dense form."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,6 +18,15 @@ class Window(NamedTuple):
     size: int = 1
     stride: int = 1
     dilation: int = 1
+
+
+class Form(NamedTuple):
+    """Equal for terms of one weight that can be paired."""
+
+    shape: tuple[int, int, int]
+    windows: tuple[Window, ...]
+    bias: str | None
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -98,8 +107,8 @@ class Outer:
         return self.form == other.form
 
     @property
-    def form(self) -> Hashable:
-        return self.shape, self.windows, self.bias, self.transposed
+    def form(self) -> Form:
+        return Form(self.shape, self.windows, self.bias, self.transposed)
 
     def formed(self) -> Tensor:
         """`[n, elements]`, in the weight's own order."""
@@ -136,6 +145,9 @@ class Lookup:
     def matrix_shape(self) -> tuple[int, int]:
         return self.rows, self.gradients.shape[2]
 
+    def part(self, examples: slice) -> "Lookup":
+        return Lookup(self.indices[examples], self.gradients[examples], self.rows)
+
     def formed(self) -> Tensor:
         return self.rows_of(torch.arange(self.rows, device=self.indices.device))
 
@@ -171,6 +183,14 @@ class Gradients:
         factors = [(k, t) for k, term in self.outer.items() for t in (term.inputs, term.gradients)]
         factors += [(name, term.gradients) for name, term in self.lookups.items()]
         return [*factors, *self.dense.items()]
+
+    def part(self, examples: slice) -> "Gradients":
+        return Gradients(
+            len(range(self.count)[examples]),
+            {name: term.part(examples) for name, term in self.outer.items()},
+            {name: rows[examples] for name, rows in self.dense.items()},
+            {name: term.part(examples) for name, term in self.lookups.items()},
+        )
 
     def formed(self, name: str) -> Tensor | None:
         """One parameter's gradients as `[n, elements]`, or None if they are zero."""

@@ -1,152 +1,170 @@
-"""Cuts a matrix of pairs into tiles that fit in memory.
+"""The one loop over tiles of pairs. It shares them among ranks, and keeps those that are done."""
 
-A batch is what the model runs at once. A panel is the batches whose gradients are held together,
-and a tile is the pairs of two panels. The budget gives a quarter to a batch, a sixth to each
-panel, an eighth to gradients that are formed a block at a time, and a sixteenth to the tile. The
-rest is for joining a panel's batches, and for what the allocator holds on to.
-"""
-
+import bisect
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.common.memory import size_text
-from gengap_fast.gradients.batches import Batch, Examples, split_evenly
+from gengap_fast.common.records import Tensors
+from gengap_fast.gradients.batches import split_evenly
+from gengap_fast.gradients.contractions import own_products
 from gengap_fast.gradients.job import Advance, Job
-from gengap_fast.gradients.objectives import Objective
-from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.products import Products
-from gengap_fast.gradients.terms import Gradients, concatenated
-
-# On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
-_CPU_BATCH_BYTES = 128 << 20
-_LEAST_CPU_BATCH = 16
-# Larger panels gain nothing.
-_LARGEST_PANEL = 4096
-# A tile's float64 cell, and the copies that reducing it takes.
-_BYTES_A_PAIR = 24
-# Norms are the diagonals of tiles this small.
-_NORMS_TOGETHER = 32
-
-Prepare = Callable[[Gradients], Gradients]
+from gengap_fast.gradients.resume import Cell
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients
 
 
-class Stream:
-    """The gradients of one data set, passed through `prepare` a batch at a time.
+class Reduction(Protocol):
+    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+        """All that is needed of a tile, which it may overwrite. This is what is sent and stored.
 
-    A panel holds `width` columns of the objective. Tiles have every pair of them if `crossed`,
-    and else the sum over equal ones.
-    """
+        `values` is float64 `[rows, columns]`, or `[rows, columns, width, width]` if crossed.
+        """
 
-    def __init__(
-        self,
-        job: Job,
-        examples: Examples,
-        objective: Objective,
-        prepare: Prepare,
-        width: int = 1,
-        crossed: bool = False,
-    ) -> None:
-        self.examples, self.crossed = examples, crossed
-        self._job, self._objective, self._prepare = job, objective, prepare
-        sample = probe(job.capture, examples, objective, job.batch_size)
-        prepared = prepare(sample.gradients)
-        held = width * max(
-            1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
-        )
-        passing = sample.pass_bytes + held
-        if passing + 2 * held > job.budget:
-            raise ValueError(
-                f"One example needs about {size_text(passing + 2 * held)}, and max_memory allows "
-                f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
-            )
-        fitting = job.budget // 4 // passing
-        preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
-        self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
-        if sample.one_at_a_time:
-            self.batch_size = 1
-        widest_tile = math.isqrt(job.budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
-        panel_size = max(1, min(job.budget // 6 // held, widest_tile, _LARGEST_PANEL))
-        self.panels = split_evenly(range(len(examples)), panel_size)
-
-    def batches(
-        self, advance: Advance, span: range | None = None
-    ) -> Iterator[tuple[Batch, int, Gradients]]:
-        """Each batch with each column of the objective, by number. Advances by 1 an example."""
-        capture = self._job.capture
-        for batch in self.examples.batches(self.batch_size, span):
-            # The trace has no name here, so its graph is freed before the next one is made.
-            columns = capture.gradients(capture.trace(batch, self._objective), self._objective)
-            for column, gradients in enumerate(columns):
-                yield batch, column, self._prepare(gradients)
-            advance(len(batch))
-
-    def panel(self, span: range, advance: Advance) -> list[Gradients]:
-        """One entry for each column."""
-        parts = defaultdict(list)
-        for _, column, gradients in self.batches(advance, span):
-            parts[column].append(gradients)
-        return [concatenated(batches) for batches in parts.values()]
+    def add(self, cell: Cell, summary: Tensors) -> None:
+        """The summary may be on any device."""
 
 
-class Tile(NamedTuple):
-    rows: slice
-    columns: slice
-    values: Tensor  # float64 [rows, columns], or [rows, columns, width, width] if crossed
+class Solver(NamedTuple):
+    """A costly map that only one side's gradients take, each of them once."""
+
+    solve: Callable[[Job, Gradients], Gradients]  # all ranks of the job call it together
+    most: int  # examples at once
 
 
-def tiles(
+def reduce_tiles(
     job: Job,
     label: str,
     rows: Stream,
     columns: Stream,
+    reduction: Reduction,
     weights: Mapping[str, Tensor] | None = None,
-) -> Iterator[Tile]:
+    solver: Solver | None = None,
+) -> None:
     """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
-    symmetric = columns is rows
-    # One side's panels are computed again for each panel of the other.
-    transposed = _passes(columns, rows) < _passes(rows, columns)
+    symmetric, ranks = columns is rows, job.team.size
+    # One side's panels are held in turn, and the other's are computed again for each.
+    transposed = _passes(columns, rows, ranks) < _passes(rows, columns, ranks)
+    if solver:
+        transposed = len(columns.examples) <= len(rows.examples)
     outer, inner = (columns, rows) if transposed else (rows, columns)
-    plan = [(span, inner.panels[k if symmetric else 0 :]) for k, span in enumerate(outer.panels)]
+
+    def turned(first: range, second: range) -> Cell:
+        return Cell(second, first) if transposed else Cell(first, second)
+
+    finished = sorted((turned(*cell) for cell in job.checkpoints.finished()), key=_starts)
+    for cell in itertools.starmap(turned, finished):
+        reduction.add(cell, job.checkpoints.read(cell))
+    inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, ranks)
+    most = min(outer.panel_size, solver.most) if solver else outer.panel_size
+    outer_panels = inner_panels if symmetric else split_evenly(range(len(outer.examples)), most)
+    plan = _remaining(outer_panels, inner_panels, finished, symmetric)
     visits = sum(len(span) for _, spans in plan for span in spans)
-    passes = visits if symmetric else visits + len(outer.examples)
     products = Products(job.scratch_bytes, weights)
+    fill = _crossed_products if rows.crossed else _summed_products
 
-    with job.progress_bar(label, passes + visits) as advance:
+    def do_row(held_span: range, spans: list[range], advance: Advance) -> None:
+        held = outer.panel(held_span, lambda amount: advance(amount / ranks))
+        if solver:
+            held = [solver.solve(job, gradients) for gradients in held]
 
-        def fill(held: list[Gradients], held_span: range, span: range) -> Tile:
+        def summary(span: range) -> Tensors:
             other = held if symmetric and span == held_span else inner.panel(span, advance)
-            left, right = (other, held) if transposed else (held, other)
-            spans = (span, held_span) if transposed else (held_span, span)
-            fill_tile = _crossed_products if rows.crossed else _summed_products
-            values = fill_tile(job, products, left, right, lambda share: advance(share * len(span)))
-            _require_representable(values, job.dtype, (rows, columns), spans)
-            row_span, column_span = (slice(span.start, span.stop) for span in spans)
-            return Tile(row_span, column_span, values)
+            sides = (other, held) if transposed else (held, other)
+            values = fill(job, products, *sides, lambda share: advance(share * len(span)))
+            cell = turned(held_span, span)
+            _require_representable(values, job.dtype, (rows, columns), cell)
+            return reduction.summarize(cell, values)
 
+        for span, tensors in job.team.map(summary, spans):
+            job.checkpoints.write(turned(held_span, span), tensors)
+            reduction.add(turned(held_span, span), tensors)
+
+    held_passes = 0 if symmetric else sum(len(span) for span, _ in plan)
+    with job.progress_bar(label, held_passes + 2 * visits) as advance:
         for held_span, spans in plan:
-            held = outer.panel(held_span, advance)
-            for span in spans:
-                yield fill(held, held_span, span)
-            del held
+            do_row(held_span, spans, advance)
+
+
+def example_values(
+    job: Job, label: str, stream: Stream, measure: Callable[[Gradients], Tensor], most: int = 0
+) -> Tensor:
+    """`measure` for each example, summed over the objective's columns: a matrix of one column.
+
+    A tile, and so a batch, has at most `most` examples, if that is given.
+    """
+    count, column = len(stream.examples), range(1)
+    values = torch.zeros(count, dtype=torch.float64, device=job.device)
+    finished = job.checkpoints.finished()
+    for cell in finished:
+        values[cell.rows.start : cell.rows.stop] = job.checkpoints.read(cell)["values"]
+    size = min(most or count, max(stream.panel_size, stream.batch_size))
+    panels = split_evenly(range(count), size, job.team.size)
+    spans = [span for span, _ in _remaining(panels, [column], finished, False)]
+
+    with job.progress_bar(label, sum(map(len, spans))) as advance:
+
+        def summary(span: range) -> Tensors:
+            parts: list[Tensor] = []
+            for _, index, gradients in stream.batches(advance, span):
+                part = measure(gradients).to(job.device)
+                parts.append(parts.pop() + part if index else part)
+            _require_representable(found := torch.cat(parts), job.dtype, (stream,), (span,))
+            return {"values": found}
+
+        for span, tensors in job.team.map(summary, spans):
+            job.checkpoints.write(Cell(span, column), tensors)
+            values[span.start : span.stop] = tensors["values"]
+    return values
 
 
 def squared_norms(job: Job, stream: Stream) -> Tensor:
     """Each example's product with itself, in float64."""
-    products, squares = Products(job.scratch_bytes), []
-    with job.progress_bar("Gradient norms", len(stream.examples)) as advance:
-        for panel in stream.panels:
-            for span in split_evenly(panel, _NORMS_TOGETHER):
-                held = stream.panel(span, advance)
-                values = _summed_products(job, products, held, held, lambda share: None)
-                _require_representable(values, job.dtype, (stream, stream), (span, span))
-                squares.append(values.diagonal().clone())
-    return torch.cat(squares)
+    return example_values(
+        job, "Gradient norms", stream, lambda part: own_products(part, {}, job.scratch_bytes)
+    )
+
+
+def _remaining(
+    outer: list[range], inner: list[range], finished: Sequence[Cell], symmetric: bool
+) -> list[tuple[range, list[range]]]:
+    """Each outer panel with the inner ones that it has yet to meet.
+
+    Finished tiles may come from other panels. Cut at their edges, a tile is inside one or apart.
+    """
+    edges = [
+        _edges([*panels, *(cell[axis] for cell in finished)])
+        for axis, panels in enumerate((outer, inner))
+    ]
+    wanted = np.ones([len(side) - 1 for side in edges], dtype=bool)
+    for cell in finished:
+        inside = (
+            slice(bisect.bisect_left(side, span.start), bisect.bisect_left(side, span.stop))
+            for side, span in zip(edges, cell, strict=True)
+        )
+        wanted[tuple(inside)] = False
+    outer, inner = (list(itertools.starmap(range, itertools.pairwise(side))) for side in edges)
+    rows = zip(outer, np.triu(wanted) if symmetric else wanted, strict=True)
+    return [(span, list(itertools.compress(inner, row))) for span, row in rows if row.any()]
+
+
+def _edges(spans: Iterable[range]) -> list[int]:
+    return sorted({edge for span in spans for edge in (span.start, span.stop)})
+
+
+def _starts(cell: Cell) -> tuple[int, int]:
+    return cell.rows.start, cell.columns.start
+
+
+def _passes(outer: Stream, inner: Stream, ranks: int) -> float:
+    """How many gradients a rank computes."""
+    panels = -(-len(outer.examples) // outer.panel_size)
+    return len(outer.examples) + panels * len(inner.examples) / ranks
 
 
 def _summed_products(
@@ -175,22 +193,18 @@ def _crossed_products(
     return values
 
 
-def _passes(outer: Stream, inner: Stream) -> int:
-    return len(outer.examples) + len(outer.panels) * len(inner.examples)
-
-
 def _require_representable(
-    values: Tensor, dtype: torch.dtype, streams: tuple[Stream, Stream], spans: tuple[range, range]
+    values: Tensor, dtype: torch.dtype, streams: Sequence[Stream], spans: Sequence[range]
 ) -> None:
     largest = torch.finfo(dtype).max
     if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
         return
-    cell = (~(values.abs() <= largest)).nonzero()[0, :2].tolist()
-    first, second = (
+    positions = (~(values.abs() <= largest)).nonzero()[0].tolist()
+    names = (
         next(stream.examples.batches(1, span[position:])).name(0)
-        for stream, span, position in zip(streams, spans, cell, strict=True)
+        for stream, span, position in zip(streams, spans, positions, strict=False)
     )
     raise ValueError(
-        f"The product of the gradients of {first} and {second} is not finite in {dtype}. "
-        "Check the scale of these examples, or use model.double()."
+        f"The product of the gradients of {' and '.join(names)} is not finite in {dtype}. "
+        "Check the scale of the data, or use model.double()."
     )

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.tiling import Tile
+from gengap_fast.common.records import Tensors
+from gengap_fast.gradients.resume import Cell
 from gengap_fast.metrics.groups import Groups
 
 
@@ -17,30 +18,44 @@ class ClassSums:
         cells = len(train.names), len(test.names)
         self._absolute, self._signed = _zeros(*cells), _zeros(*cells)
         self.largest = _zeros()
-        self.row_totals = _zeros(rows)
+        self._row_totals = _zeros(rows)
         self._with_spread = with_spread
         if with_spread:
             self._squares = _zeros(*cells)
             self._by_row, self._by_column = _zeros(rows, cells[1]), _zeros(cells[0], columns)
 
-    def add(self, tile: Tile) -> None:
-        rows, columns = self._train.members[tile.rows], self._test.members[tile.columns]
-        train_count, test_count = self._absolute.shape
+    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+        """Axes of classes hold only those that are present in the tile."""
+        rows, columns = cell.slices
 
         def by_test_class(values: Tensor) -> Tensor:
-            return _zeros(len(values), test_count).index_add_(1, columns, values)
+            return self._test.sums(values, columns, 1)
 
-        scores = tile.values.cpu()
-        self._signed.index_add_(0, rows, by_test_class(scores))
+        def by_train_class(values: Tensor) -> Tensor:
+            return self._train.sums(values, rows, 0)
+
+        scores = values.cpu()
+        summary = {"signed": by_train_class(by_test_class(scores))}
         by_row = by_test_class(scores.abs_())
-        self._absolute.index_add_(0, rows, by_row)
-        self.largest = torch.maximum(self.largest, scores.max())
-        self.row_totals[tile.rows] += by_row.sum(1)
+        summary |= {"absolute": by_train_class(by_row), "largest": scores.max()}
+        if not self._with_spread:
+            return summary | {"row_totals": by_row.sum(1)}
+        summary |= {"by_row": by_row, "by_column": by_train_class(scores)}
+        return summary | {"squares": by_train_class(by_test_class(scores.square_()))}
+
+    def add(self, cell: Cell, summary: Tensors) -> None:
+        rows, columns = cell.slices
+        train_classes, test_classes = self._train.present(rows), self._test.present(columns)
+        cells = train_classes[:, None], test_classes
+        self._signed[cells] += summary["signed"]
+        self._absolute[cells] += summary["absolute"]
+        self.largest = torch.maximum(self.largest, summary["largest"])
         if self._with_spread:
-            self._by_row[tile.rows] += by_row
-            by_column = _zeros(train_count, len(columns)).index_add_(0, rows, scores)
-            self._by_column[:, tile.columns] += by_column
-            self._squares.index_add_(0, rows, by_test_class(scores.square_()))
+            self._by_row[rows, test_classes] += summary["by_row"]
+            self._by_column[train_classes, columns] += summary["by_column"]
+            self._squares[cells] += summary["squares"]
+        else:
+            self._row_totals[rows] += summary["row_totals"]
 
     @property
     def absolute_means(self) -> Tensor:
@@ -53,7 +68,7 @@ class ClassSums:
     def row_means(self, test_sizes: Tensor) -> Tensor:
         """Each row's mean |score| over the whole test set, whose classes have these sizes."""
         if not self._with_spread:
-            return self.row_totals / test_sizes.sum()
+            return self._row_totals / test_sizes.sum()
         return (self._by_row / self._counts[1]) @ (test_sizes.double() / test_sizes.sum())
 
     def standard_errors(self, train_sizes: Tensor, test_sizes: Tensor) -> Tensor:

@@ -12,15 +12,17 @@ from gengap_fast.common.messages import require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.job import Job, Options
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.pairs import Sides, empty_result, gram_matrix
 from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_SIMILARITIES = ("kernelized", "relative")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +57,7 @@ def elasticity_clustering(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Clustering:
     """Clusters `primary` by how the SGD steps of one pass on a one-output model move it.
 
@@ -67,14 +70,14 @@ def elasticity_clustering(
     >>> elasticity_clustering(nn.Linear(2, 1), primary, -primary, n_clusters=2, lr=0.01).labels
     tensor([0, 1, 0, 1])
     """
-    rate, seed = checked_rate(lr), require_integer("seed", seed, 0)
-    n_clusters = require_integer("n_clusters", n_clusters, 1)
-    is_relative = require_choice("similarity", similarity, ("kernelized", "relative")) == "relative"
-    with stepping_job(model, forward, params, batch_size, max_memory, progress) as (job, dtype):
-        wanted = _labelled(job, read_examples(primary, "primary"), 1)
-        others = _labelled(
-            job, read_examples(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1
-        )
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with stepping_job(model, options) as (job, dtype):
+        rate, seed = checked_rate(lr), require_integer("seed", seed, 0)
+        n_clusters = require_integer("n_clusters", n_clusters, 1)
+        is_relative = require_choice("similarity", similarity, _SIMILARITIES) == "relative"
+        job.team.require_same("seed and restart", (seed, restart))
+        wanted = _labelled(job, job.read(primary, "primary"), 1)
+        others = _labelled(job, job.read(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1)
         if n_clusters > len(wanted):
             raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
         order = np.random.default_rng(seed).permutation(len(wanted) + len(others))
@@ -97,7 +100,9 @@ def _is_binary(loss: Loss | None) -> bool:
 
 def _labelled(job: Job, examples: Examples, target: float) -> Examples:
     """Targets that the data has are replaced."""
-    shape = job.capture.predictor.predict(next(examples.batches(2))).output.shape[1:]
+    shape = job.capture.predictor.predict(
+        next(examples.batches(min(2, job.batch_size or 2)))
+    ).output.shape[1:]
     if shape.numel() != 1:
         raise ValueError(
             f"The model has {shape.numel()} outputs, and clustering needs one, for primary against "
@@ -125,20 +130,21 @@ def _one_pass(
     changes = empty_result(job, Sides(primary, primary))
     stepper = Stepper(job, Sides(primary, primary), loss, rate)
     examples = [*primary.batches(1), *auxiliary.batches(1)]
-    with job.progress_bar("SGD steps", len(order)) as advance:
-        for index in order:
-            if index < len(primary):
-                if effect := stepper.step(examples[index], index, undo=restart):
-                    changes[index] = effect.columns
-                else:
-                    sides = Sides(Examples([examples[index]]), primary)
-                    changes[index] = gram_matrix(
-                        replace(job, progress=False), stepper.scalar, sides
-                    )[0]
-            elif not restart:
+    measured = [step for step, index in enumerate(order) if index < len(primary)]
+    taken = 0
+    with job.progress_bar("SGD steps", len(measured)) as advance:
+        for step in job.team.share(measured):
+            # Auxiliary examples, and those that other ranks measure.
+            for index in () if restart else order[taken:step]:
                 stepper.train(examples[index])
+            index, taken = order[step], step + 1
+            if effect := stepper.step(examples[index], index, undo=restart):
+                changes[index] = effect.columns
+            else:
+                sides = Sides(Examples([examples[index]]), primary)
+                changes[index] = gram_matrix(job.alone(), stepper.scalar, sides)[0]
             advance(1)
-    return changes
+    return job.team.sum_(changes)
 
 
 def _embedded(kernel: Tensor) -> Tensor:

@@ -6,15 +6,12 @@ from torch import Tensor, nn
 from gengap_fast.common.naming import Selector
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.job import Options, start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Of, Scalar
 from gengap_fast.metrics.gram import gradient_gram
 from gengap_fast.metrics.pairs import Sides, empty_result, gram_with_norms, read_sides
 from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
-
-# The keywords forward, params, batch_size, max_memory and progress.
-Shared = tuple[Forward | None, Selector | None, int | None, float | str | None, bool | None]
 
 
 def kernelized_similarity(
@@ -30,6 +27,7 @@ def kernelized_similarity(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Tensor:
     """S_ker[i, j]: how far an SGD step on data[i] moves f at other[j], over −lr · ∂L/∂f at i.
 
@@ -42,9 +40,9 @@ def kernelized_similarity(
     tensor([[ 4., -4.],
             [-4.,  4.]])
     """
-    shared = forward, params, batch_size, max_memory, progress
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
     if lr is not None:
-        return _by_real_steps(model, data, other, of, lr, loss, shared, is_relative=False)
+        return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=False)
     return gradient_gram(
         model,
         data,
@@ -56,6 +54,7 @@ def kernelized_similarity(
         batch_size=batch_size,
         max_memory=max_memory,
         progress=progress,
+        distributed=distributed,
     )
 
 
@@ -72,6 +71,7 @@ def relative_similarity(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Tensor:
     """S_rel[i, j]: how far an SGD step on data[i] moves f at other[j], over how far at data[i].
 
@@ -81,13 +81,12 @@ def relative_similarity(
     tensor([[1.0000, 2.0000],
             [0.5000, 1.0000]])
     """
-    shared = forward, params, batch_size, max_memory, progress
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
     if lr is not None:
-        return _by_real_steps(model, data, other, of, lr, loss, shared, is_relative=True)
-    objective = Scalar(of, loss)
-    with start_job(model, *shared) as job:
-        sides = read_sides(data, other)
-        return relative(*gram_with_norms(job, objective, sides), sides.rows)
+        return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=True)
+    with start_job(model, options) as job:
+        sides = read_sides(job, data, other)
+        return relative(*gram_with_norms(job, Scalar(of, loss), sides), sides.rows)
 
 
 def _by_real_steps(
@@ -97,25 +96,27 @@ def _by_real_steps(
     of: Of | None,
     lr: float,
     loss: Loss | None,
-    shared: Shared,
+    options: Options,
     *,
     is_relative: bool,
 ) -> Tensor:
-    rate = checked_rate(lr)
-    with stepping_job(model, *shared) as (job, dtype):
-        sides = read_sides(data, other)
+    with stepping_job(model, options) as (job, dtype):
+        sides = read_sides(job, data, other)
         changes = empty_result(job, sides)
         own = changes.new_zeros(len(changes))
-        stepper = Stepper(job, sides, loss, rate, of)
-        negligible = torch.zeros(len(changes), dtype=torch.bool)
+        stepper = Stepper(job, sides, loss, checked_rate(lr), of)
+        negligible = torch.zeros(len(changes), dtype=torch.int64)
         with job.progress_bar("SGD steps", len(changes)) as advance:
-            for index, example in enumerate(sides.rows.batches(1)):
+            for index, example in job.team.share(enumerate(sides.rows.batches(1))):
                 if effect := stepper.step(
                     example, index if sides.is_symmetric else None, undo=True
                 ):
                     changes[index], own[index] = effect
                 negligible[index] = not effect
                 advance(1)
+        for shared in (changes, own, negligible):
+            job.team.sum_(shared)
+        negligible = negligible.bool()
         if negligible.any():
             some = (
                 sides if negligible.all() else Sides(sides.rows.subset(negligible), sides.columns)

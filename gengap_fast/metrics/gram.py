@@ -1,15 +1,16 @@
 """Gram matrices of per-example gradients."""
 
+from collections import ChainMap
+
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.job import Options, start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Of, Scalar
-from gengap_fast.gradients.terms import compacted
-from gengap_fast.gradients.tiling import Stream
+from gengap_fast.gradients.streams import Stream
 from gengap_fast.metrics.pairs import gram_matrix, outputs_gram, read_sides
 
 
@@ -25,6 +26,7 @@ def gradient_gram(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Tensor:
     """K[i, j] = ⟨∇f(data[i]), ∇f(other[j])⟩, `[n, m]`, where `of` names the scalar f.
 
@@ -37,9 +39,11 @@ def gradient_gram(
     tensor([[2., 2.],
             [2., 6.]])
     """
-    objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        sides = read_sides(data, other)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_job(model, options) as job:
+        objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
+        job.team.require_same("of", of if isinstance(of, str) else None)
+        sides = read_sides(job, data, other)
         if objective is None:
             return outputs_gram(job, sides, every_pair=of == "all")
         return gram_matrix(job, objective, sides)
@@ -56,6 +60,7 @@ def fallback_parameters(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> dict[str, str]:
     """The parameters whose gradients take the slow loop over examples, each with the reason.
 
@@ -67,11 +72,11 @@ def fallback_parameters(
     >>> fallback_parameters(model, torch.ones(4, 5, 2), of=0, forward=last_output)["weight_hh_l0"]
     'it meets the data in a call of lstm that no fast rule covers'
     """
-    objective = Scalar(of, loss)
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        stream = Stream(job, read_examples(data, "data"), objective, compacted)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_job(model, options) as job:
+        stream = Stream(job, job.read(data, "data"), Scalar(of, loss))
         with job.progress_bar("Gradients", len(stream.examples)) as advance:
             for _ in stream.batches(advance):
                 pass
-    reasons = job.capture.fallback
+        reasons = dict(ChainMap(*job.team.gather(job.capture.fallback)))
     return {name: reasons[name] for name in job.capture.parameters if name in reasons}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.digests import digest
 from gengap_fast.common.results import table
 from gengap_fast.gradients.batches import Examples
 
@@ -26,6 +27,20 @@ class Groups:
     @property
     def sizes(self) -> Tensor:
         return self.members.bincount(minlength=len(self.names))
+
+    def present(self, examples: slice) -> Tensor:
+        """The groups that these examples belong to, ascending."""
+        groups: Tensor = self.members[examples].unique()
+        return groups
+
+    def sums(self, values: Tensor, examples: slice, axis: int) -> Tensor:
+        """Along an axis of `examples`, for each group present. A CPU adds in a fixed order."""
+        groups, members = self.members[examples].unique(return_inverse=True)
+        shape = *values.shape[:axis], len(groups), *values.shape[axis + 1 :]
+        return values.new_zeros(shape).index_add_(axis, members, values)
+
+    def fingerprint(self) -> str:
+        return digest([self.members])
 
     def sample(self, most: int, generator: np.random.Generator) -> Tensor:
         """A mask that keeps at most `most` random examples of each group."""

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from gengap_fast.common.memory import require_room
 from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.objectives import Objective, Outputs
-from gengap_fast.gradients.terms import compacted
-from gengap_fast.gradients.tiling import Stream, squared_norms, tiles
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.tiling import reduce_tiles, squared_norms
+from gengap_fast.metrics.reductions import WholeMatrix
 
 # How many outputs' gradients are held at once for a trace.
 _OUTPUTS_TOGETHER = 16
@@ -29,9 +30,9 @@ class Sides(NamedTuple):
         return self.rows is self.columns
 
 
-def read_sides(data: Data, other: Data | None) -> Sides:
-    rows = read_examples(data, "data")
-    return Sides(rows, rows if other is None or other is data else read_examples(other, "other"))
+def read_sides(job: Job, data: Data, other: Data | None) -> Sides:
+    rows = job.read(data, "data")
+    return Sides(rows, rows if other is None or other is data else job.read(other, "other"))
 
 
 def empty_result(job: Job, sides: Sides, *outputs: int) -> Tensor:
@@ -60,12 +61,12 @@ def gram_with_norms(job: Job, objective: Objective, sides: Sides) -> tuple[Tenso
 
 
 def gradient_squares(job: Job, objective: Objective, examples: Examples) -> Tensor:
-    return squared_norms(job, Stream(job, examples, objective, compacted))
+    return squared_norms(job, Stream(job, examples, objective))
 
 
 def outputs_gram(job: Job, sides: Sides, *, every_pair: bool) -> Tensor:
     """`[n, m, C, C]` over all pairs of the C outputs, or its trace."""
-    first = next(sides.rows.batches(2))
+    first = next(sides.rows.batches(min(2, job.batch_size or 2)))
     count = job.capture.predictor.predict(first).output[0].numel()
     gram = empty_result(job, sides, *(count, count) if every_pair else ())
     step = count if every_pair else _OUTPUTS_TOGETHER
@@ -79,12 +80,7 @@ def _add_products(
     gram: Tensor, job: Job, objective: Objective, sides: Sides, width: int = 1
 ) -> None:
     crossed = gram.ndim > 2
-    rows = columns = Stream(job, sides.rows, objective, compacted, width, crossed)
+    rows = columns = Stream(job, sides.rows, objective, width=width, crossed=crossed)
     if not sides.is_symmetric:
-        columns = Stream(job, sides.columns, objective, compacted, width, crossed)
-    for tile in tiles(job, "Gram matrix", rows, columns):
-        values = tile.values.to(gram.dtype)
-        gram[tile.rows, tile.columns].add_(values)
-        if sides.is_symmetric and tile.rows != tile.columns:
-            mirrored = values.transpose(0, 1)
-            gram[tile.columns, tile.rows].add_(mirrored.mT if crossed else mirrored)
+        columns = Stream(job, sides.columns, objective, width=width, crossed=crossed)
+    reduce_tiles(job, "Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric))

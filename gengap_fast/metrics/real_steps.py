@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.naming import Selector
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.classes import predicted_labels
 from gengap_fast.gradients.float64 import InFloat64, float64_copy
-from gengap_fast.gradients.forward import Forward, Prediction, Predictor
+from gengap_fast.gradients.forward import Prediction, Predictor
 from gengap_fast.gradients.graph import prepare_backward
-from gengap_fast.gradients.job import Job, start_job
+from gengap_fast.gradients.job import Job, Options, team_job
 from gengap_fast.gradients.losses import Loss, example_losses
 from gengap_fast.gradients.objectives import Column, Of, Scalar
 from gengap_fast.gradients.parameters import choose_parameters
-from gengap_fast.gradients.terms import compacted
-from gengap_fast.gradients.tiling import Stream
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.team import joined
 from gengap_fast.metrics.pairs import Sides
 
 # A step that moves f by less than this share of it is lost in rounding, and is at its limit.
@@ -38,29 +37,20 @@ def checked_rate(lr: Any) -> float:
 
 
 @contextlib.contextmanager
-def stepping_job(
-    model: nn.Module,
-    forward: Forward | None,
-    params: Selector | None,
-    batch_size: int | None,
-    max_memory: float | str | None,
-    progress: bool | None,
-) -> Iterator[tuple[Job, torch.dtype]]:
+def stepping_job(model: nn.Module, options: Options) -> Iterator[tuple[Job, torch.dtype]]:
     """A job on a float64 copy of the model, and the dtype that results for the model take."""
-    originals, dtype = choose_parameters(model, params), Predictor(model, forward).dtype
-    chosen = lambda name, _: name in originals  # noqa: E731
-    try:
-        copy = float64_copy(model)
-        with (
-            start_job(copy, forward, chosen, batch_size, max_memory, progress) as job,
-            InFloat64(originals),
-        ):
-            yield job, dtype
-    except RuntimeError as error:
-        raise ValueError(
-            f"Real steps run a float64 copy of the model, and that failed: {error}\n"
-            "The limit of small steps, with no lr=, needs no copy."
-        ) from error
+    with joined(model, options.distributed) as team:
+        originals = choose_parameters(model, options.params)
+        dtype = Predictor(model, options.forward).dtype
+        options = options._replace(params=lambda name, _: name in originals)
+        try:
+            with team_job(team, float64_copy(model), options, model) as job, InFloat64(originals):
+                yield job, dtype
+        except RuntimeError as error:
+            raise ValueError(
+                f"Real steps run a float64 copy of the model, and that failed: {error}\n"
+                "The limit of small steps, with no lr=, needs no copy."
+            ) from error
 
 
 def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
@@ -85,12 +75,13 @@ class Stepper:
     def __init__(
         self, job: Job, sides: Sides, loss: Loss | None, rate: float, of: Of | None = None
     ) -> None:
+        job.team.require_same("lr", rate)
         self.scalar = Scalar(None, loss)
         self._predictor = job.capture.predictor
         self._parameters = list(job.capture.parameters.values())
         self._loss, self._rate, self._of = loss, rate, of
         # Making a stream checks that the examples do not interact.
-        size = Stream(job, sides.columns, self.scalar, compacted).batch_size
+        size = Stream(job, sides.columns, self.scalar).batch_size
         # Each example keeps the class that it has now.
         self._columns: list[tuple[Batch, Column]] = []
         for batch in sides.columns.batches(size):

@@ -1,7 +1,6 @@
 """Class sensitivity: how much training examples of one class sway test examples of another."""
 
 import math
-import numbers
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import listed, require_choice, require_integer
+from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.curvature.fitted import KINDS, Curvature, fit_operator, fitted_operator
+from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.capture import Capture
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.job import Options
 from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
-from gengap_fast.gradients.probe import probe
-from gengap_fast.gradients.tiling import Stream, tiles
 from gengap_fast.metrics.class_sums import ClassSums
 from gengap_fast.metrics.groups import Groups, Names, class_table, read_groups
+from gengap_fast.metrics.scoring import Folder, start_request
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,6 +80,8 @@ def class_sensitivity(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: Folder | None = None,
 ) -> ClassSensitivity:
     """The mean of |s(i, z)| for each pair of classes, with s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n.
 
@@ -96,42 +94,34 @@ def class_sensitivity(
     >>> class_sensitivity(nn.Linear(4, 3), data, data).matrix.shape
     torch.Size([3, 3])
     """
-    objective = Scalar("loss", loss)
-    damping = _checked_damping(damping)
-    seed = require_integer("seed", seed, 0)
-    if per_class is not None:
-        # A standard error needs two.
-        per_class = require_integer("per_class", per_class, 2)
-    operator = None
-    if isinstance(curvature, Curvature):
-        operator = fitted_operator(curvature, model, params)
-        fitted_names = set(curvature.params)
-        params = lambda name, _: name in fitted_names  # noqa: E731
-    else:
-        require_choice("curvature", curvature, KINDS)
-
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        train_examples, test_examples = read_examples(train, "train"), read_examples(test, "test")
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_request(model, options, curvature, damping, loss, resume_dir, seed) as request:
+        job = request.job
+        if per_class is not None:
+            # A standard error needs two.
+            per_class = require_integer("per_class", per_class, 2)
+        train_examples, test_examples = job.read(train, "train"), job.read(test, "test")
         train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
         test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
         shape = len(train_classes.names), len(test_classes.names)
         cpu = torch.device("cpu")
         require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
 
-        generator = np.random.default_rng(seed)
+        generator = np.random.default_rng(request.seed)
         rows, row_classes = _sample(train_examples, train_classes, per_class, generator)
         columns, column_classes = _sample(test_examples, test_classes, per_class, generator)
         sampled = len(rows) < len(train_examples) or len(columns) < len(test_examples)
         sums = ClassSums(row_classes, column_classes, with_spread=sampled)
-        if operator is None:
-            # Bad test data should not wait for the fit to end, nor have a say in it.
-            apart = Capture(job.capture.predictor, job.capture.parameters)
-            probe(apart, columns, objective, job.batch_size)
-            operator = fit_operator(job, train_examples, str(curvature), "sampled", seed, loss)
-        prepare, weights = operator.inverse(damping)
-        streams = Stream(job, rows, objective, prepare), Stream(job, columns, objective, prepare)
-        for tile in tiles(job, "Class sensitivity", *streams, weights):
-            sums.add(tile)
+        scorer = request.scorer(
+            "class_sensitivity",
+            train_examples,
+            test_examples,
+            seed=request.seed,
+            per_class=per_class,
+            train_groups=train_classes.fingerprint(),
+            test_groups=test_classes.fingerprint(),
+        )
+        scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
 
         def scaled(values: Tensor) -> Tensor:
             return (values / len(train_examples)).to(job.device, job.dtype)
@@ -150,16 +140,8 @@ def class_sensitivity(
             ratio=ratio.to(job.device, job.dtype),
             n_train=len(train_examples),
             suprema_are_underestimates=sampled,
-            diagonal=operator.diagonal,
+            diagonal=scorer.diagonal,
         )
-
-
-def _checked_damping(damping: Any) -> float | None:
-    if damping is None:
-        return None
-    if not isinstance(damping, numbers.Real | Tensor) or not 0 <= float(damping) < math.inf:
-        raise ValueError(f"damping must be None or a finite number of at least 0, not {damping!r}.")
-    return float(damping)
 
 
 def _sample(

@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
+from gengap_fast.common.records import Tensors
 from gengap_fast.common.results import Result
-from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import start_job
+from gengap_fast.gradients.job import Options, start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import LossDirection
-from gengap_fast.gradients.terms import compacted
-from gengap_fast.gradients.tiling import Stream, squared_norms, tiles
-from gengap_fast.metrics.groups import Names, class_table, read_groups
+from gengap_fast.gradients.resume import Cell
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.tiling import reduce_tiles, squared_norms
+from gengap_fast.metrics.groups import Groups, Names, class_table, read_groups
 from gengap_fast.metrics.pairs import gradient_squares, gram_matrix, gram_with_norms, read_sides
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ def stiffness(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Tensor:
     """The cosine between the loss gradients of data[i] and other[j], or its sign, `[n, m]`.
 
@@ -65,10 +68,11 @@ def stiffness(
     tensor([[ 1.0000, -0.6000],
             [-0.6000,  1.0000]])
     """
-    require_choice("kind", kind, _KINDS)
-    objective = LossDirection(loss)
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        sides = read_sides(data, other)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_job(model, options) as job:
+        job.team.require_same("kind", require_choice("kind", kind, _KINDS))
+        objective = LossDirection(loss)
+        sides = read_sides(job, data, other)
         if kind == "sign":
             return gram_matrix(job, objective, sides).sign_()
         gram, rows = gram_with_norms(job, objective, sides)
@@ -91,6 +95,7 @@ def class_stiffness(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> ClassStiffness:
     """The mean `stiffness` for each pair of classes, without each example's pair with itself.
 
@@ -103,30 +108,42 @@ def class_stiffness(
     0       0.000  -0.500
     1      -0.500   1.000
     """
-    require_choice("kind", kind, _KINDS)
-    objective = LossDirection(loss)
-    with start_job(model, forward, params, batch_size, max_memory, progress) as job:
-        examples = read_examples(data, "data")
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_job(model, options) as job:
+        job.team.require_same("kind", require_choice("kind", kind, _KINDS))
+        objective = LossDirection(loss)
+        examples = job.read(data, "data")
         classes = read_groups(examples, groups, "data", "groups")
-        count, members = len(classes.names), classes.members
-        cpu = torch.device("cpu")
+        job.team.require_same("groups", classes.fingerprint())
+        count, cpu = len(classes.names), torch.device("cpu")
         require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
-        stream = Stream(job, examples, objective, compacted)
-        squares = squared_norms(job, stream) if kind == "cosine" else None
-        sums = torch.zeros(count, count, dtype=torch.float64, device=cpu)
-        for rows, columns, products in tiles(job, "Class stiffness", stream, stream):
-            values = (
-                products.sign()
-                if squares is None
-                else _cosines(products, squares[rows], squares[columns])
-            )
-            # Each pair once, and on the CPU, which adds in a fixed order.
-            values = (values.triu(1) if rows == columns else values).cpu()
-            by_column = values.new_zeros(len(values), count).index_add_(1, members[columns], values)
-            sums.index_add_(0, members[rows], by_column)
+        stream = Stream(job, examples, objective)
+        totals = _ClassTotals(classes, squared_norms(job, stream) if kind == "cosine" else None)
+        reduce_tiles(job, "Class stiffness", stream, stream, totals)
     pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
-    names = classes.names_on(job.device)
-    return ClassStiffness(((sums + sums.T) / pairs).to(job.device, job.dtype), names)
+    means = (totals.sums + totals.sums.T) / pairs
+    return ClassStiffness(means.to(job.device, job.dtype), classes.names_on(job.device))
+
+
+class _ClassTotals:
+    """Of the cosines, or with no `squares` the signs, over each pair once."""
+
+    def __init__(self, classes: Groups, squares: Tensor | None) -> None:
+        self._classes, self._squares = classes, squares
+        self.sums = torch.zeros((len(classes.names),) * 2, dtype=torch.float64, device="cpu")
+
+    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+        rows, columns = cell.slices
+        if self._squares is None:
+            values = values.sign()
+        else:
+            values = _cosines(values, self._squares[rows], self._squares[columns])
+        values = (values.triu(1) if rows == columns else values).cpu()
+        return {"sums": self._classes.sums(self._classes.sums(values, columns, 1), rows, 0)}
+
+    def add(self, cell: Cell, summary: Tensors) -> None:
+        rows, columns = map(self._classes.present, cell.slices)
+        self.sums[rows[:, None], columns] += summary["sums"]
 
 
 def _cosines(products: Tensor, row_squares: Tensor, column_squares: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import MissingFileError
 from gengap_fast.metrics.layer_norms import layer_norms
 from gengap_fast.metrics.moments import dense
-from gengap_fast.weights.files import MissingFileError
 from gengap_fast.weights.layers import Layer, paired_layers
 from gengap_fast.weights.shards import cut_like, is_sharded, local_part, whole, with_local_part
 from gengap_fast.weights.sources import Weights, read_source

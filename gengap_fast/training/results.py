@@ -12,11 +12,17 @@ import numpy as np
 from torch import Tensor
 
 from gengap_fast.common.tensors import from_array
+from gengap_fast.metrics.clustering import Clustering
 from gengap_fast.metrics.distance import LayerGeometry
+from gengap_fast.metrics.influence import TopInfluences
 from gengap_fast.metrics.sensitivity import ClassSensitivity
+from gengap_fast.metrics.stiffness import ClassStiffness
 from gengap_fast.weights.shards import whole
 
-_RESULTS: dict[str, type] = {kind.__name__: kind for kind in (ClassSensitivity, LayerGeometry)}
+_RESULTS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (ClassSensitivity, ClassStiffness, Clustering, LayerGeometry, TopInfluences)
+}
 _PLAIN = (bool, int, float, complex, str, type(None))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import MissingFileError, listed
 from gengap_fast.weights.pickles import load_pickled
 from gengap_fast.weights.shards import DEEPSPEED_FILE
 
@@ -23,10 +23,6 @@ _USUAL_FILES = (
 )
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-
-
-class MissingFileError(FileNotFoundError, ValueError):
-    """Both, so that either `except` catches it."""
 
 
 class Unordered(dict[str, Any]):

@@ -12,9 +12,9 @@ from tests import zoo
 from tests.oracles import (
     assert_close,
     class_means,
-    ekfac_scores,
     exact_roots,
     gram_of,
+    kronecker_scores,
     loop_gradients,
 )
 
@@ -42,7 +42,7 @@ def test_every_field(device, kind):
     if kind == "identity":
         scores = identity_scores(model, train, test)
     else:
-        scores = ekfac_scores(model, train, test, exact_roots(F.cross_entropy), damping=0.1)
+        scores = kronecker_scores(model, train, test, exact_roots(F.cross_entropy), damping=0.1)
     curvature = fit_curvature(model.to(device), train, kind=kind, fisher="exact")
     result = class_sensitivity(model, train, test, curvature=curvature, damping=0.1)
     assert_fields(result, scores, train[1], test[1])

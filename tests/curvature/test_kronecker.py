@@ -1,26 +1,41 @@
+import functools
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
-from gengap_fast import class_sensitivity, fit_curvature
-from gengap_fast.curvature import kronecker
+from gengap_fast import class_sensitivity, fit_curvature, influence_scores
+from gengap_fast.curvature import moments
+from gengap_fast.gradients.terms import Lookup
 from tests import zoo
-from tests.oracles import assert_close, ekfac_scores, empirical_roots, exact_roots, loop_gradients
+from tests.oracles import (
+    assert_close,
+    dense_scores,
+    empirical_roots,
+    exact_roots,
+    flat_gradients,
+    kronecker_scores,
+    loop_gradients,
+)
 
 ROOTS = {"exact": exact_roots, "empirical": empirical_roots}
 
 
+KINDS = ["kfac", "ekfac"]
+
+
 def scores(model, train, test, curvature, **options):
-    """With each example a group of its own, the signed means are the scores."""
-    groups = {"train_groups": range(len(train[1])), "test_groups": range(len(test[1]))}
-    return class_sensitivity(model, train, test, curvature=curvature, **groups, **options).signed
+    return influence_scores(model, train, test, curvature=curvature, **options)
 
 
-def assert_matches(model, train, test, fisher, loss=None, tolerance=1e-9, **limits):
+def assert_matches(model, train, test, fisher, loss=None, tolerance=1e-9, kind="ekfac", **limits):
     true_loss = loss or F.cross_entropy
-    curvature = fit_curvature(model, train, fisher=fisher, loss=loss, **limits)
-    expected = ekfac_scores(model, train, test, ROOTS[fisher](true_loss), true_loss)
+    curvature = fit_curvature(model, train, kind=kind, fisher=fisher, loss=loss, **limits)
+    expected = kronecker_scores(model, train, test, ROOTS[fisher](true_loss), true_loss, kind=kind)
     assert_close(scores(model, train, test, curvature, loss=loss, **limits), expected, tolerance)
     return curvature
 
@@ -55,11 +70,13 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("fisher", ROOTS)
 @pytest.mark.parametrize("name", MODELS)
-def test_scores_equal_the_dense_kronecker_product(name, fisher):
+def test_scores_equal_the_dense_kronecker_product(name, fisher, kind):
     build, shape = MODELS[name]
-    assert_matches(build().double(), zoo.labelled(20, *shape), zoo.labelled(5, *shape), fisher)
+    train, test = zoo.labelled(20, *shape), zoo.labelled(5, *shape)
+    assert_matches(build().double(), train, test, fisher, kind=kind)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
@@ -75,7 +92,8 @@ def test_on_each_back_end(device, name, dtype, tolerance):
 def test_batches_and_tiles_change_nothing(name, limits):
     build, shape = MODELS[name]
     model, train, test = build().double(), zoo.labelled(20, *shape), zoo.labelled(9, *shape)
-    assert_matches(model, train, test, "exact", **limits)
+    for kind in KINDS:
+        assert_matches(model, train, test, "exact", kind=kind, **limits)
     sampled = scores(model, train, test, "ekfac", **limits)
     assert_close(sampled, scores(model, train, test, "ekfac"), 1e-9)
 
@@ -85,7 +103,7 @@ def test_reuse_with_other_dampings_and_other_data():
     model, (fit, train, test) = build().double(), (zoo.labelled(n, *shape) for n in (20, 7, 5))
     curvature = fit_curvature(model, fit, fisher="exact")
     for damping in (0.5, None, 1e-3, 0.5):
-        expected = ekfac_scores(
+        expected = kronecker_scores(
             model, train, test, exact_roots(F.cross_entropy), damping=damping, fit=fit
         )
         assert_close(scores(model, train, test, curvature, damping=damping), expected, 1e-9)
@@ -98,12 +116,13 @@ def test_a_layer_that_takes_the_fallback_only_when_scored():
     model, plain = zoo.Net(function, a=nn.Linear(50, 3)).double(), pooled(nn.Linear(50, 3)).double()
     plain.layers[0] = model.a
     train, test = zoo.labelled(20, 1, 50), zoo.labelled(5, 2, 50)
-    expected = ekfac_scores(plain, train, test, exact_roots(F.cross_entropy))
+    expected = kronecker_scores(plain, train, test, exact_roots(F.cross_entropy))
     curvature = fit_curvature(model, train, fisher="exact")
     assert_close(scores(model, train, test, curvature), expected, 1e-9)
 
 
-def test_padding_is_left_out_of_the_factors():
+@pytest.mark.parametrize("kind", KINDS)
+def test_padding_is_left_out_of_the_factors(kind):
     def function(net, x, attention_mask):
         return net.b((net.a(x).tanh() * attention_mask[..., None]).sum(1))
 
@@ -113,8 +132,10 @@ def test_padding_is_left_out_of_the_factors():
 
     model = zoo.Net(function, a=nn.Linear(5, 4), b=nn.Linear(4, 3)).double()
     train, test, roots = padded(20), padded(5), exact_roots(F.cross_entropy)
-    expected = ekfac_scores(model, train, test, roots, keep=lambda x: x["attention_mask"][0])
-    curvature = fit_curvature(model, train, fisher="exact")
+    expected = kronecker_scores(
+        model, train, test, roots, keep=lambda x: x["attention_mask"][0], kind=kind
+    )
+    curvature = fit_curvature(model, train, kind=kind, fisher="exact")
     assert_close(scores(model, train, test, curvature), expected, 1e-9)
 
 
@@ -134,7 +155,7 @@ def test_a_shared_weight_gets_the_diagonal_fisher():
 
 
 def test_a_side_too_wide_to_factor_takes_the_identity():
-    width = kronecker.WIDEST_FACTOR + 1
+    width = moments.WIDEST_FACTOR + 1
     model = nn.Linear(1, width, bias=False).double()
     train, test = zoo.labelled(6, 1), zoo.labelled(3, 1)
     curvature = fit_curvature(model, train, fisher="empirical")
@@ -186,7 +207,7 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
         nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1 if "one logit" in name else 3)
     ).double()
     train, test = ((torch.randn(n, *shape), targets(n)) for n in (12, 4))
-    expected = ekfac_scores(model, train, test, exact_roots(definition), definition)
+    expected = kronecker_scores(model, train, test, exact_roots(definition), definition)
     exact = fit_curvature(model, train, fisher="exact", loss=loss)
     assert_close(scores(model, train, test, exact, loss=loss), expected, 1e-9)
     many = [torch.cat([part] * 3000) for part in train]
@@ -196,10 +217,69 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
 
 def test_the_seed_decides_the_sampled_labels():
     model, data = zoo.mlp(), zoo.labelled(20, 6)
-    first, again, other = (scores(model, data, data, "ekfac", seed=seed) for seed in (1, 1, 2))
+    first, again, other = (class_sensitivity(model, data, data, seed=s).matrix for s in (1, 1, 2))
     assert torch.equal(first, again)
-    assert torch.equal(first, scores(model, data, data, fit_curvature(model, data, seed=1)))
+    fitted = fit_curvature(model, data, seed=1)
+    assert torch.equal(first, class_sensitivity(model, data, data, curvature=fitted).matrix)
     assert not torch.allclose(first, other)
+
+
+def test_the_sampled_labels_do_not_depend_on_how_a_loader_pads():
+    def function(net, x, attention_mask):
+        return net.b(net.a(x).tanh())
+
+    def padded(examples, side):
+        x, y = zip(*examples, strict=True)
+        x, y = (pad_sequence(part, True, fill, side) for part, fill in ((x, 0), (y, -100)))
+        return {"x": x, "attention_mask": y != -100}, y
+
+    model = zoo.Net(function, a=nn.Linear(3, 4), b=nn.Linear(4, 3)).double()
+    examples = [zoo.labelled(length, 3) for length in (2, 5, 1, 3, 7, 4)]
+    loaders = (
+        DataLoader(examples, size, collate_fn=functools.partial(padded, side=side))
+        for size, side in [(1, "right"), (4, "right"), (6, "left")]
+    )
+    first, *others = (scores(model, loader, loader, "ekfac") for loader in loaders)
+    for other in others:
+        assert_close(other, first, 1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", zoo.AWKWARD)
+def test_awkward_models_at_any_batch_size(name, kind):
+    build, shape, _ = zoo.AWKWARD[name]
+    model, train, test = build().double(), zoo.labelled(7, *shape), zoo.labelled(3, *shape)
+    curvature = fit_curvature(model, train, kind=kind)
+    expected = scores(model, train, test, curvature)
+    assert_close(scores(model, train, test, kind, batch_size=1), expected, 1e-9)
+    # Far above every eigenvalue, the damping leaves the plain product, with no parameter missing.
+    loss = F.cross_entropy if name != "ends in squeeze" else lambda o, t: F.cross_entropy(o, t[0])
+    plain = flat_gradients(model, train, loss) @ flat_gradients(model, test, loss).T / 7
+    assert_close(1e13 * scores(model, train, test, curvature, damping=1e13), plain, 1e-9)
+
+
+def test_an_embedding_gets_the_diagonal_fisher_and_is_never_formed(monkeypatch):
+    model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(8, 3)).double()
+    train, test = ((torch.randint(9, (n, 4)), torch.arange(n) % 3) for n in (20, 5))
+    expected = kronecker_scores(model, train, test, exact_roots(F.cross_entropy))
+    monkeypatch.delattr(Lookup, "formed")
+    assert_close(
+        scores(model, train, test, fit_curvature(model, train, fisher="exact")), expected, 1e-9
+    )
+
+
+@pytest.mark.parametrize("widest", [3, 4])
+def test_the_spectrum_of_a_wide_side_is_its_diagonal(widest, monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST_FACTOR", widest)
+    model, (x, y) = nn.Linear(4, 4).double(), zoo.labelled(12, 4)
+    a = F.pad(x.double(), (0, 1), value=1)
+    s = (model(x.double()).softmax(1) - F.one_hot(y, 4)).detach()
+    of_a, of_s = (m.T @ m / 12 for m in (a, s))
+    dense = torch.kron(of_s if widest == 4 else of_s.diag().diag(), of_a.diag().diag())
+    rows = (s[:, :, None] * a[:, None]).flatten(1)
+    curvature = fit_curvature(model, (x, y), kind="kfac", fisher="empirical")
+    assert curvature.diagonal == ("weight",)
+    assert_close(scores(model, (x, y), (x, y), curvature), dense_scores(dense, rows, rows), 1e-9)
 
 
 @pytest.mark.parametrize("fisher", ["sampled", "exact"])
@@ -290,14 +370,21 @@ def test_a_models_own_loss_is_sampled_only_if_it_is_cross_entropy():
         fit_curvature(model, data)
 
 
-@pytest.mark.parametrize("fisher", ["sampled", "exact", "empirical"])
-def test_dead_units_and_gradients_that_underflow_give_finite_scores(fisher):
+@pytest.mark.parametrize(
+    ("kind", "fisher"),
+    [
+        *itertools.product(KINDS, ["sampled", "exact", "empirical"]),
+        ("ggn", "exact"),
+        ("hessian", "exact"),
+    ],
+)
+def test_dead_units_and_gradients_that_underflow_give_finite_scores(kind, fisher):
     model, (x, _) = zoo.mlp(), zoo.labelled(20, 6)
     model[2].bias.data[:3] = -100
     model[4].weight.data *= 1e6
     data = x, model(x).argmax(1)
     result = class_sensitivity(
-        model, data, data, curvature=fit_curvature(model, data, fisher=fisher)
+        model, data, data, curvature=fit_curvature(model, data, kind=kind, fisher=fisher)
     )
     assert all(field.isfinite().all() for field in (result.matrix, result.sup_beta, result.ratio))
 

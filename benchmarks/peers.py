@@ -1,0 +1,74 @@
+"""Other libraries, called as their documentation advises."""
+
+import copy
+import tempfile
+
+import torch.nn.functional as F
+from torch.utils.data import TensorDataset
+
+from benchmarks import workloads
+
+
+def kronfluence_scores(
+    model, train, test, *, empirical=False, damping=None, batch_sizes=(256, 256)
+):
+    """EK-FAC scores as `[n_train, n_test]`, with the 1/n that kronfluence leaves out."""
+    from kronfluence.analyzer import Analyzer, prepare_model
+    from kronfluence.arguments import FactorArguments, ScoreArguments
+    from kronfluence.task import Task
+
+    class Classification(Task):
+        def compute_train_loss(self, batch, model, sample=False):
+            inputs, labels, drawn = batch
+            return F.cross_entropy(model(inputs), drawn if sample else labels, reduction="sum")
+
+        def compute_measurement(self, batch, model):
+            return self.compute_train_loss(batch, model)
+
+    drawn = workloads.drawn_labels(model, train[0])
+    rows, columns = (
+        TensorDataset(*(tensor.cpu() for tensor in side))
+        for side in ((*train, drawn), (*test, test[1]))
+    )
+    dtype = train[0].dtype
+    factor_options = FactorArguments(
+        use_empirical_fisher=empirical,
+        activation_covariance_dtype=dtype,
+        gradient_covariance_dtype=dtype,
+        per_sample_gradient_dtype=dtype,
+        lambda_dtype=dtype,
+    )
+    score_options = ScoreArguments(
+        damping_factor=damping,
+        per_sample_gradient_dtype=dtype,
+        precondition_dtype=dtype,
+        score_dtype=dtype,
+    )
+    task = Classification()
+    with tempfile.TemporaryDirectory() as folder:
+        analyzer = Analyzer(
+            "benchmark",
+            prepare_model(copy.deepcopy(model), task),
+            task,
+            cpu=train[0].is_cpu,
+            disable_tqdm=True,
+            output_dir=folder,
+        )
+        analyzer.fit_all_factors("factors", rows, batch_sizes[0], factor_args=factor_options)
+        analyzer.compute_pairwise_scores(
+            "scores",
+            "factors",
+            columns,
+            rows,
+            per_device_train_batch_size=batch_sizes[0],
+            per_device_query_batch_size=batch_sizes[1],
+            score_args=score_options,
+        )
+        scores = analyzer.load_pairwise_scores("scores")["all_modules"]
+    return scores.T.to(train[0].device) / len(rows)
+
+
+def kronfluence_sensitivity(model, train, test, batch_sizes):
+    scores = kronfluence_scores(model, train, test, batch_sizes=batch_sizes).abs()
+    left, right = (F.one_hot(labels).to(scores) for _, labels in (train, test))
+    return (left / left.sum(0)).T @ scores @ (right / right.sum(0))

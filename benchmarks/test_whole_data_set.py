@@ -1,0 +1,51 @@
+"""Class sensitivity for all of Fashion-MNIST, and how its cost grows with the training set."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.timing import timed, with_peak_memory
+from examples import datasets
+from gengap_fast import class_sensitivity
+from gengap_fast.common.memory import size_text
+from gengap_fast.common.results import table
+
+
+def _trained(x, y):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10)).to(
+        x.device
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in torch.cat([torch.randperm(len(x)) for _ in range(3)]).split(128):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    return model
+
+
+def test_fashion_mnist(board, pytestconfig):
+    if not pytestconfig.getoption("--with-slow"):
+        pytest.skip("Fashion-MNIST runs with --with-slow")
+    try:
+        (x, y), test = ([t.to(board.device) for t in split] for split in datasets.fashion_mnist())
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
+    model, test = _trained(x, y), tuple(test)
+    lines = [["Fashion-MNIST", "time", "ns a pair", "memory"]]
+    for count in (6_000, 20_000, 60_000):
+
+        def call(count=count):
+            train = x[:count], y[:count]
+            return class_sensitivity(model, train, test, max_memory="1GiB", progress=False)
+
+        memory, (seconds, result) = with_peak_memory(
+            lambda: timed(call, board.device), board.device
+        )
+        assert memory is None or memory <= 1 << 30
+        # Each class is swayed most by its own training examples.
+        assert (result.matrix.argmax(1).cpu() == torch.arange(10)).sum() >= 8
+        each = f"{1e9 * seconds / count / len(test[1]):.0f}"
+        lines.append([f"{count:,} × 10,000", f"{seconds:.1f} s", each, size_text(memory or 0)])
+    board.notes.append(table(lines))

@@ -1,0 +1,47 @@
+"""The data of the examples, as (train, test) pairs of (images, labels) with pixels in [0, 1]."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Split = tuple[Tensor, Tensor]
+
+# Where Debian's dataset-fashion-mnist puts it.
+_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+
+
+def digits() -> tuple[Split, Split]:
+    """The 8 × 8 handwritten digits that ship with scikit-learn: 1,200 and 597."""
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16, torch.tensor(labels)
+    return (x[:1200], y[:1200]), (x[1200:], y[1200:])
+
+
+def fashion_mnist() -> tuple[Split, Split]:
+    """Zalando's 28 × 28 pictures of clothes: 60,000 and 10,000."""
+    folder = Path(os.environ.get("FASHION_MNIST", _FASHION_MNIST))
+    if not (folder / "train-images-idx3-ubyte.gz").exists():
+        raise FileNotFoundError(
+            f"Fashion-MNIST is not in {folder}. Install Debian's dataset-fashion-mnist, or set "
+            "FASHION_MNIST to a folder with its four .gz files, such as the FashionMNIST/raw "
+            "that torchvision downloads."
+        )
+
+    def read(name: str, header: int) -> Tensor:
+        content = gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
+
+    def split(name: str) -> Split:
+        images = read(f"{name}-images-idx3", 16).view(-1, 1, 28, 28) / 255
+        return images, read(f"{name}-labels-idx1", 8).long()
+
+    return split("train"), split("t10k")
+
+
+BY_NAME = {"digits": digits, "fashion-mnist": fashion_mnist}

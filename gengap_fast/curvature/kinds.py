@@ -1,0 +1,77 @@
+"""From the name of a kind to a fitted record, and from a record to its operator."""
+
+from typing import NamedTuple
+
+from gengap_fast.common.records import Record
+from gengap_fast.curvature.base import Operator
+from gengap_fast.curvature.dense import Dense, fit_dense, require_room_for_dense, suits_dense
+from gengap_fast.curvature.fisher import ModelFisher
+from gengap_fast.curvature.identity import Identity
+from gengap_fast.curvature.iterative import Iterative
+from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
+from gengap_fast.curvature.second_order import ExactCurvature
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Scalar
+
+FACTORED = ("kfac", "ekfac")
+EXACT = ("ggn", "hessian")
+KINDS = ("identity", *FACTORED, *EXACT)
+SOLVERS = ("auto", "dense", "iterative")
+
+
+class Recipe(NamedTuple):
+    kind: str
+    fisher: str | None  # only a factored kind has these two
+    seed: int | None
+    solver: str | None  # and only an exact one has this
+
+    @staticmethod
+    def of(kind: str, fisher: str = "sampled", seed: int = 0, solver: str = "auto") -> "Recipe":
+        if kind in FACTORED:
+            return Recipe(kind, fisher, seed if fisher == "sampled" else None, None)
+        return Recipe(kind, None, None, solver if kind in EXACT else None)
+
+
+def fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
+    return job.checkpoints.stage("curvature", lambda: _fit(job, examples, recipe, loss))
+
+
+def _fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
+    kind, fisher, seed, solver = recipe
+    if kind == "identity":
+        return Record({"form": "identity"}, {})
+    if kind in FACTORED:
+        if fisher == "empirical":
+            return fit_kronecker(job, examples, Scalar("loss", loss), kind == "ekfac")
+        objective = ModelFisher(loss, fisher == "sampled", seed or 0)
+        return fit_kronecker(job, examples, objective, kind == "ekfac")
+    if solver == "iterative" or (solver == "auto" and not suits_dense(job)):
+        return Record({"form": "iterative"}, {})
+    require_room_for_dense(job)
+    return fit_dense(job, ExactCurvature(job, examples, kind, loss))
+
+
+def diagonal(record: Record) -> tuple[str, ...]:
+    """The parameters that got a diagonal factor."""
+    return tuple(record.fields.get("diagonal", ()))
+
+
+def needs_data(record: Record) -> bool:
+    return bool(record.fields["form"] == "iterative")
+
+
+def operator(
+    job: Job, record: Record, kind: str, examples: Examples, loss: Loss | None
+) -> Operator:
+    """`examples` are those of the fit, if the record `needs_data`."""
+    record = record.to(job.device)
+    match record.fields["form"]:
+        case "identity":
+            return Identity()
+        case "kronecker":
+            return Kronecker(record, job.dtype)
+        case "dense":
+            return Dense(record, job)
+    return Iterative(job, ExactCurvature(job, examples, kind, loss))

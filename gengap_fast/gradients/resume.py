@@ -1,0 +1,140 @@
+"""Keeps the finished stages and tiles of a call in a folder. Only rank 0 touches it."""
+
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gengap_fast.common.digests import digest
+from gengap_fast.common.records import PARTIAL_PREFIX, Format, Record, Tensors
+from gengap_fast.gradients.fingerprints import are_same_values, weights_difference
+from gengap_fast.gradients.team import Team
+
+FORMAT = Format("gengap_fast resume", 1, "Delete that file, and its work is done again.")
+
+_CALL = "call.safetensors"
+_TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
+
+
+class Cell(NamedTuple):
+    """Where a tile lies."""
+
+    rows: range
+    columns: range
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
+
+
+class Call(NamedTuple):
+    """All that decides a result."""
+
+    weights: Mapping[str, str]
+    data: Mapping[str, str]  # a fingerprint for each argument
+    settings: Mapping[str, Any]
+    losses: Tensors  # of a sample of each data set, which stand for the loss and forward functions
+
+
+class Checkpoints:
+    """Keeps nothing. It is what a call without `resume_dir` has."""
+
+    def stage(self, name: str, compute: Callable[[], Record]) -> Record:
+        return compute()
+
+    def finished(self) -> list[Cell]:
+        return []
+
+    def read(self, cell: Cell) -> Tensors:
+        raise KeyError(cell)
+
+    def write(self, cell: Cell, tensors: Tensors) -> None:
+        pass
+
+
+class ResumeFolder(Checkpoints):
+    def __init__(
+        self, path: Path, call: Call, team: Team, device: torch.device, model_dtype: torch.dtype
+    ) -> None:
+        self._path, self._team, self._device = path, team, device
+        self._owner = team.from_first(lambda: _claim(path, call, model_dtype))
+
+    def stage(self, name: str, compute: Callable[[], Record]) -> Record:
+        file = self._path / f"stage-{name}.safetensors"
+        if kept := self._team.from_first(lambda: self._read(file) if file.exists() else None):
+            return kept.to(self._device)
+        self._write(file, record := compute())
+        return record
+
+    def finished(self) -> list[Cell]:
+        names = self._team.from_first(lambda: [file.name for file in self._path.iterdir()])
+        bounds = (map(int, match.groups()) for match in map(_TILE.fullmatch, names) if match)
+        return [Cell(range(a, b), range(c, d)) for a, b, c, d in bounds]
+
+    def read(self, cell: Cell) -> Tensors:
+        return self._team.from_first(lambda: self._read(self._tile(cell))).tensors
+
+    def write(self, cell: Cell, tensors: Tensors) -> None:
+        self._write(self._tile(cell), Record({}, tensors))
+
+    def _tile(self, cell: Cell) -> Path:
+        bounds = "-".join(f"{span.start}-{span.stop}" for span in cell)
+        return self._path / f"tile-{bounds}.safetensors"
+
+    def _read(self, file: Path) -> Record:
+        fields, tensors = FORMAT.read(file)
+        if (fields["call"], fields["name"]) != (self._owner, file.name):
+            raise ValueError(f"{file} was written by another call, or renamed. {FORMAT.remedy}")
+        return Record(fields["contents"], tensors)
+
+    def _write(self, file: Path, record: Record) -> None:
+        if self._team.rank == 0:
+            fields = {"call": self._owner, "name": file.name, "contents": record.fields}
+            FORMAT.write(file, Record(fields, record.tensors))
+
+
+def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> str:
+    """Marks a new folder as this call's, or checks that an old one is. Gives the mark's digest."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"resume_dir must be a folder, and {folder} is a file.")
+    file = folder / _CALL
+    if file.exists():
+        mark = FORMAT._replace(remedy="Delete the folder to start again.").read(file)
+        if difference := _difference(mark, call, model_dtype):
+            raise ValueError(
+                f"resume_dir {folder} was left by a call with {difference}. "
+                "Use another folder, or delete this one to start again."
+            )
+    elif any(folder.glob("tile-*.safetensors")) or any(folder.glob("stage-*.safetensors")):
+        raise ValueError(
+            f"resume_dir {folder} holds results, but not the {_CALL} that says whose they are. "
+            "Use another folder, or delete this one to start again."
+        )
+    else:
+        fields = {"weights": call.weights, "data": call.data, "settings": call.settings}
+        FORMAT.write(file, mark := Record(fields, call.losses))
+    for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+        shutil.rmtree(partial, ignore_errors=True)
+    return digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
+
+
+def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | None:
+    if difference := weights_difference(mark.fields["weights"], call.weights):
+        return f"other weights: {difference}"
+    for name, now in call.data.items():
+        if (before := mark.fields["data"].get(name, now)) != now:
+            return (
+                f"other data: {name} was ({before}), and is now ({now}). Order, padding and "
+                "random augmentation count"
+            )
+    settings = mark.fields["settings"]
+    for name in (*call.settings, *settings):
+        if (before := settings.get(name)) != (now := call.settings.get(name)):
+            return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
+    for name, losses in call.losses.items():
+        if not are_same_values(mark.tensors[name], losses, model_dtype):
+            return f"another loss or forward pass: the losses of {name} are not the same"
+    return None

@@ -1,0 +1,138 @@
+"""The gradients of a data set, in batches and panels that fit in memory.
+
+A batch is what the model runs at once. A panel is the batches whose gradients are held together,
+and a tile is the pairs of two panels. The budget gives a quarter to a batch, a sixth to each
+panel, an eighth to gradients that are formed a block at a time, and a sixteenth to the tile. The
+rest is for joining a panel's batches, and for what the allocator holds on to.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.common.memory import size_text
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.capture import require_finite
+from gengap_fast.gradients.fingerprints import are_same_values
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.job import Advance, Job
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.probe import probe
+from gengap_fast.gradients.team import Team
+from gengap_fast.gradients.terms import Gradients, compacted, concatenated
+
+# On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
+_CPU_BATCH_BYTES = 128 << 20
+_LEAST_CPU_BATCH = 16
+# Larger panels gain nothing.
+_LARGEST_PANEL = 4096
+# A tile's float64 cell, and the copies that reducing it takes.
+_BYTES_A_PAIR = 24
+# How many examples show that all ranks differentiate the same function.
+_COMPARED = 16
+
+Prepare = Callable[[Gradients], Gradients]
+
+
+class Stream:
+    """The gradients of one data set, passed through `prepare` a batch at a time.
+
+    A panel holds `width` columns of the objective. Tiles have every pair of them if `crossed`,
+    and else the sum over equal ones.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        examples: Examples,
+        objective: Objective,
+        prepare: Prepare = compacted,
+        width: int = 1,
+        crossed: bool = False,
+    ) -> None:
+        self.examples, self.crossed = examples, crossed
+        self._job, self._objective, self._prepare = job, objective, prepare
+        sample = probe(job.capture, examples, objective, job.batch_size)
+        self.outputs = sample.outputs
+        prepared = prepare(sample.gradients)
+        held = width * max(
+            1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
+        )
+        passing = sample.pass_bytes + held
+        if passing + 2 * held > job.budget:
+            raise ValueError(
+                f"One example needs about {size_text(passing + 2 * held)}, and max_memory allows "
+                f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
+            )
+        fitting = job.budget // 4 // passing
+        preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
+        self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
+        if sample.one_at_a_time:
+            self.batch_size = 1
+        widest_tile = math.isqrt(job.budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
+        self.panel_size = max(1, min(job.budget // 6 // held, widest_tile, _LARGEST_PANEL))
+        if job.team.size > 1:
+            self._agree_with_team()
+
+    def batches(
+        self, advance: Advance, span: range | None = None
+    ) -> Iterator[tuple[Batch, int, Gradients]]:
+        """Each batch with each column of the objective, by number. Advances by 1 an example.
+
+        With no `span`, it is this rank's share of the whole data set.
+        """
+        team = self._job.team if span is None else Team()
+        for batch in team.share(self.examples.batches(self.batch_size, span, team.size)):
+            for column, gradients in enumerate(self.columns(batch)):
+                yield batch, column, gradients
+            advance(len(batch))
+
+    def columns(self, batch: Batch) -> Iterator[Gradients]:
+        capture = self._job.capture
+        # The trace has no name here, so its graph is freed before the next one is made.
+        found = capture.gradients(capture.trace(batch, self._objective), self._objective)
+        return map(self._prepare, found)
+
+    def panel(self, span: range, advance: Advance) -> list[Gradients]:
+        """One entry for each column."""
+        parts = defaultdict(list)
+        for _, column, gradients in self.batches(advance, span):
+            parts[column].append(gradients)
+        return [concatenated(batches) for batches in parts.values()]
+
+    def predict(self, batch: Batch) -> Prediction:
+        """A plain forward pass, which records nothing."""
+        predictor = self._job.capture.predictor
+        return predictor.predict(
+            batch, self._objective.offers_labels and predictor.takes_labels(batch)
+        )
+
+    def scalars(self, prediction: Prediction, batch: Batch) -> Tensor:
+        """The objective's first column."""
+        return next(iter(self._objective.columns(prediction, batch)))(prediction, slice(None))
+
+    def sampled_scalars(self, most: int) -> Tensor:
+        """Those of the same few examples each time, in float64 on the CPU."""
+        order = np.random.RandomState(0).permutation(len(self.examples))
+        batches = self.examples.subset(torch.from_numpy(order < most)).batches(self.batch_size)
+        values = []
+        for batch in batches:
+            values.append(self.scalars(self.predict(batch), batch).detach())
+            require_finite([("loss or output", values[-1])], "{}", batch)
+        return torch.cat(values).to("cpu", torch.float64)
+
+    def _agree_with_team(self) -> None:
+        own = self.batch_size, self.panel_size, self.sampled_scalars(_COMPARED)
+        batch_sizes, panel_sizes, scalars = zip(*self._job.team.gather(own), strict=True)
+        self.batch_size, self.panel_size = min(batch_sizes), min(panel_sizes)
+        dtype = self._job.capture.predictor.model_dtype
+        for rank, other in enumerate(scalars):
+            if not are_same_values(scalars[0], other, dtype):
+                raise ValueError(
+                    "With distributed=True, every rank must pass the same loss, forward and of. "
+                    f"They give other values on rank {rank} than on rank 0."
+                )

@@ -1,0 +1,232 @@
+"""Influence scores of single examples: all of them, the largest, their means, and their own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import require_integer
+from gengap_fast.common.naming import Selector
+from gengap_fast.common.records import Record, Tensors
+from gengap_fast.common.results import Result, table
+from gengap_fast.curvature.fitted import Curvature
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.contractions import add_sums, own_products, products_with
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import Options
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients
+from gengap_fast.gradients.tiling import example_values
+from gengap_fast.metrics.reductions import TopOfColumns, WholeMatrix
+from gengap_fast.metrics.scoring import Folder, Scorer, start_request
+
+_PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopInfluences(Result):
+    """For each test example, the training examples that sway it most, the strongest first."""
+
+    indices: Tensor  # [n_test, k], into the training set
+    scores: Tensor
+
+    def __repr__(self) -> str:
+        count, k = self.indices.shape
+        shown = (x[:_PRINTED_ROWS, :_PRINTED_COLUMNS].tolist() for x in (self.indices, self.scores))
+        rows = [
+            [f"test {z}", *(f"{i} ({s:.2e})" for i, s in zip(*row, strict=True))]
+            for z, row in enumerate(zip(*shown, strict=True))
+        ]
+        return f"TopInfluences, [{count}, {k}]: training example (score)\n{table(rows)}"
+
+
+def influence_scores(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: Folder | None = None,
+) -> Tensor:
+    """s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n for each training example i and test example z.
+
+    The result is `[n_train, n_test]`. s estimates the rise in z's loss when i is removed, so a
+    positive score means that i helps. H is `curvature`: a fitted one, or a kind to fit on `train`.
+    The default, EK-FAC, is an approximation. λ is `damping`, by default a tenth of each block's
+    mean eigenvalue.
+
+    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
+    >>> influence_scores(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
+    torch.Size([30, 5])
+    """
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+        job = request.job
+        rows, columns = job.read(train, "train"), job.read(test, "test")
+        shape = [len(rows), len(columns)]
+        advice = "top_influences, mean_influence and class_sensitivity never hold all the scores."
+        size = len(rows) * len(columns) * job.dtype.itemsize
+        require_room(f"The {shape} result", size, job.device, advice)
+        scorer = request.scorer("influence_scores", rows, columns)
+        scores = torch.zeros(shape, dtype=job.dtype, device=job.device)
+        scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, len(rows)))
+        return scores
+
+
+def top_influences(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    k: int,
+    *,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    largest: bool = True,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: Folder | None = None,
+) -> TopInfluences:
+    """The `k` largest `influence_scores` of each test example, without holding the others.
+
+    `largest=False` gives the most harmful training examples, the lowest score first.
+
+    >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
+    >>> top_influences(nn.Linear(4, 2, bias=False), (x, y), (x[2:], y[2:]), 1).indices
+    tensor([[2],
+            [3]])
+    """
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+        job, k = request.job, require_integer("k", k, 1)
+        if not isinstance(largest, bool):
+            raise TypeError(f"largest must be True or False, not {largest!r}.")
+        rows, columns = job.read(train, "train"), job.read(test, "test")
+        if k > len(rows):
+            raise ValueError(f"k is {k}, and train has {len(rows)} examples.")
+        what = f"The {[len(columns), k]} result"
+        require_room(what, 32 * len(columns) * k, job.device, "Use a smaller k.")
+        scorer = request.scorer("top_influences", rows, columns, k=k, largest=largest)
+        top = TopOfColumns(len(columns), k, largest, job.device)
+        scorer.reduce_pairs("Top influences", rows, columns, top)
+        return TopInfluences(top.rows, top.values.div_(len(rows)).to(job.dtype))
+
+
+def mean_influence(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: Folder | None = None,
+) -> Tensor:
+    """The mean of `influence_scores` over `test`, `[n_train]`. It scores no pairs.
+
+    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
+    >>> mean_influence(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
+    torch.Size([30])
+    """
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+        rows, columns = request.job.read(train, "train"), request.job.read(test, "test")
+        scorer = request.scorer("mean_influence", rows, columns)
+        job, vector = scorer.job, _preconditioned_mean(scorer, columns)
+
+        def measure(gradients: Gradients) -> Tensor:
+            return products_with(gradients, vector, job.scratch_bytes)
+
+        products = example_values(job, "Mean influence", scorer.stream(rows), measure)
+        return products.div_(len(rows)).to(job.dtype)
+
+
+def self_influence(
+    model: nn.Module,
+    train: Data,
+    *,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+    resume_dir: Folder | None = None,
+) -> Tensor:
+    """Each training example's score on itself, `[n_train]`. Mislabelled ones tend to score high.
+
+    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
+    >>> bool((self_influence(nn.Linear(4, 3), (x, y)) > 0).all())
+    True
+    """
+    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+        rows = request.job.read(train, "train")
+        scorer = request.scorer("self_influence", rows)
+        job, (_, weights, solver) = scorer.job, scorer.inverse
+
+        def measure(gradients: Gradients) -> Tensor:
+            if solver is None:
+                return own_products(gradients, weights, job.scratch_bytes)
+            solved = solver.solve(job.alone(), gradients).dense
+            pairs = (g.double() * solved[name] for name, g in gradients.dense.items())
+            return torch.stack([products.sum(1) for products in pairs]).sum(0)
+
+        most = solver.most if solver else 0
+        products = example_values(job, "Self-influence", scorer.stream(rows), measure, most)
+        return products.div_(len(rows)).to(job.dtype)
+
+
+def _preconditioned_mean(scorer: Scorer, test: Examples) -> Tensors:
+    """The vector whose product with a prepared gradient g is gᵀ(H + λI)⁻¹ times the mean one."""
+    job, (prepare, weights, solver) = scorer.job, scorer.inverse
+
+    def mean_gradient() -> Record:
+        sums = {
+            name: torch.zeros(parameter.numel(), dtype=torch.float64, device=job.device)
+            for name, parameter in job.capture.parameters.items()
+        }
+        stream = Stream(job, test, scorer.objective, lambda gradients: gradients)
+        with job.progress_bar("Test gradients", len(test)) as advance:
+            for _, _, gradients in stream.batches(advance):
+                add_sums(sums, gradients)
+        means = {name: job.team.sum_(total).div_(len(test)) for name, total in sums.items()}
+        return Record({}, {name: mean.to(job.dtype)[None] for name, mean in means.items()})
+
+    mean = prepare(
+        Gradients(1, dense=job.checkpoints.stage("test-gradient", mean_gradient).tensors)
+    )
+    parts = mean.dense
+    if solver:
+        solved = job.checkpoints.stage(
+            "solution", lambda: Record({}, solver.solve(job, mean).dense)
+        )
+        parts = solved.tensors
+    return {
+        name: part[0] * weights[name].flatten() if name in weights else part[0]
+        for name, part in parts.items()
+    }

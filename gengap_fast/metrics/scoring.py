@@ -1,0 +1,125 @@
+"""What the influence calls share: their checks, the curvature, and the loop over pairs."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.curvature import kinds
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.curvature.calls import resumable
+from gengap_fast.curvature.fitted import Curvature, fitted_examples, provenance, require_own_model
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.fingerprints import weights_fingerprint
+from gengap_fast.gradients.job import Job, Options, team_job
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.probe import probe
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.team import joined
+from gengap_fast.gradients.tiling import Reduction, reduce_tiles
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Its products are n times the scores."""
+
+    job: Job
+    objective: Scalar
+    inverse: Inverse
+    diagonal: tuple[str, ...]
+
+    def stream(self, examples: Examples) -> Stream:
+        return Stream(self.job, examples, self.objective, self.inverse.prepare)
+
+    def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
+        _, weights, solver = self.inverse
+        reduce_tiles(self.job, label, self.stream(train), self.stream(test), into, weights, solver)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call whose shared arguments are checked, and whose curvature is yet to be fitted."""
+
+    job: Job
+    curvature: str | Curvature
+    damping: float | None
+    seed: int
+    loss: Loss | None
+    resume_dir: Folder | None
+    weights: Mapping[str, str]
+
+    def scorer(
+        self, call: str, train: Examples, test: Examples | None = None, **settings: Any
+    ) -> Scorer:
+        """`settings` are the call's own arguments that decide its result."""
+        job, objective = self.job, Scalar("loss", self.loss)
+        sides = {"train": train} if test is None else {"train": train, "test": test}
+        settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
+        if isinstance(self.curvature, Curvature):
+            kind, examples = (
+                self.curvature.kind,
+                fitted_examples(self.curvature, job, train, self.loss),
+            )
+            origin, losses, record = provenance(self.curvature)
+            more = {"the curvature's data": losses}
+            settings |= origin
+            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss, more)
+        else:
+            kind, examples = self.curvature, train
+            if test is not None:
+                # Bad test data should not wait for the fit to end, nor have a say in it.
+                probe(job.apart().capture, test, objective, job.batch_size)
+            settings["curvature"] = kind
+            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss)
+            record = kinds.fit(job, train, kinds.Recipe.of(kind, seed=self.seed), self.loss)
+        inverse = kinds.operator(job, record, kind, examples, self.loss).inverse(self.damping)
+        return Scorer(job, objective, inverse, kinds.diagonal(record))
+
+
+@contextlib.contextmanager
+def start_request(
+    model: nn.Module,
+    options: Options,
+    curvature: str | Curvature,
+    damping: float | None,
+    loss: Loss | None,
+    resume_dir: Folder | None,
+    seed: int = 0,
+) -> Iterator[Request]:
+    with joined(model, options.distributed) as team:
+        damping, seed = _checked_damping(damping), require_integer("seed", seed, 0)
+        params, is_fitted = options.params, isinstance(curvature, Curvature)
+        if isinstance(curvature, Curvature):
+            names = set(curvature.params)
+            # Another model is refused below, with a better message than that of params=.
+            if names.issubset(choose_parameters(model, lambda _, p: p.is_floating_point())):
+                options = options._replace(params=lambda name, _: name in names)
+        elif isinstance(curvature, os.PathLike) or str(curvature).endswith(".safetensors"):
+            raise ValueError("curvature is a path. Open it with load_curvature(path, model).")
+        else:
+            require_choice("curvature", curvature, kinds.KINDS)
+        with team_job(team, model, options) as job:
+            # Before any pass, which may write to the weights.
+            weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
+            if isinstance(curvature, Curvature):
+                require_own_model(curvature, model, weights, params)
+            yield Request(job, curvature, damping, seed, loss, resume_dir, weights)
+
+
+def _checked_damping(damping: Any) -> float | None:
+    if damping is None:
+        return None
+    is_number = isinstance(damping, numbers.Real | Tensor) and not isinstance(damping, bool)
+    if not is_number or not 0 <= float(damping) < math.inf:
+        raise ValueError(f"damping must be None or a finite number of at least 0, not {damping!r}.")
+    return float(damping)

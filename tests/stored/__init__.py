@@ -1,0 +1,22 @@
+"""Files in each released format, which must open for good, and the model and data behind them."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+FOLDER = Path(__file__).parent
+
+
+def problem():
+    """Made of exact fractions, so that it is the same on every machine and with every torch."""
+
+    def fractions(*shape):
+        steps = torch.arange(torch.Size(shape).numel())
+        return ((steps * steps * 7 + steps * 3) % 31 - 15).view(shape).double() / 16
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 3)).double()
+    for parameter in model.parameters():
+        parameter.data = fractions(*parameter.shape)
+    x, y = fractions(14, 3), torch.arange(14) % 3
+    return model, (x[:10], y[:10]), (x[10:], y[10:])
