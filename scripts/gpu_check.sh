@@ -38,7 +38,7 @@ step device 25 "$python" -c "import torch; print(torch.ones(1, device='$device')
   --target "$work" .
 if [ $failed = 0 ]; then
   # From here on, outside the checkout, whose source folder has no compiled module.
-  cp -r tests benchmarks pyproject.toml "$work"
+  cp -r tests benchmarks examples pyproject.toml "$work"
   cd "$work" || exit
   step doctor 55 "$python" -m gengap_fast doctor
   # Most of a test's time is Triton compiling, which several processes can share out.

@@ -124,10 +124,10 @@ def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> str:
 def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | None:
     if difference := weights_difference(mark.fields["weights"], call.weights):
         return f"other weights: {difference}"
-    for name, now in call.data.items():
-        if (before := mark.fields["data"].get(name, now)) != now:
+    for name, data in call.data.items():
+        if (before := mark.fields["data"].get(name, data)) != data:
             return (
-                f"other data: {name} was ({before}), and is now ({now}). Order, padding and "
+                f"other data: {name} was ({before}), and is now ({data}). Order, padding and "
                 "random augmentation count"
             )
     settings = mark.fields["settings"]
