@@ -27,7 +27,7 @@ from gengap_fast.gradients.terms import Gradients, compacted, concatenated
 
 # On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
 _CPU_BATCH_BYTES = 128 << 20
-_LEAST_CPU_BATCH = 16
+_LEAST_CPU_BATCH, _LARGEST_CPU_BATCH = 16, 2048
 # Larger panels gain nothing.
 _LARGEST_PANEL = 4096
 # A tile's float64 cell, and the copies that reducing it takes.
@@ -69,7 +69,9 @@ class Stream:
                 f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
             )
         fitting = job.budget // 4 // passing
-        preferred = _CPU_BATCH_BYTES // passing if job.device.type == "cpu" else fitting
+        preferred = fitting
+        if job.device.type == "cpu":
+            preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
         self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
         if sample.one_at_a_time:
             self.batch_size = 1
