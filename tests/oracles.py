@@ -94,7 +94,7 @@ def kronecker_scores(
 ):
     """`[n_train, n_test]`, with each block's curvature as a dense matrix from a Kronecker product.
 
-    `keep(inputs)` gives the positions of one example that are not padding.
+    `keep(inputs, target)` gives the positions of one example that are not padding.
     """
     model = as_float64(model)
     layers = {k: m for k, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
@@ -115,7 +115,8 @@ def kronecker_scores(
             for (k, module), s in zip(layers.items(), found[len(parameters) :], strict=True):
                 a, s = _rows_of(module, seen[k][0].detach(), s)
                 if keep and len(a) > 1:
-                    a, s = a[keep(row(x, i))], s[keep(row(x, i))]
+                    kept = keep(row(x, i), row(y, i))
+                    a, s = a[kept], s[kept]
                 a_rows[k] += [a] if column == 0 else []
                 s_rows[k].append(s)
     for hook in hooks:

@@ -29,7 +29,10 @@ def test_docstring_examples(name):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("api", "checkpoints", "gram", "influence", "models", "training")),
+        *(
+            f"docs/{name}.md"
+            for name in ("api", "checkpoints", "gram", "influence", "models", "training")
+        ),
     ],
 )
 @pytest.mark.usefixtures("fresh_accelerate")

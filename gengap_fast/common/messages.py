@@ -1,6 +1,7 @@
 """Wording that errors and warnings share."""
 
 import inspect
+import math
 import operator
 import os
 import warnings
@@ -34,6 +35,28 @@ def require_choice(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} is {value!r}. Use one of: {listed(choices, len(choices))}.")
     return value
+
+
+def require_number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    below: float | None = None,
+    infinite: bool = False,
+) -> float:
+    """At least 0, unless it must be `above` something. Tensors of one element serve too."""
+    try:
+        number = math.nan if isinstance(value, bool | str | bytes) else float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a number, not {value!r:.80}.") from error
+    is_high_enough = number >= 0 if above is None else number > above
+    if not (is_high_enough and (infinite or number < (math.inf if below is None else below))):
+        least = "of at least 0" if above is None else f"above {above}"
+        most = "" if below is None else f" and below {below}"
+        kind = "number" if infinite or most else "finite number"
+        raise ValueError(f"{name} must be a {kind} {least}{most}, not {value!r}.")
+    return number
 
 
 def require_integer(name: str, value: Any, least: int) -> int:

@@ -28,3 +28,12 @@ class Operator(Protocol):
 
 def default_damping(mean_eigenvalue: Tensor) -> Tensor:
     return (_DAMPING_SHARE * mean_eigenvalue).clamp_min(_LEAST_DAMPING)
+
+
+def exact_default_damping(mean_eigenvalue: Tensor) -> float:
+    if mean_eigenvalue < -_LEAST_DAMPING:
+        raise ValueError(
+            f"The curvature's mean eigenvalue is negative ({mean_eigenvalue:.3g}), so it has no "
+            'default damping. Pass a number as damping=, or use "ggn" with a convex loss.'
+        )
+    return float(default_damping(mean_eigenvalue))

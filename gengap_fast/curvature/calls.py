@@ -4,23 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from gengap_fast.common.records import Tensors, checked_path
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.fingerprints import data_fingerprint
 from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.loss_samples import loss_sample
 from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.resume import Call, ResumeFolder
-from gengap_fast.gradients.streams import Stream
-
-_SAMPLED_FOR_RESUMING = 256
-
-
-def sampled_losses(job: Job, examples: Examples, loss: Loss | None, most: int) -> Tensor:
-    """Functions cannot be compared, so their values on some examples stand for them."""
-    return Stream(job.alone().apart(), examples, Scalar("loss", loss)).sampled_scalars(most)
 
 
 def resumable(
@@ -39,10 +29,7 @@ def resumable(
         return job
     folder = checked_path("resume_dir", resume_dir)
     data = {name: data_fingerprint(examples) for name, examples in sides.items()}
-    losses = {
-        name: sampled_losses(job, examples, loss, _SAMPLED_FOR_RESUMING)
-        for name, examples in sides.items()
-    }
+    losses = {name: loss_sample(job, examples, loss) for name, examples in sides.items()}
     settings = {**settings, "params": list(job.capture.parameters)}
     call = Call(weights, data, settings, losses | (more_losses or {}))
     model_dtype = job.capture.predictor.model_dtype

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.common.records import Record, Tensors
-from gengap_fast.curvature.base import Inverse, default_damping
+from gengap_fast.curvature.base import Inverse, exact_default_damping
 from gengap_fast.curvature.flat import as_gradients, as_rows, flattened, parameter_count
 from gengap_fast.curvature.second_order import ExactCurvature
 from gengap_fast.gradients.job import Job
@@ -29,7 +29,7 @@ class Dense:
         self._error, self._job = record.fields["error"], job
 
     def inverse(self, damping: float | None) -> Inverse:
-        shift = float(default_damping(self._values.mean())) if damping is None else damping
+        shift = exact_default_damping(self._values.mean()) if damping is None else damping
         damped = self._values + shift
         if not (least := float(damped.abs().min())) > _CLEARANCE * self._error:
             precision = "" if self._job.dtype == torch.float64 else ", or use model.double()"
@@ -75,8 +75,6 @@ def fit_dense(job: Job, curvature: ExactCurvature) -> Record:
     ((_, found),) = job.team.map(eigen, [stage.tensors["matrix"]])
     values = found["eigenvalues"]
     error = stage.fields["error"] + torch.finfo(torch.float64).eps * float(values.abs().max())
-    if curvature.kind == "ggn":
-        values.clamp_min_(0)
     return Record({"form": "dense", "error": error}, found).to(job.device)
 
 

@@ -25,6 +25,8 @@ FISHERS = ("sampled", "exact", "empirical")
 
 # Between examples' streams: 2^128 over the golden ratio, as in NumPy's own jumps.
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
+# For each entry of a loss's Hessian: its copies, its eigenvectors and its root.
+_ROOT_BYTES = 48
 
 
 class ModelFisher:
@@ -34,6 +36,7 @@ class ModelFisher:
         self._loss, self._sampled, self._seed = loss, sampled, seed
         self.offers_labels = self.uses_own_loss = loss is None
         self.runs_users_code = loss is not None
+        self.example_bytes = 0
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
         curved = _Curved(self._loss, prediction, batch)
@@ -44,6 +47,7 @@ class ModelFisher:
         output, likelihood = curved.output.detach(), curved.likelihood
         if likelihood is None:
             if not self._sampled:
+                self.example_bytes = max(self.example_bytes, _ROOT_BYTES * output[0].numel() ** 2)
                 return _hessian_roots(hessian_product(curved.losses, output), output, batch)
             raise ValueError(
                 'fisher="sampled" needs cross-entropy, binary cross-entropy or squared error, and '
@@ -132,7 +136,10 @@ def _hessian_roots(times: Callable[[Tensor], Tensor], output: Tensor, batch: Bat
     count, size = len(output), output[0].numel()
     alternative = 'Use fisher="empirical", or a smaller batch_size.'
     require_room(
-        "The loss's Hessian in the outputs", 32 * count * size**2, output.device, alternative
+        "The loss's Hessian in the outputs",
+        _ROOT_BYTES * count * size**2,
+        output.device,
+        alternative,
     )
     units = torch.eye(size, dtype=output.dtype, device=output.device)
     rows = [
@@ -145,7 +152,8 @@ def _hessian_roots(times: Callable[[Tensor], Tensor], output: Tensor, batch: Bat
     if faulty.any():
         raise ValueError(
             f"The loss of {batch.name(int(faulty.nonzero()[0]))} is not smooth and convex in the "
-            'model\'s output, so it has no Fisher matrix. Use fisher="empirical".'
+            'model\'s output, so it has no Fisher matrix. Use "ekfac" with fisher="empirical", '
+            'or the kind "hessian".'
         )
     roots = (vectors * values.clamp_min(0).sqrt()[:, None]).to(output.dtype)
     return [root.reshape(output.shape) for root in roots.unbind(2)]

@@ -1,36 +1,38 @@
 """A curvature to keep: fitting, saving and loading it, and using it only where it belongs."""
 
+import functools
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.messages import listed, require_choice, require_integer, warn
-from gengap_fast.common.naming import Selector
-from gengap_fast.common.records import Format, Record, checked_path
+from gengap_fast.common.naming import Selector, walk_modules
+from gengap_fast.common.records import Format, Record, Tensors, checked_path
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
-from gengap_fast.curvature.calls import resumable, sampled_losses
+from gengap_fast.curvature.calls import resumable
 from gengap_fast.curvature.fisher import FISHERS
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.fingerprints import (
-    are_same_values,
+    are_same_loss_samples,
     data_fingerprint,
     weights_difference,
     weights_fingerprint,
 )
 from gengap_fast.gradients.forward import Forward
 from gengap_fast.gradients.job import Job, Options, start_job
+from gengap_fast.gradients.loss_samples import loss_sample
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.parameters import choose_parameters, require_module
 from gengap_fast.gradients.state import evaluating
 
 FORMAT = Format("gengap_fast curvature", 1, "Copy it again, or fit it again.")
 
-_SAMPLED_LOSSES = 32
 _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 
 
@@ -116,9 +118,9 @@ def fit_curvature(
         if kinds.needs_data(record):
             # There is nothing to fit, but what cannot be solved is refused now.
             kinds.operator(job, record, kind, examples, loss)
-        losses = torch.zeros(0, dtype=torch.float64, device="cpu")
+        losses = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
         if kind != "identity":
-            losses = sampled_losses(job, examples, loss, _SAMPLED_LOSSES)
+            losses = loss_sample(job, examples, loss)
         return Curvature(
             kind,
             recipe.fisher,
@@ -147,11 +149,16 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     fields, tensors = FORMAT.read(checked_path("path", path))
     # A model may change its weights as it enters eval mode, where the fingerprint was taken.
     with evaluating(model, ()):
-        if difference := weights_difference(fields["weights"], weights_fingerprint(model)):
-            raise ValueError(
-                f"The curvature in {path} was fitted on other weights: {difference}. "
-                "Load the checkpoint that it belongs to, or fit again."
-            )
+        before, now = fields["weights"], weights_fingerprint(model)
+    if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel):
+        # Each rank has its own statistics until a call takes rank 0's, and checks those.
+        buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
+        now |= {name: before[name] for name in buffers & before.keys()}
+    if difference := weights_difference(before, now):
+        raise ValueError(
+            f"The curvature in {path} was fitted on other weights: {difference}. "
+            "Load the checkpoint that it belongs to, or fit again."
+        )
     losses, fields["params"] = tensors.pop("losses"), tuple(fields["params"])
     return Curvature(
         **{name: fields[name] for name in _PLAIN_FIELDS},
@@ -187,23 +194,31 @@ def fitted_examples(curvature: Curvature, job: Job, train: Examples, loss: Loss 
             "and train is other data. Its own is not saved with it, and must not be changed in "
             "place. Pass that as train, or call fit_curvature again, which costs little."
         )
-    if found is not None and len(curvature._losses):
-        losses = sampled_losses(job, found, loss, _SAMPLED_LOSSES)
-        if not are_same_values(curvature._losses, losses, job.capture.predictor.model_dtype):
-            raise ValueError(
-                "The curvature was fitted with another loss or forward pass: the losses of its "
-                "examples are not the same. Pass the loss= and forward= of the fit, or fit again."
-            )
+    is_own = functools.partial(
+        are_same_loss_samples, curvature._losses, model_dtype=job.capture.predictor.model_dtype
+    )
+    has_loss = curvature.kind != "identity"
+    if found is not None and has_loss and not is_own(loss_sample(job, found, loss)):
+        raise ValueError(
+            "The curvature was fitted with another loss or forward pass: the losses or gradients "
+            "of its examples differ. Pass the loss= and forward= of the fit, or fit again."
+        )
+    if not all(map(is_own, job.team.gather(curvature._losses))):
+        raise ValueError("With distributed=True, every rank must pass the same curvature.")
     return train if found is None else found
 
 
-def provenance(curvature: Curvature) -> tuple[dict[str, Any], Tensor, Record]:
-    """The settings and losses that tell it from others, however it was rounded, and its record."""
-    settings = {"curvature": f"fitted {curvature.kind}", "the curvature's data": curvature._data}
-    settings |= {
-        f"the curvature's {k}": getattr(curvature, k) for k in ("fisher", "seed", "solver")
-    }
-    return settings, curvature._losses, curvature._record
+class Contents(NamedTuple):
+    record: Record
+    # These two tell it from other curvatures, however it was rounded.
+    settings: dict[str, Any]
+    losses: Tensors
+
+
+def contents(curvature: Curvature) -> Contents:
+    settings = {"curvature": f"fitted {curvature.kind}", "curvature data": curvature._data}
+    settings |= {f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "solver")}
+    return Contents(curvature._record, settings, {"the curvature's data": curvature._losses})
 
 
 def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.Recipe:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gengap_fast.common.memory import size_text
 from gengap_fast.common.records import Record
-from gengap_fast.curvature.base import Inverse, default_damping
+from gengap_fast.curvature.base import Inverse, exact_default_damping
 from gengap_fast.curvature.flat import as_gradients, as_rows, flattened
 from gengap_fast.curvature.minres import ARRAYS, minres
 from gengap_fast.curvature.second_order import ExactCurvature
@@ -52,7 +52,7 @@ class Iterative:
                 f"takes {curvature.passes:,} passes over the data. Pass a number as damping=."
             )
         mean = curvature.trace(self._together) / curvature.size
-        return Record({"value": float(default_damping(mean))}, {})
+        return Record({"value": exact_default_damping(mean)}, {})
 
     def _solve(self, damping: float, job: Job, gradients: Gradients) -> Gradients:
         def times(vectors: Tensor) -> Tensor:

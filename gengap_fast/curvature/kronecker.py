@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import warn
 from gengap_fast.common.records import Record, Tensors
 from gengap_fast.curvature.base import Inverse, default_damping
 from gengap_fast.curvature.blocks import Block
@@ -19,6 +20,8 @@ from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.terms import Gradients
+
+_BASES = "a_basis/", "s_basis/"
 
 
 class Kronecker:
@@ -53,6 +56,11 @@ def fit_kronecker(job: Job, examples: Examples, fisher: Objective, corrected: bo
     """One pass for the bases, and one for the eigenvalues that they do not give."""
     bases = job.checkpoints.stage("bases", lambda: _fit_bases(job, examples, fisher))
     blocks, others = _blocks(bases), bases.fields["others"]
+    if not blocks and any(job.capture.parameters[name].ndim > 1 for name in others):
+        warn(
+            "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear "
+            "or convolutional layer that is not scripted, shared or computed."
+        )
     eigenvalues = _mean_squares(job, examples, fisher, blocks if corrected else [], others)
     for name in () if corrected else (block.weight for block in blocks):
         a, s = (bases.tensors[f"{side}_spectrum/{name}"] for side in "as")
@@ -63,7 +71,7 @@ def fit_kronecker(job: Job, examples: Examples, fisher: Objective, corrected: bo
                 f"The squared gradients of {name!r} overflow {job.dtype}. "
                 "Check the scale of the data, or use model.double()."
             )
-    tensors = {key: tensor for key, tensor in bases.tensors.items() if key[1:8] == "_basis/"}
+    tensors = {key: tensor for key, tensor in bases.tensors.items() if key.startswith(_BASES)}
     tensors |= {f"eigenvalues/{name}": values for name, values in eigenvalues.items()}
     wide = [block.weight for block in blocks if block.a_basis is None or block.s_basis is None]
     return Record({"form": "kronecker", **bases.fields, "diagonal": [*wide, *others]}, tensors)

@@ -11,6 +11,7 @@ from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.records import Tensors
 from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.classes import IGNORED_LABEL, is_labels
 from gengap_fast.gradients.job import Advance, Job
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.streams import Stream
@@ -112,18 +113,18 @@ class LayerMoments:
         self._a = SecondMoment(groups, p, form.bias is not None, True, device)
         self._s = SecondMoment(groups, q, False, False, device)
 
-    def add(self, term: Outer, with_inputs: bool, unpadded: Tensor | None) -> None:
-        """`unpadded` is an attention mask. It applies to a linear layer over those positions."""
-        masked = unpadded is not None and unpadded.shape[1:] == term.gradients.shape[3:]
-        if unpadded is not None and masked:
+    def add(self, term: Outer, with_inputs: bool, masks: list[Tensor]) -> None:
+        """Each mask is false at padding, and applies to a linear layer over as many positions."""
+        masks = [m.to(term.inputs.device) for m in masks if m.shape[1:] == term.gradients.shape[3:]]
+        if masks:
             # A row with a gradient is no padding. A decoder may be as long as its encoder's mask.
-            kept = unpadded.to(term.gradients.device) | term.gradients.flatten(1, 2).any(1)
+            kept = torch.stack(masks).all(0) | term.gradients.flatten(1, 2).any(1)
             inputs, gradients = (
                 tensor.movedim(3, 1)[kept][..., None] for tensor in (term.inputs, term.gradients)
             )
             term = replace(term, inputs=inputs, gradients=gradients)
         if with_inputs:
-            self._a.add(replace(term, inputs=term.inputs.double()).a, may_be_thin=not masked)
+            self._a.add(replace(term, inputs=term.inputs.double()).a, may_be_thin=not masks)
         self._s.add(replace(term, gradients=term.gradients.double()).s)
 
     def join(self, team: Team) -> None:
@@ -158,12 +159,12 @@ def gather_moments(
         layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
         irregular.update(gradients.dense, gradients.lookups, gradients.outer.keys() - layers.keys())
         irregular.update(() if is_first else moments.keys() ^ layers.keys())
-        is_first = False
+        is_first, masks = False, _padding_masks(job, batch)
         for name, term in layers.items():
             if name not in moments:
                 moments[name] = LayerMoments(term.form, job.device)
             if moments[name].form == term.form:
-                moments[name].add(term, column == 0, _unpadded_positions(batch))
+                moments[name].add(term, column == 0, masks)
             else:
                 irregular.update((name, term.bias))
 
@@ -180,6 +181,13 @@ def gather_moments(
     return regular
 
 
-def _unpadded_positions(batch: Batch) -> Tensor | None:
-    mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, dict) else None
-    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
+def _padding_masks(job: Job, batch: Batch) -> list[Tensor]:
+    """The attention masks, and the positions up to the last label."""
+    masks = [
+        mask != 0
+        for name, mask in job.capture.predictor.named_inputs(batch).items()
+        if str(name).endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2
+    ]
+    if is_labels(batch.targets) and batch.targets.ndim == 2:
+        masks.append((batch.targets != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0)
+    return masks

@@ -28,6 +28,11 @@ class ExactCurvature:
     """
 
     def __init__(self, job: Job, examples: Examples, kind: str, loss: Loss | None) -> None:
+        if (dtype := job.capture.predictor.model_dtype).itemsize < 4:
+            raise ValueError(
+                f'The "{kind}" is too coarse in {dtype} to solve with. '
+                'Use model.float(), or "ekfac".'
+            )
         self.kind, self.size = kind, parameter_count(job)
         self._job, self._examples, self._loss = job, examples, loss
         self._losses = Stream(job, examples, Scalar("loss", loss))
@@ -40,11 +45,6 @@ class ExactCurvature:
         return self._losses.outputs if self._has_few_outputs else self.size
 
     def require_products(self) -> None:
-        if (dtype := self._job.capture.predictor.model_dtype).itemsize < 4:
-            raise ValueError(
-                f'Products with the "{self.kind}" are too coarse in {dtype} to solve with. '
-                'Use model.float(), or "ekfac".'
-            )
         if self._fault and self.kind == "hessian":
             raise ValueError(
                 f"The Hessian needs second derivatives, and {self._fault}. "

@@ -1,5 +1,7 @@
 """Tells whether weights and data are those of another call, or of another rank."""
 
+import hashlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,8 +43,14 @@ def data_fingerprint(examples: Examples) -> str:
             return digest([leaf])
         if isinstance(leaf, np.ndarray):
             return [describe(item) for item in leaf.flat]
+        if isinstance(leaf, int | float | str | None):
+            return leaf
+        if isinstance(leaf, bytes | os.PathLike):
+            return hashlib.sha256(os.fsencode(leaf)).hexdigest()
+        if hasattr(leaf, "__array_interface__"):
+            return hashlib.sha256(np.ascontiguousarray(leaf).tobytes()).hexdigest()
         # Another object's repr may hold its address.
-        return leaf if isinstance(leaf, int | float | str | None) else type(leaf).__name__
+        return type(leaf).__name__
 
     segments = (map_leaves(describe, (s.inputs, s.targets)) for s in examples.segments)
     return f"{len(examples)} examples, {digest(segments)}"
@@ -50,10 +58,27 @@ def data_fingerprint(examples: Examples) -> str:
 
 def are_same_values(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
     """To the rounding of another device, batch size or thread count."""
+    return first.shape == second.shape and _are_close(first, second, _rounding(model_dtype))
+
+
+def are_same_loss_samples(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
     if first.shape != second.shape:
         return False
-    first, second = first.cpu().double(), second.cpu().double()
+    rounding = _rounding(model_dtype)
+    # Rounding can take a gradient across a kink.
+    tolerances = {0: rounding, 2: max(rounding, 1e-2)}
+    # A model's own loss cannot be given a fixed output.
+    if first[1].any() and second[1].any():
+        tolerances[1] = _rounding(torch.float32)
+    return all(_are_close(first[row], second[row], most) for row, most in tolerances.items())
+
+
+def _rounding(model_dtype: torch.dtype) -> float:
     # A float64 model may compute partly in float32.
-    tolerance = 1e-4 if model_dtype.itemsize >= 4 else 16 * torch.finfo(model_dtype).eps
+    return 1e-4 if model_dtype.itemsize >= 4 else 16 * torch.finfo(model_dtype).eps
+
+
+def _are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    first, second = first.cpu().double(), second.cpu().double()
     floor = torch.finfo(torch.float32).tiny
     return bool((first - second).norm() <= tolerance * first.norm() + floor)

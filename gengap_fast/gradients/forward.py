@@ -54,6 +54,16 @@ class Predictor:
             )
         return False
 
+    def named_inputs(self, batch: Batch) -> dict[str, Any]:
+        """By the names of the arguments that they go to, where those are known."""
+        if isinstance(batch.inputs, dict):
+            return batch.inputs
+        if type(batch.inputs) is not tuple or self._forward is not None:
+            return {}
+        call = getattr(self._model, "_orig_mod", self._model).forward
+        names = inspect.signature(call).parameters if inspect.ismethod(call) else ()
+        return dict(zip(names, batch.inputs, strict=False))
+
     def inputs(self, batch: Batch, with_labels: bool) -> Any:
         """Copies, as the model may write to its inputs."""
         inputs = {**batch.inputs, "labels": batch.targets} if with_labels else batch.inputs

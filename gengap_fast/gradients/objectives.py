@@ -32,6 +32,7 @@ class Objective(Protocol):
     offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
     uses_own_loss: bool  # whether the loss that it then computes is differentiated
     runs_users_code: bool  # which might draw random numbers
+    example_bytes: int  # what its columns take beside the model's passes, once it has made some
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
         """The scalars to differentiate, each in a backward pass of its own."""
@@ -53,7 +54,7 @@ class Scalar:
                 "output, or a function (output, target) -> [n]. Only gradient_gram and "
                 "kernelized_similarity also take 'trace' and 'all'."
             )
-        self._of, self._loss = of, loss
+        self._of, self._loss, self.example_bytes = of, loss, 0
         self.runs_users_code = loss is not None or callable(of)
         self.uses_own_loss = of == "loss" and loss is None
         self.offers_labels = self.uses_own_loss or of in (None, "logit", "margin")
@@ -145,6 +146,7 @@ class Outputs:
     """Some of the model's outputs, each a column."""
 
     offers_labels = uses_own_loss = runs_users_code = False
+    example_bytes = 0
 
     def __init__(self, chosen: range, count: int) -> None:
         self._chosen, self._count = chosen, count

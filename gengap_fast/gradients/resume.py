@@ -1,5 +1,6 @@
 """Keeps the finished stages and tiles of a call in a folder. Only rank 0 touches it."""
 
+import itertools
 import re
 import shutil
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ import torch
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.records import PARTIAL_PREFIX, Format, Record, Tensors
-from gengap_fast.gradients.fingerprints import are_same_values, weights_difference
+from gengap_fast.gradients.fingerprints import are_same_loss_samples, weights_difference
 from gengap_fast.gradients.team import Team
 
 FORMAT = Format("gengap_fast resume", 1, "Delete that file, and its work is done again.")
@@ -36,7 +37,7 @@ class Call(NamedTuple):
     weights: Mapping[str, str]
     data: Mapping[str, str]  # a fingerprint for each argument
     settings: Mapping[str, Any]
-    losses: Tensors  # of a sample of each data set, which stand for the loss and forward functions
+    losses: Tensors  # the `loss_sample` of each data set
 
 
 class Checkpoints:
@@ -71,8 +72,8 @@ class ResumeFolder(Checkpoints):
 
     def finished(self) -> list[Cell]:
         names = self._team.from_first(lambda: [file.name for file in self._path.iterdir()])
-        bounds = (map(int, match.groups()) for match in map(_TILE.fullmatch, names) if match)
-        return [Cell(range(a, b), range(c, d)) for a, b, c, d in bounds]
+        bounds = (tuple(map(int, match.groups())) for match in map(_TILE.fullmatch, names) if match)
+        return _disjoint([Cell(range(a, b), range(c, d)) for a, b, c, d in sorted(bounds)])
 
     def read(self, cell: Cell) -> Tensors:
         return self._team.from_first(lambda: self._read(self._tile(cell))).tensors
@@ -94,6 +95,20 @@ class ResumeFolder(Checkpoints):
         if self._team.rank == 0:
             fields = {"call": self._owner, "name": file.name, "contents": record.fields}
             FORMAT.write(file, Record(fields, record.tensors))
+
+
+def _disjoint(cells: list[Cell]) -> list[Cell]:
+    """Two processes that share a folder may cut their tiles differently. `cells` are sorted."""
+    kept: list[Cell] = []
+    in_reach: list[Cell] = []
+    for rows, row in itertools.groupby(cells, lambda cell: cell.rows):
+        in_reach = [cell for cell in in_reach if cell.rows.stop > rows.start]
+        for cell in row:
+            start, stop = cell.columns.start, cell.columns.stop
+            if all(c.columns.stop <= start or stop <= c.columns.start for c in in_reach):
+                in_reach.append(cell)
+                kept.append(cell)
+    return kept
 
 
 def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> str:
@@ -135,6 +150,6 @@ def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | Non
         if (before := settings.get(name)) != (now := call.settings.get(name)):
             return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
     for name, losses in call.losses.items():
-        if not are_same_values(mark.tensors[name], losses, model_dtype):
-            return f"another loss or forward pass: the losses of {name} are not the same"
+        if not are_same_loss_samples(mark.tensors[name], losses, model_dtype):
+            return f"another loss or forward pass: the losses or gradients of {name} differ"
     return None

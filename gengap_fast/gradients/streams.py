@@ -62,7 +62,7 @@ class Stream:
         held = width * max(
             1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
         )
-        passing = sample.pass_bytes + held
+        passing = sample.pass_bytes + objective.example_bytes + held
         if passing + 2 * held > job.budget:
             raise ValueError(
                 f"One example needs about {size_text(passing + 2 * held)}, and max_memory allows "
@@ -117,10 +117,10 @@ class Stream:
         """The objective's first column."""
         return next(iter(self._objective.columns(prediction, batch)))(prediction, slice(None))
 
-    def sampled_scalars(self, most: int) -> Tensor:
+    def _sampled_scalars(self) -> Tensor:
         """Those of the same few examples each time, in float64 on the CPU."""
         order = np.random.RandomState(0).permutation(len(self.examples))
-        batches = self.examples.subset(torch.from_numpy(order < most)).batches(self.batch_size)
+        batches = self.examples.subset(torch.from_numpy(order < _COMPARED)).batches(self.batch_size)
         values = []
         for batch in batches:
             values.append(self.scalars(self.predict(batch), batch).detach())
@@ -128,7 +128,7 @@ class Stream:
         return torch.cat(values).to("cpu", torch.float64)
 
     def _agree_with_team(self) -> None:
-        own = self.batch_size, self.panel_size, self.sampled_scalars(_COMPARED)
+        own = self.batch_size, self.panel_size, self._sampled_scalars()
         batch_sizes, panel_sizes, scalars = zip(*self._job.team.gather(own), strict=True)
         self.batch_size, self.panel_size = min(batch_sizes), min(panel_sizes)
         dtype = self._job.capture.predictor.model_dtype

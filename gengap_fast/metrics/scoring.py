@@ -1,20 +1,18 @@
 """What the influence calls share: their checks, the curvature, and the loop over pairs."""
 
 import contextlib
-import math
-import numbers
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.base import Inverse
 from gengap_fast.curvature.calls import resumable
-from gengap_fast.curvature.fitted import Curvature, fitted_examples, provenance, require_own_model
+from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.fingerprints import weights_fingerprint
 from gengap_fast.gradients.job import Job, Options, team_job
@@ -66,12 +64,9 @@ class Request:
         sides = {"train": train} if test is None else {"train": train, "test": test}
         settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
         if isinstance(self.curvature, Curvature):
-            kind, examples = (
-                self.curvature.kind,
-                fitted_examples(self.curvature, job, train, self.loss),
-            )
-            origin, losses, record = provenance(self.curvature)
-            more = {"the curvature's data": losses}
+            kind = self.curvature.kind
+            examples = fitted_examples(self.curvature, job, train, self.loss)
+            record, origin, more = contents(self.curvature)
             settings |= origin
             job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss, more)
         else:
@@ -97,7 +92,8 @@ def start_request(
     seed: int = 0,
 ) -> Iterator[Request]:
     with joined(model, options.distributed) as team:
-        damping, seed = _checked_damping(damping), require_integer("seed", seed, 0)
+        damping = None if damping is None else require_number("damping", damping)
+        seed = require_integer("seed", seed, 0)
         params, is_fitted = options.params, isinstance(curvature, Curvature)
         if isinstance(curvature, Curvature):
             names = set(curvature.params)
@@ -114,12 +110,3 @@ def start_request(
             if isinstance(curvature, Curvature):
                 require_own_model(curvature, model, weights, params)
             yield Request(job, curvature, damping, seed, loss, resume_dir, weights)
-
-
-def _checked_damping(damping: Any) -> float | None:
-    if damping is None:
-        return None
-    is_number = isinstance(damping, numbers.Real | Tensor) and not isinstance(damping, bool)
-    if not is_number or not 0 <= float(damping) < math.inf:
-        raise ValueError(f"damping must be None or a finite number of at least 0, not {damping!r}.")
-    return float(damping)

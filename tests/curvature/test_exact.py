@@ -297,8 +297,23 @@ def test_bad_examples_are_named_and_half_precision_is_refused():
     for kind, solver in [("hessian", "dense"), ("ggn", "dense"), ("ggn", "iterative")]:
         with pytest.raises(ValueError, match="example 7 of train"):
             scores(model, (x, y), zoo.labelled(2, 3), kind, solver, 1.0)
-    with pytest.raises(ValueError, match=r"bfloat16.*model\.float"):
-        fit_curvature(model.bfloat16(), zoo.labelled(4, 3), kind="hessian")
+    for kind in ORACLES:
+        with pytest.raises(ValueError, match=r"bfloat16.*model\.float"):
+            fit_curvature(model.bfloat16(), zoo.labelled(4, 3), kind=kind)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_loss_that_is_not_convex_keeps_its_negative_curvature(solver):
+    def loss(output, target):
+        return -(-((output - target) ** 2) / 2).exp().sum()
+
+    model = nn.Sequential(nn.Linear(2, 1), nn.Linear(1, 12).requires_grad_(False)).double()
+    data = torch.randn(20, 2).double(), torch.full((20, 12), 2.0).double()
+    assert dense_ggn(model, data, loss).trace() < 0
+    result = scores(model, data, data, "ggn", solver, 0.01, loss=loss)
+    assert_close(result, expected_scores("ggn", model, data, data, 0.01, loss), 1e-9)
+    with pytest.raises(ValueError, match="mean eigenvalue is negative"):
+        scores(model, data, data, "ggn", solver, None, loss=loss)
 
 
 def test_arguments_that_do_not_apply():

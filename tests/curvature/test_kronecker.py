@@ -133,10 +133,34 @@ def test_padding_is_left_out_of_the_factors(kind):
     model = zoo.Net(function, a=nn.Linear(5, 4), b=nn.Linear(4, 3)).double()
     train, test, roots = padded(20), padded(5), exact_roots(F.cross_entropy)
     expected = kronecker_scores(
-        model, train, test, roots, keep=lambda x: x["attention_mask"][0], kind=kind
+        model, train, test, roots, keep=lambda x, y: x["attention_mask"][0], kind=kind
     )
     curvature = fit_curvature(model, train, kind=kind, fisher="exact")
     assert_close(scores(model, train, test, curvature), expected, 1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_positional_mask_marks_padding_too(kind):
+    class Pooled(nn.Linear):
+        def forward(self, x, attention_mask):
+            return (super().forward(x).tanh() * attention_mask[..., None]).sum(1)
+
+    model, (x, y) = Pooled(5, 3).double(), zoo.labelled(20, 9, 5)
+    mask = torch.arange(9) <= torch.randint(1, 4, (20, 1))
+    long, short = (((x[:, :length], mask[:, :length]), y) for length in (9, 4))
+    assert_close(scores(model, long, short, kind), scores(model, short, short, kind), 1e-9)
+
+
+def test_the_hessian_of_a_custom_loss_is_held_to_max_memory():
+    model, data = nn.Linear(3, 300), zoo.labelled(16, 3)
+    options = {"fisher": "exact", "loss": lambda output, _: (output**4).sum()}
+    with pytest.raises(ValueError, match=r"One example needs about 4\.\d MiB"):
+        fit_curvature(model, data, max_memory="2MiB", **options)
+
+
+def test_a_curvature_with_no_block_warns():
+    with pytest.warns(UserWarning, match="this curvature is a diagonal"):
+        fit_curvature(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), zoo.labelled(9, 4))
 
 
 def diagonal_scores(model, train, test, names, damping):
@@ -149,7 +173,8 @@ def test_a_shared_weight_gets_the_diagonal_fisher():
     model = zoo.AWKWARD["called twice"][0]().double()
     train, test = zoo.labelled(20, 4), zoo.labelled(5, 4)
     assert fit_curvature(model, train).diagonal == ("a.weight", "a.bias")
-    curvature = fit_curvature(model, train, fisher="empirical", params="a.*")
+    with pytest.warns(UserWarning, match="No layer has Kronecker factors"):
+        curvature = fit_curvature(model, train, fisher="empirical", params="a.*")
     expected = diagonal_scores(model, train, test, curvature.params, 0.01)
     assert_close(scores(model, train, test, curvature, damping=0.01), expected, 1e-11)
 
@@ -207,7 +232,9 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
         nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1 if "one logit" in name else 3)
     ).double()
     train, test = ((torch.randn(n, *shape), targets(n)) for n in (12, 4))
-    expected = kronecker_scores(model, train, test, exact_roots(definition), definition)
+    keep = (lambda x, y: y[0] != -100) if targets is _tokens else None
+    roots = exact_roots(definition)
+    expected = kronecker_scores(model, train, test, roots, definition, keep=keep)
     exact = fit_curvature(model, train, fisher="exact", loss=loss)
     assert_close(scores(model, train, test, exact, loss=loss), expected, 1e-9)
     many = [torch.cat([part] * 3000) for part in train]
@@ -246,6 +273,7 @@ def test_the_sampled_labels_do_not_depend_on_how_a_loader_pads():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", zoo.AWKWARD)
+@pytest.mark.filterwarnings("ignore:No layer has Kronecker factors")
 def test_awkward_models_at_any_batch_size(name, kind):
     build, shape, _ = zoo.AWKWARD[name]
     model, train, test = build().double(), zoo.labelled(7, *shape), zoo.labelled(3, *shape)

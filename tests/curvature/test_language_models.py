@@ -63,6 +63,22 @@ def test_a_causal_models_sampled_fisher_tends_to_the_exact_one(kind):
     assert_close(scores(many), exact, 0.05)
 
 
+@pytest.mark.parametrize("length", [7, 12])
+def test_a_decoders_padding_changes_nothing(length):
+    config = transformers.T5Config(
+        vocab_size=13, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0
+    )
+    model = transformers.T5ForConditionalGeneration(config).double()
+    inputs = {
+        "input_ids": torch.randint(3, 13, (9, 7)),
+        "attention_mask": torch.arange(7) < torch.randint(3, 8, (9, 1)),
+    }
+    labels = torch.randint(3, 13, (9, 5))
+    labels[torch.arange(5) >= torch.randint(2, 6, (9, 1))] = -100
+    short, long = ({**inputs, "labels": F.pad(labels, (0, n - 5), value=-100)} for n in (5, length))
+    assert_close(influence_scores(model, long, short), influence_scores(model, short, short), 1e-5)
+
+
 def test_a_regression_heads_own_loss_is_squared_error():
     sizes = {"vocab_size": 4, "dim": 4, "hidden_dim": 4, "n_layers": 1, "n_heads": 2}
     config = transformers.DistilBertConfig(**sizes, num_labels=1, initializer_range=0.5)

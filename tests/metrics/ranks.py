@@ -108,6 +108,8 @@ def _faults(rank):
 
     other = copy.deepcopy(model)
     other[0].weight.data += rank
+    smoothed = nn.CrossEntropyLoss(label_smoothing=rank / 2)
+    fitted = gf.fit_curvature(model, train, loss=smoothed)
     second_call = gf.mean_influence if rank else gf.influence_scores
     return {
         **{f"in pass {call}": failing_at(call) for call in (0, 9, 17, 24)},
@@ -118,7 +120,8 @@ def _faults(rank):
         "setting": lambda: scores(damping=1 + rank),
         "weights": lambda: scores(other),
         "data": lambda: scores(train=[part[rank::2] for part in train]),
-        "loss": lambda: scores(loss=nn.CrossEntropyLoss(label_smoothing=rank / 2)),
+        "loss": lambda: scores(loss=smoothed),
+        "curvature": lambda: scores(train=test, curvature=fitted),
         "call": lambda: second_call(model, train, test, distributed=True),
         "folder": lambda: scores(resume_dir=Path(__file__)),
     }
@@ -134,13 +137,15 @@ def _resumed(rank, folder):
     return CALLS["scores"](resume_dir=own, distributed=True)
 
 
-def _under_ddp(rank):
+def _under_ddp(rank, folder):
     model, train, _ = _problem()
     wrapped = nn.parallel.DistributedDataParallel(model)
     model[1].running_mean += rank
     before = model[1].running_mean.clone()
     gram = gf.gradient_gram(wrapped, train, distributed=True)
     assert torch.equal(model[1].running_mean, before)
+    gf.fit_curvature(wrapped, train, distributed=True).save(file := folder / f"curvature{rank}")
+    gf.self_influence(wrapped, train, curvature=gf.load_curvature(file, wrapped), distributed=True)
     return gram
 
 
@@ -154,7 +159,7 @@ def main(folder):
         except Exception as error:
             errors[name] = f"{type(error).__name__}: {error}"
     results = {name: call(distributed=True) for name, call in CALLS.items()}
-    results |= {"resumed": _resumed(rank, folder), "ddp": _under_ddp(rank)}
+    results |= {"resumed": _resumed(rank, folder), "ddp": _under_ddp(rank, folder)}
     results |= {"errors": errors, "examples run": examples_run(distributed=True)}
     torch.save(results, folder / f"rank{rank}.pt")
     dist.destroy_process_group()

@@ -80,6 +80,7 @@ MODELS = {name: (build, shape) for name, (build, shape, _) in zoo.AWKWARD.items(
 
 @pytest.mark.parametrize("kind", ["identity", "ekfac"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.filterwarnings("ignore:No layer has Kronecker factors")
 def test_means_and_own_scores_need_no_pairs(name, kind):
     build, shape = MODELS[name]
     model, train, test = build().double(), zoo.labelled(19, *shape), zoo.labelled(4, *shape)

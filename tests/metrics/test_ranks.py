@@ -39,6 +39,7 @@ def test_each_rank_does_about_half_the_work(saved):
         ("weights", "same weights.*'0.weight'"),
         ("data", "same data as train.*11 examples.*10 examples"),
         ("loss", "same loss"),
+        ("curvature", "same curvature"),
         ("call", "same call"),
         ("folder", "is a file"),
     ],

@@ -180,8 +180,8 @@ def test_another_function_or_another_fit_is_refused(tmp_path):
     assert torch.equal(scores(), scores(batch_size=3))
     for options, message in [
         ({"function": gf.mean_influence}, "call was 'influence_scores'"),
-        ({"fisher": "exact"}, "the curvature's fisher was 'sampled'"),
-        ({"data": test}, "the curvature's data was '10 examples"),
+        ({"fisher": "exact"}, "curvature fisher was 'sampled'"),
+        ({"data": test}, "curvature data was '10 examples"),
     ]:
         with pytest.raises(ValueError, match=message):
             scores(**options)
@@ -227,3 +227,39 @@ def test_a_full_disk_leaves_the_finished_stages(tmp_path, full_disk):
     result = gf.influence_scores(model, data, data, resume_dir=tmp_path)
     assert torch.equal(result, gf.influence_scores(model, data, data))
     assert kept.items() < _stamps(tmp_path).items()
+
+
+@pytest.mark.parametrize("name", ["influence_scores", "top_influences", "class_sensitivity"])
+def test_tiles_of_two_processes_that_overlap_count_once(name, tmp_path):
+    expected, _ = _counted(name, resume_dir=tmp_path / "first")
+    shutil.copytree(tmp_path / "first", tmp_path / "second", ignore=shutil.ignore_patterns("tile*"))
+    _counted(name, resume_dir=tmp_path / "second", max_memory=6000)
+    for file in sorted((tmp_path / "second").glob("tile-*"))[::2]:
+        shutil.copy(file, tmp_path / "first")
+    for _ in range(2):
+        assert_close(_counted(name, resume_dir=tmp_path / "first")[0], expected, 1e-12)
+
+
+def _weighted(rare):
+    return nn.CrossEntropyLoss(torch.tensor([1, 1, rare]), reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "before", "after"),
+    [
+        (torch.bfloat16, {}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.05)}),
+        (torch.float32, {"loss": _weighted(1.0)}, {"loss": _weighted(2.0)}),
+        (torch.float32, {}, {"forward": lambda model, x: model[2](model[:2](x).detach())}),
+    ],
+    ids=["hidden by rounding", "of a rare class", "of the gradient alone"],
+)
+def test_a_slight_change_of_loss_is_refused(dtype, before, after, tmp_path):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)).to(dtype)
+    data = torch.randn(3000, 6), torch.arange(3000) % 2
+    data[1][1000] = 2
+    curvature = gf.fit_curvature(model, data, fisher="empirical", resume_dir=tmp_path, **before)
+    gf.fit_curvature(model, data, fisher="empirical", resume_dir=tmp_path, batch_size=7, **before)
+    with pytest.raises(ValueError, match="another loss or forward"):
+        gf.fit_curvature(model, data, fisher="empirical", resume_dir=tmp_path, **after)
+    with pytest.raises(ValueError, match="another loss or forward"):
+        gf.self_influence(model, data, curvature=curvature, **after)
