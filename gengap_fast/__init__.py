@@ -1,6 +1,10 @@
 """Fast, exact generalization diagnostics for PyTorch models."""
 
+from gengap_fast import bounds
 from gengap_fast.curvature.fitted import Curvature, fit_curvature, load_curvature
+from gengap_fast.experiments.corruption import corrupt_labels
+from gengap_fast.experiments.randomization import RandomizationTest, randomization_test
+from gengap_fast.experiments.twins import TwinRuns, twin_runs
 from gengap_fast.kernels.dispatch import active_backend, use_backend
 from gengap_fast.metrics.clustering import Clustering, elasticity_clustering
 from gengap_fast.metrics.distance import (
@@ -9,6 +13,14 @@ from gengap_fast.metrics.distance import (
     layer_geometry,
     pairwise_angle_distance,
     zeta,
+)
+from gengap_fast.metrics.distributional import (
+    Agreement,
+    DistributionalGap,
+    FeatureCalibration,
+    agreement,
+    distributional_gap,
+    feature_calibration,
 )
 from gengap_fast.metrics.elasticity import kernelized_similarity, relative_similarity
 from gengap_fast.metrics.gram import fallback_parameters, gradient_gram
@@ -19,25 +31,37 @@ from gengap_fast.metrics.influence import (
     self_influence,
     top_influences,
 )
+from gengap_fast.metrics.normalized import normalized_loss
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.metrics.stiffness import ClassStiffness, class_stiffness, stiffness
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.stability import monitored_bound
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Agreement",
     "ClassSensitivity",
     "ClassStiffness",
     "Clustering",
     "Curvature",
+    "DistributionalGap",
+    "FeatureCalibration",
     "LayerGeometry",
     "Monitor",
+    "RandomizationTest",
     "TopInfluences",
+    "TwinRuns",
     "active_backend",
+    "agreement",
+    "bounds",
     "class_sensitivity",
     "class_stiffness",
+    "corrupt_labels",
+    "distributional_gap",
     "elasticity_clustering",
     "fallback_parameters",
+    "feature_calibration",
     "fit_curvature",
     "gradient_gram",
     "influence_scores",
@@ -46,11 +70,15 @@ __all__ = [
     "layer_geometry",
     "load_curvature",
     "mean_influence",
+    "monitored_bound",
+    "normalized_loss",
     "pairwise_angle_distance",
+    "randomization_test",
     "relative_similarity",
     "self_influence",
     "stiffness",
     "top_influences",
+    "twin_runs",
     "use_backend",
     "zeta",
 ]

@@ -11,13 +11,17 @@ import pytest
 import gengap_fast
 
 ROOT = Path(__file__).parents[1]
-FUNCTIONS = [name for name in gengap_fast.__all__ if name.islower() and name != "active_backend"]
-FUNCTIONS.append("Monitor")
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in (gengap_fast, gengap_fast.bounds)
+    for name in module.__all__
+    if (name.islower() or name == "Monitor") and name not in ("active_backend", "bounds")
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_examples(name):
-    function = getattr(gengap_fast, name)
+    function = FUNCTIONS[name]
     (test,) = doctest.DocTestFinder(recurse=False).find(
         function, globs=dict(vars(inspect.getmodule(function)))
     )
@@ -28,11 +32,9 @@ def test_docstring_examples(name):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        *(
-            f"docs/{name}.md"
-            for name in ("api", "checkpoints", "gram", "influence", "models", "training")
-        ),
+        str(page.relative_to(ROOT))
+        for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+        if "```python" in page.read_text("utf-8")
     ],
 )
 @pytest.mark.usefixtures("fresh_accelerate")
@@ -48,3 +50,8 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 def test_the_api_page_lists_the_public_names():
     table = (ROOT / "docs/api.md").read_text("utf-8").partition("| Name |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(gengap_fast.__all__)
+
+
+def test_the_bounds_page_names_all_of_its_module():
+    page = (ROOT / "docs/bounds.md").read_text("utf-8")
+    assert [name for name in gengap_fast.bounds.__all__ if f"`{name}" not in page] == []

@@ -18,6 +18,8 @@ class Result:
 
 def plain_json(value: Any) -> Any:
     """Tensors as lists, and NaN and infinity as None."""
+    if isinstance(value, Result):
+        return value.to_dict()
     if isinstance(value, Tensor):
         value = value.tolist()
     if isinstance(value, dict):

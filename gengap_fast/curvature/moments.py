@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
+from gengap_fast.common.progress import Advance
 from gengap_fast.common.records import Tensors
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.classes import IGNORED_LABEL, is_labels
-from gengap_fast.gradients.job import Advance, Job
+from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.team import Team

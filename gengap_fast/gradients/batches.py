@@ -73,7 +73,7 @@ class Batch:
     def name(self, position: int) -> str:
         return f"example {int(self.rows[position])} of {self.source}"
 
-    def take(self, which: slice | list[int]) -> "Batch":
+    def take(self, which: slice | list[int] | np.ndarray[Any, Any]) -> "Batch":
         def pick(leaf: Any) -> Any:
             return leaf[which] if has_rows(leaf) else leaf
 

@@ -35,6 +35,13 @@ class Classified(NamedTuple):
         others = self.logits.scatter(2, self.labels[..., None], torch.finfo(self.logits.dtype).min)
         return self.label_logits() - others.logsumexp(2)
 
+    def gaps(self) -> Tensor:
+        """The label's logit minus the largest other. A tie is 0, and counts as an error."""
+        if self.logits.shape[2] == 1:
+            return self.label_logits()
+        others = self.logits.scatter(2, self.labels[..., None], -torch.inf)
+        return self.label_logits() - others.amax(2)
+
     def mean(self, values: Tensor) -> Tensor:
         return (values.masked_fill(self.weights == 0, 0) * self.weights).sum(1)
 

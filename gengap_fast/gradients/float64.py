@@ -1,6 +1,5 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -10,26 +9,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.gradients.copies import copy_of
 
 
 def float64_copy(model: nn.Module) -> nn.Module:
-    while isinstance(model, PARALLEL_WRAPPERS) or "_orig_mod" in model._modules:
-        (model,) = model.children()
     parameters = list(model.parameters())
     # The weights, those after a step, and two gradients.
     size = 4 * 8 * sum(parameter.numel() for parameter in parameters)
     advice = "Leave out lr= for the limit of small steps."
     require_room("Stepping on a float64 copy", size, parameters[0].device, advice)
-    # A computed weight or a kept activation cannot be copied with its graph.
-    computed = {
-        id(value): value.detach()
-        for module in model.modules()
-        for value in tree_leaves(vars(module))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
     with torch.inference_mode(False):
-        return copy.deepcopy(model, computed).double()
+        return copy_of(model).double()
 
 
 class InFloat64(TorchFunctionMode):

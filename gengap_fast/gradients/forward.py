@@ -1,5 +1,6 @@
 """Calls the model on a batch."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -25,7 +26,8 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+    def __init__(self, model: nn.Module, forward: Forward | None, guarded: bool = True) -> None:
+        """A copy that is being trained needs no guard against writes."""
         if forward is not None and not callable(forward):
             raise TypeError("forward must be a function (model, inputs) -> output.")
         first = next(p for p in model.parameters() if p.is_floating_point())
@@ -35,6 +37,7 @@ class Predictor:
         self.splits_own_loss = True
         self._forward = forward
         self.write_guard = WriteGuard(model)
+        self._guard = self.write_guard if guarded else contextlib.nullcontext()
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
         inner: Any = getattr(model, "_orig_mod", model)
         self._model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
@@ -80,7 +83,7 @@ class Predictor:
         return result, OwnLoss(loss, tap.call_behind(loss) if self.splits_own_loss else None)
 
     def _call(self, inputs: Any) -> Any:
-        with self.write_guard:
+        with self._guard:
             if self._forward is not None:
                 return self._forward(self._model, inputs)
             if isinstance(inputs, dict):

@@ -2,7 +2,7 @@
 
 import contextlib
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.naming import Selector
+from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.capture import Capture
 from gengap_fast.gradients.data import Data, read_examples
@@ -26,8 +27,6 @@ from gengap_fast.gradients.parameters import choose_parameters
 from gengap_fast.gradients.resume import Checkpoints
 from gengap_fast.gradients.state import evaluating
 from gengap_fast.gradients.team import Team, joined
-
-Advance = Callable[[float], object]
 
 
 class Options(NamedTuple):
@@ -84,24 +83,9 @@ class Job:
 
     @contextlib.contextmanager
     def progress_bar(self, label: str, total: float) -> Iterator[Advance]:
-        """By default it shows after a second, and only on a terminal or in a notebook.
-
-        Rank 0 shows it, and counts its own share of the work for every rank.
-        """
-        if self.progress is False or self.team.rank:
-            yield lambda amount: None
-            return
-        from tqdm.auto import tqdm
-
-        with tqdm(
-            desc=label,
-            total=total,
-            disable=False if self.progress else None,
-            delay=0 if self.progress else 1,
-            leave=False,
-            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        ) as bar:
-            yield lambda amount: bar.update(min(amount * self.team.size, total - bar.n))
+        """Rank 0 shows it, and counts its own share of the work for every rank."""
+        with progress_bar(label, total, False if self.team.rank else self.progress) as advance:
+            yield lambda amount: advance(amount * self.team.size)
 
 
 @contextlib.contextmanager

@@ -42,14 +42,17 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
     return for_each_example(loss, "loss", output, targets, batch)
 
 
+def is_plain_cross_entropy(loss: Loss | None) -> bool:
+    if type(loss) is nn.CrossEntropyLoss and loss.weight is None:
+        return (loss.ignore_index, loss.label_smoothing) == (IGNORED_LABEL, 0)
+    return loss is F.cross_entropy
+
+
 def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
     """Whether `loss` is the default, or is torch's cross-entropy where that means the same."""
     output, targets, _ = prediction
-    is_plain = loss is F.cross_entropy
-    if type(loss) is nn.CrossEntropyLoss and loss.weight is None:
-        is_plain = (loss.ignore_index, loss.label_smoothing) == (IGNORED_LABEL, 0)
     one_label = is_labels(targets) and output.ndim == 2 and targets.ndim == 1
-    return loss is None or (is_plain and one_label and output.shape[1] > 1)
+    return loss is None or (is_plain_cross_entropy(loss) and one_label and output.shape[1] > 1)
 
 
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import size_text
+from gengap_fast.common.progress import Advance
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.fingerprints import are_same_values
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.job import Advance, Job
+from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.probe import probe
 from gengap_fast.gradients.team import Team

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.progress import Advance
 from gengap_fast.common.records import Tensors
 from gengap_fast.gradients.batches import split_evenly
 from gengap_fast.gradients.contractions import own_products
-from gengap_fast.gradients.job import Advance, Job
+from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.products import Products
 from gengap_fast.gradients.resume import Cell
 from gengap_fast.gradients.streams import Stream

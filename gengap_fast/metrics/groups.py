@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.digests import digest
+from gengap_fast.common.labels import Names, class_labels, shared_codes
 from gengap_fast.common.results import table
 from gengap_fast.gradients.batches import Examples
-
-Names = Tensor | tuple[str, ...]
 
 _MOST_PRINTED = 12
 
@@ -61,24 +60,13 @@ def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Gr
                 f"Pass (inputs, targets), and {argument}= if the targets are not class labels."
             )
         groups = torch.cat([part.flatten().long().cpu() for part in targets])
-    labels = np.asarray(groups.tolist() if hasattr(groups, "tolist") else groups)
-    if labels.shape != (len(examples),):
+    names, (members,) = shared_codes({argument: groups})
+    if len(members) != len(examples):
         raise ValueError(
-            f"{argument} has shape {labels.shape}, and {side} has {len(examples)} examples. "
+            f"{argument} has shape {members.shape}, and {side} has {len(examples)} examples. "
             "Give one label for each, in the data set's order."
         )
-    is_text = all(isinstance(label, str) for label in groups) if labels.dtype.kind == "U" else False
-    if not is_text and (labels.dtype.kind not in "biuf" or not _is_whole(torch.from_numpy(labels))):
-        raise ValueError(f"{argument} must be all integers or all text, with none missing.")
-    names, members = np.unique(labels, return_inverse=True)
-    return Groups(
-        tuple(names.tolist()) if is_text else torch.from_numpy(names).long(),
-        torch.from_numpy(members),
-    )
-
-
-def class_labels(names: Names) -> list[str]:
-    return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
+    return Groups(names, torch.from_numpy(members))
 
 
 def class_table(

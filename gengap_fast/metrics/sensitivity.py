@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.labels import Names
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
@@ -19,7 +20,7 @@ from gengap_fast.gradients.forward import Forward
 from gengap_fast.gradients.job import Options
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.class_sums import ClassSums
-from gengap_fast.metrics.groups import Groups, Names, class_table, read_groups
+from gengap_fast.metrics.groups import Groups, class_table, read_groups
 from gengap_fast.metrics.scoring import Folder, start_request
 
 if TYPE_CHECKING:

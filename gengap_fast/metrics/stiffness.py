@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.labels import Names
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
@@ -19,7 +20,7 @@ from gengap_fast.gradients.objectives import LossDirection
 from gengap_fast.gradients.resume import Cell
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.tiling import reduce_tiles, squared_norms
-from gengap_fast.metrics.groups import Groups, Names, class_table, read_groups
+from gengap_fast.metrics.groups import Groups, class_table, read_groups
 from gengap_fast.metrics.pairs import gradient_squares, gram_matrix, gram_with_norms, read_sides
 
 if TYPE_CHECKING:

@@ -1,16 +1,15 @@
-"""Draws results with Matplotlib. Users' names stay text: `$` in one starts no formula."""
+"""Draws the results of the three kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.colors import CenteredNorm
 from torch import Tensor
 
-from gengap_fast.metrics.groups import Names, class_labels
+from gengap_fast.common.labels import class_labels
+from gengap_fast.reporting.axes import MOST_TICKS, axes_or_new, class_ticks, name_ticks
 
 if TYPE_CHECKING:
     from gengap_fast.metrics.clustering import Clustering
@@ -18,36 +17,18 @@ if TYPE_CHECKING:
     from gengap_fast.metrics.sensitivity import ClassSensitivity
     from gengap_fast.metrics.stiffness import ClassStiffness
 
-_MOST_TICKS = 30
-
-
-def _axes(ax: Axes | None, width: float, height: float) -> Axes:
-    return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
-
-
-def _name_ticks(axis: Axis, names: Sequence[str], positions: Sequence[float], most: int) -> None:
-    step = -(-len(names) // most)
-    axis.set_ticks(positions[::step], names[::step], parse_math=False, usetex=False)
-
-
-def _class_ticks(ax: Axes, across: Names, down: Names) -> None:
-    for axis, classes in ((ax.xaxis, across), (ax.yaxis, down)):
-        _name_ticks(axis, class_labels(classes), range(len(classes)), _MOST_TICKS)
-    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 40:
-        ax.tick_params(axis="x", labelrotation=90)
-
 
 def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
     count, most = len(geometry.names), 80
-    ax = _axes(ax, 7, 1.5 + 0.2 * min(count, most))
+    ax = axes_or_new(ax, 7, 1.5 + 0.2 * min(count, most))
     ax.barh(range(count), geometry.distance.tolist())
-    _name_ticks(ax.yaxis, geometry.names, range(count), most)
+    name_ticks(ax.yaxis, geometry.names, range(count), most)
     ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
     return ax
 
 
 def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
-    ax = _axes(ax, 7, 4)
+    ax = axes_or_new(ax, 7, 4)
     steps, zetas = history["step"].numpy(), history["zeta"].numpy()
     marker = "." if len(steps) <= 100 else ""
     lines = ax.plot(steps, zetas, marker=marker, label="ζ")
@@ -67,19 +48,19 @@ def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
 
 
 def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
-    ax = _axes(ax, 6, 5)
+    ax = axes_or_new(ax, 6, 5)
     image = ax.imshow(result.matrix.T.cpu().numpy(), vmin=0, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="mean |influence|")
-    _class_ticks(ax, result.train_classes, result.test_classes)
+    class_ticks(ax, result.train_classes, result.test_classes)
     ax.set(xlabel="training class", ylabel="test class", title="Class sensitivity")
     return ax
 
 
 def plot_class_stiffness(result: "ClassStiffness", ax: Axes | None) -> Axes:
-    ax = _axes(ax, 6, 5)
+    ax = axes_or_new(ax, 6, 5)
     image = ax.imshow(result.matrix.cpu().numpy(), cmap="RdBu_r", norm=CenteredNorm())
     ax.figure.colorbar(image, ax=ax, label="mean stiffness")
-    _class_ticks(ax, result.classes, result.classes)
+    class_ticks(ax, result.classes, result.classes)
     ax.set(xlabel="class", ylabel="class", title="Class stiffness")
     return ax
 
@@ -94,7 +75,7 @@ def plot_similarity_by_class(
     similarity: Tensor, labels: Tensor, ax: Axes | None, name: str = "S_ker"
 ) -> Axes:
     """S_ker among one set of examples, which are put in the order of their labels."""
-    ax = _axes(ax, 6, 5)
+    ax = axes_or_new(ax, 6, 5)
     order = labels.argsort(stable=True)
     values = similarity[order][:, order].cpu().numpy()
     # The diagonal would take up the whole scale.
@@ -104,7 +85,7 @@ def plot_similarity_by_class(
     classes, counts = labels.unique(return_counts=True)
     centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
     for axis in (ax.xaxis, ax.yaxis):
-        _name_ticks(axis, class_labels(classes), centres, _MOST_TICKS)
+        name_ticks(axis, class_labels(classes), centres, MOST_TICKS)
     ax.set(xlabel="class of the example affected", ylabel="class of the example stepped on")
     ax.set_title("Local elasticity")
     return ax

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gengap_fast.bounds import Bound, NetworkConstants
 from gengap_fast.common.tensors import from_array
 from gengap_fast.metrics.clustering import Clustering
 from gengap_fast.metrics.distance import LayerGeometry
+from gengap_fast.metrics.distributional import Agreement, DistributionalGap, FeatureCalibration
 from gengap_fast.metrics.influence import TopInfluences
 from gengap_fast.metrics.sensitivity import ClassSensitivity
 from gengap_fast.metrics.stiffness import ClassStiffness
@@ -21,7 +23,18 @@ from gengap_fast.weights.shards import whole
 
 _RESULTS: dict[str, type] = {
     kind.__name__: kind
-    for kind in (ClassSensitivity, ClassStiffness, Clustering, LayerGeometry, TopInfluences)
+    for kind in (
+        Agreement,
+        Bound,
+        ClassSensitivity,
+        ClassStiffness,
+        Clustering,
+        DistributionalGap,
+        FeatureCalibration,
+        LayerGeometry,
+        NetworkConstants,
+        TopInfluences,
+    )
 }
 _PLAIN = (bool, int, float, complex, str, type(None))
 
@@ -55,7 +68,9 @@ def scalars(results: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
         if isinstance(result, numbers.Real):
             found[f"{prefix}{name}"] = float(result)
         fields = _fields(result)
-        if type(result) in _RESULTS.values():
+        if isinstance(result, Bound):
+            fields = {"value": result.value, **result.terms}
+        elif type(result) in _RESULTS.values() and not isinstance(result, NetworkConstants):
             # Its counts and flags do not change with training.
             fields = {key: v for key, v in fields.items() if isinstance(v, Tensor) and not v.ndim}
         found |= scalars(fields, f"{prefix}{name}/")

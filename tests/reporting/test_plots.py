@@ -2,7 +2,15 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
-from gengap_fast import class_sensitivity, layer_geometry
+from gengap_fast import (
+    agreement,
+    class_sensitivity,
+    distributional_gap,
+    feature_calibration,
+    layer_geometry,
+    randomization_test,
+    twin_runs,
+)
 from tests import zoo
 
 AWKWARD_NAME = r"$\notacommand{$ <b>"
@@ -35,3 +43,35 @@ def test_layer_distances_draw_on_given_axes():
     ax.figure.canvas.draw()
     assert [bar.get_width() for bar in ax.patches] == geometry.distance.tolist()
     assert texts(ax.get_yticklabels()) == [AWKWARD_NAME, "w"]
+
+
+def test_calibration_draws_both_joints_and_keeps_names_as_text():
+    names = [AWKWARD_NAME, "z"]
+    result = feature_calibration(names * 2, names * 2, ["z", *names, "z"])
+    ax = result.plot()
+    ax.figure.canvas.draw()
+    drawn = ax.images[0].get_array()
+    assert drawn[:, :2].tolist() == result.label_joint.tolist()
+    assert drawn[:, 3:].tolist() == result.prediction_joint.tolist()
+    assert (texts(ax.get_xticklabels()), texts(ax.get_yticklabels())) == (names * 2, names)
+    ax = feature_calibration(None, names * 2, ["z"] * 4).plot()
+    ax.figure.canvas.draw()
+    assert [bar.get_height() for bar in ax.patches] == [0.5, 0.5, 0, 1]
+
+
+def test_agreement_and_gaps_draw_their_numbers():
+    ax = agreement([0, 1, 1, 1], [0, 1, 0, 0], [0, 1, 1, 1]).plot()
+    assert ax.lines[0].get_xdata().tolist() == [0.5, 1]
+    ax = distributional_gap(([0, 1], [0, 1]), ([0, 1], [0, 0])).plot()
+    assert [bar.get_height() for bar in ax.patches] == [0, 0.5]
+
+
+def test_experiments_draw_their_curves():
+    data = zoo.labelled(12, 6)
+    options = {"optimizer": torch.optim.Adam, "epochs": 3, "batch_size": 4}
+    twins = twin_runs(zoo.mlp(), data, data, pairs=2, control=1e-3, **options)
+    drawn = {line.get_label(): line.get_ydata().tolist() for line in twins.plot().lines}
+    assert drawn["d(f, g)"] == twins.distance.mean(0).tolist()
+    assert drawn["d(f, g) of the control"] == twins.control_distance.mean(0).tolist()
+    fits = randomization_test(zoo.mlp(), data, data, **options)
+    assert [line.get_ydata().tolist() for line in fits.plot().lines] == fits.curve.tolist()

@@ -1,0 +1,130 @@
+"""McAllester's PAC-Bayes bound, for a Gaussian about the trained weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.bounds.result import Bound, bound, checked_delta
+from gengap_fast.bounds.starts import model_at
+from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.copies import copy_of, require_independent
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward, Prediction
+from gengap_fast.gradients.job import Job
+from gengap_fast.networks.classifier import read_logits
+from gengap_fast.networks.network import whole_model_job
+from gengap_fast.weights.sources import Weights
+
+_SIGMAS = tuple(2.0**-power for power in range(12))
+_BATCH_SIZE = 256
+
+
+def pac_bayes_bound(
+    model: nn.Module,
+    data: Data,
+    *,
+    start: Weights | None = None,
+    sigma: float | Sequence[float] = _SIGMAS,
+    samples: int = 200,
+    delta: float = 0.05,
+    seed: int = 0,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Bound:
+    """A bound on the test error of any classifier whose weights get Gaussian noise of width σ.
+
+    It is that noisy model's training error + sqrt((KL + ln(m/δ)) / (2(m − 1))), with KL =
+    ‖w − w⁰‖²/(2σ²) and w⁰ `start` or zero. The error is a mean over `samples` draws, and the best
+    of the widths in `sigma` is taken. Both are paid for in δ.
+
+    >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-1.0]]).repeat(500, 1)
+    >>> _ = nn.init.ones_(model.weight)
+    >>> pac_bayes_bound(model, (x, (x > 0).long()), sigma=0.25).vacuous
+    False
+    """
+    sigmas = sorted(
+        {require_number("sigma", s, above=0) for s in np.ravel(sigma).tolist()}, reverse=True
+    )
+    if not sigmas:
+        raise ValueError("sigma is empty. Give a width, or several to choose from.")
+    samples, seed = require_integer("samples", samples, 1), require_integer("seed", seed, 0)
+    # Half for the theorem and half for the sampling, each shared among the widths.
+    confidence = math.log(2 * len(sigmas)) - math.log(checked_delta(delta))
+    sampling = math.sqrt(confidence / (2 * samples))
+    noisy = copy_of(model)
+    prior = None if start is None else model_at(model, start)
+    if next(noisy.parameters(), torch.ones(1)).dtype.itemsize < 4:
+        # Half precision would round the noise away.
+        noisy.float()
+    moved, distance, unmet = _moved_parameters(noisy, prior)
+
+    with whole_model_job(noisy, forward, batch_size, progress) as job:
+        examples = job.read(data, "data")
+        count = require_integer("The size of data", len(examples), 2)
+        require_independent(job.capture.predictor.predict(next(examples.batches(2))).output, model)
+        best: dict[str, float] = {}
+        value = math.inf
+        for width in sigmas:
+            kl = distance / width * distance / width / 2
+            capacity = math.sqrt((kl + math.log(count) + confidence) / (2 * (count - 1)))
+            if best and capacity + sampling >= value:
+                break  # Narrower ones cost more still.
+            error = _noisy_error(job, examples, moved, width, samples, seed)
+            if not best or error + sampling + capacity < value:
+                value = error + sampling + capacity
+                best = {"noisy_error": error, "sampling": sampling, "capacity": capacity}
+                best |= {"sigma": width, "kl": kl}
+    return bound("PAC-Bayes bound", value, best, 1, unmet)
+
+
+def _moved_parameters(
+    model: nn.Module, prior: nn.Module | None
+) -> tuple[list[nn.Parameter], float, list[str]]:
+    """Those that get noise, their distance from the prior's, and what that leaves out."""
+    before = dict(prior.named_parameters()) if prior else {}
+    moved, distances = [], []
+    for name, parameter in model.named_parameters():
+        offset = parameter.detach().double() - (before[name].detach() if before else 0)
+        if not offset.isfinite().all():
+            raise ValueError(f"{name!r} is not finite, in the model or in start.")
+        # A frozen weight that the prior has too is the same under both.
+        if parameter.is_floating_point() and (parameter.requires_grad or offset.any()):
+            moved.append(parameter)
+            distances.append(float(offset.norm()))
+    statistics = (
+        (buffer, prior.get_buffer(name) if prior else None)
+        for name, buffer in model.named_buffers()
+        if name.endswith(("running_mean", "running_var"))
+    )
+    is_learned = any(then is None or not torch.equal(now, then.to(now)) for now, then in statistics)
+    unmet = ["Batch norm's statistics come from the data, and are not in the KL."] * is_learned
+    return moved, math.hypot(*distances), unmet
+
+
+@torch.no_grad()
+def _noisy_error(
+    job: Job, examples: Examples, moved: Sequence[Tensor], width: float, samples: int, seed: int
+) -> float:
+    def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
+        for batch in examples.batches(job.batch_size or _BATCH_SIZE):
+            yield batch, job.capture.predictor.predict(batch), 0.0
+
+    centres, generator, errors = [p.data for p in moved], torch.Generator().manual_seed(seed), 0
+    with job.progress_bar(f"σ = {width:.3g}", samples) as advance:
+        for _ in range(samples):
+            for parameter, centre in zip(moved, centres, strict=True):
+                noise = torch.randn(
+                    centre.shape, generator=generator, dtype=centre.dtype, device="cpu"
+                )
+                parameter.data = centre + width * noise.to(centre.device)
+            # An output that is not finite is an error too.
+            errors += int((~(read_logits(predictions()).margins() > 0)).sum())
+            advance(1)
+    for parameter, centre in zip(moved, centres, strict=True):
+        parameter.data = centre
+    return errors / (samples * len(examples))

@@ -1,0 +1,105 @@
+"""Columns of integer or text labels, from tensors, arrays, lists and pandas."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gengap_fast.common.messages import listed
+
+Names = Tensor | tuple[str, ...]
+Codes = NDArray[np.int64]
+
+
+class Column(NamedTuple):
+    values: list[Any]  # those present, which are all integers or all text
+    codes: Codes  # each entry's index into them
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """A list's entries stay objects, as NumPy would turn numbers beside text into text."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return np.asarray(values.double() if values.is_floating_point() else values)
+    return np.asarray(values) if hasattr(values, "__array__") else np.array(values, dtype=object)
+
+
+def read_column(labels: Any, name: str) -> Column:
+    array = as_array(labels)
+    if array.ndim != 1 and array.shape[1:] != (1,):
+        raise ValueError(
+            f"{name} has shape {array.shape}, and needs one label for each example. "
+            "For logits, probabilities or one-hot rows, pass their argmax."
+        )
+    if not len(array := array.reshape(-1)):
+        raise ValueError(f"{name} is empty.")
+    if array.dtype.kind in "biuf":
+        distinct, codes = np.unique(array, return_inverse=True)
+        values = distinct.tolist()
+    else:
+        # Hashing is several times quicker than sorting text.
+        entries = array.tolist()
+        try:
+            index = {value: code for code, value in enumerate(dict.fromkeys(entries))}
+        except TypeError as error:
+            raise ValueError(f"{name} needs one label for each example, not a list.") from error
+        values, codes = list(index), np.fromiter(map(index.get, entries), np.int64, len(entries))
+    values = [_plain(value, name) for value in values]
+    if len(set(map(type, values))) > 1:
+        raise ValueError(f"{name} must be all integers or all text, and has both.")
+    return Column(values, codes)
+
+
+def shared_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
+    """All the labels that occur, ascending, and each column as indices into them."""
+    read = {name: read_column(labels, name) for name, labels in columns.items()}
+    text = [name for name, column in read.items() if isinstance(column.values[0], str)]
+    if 0 < len(text) < len(read):
+        raise ValueError(
+            f"There is text in {listed(text)}, and there are integers in "
+            f"{listed(name for name in read if name not in text)}. Name the classes alike in all."
+        )
+    names = sorted({value for column in read.values() for value in column.values})
+    places = {value: place for place, value in enumerate(names)}
+    codes = [np.array([places[v] for v in column.values])[column.codes] for column in read.values()]
+    return tuple(names) if text else torch.tensor(names, device="cpu"), codes
+
+
+def require_paired(columns: Mapping[str, Any]) -> None:
+    """Entries are paired by position, which must be possible and plainly what is meant."""
+    (first, head), *others = columns.items()
+    for name, column in others:
+        if len(column) != len(head):
+            raise ValueError(
+                f"{first} has {len(head)} entries and {name} has {len(column)}. Each needs one for "
+                "every example."
+            )
+    indexed = {name: c.index for name, c in columns.items() if hasattr(c, "iloc")}
+    for name, index in indexed.items():
+        first, head = next(iter(indexed.items()))
+        if not index.equals(head) and index.isin(head).all():
+            raise ValueError(
+                f"{first} and {name} have the same pandas index in different orders. To pair them "
+                "by index, reindex one. To pair them by position, pass .to_numpy()."
+            )
+
+
+def class_labels(names: Names) -> list[str]:
+    return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
+
+
+def _plain(value: Any, name: str) -> int | str:
+    if isinstance(value, Tensor | np.generic):
+        value = value.item()
+    if isinstance(value, str | bytes):
+        return value.decode() if isinstance(value, bytes) else str(value)
+    if isinstance(value, numbers.Real) and abs(value) < 1 << 63 and value % 1 == 0:  # type: ignore[operator]
+        return int(value)  # type: ignore[call-overload, no-any-return]
+    raise ValueError(
+        f"{name} must be all integers or all text, with none missing, and holds {value!r:.40}. "
+        "Scores and continuous values must be made classes first."
+    )

@@ -1,0 +1,1 @@
+"""Experiments that train copies of a model: twin runs and the randomization test."""

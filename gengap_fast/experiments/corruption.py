@@ -1,0 +1,116 @@
+"""Label noise."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gengap_fast.common.messages import listed, require_integer, require_number
+from gengap_fast.common.tensors import from_array
+from gengap_fast.gradients.classes import IGNORED_LABEL
+
+Integers = NDArray[np.int64]
+
+
+def corrupt_labels(
+    labels: Any,
+    rate: Any,
+    *,
+    source: int | None = None,
+    target: int | None = None,
+    seed: int = 0,
+    classes: int | None = None,
+) -> Tensor:
+    """A copy of integer `labels` in which each is drawn again with probability `rate`.
+
+    The draw is uniform over the classes present, or over `range(classes)`, so it may give the same
+    label, and a rate of 1 leaves no trace of the old ones. Only labels equal to `source` are drawn
+    again, if it is given, and they become `target`, if that is. `rate` may instead be a confusion
+    matrix, whose row a holds the probabilities of what class a becomes. A label of −100 stays.
+
+    >>> corrupt_labels([0, 1, 2, 1], 1.0, source=1, target=2)
+    tensor([0, 2, 2, 2])
+    """
+    given = _whole_numbers(labels)
+    values = given.cpu().long().flatten().numpy().copy()
+    counted = values != IGNORED_LABEL
+    generator = np.random.default_rng(require_integer("seed", seed, 0))
+    # Drawn for every label, so that a higher rate keeps the changes of a lower one.
+    chances, picks = generator.random((2, len(values)))
+    rate = rate.tolist() if isinstance(rate, Tensor) else rate
+    if np.ndim(rate):
+        if (source, target, classes) != (None, None, None):
+            raise ValueError(
+                "A confusion matrix says it all: leave out source, target and classes."
+            )
+        values[counted] = _confused(values[counted], _checked_matrix(rate), chances[counted])
+    else:
+        if require_number("rate", rate) > 1:
+            raise ValueError(f"rate is a probability, from 0 to 1, not {rate!r}.")
+        known = _classes(values[counted], classes)
+        for name, value in (("source", source), ("target", target)):
+            if value is not None and require_integer(name, value, IGNORED_LABEL + 1) not in known:
+                raise ValueError(
+                    f"{name} is {value}, and the classes are {listed(known.tolist(), 12)}. "
+                    "For one that labels lacks, pass classes=."
+                )
+        chosen = counted & (chances < rate) & (True if source is None else values == int(source))
+        drawn = known[(picks[chosen] * len(known)).astype(np.int64)]
+        values[chosen] = drawn if target is None else int(target)
+    wide = torch.from_numpy(values).view(given.shape)
+    if not torch.equal((result := wide.to(given.dtype)).long(), wide):
+        raise ValueError(f"The new labels do not fit {given.dtype}. Pass labels as int64.")
+    return result.to(given.device)
+
+
+def _whole_numbers(labels: Any) -> Tensor:
+    if not isinstance(labels, Tensor):
+        array = np.asarray(labels)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                "labels must be integers, with none missing. For text, corrupt the codes that "
+                "numpy.unique(labels, return_inverse=True) gives."
+            )
+        labels = from_array(array)
+    found: Tensor = labels.detach()
+    if found.is_complex() or (found.is_floating_point() and not (found.frac() == 0).all()):
+        raise ValueError("labels must be whole numbers, with none missing.")
+    return found
+
+
+def _classes(values: Integers, count: int | None) -> Integers:
+    if count is None:
+        return np.unique(values)
+    _require_below(values, require_integer("classes", count, 1), f"classes={count}")
+    return np.arange(count)
+
+
+def _require_below(values: Integers, count: int, what: str) -> None:
+    if len(outside := values[(values < 0) | (values >= count)]):
+        raise ValueError(f"With {what}, labels run from 0 to {count - 1}, and one is {outside[0]}.")
+
+
+def _checked_matrix(rate: Any) -> NDArray[np.float64]:
+    matrix = np.asarray(rate, dtype=np.float64)
+    if matrix.shape != (len(matrix),) * 2:
+        raise ValueError(f"rate must be a number or a square matrix, and has shape {matrix.shape}.")
+    faulty = ~((matrix >= 0).all(1) & (np.abs(matrix.sum(1) - 1) <= 1e-5))
+    if faulty.any():
+        raise ValueError(
+            f"Row {faulty.argmax()} of the confusion matrix must hold probabilities that add up "
+            "to 1: those of what that class becomes."
+        )
+    return matrix
+
+
+def _confused(values: Integers, matrix: NDArray[np.float64], chances: Any) -> Integers:
+    _require_below(values, len(matrix), "this confusion matrix")
+    limits, result = matrix.cumsum(1), values.copy()
+    for label in np.unique(values):
+        members = values == label
+        result[members] = np.searchsorted(
+            limits[label] / limits[label, -1], chances[members], "right"
+        )
+    return result

@@ -1,0 +1,216 @@
+"""The randomization test: can this model and recipe fit data that has no structure?"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.bounds.result import checked_batch_size
+from gengap_fast.common.messages import require_choice, require_integer, require_number
+from gengap_fast.common.progress import Advance, progress_bar
+from gengap_fast.common.results import Result, table
+from gengap_fast.experiments.corruption import corrupt_labels
+from gengap_fast.experiments.run import (
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+    Run,
+    read_stacked,
+    starting_point,
+)
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.classes import is_labels
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.losses import Loss
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PIXELS = ("shuffled", "random", "gaussian")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RandomizationTest(Result):
+    """One entry for each case. The tensors are float64, on the CPU."""
+
+    cases: tuple[str, ...]
+    epochs_to_fit: Tensor  # NaN if it was not fitted
+    train_error: Tensor  # on the labels that it was trained on
+    test_error: Tensor  # on the true labels
+    curve: Tensor  # [cases, epochs]: the training error, and NaN once training has stopped
+    rademacher: Tensor | None
+
+    def __repr__(self) -> str:
+        columns = (
+            values.tolist() for values in (self.epochs_to_fit, self.train_error, self.test_error)
+        )
+        rows = [
+            [case, "not fitted" if math.isnan(epochs) else f"{epochs:.0f}", f"{a:.3f}", f"{b:.3f}"]
+            for case, epochs, a, b in zip(self.cases, *columns, strict=True)
+        ]
+        text = table([["case", "epochs_to_fit", "train_error", "test_error"], *rows])
+        last = "" if self.rademacher is None else f"\nrademacher = {self.rademacher:.3f}"
+        return f"RandomizationTest\n{text}{last}"
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws each case's training error by epoch."""
+        from gengap_fast.reporting.experiment_plots import plot_randomization_test
+
+        return plot_randomization_test(self, ax)
+
+
+class _Case(NamedTuple):
+    name: str
+    make: Callable[[], tuple[Batch, Batch]]
+
+
+def randomization_test(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    optimizer: MakeOptimizer,
+    epochs: int,
+    batch_size: int,
+    rates: Sequence[float] = (0.0, 0.5, 1.0),
+    pixels: str | Sequence[str] = (),
+    scheduler: MakeScheduler | None = None,
+    fit_error: float = 0.0,
+    rademacher_draws: int = 1,
+    seed: int = 0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    progress: bool | None = None,
+) -> RandomizationTest:
+    """Trains a copy of `model` for each rate of label noise, and each way of spoiling the pixels.
+
+    A run stops once its training error is at most `fit_error`, or after `epochs`. `pixels` takes
+    "shuffled" (one permutation for all examples), "random" (one for each) and "gaussian". Further
+    runs on `rademacher_draws` sets of coin flips give the correlation that training reaches.
+
+    >>> data = torch.eye(8), torch.arange(8) % 2
+    >>> options = {"optimizer": lambda p: torch.optim.SGD(p, lr=2), "epochs": 50, "batch_size": 8}
+    >>> randomization_test(nn.Linear(8, 2), data, data, **options).rademacher
+    tensor(1., dtype=torch.float64)
+    """
+    epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
+    draws = require_integer("rademacher_draws", rademacher_draws, 0)
+    fit_error = require_number("fit_error", fit_error, below=1)
+    batch_size = require_integer("batch_size", batch_size, 1)
+    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    with starting_point(recipe) as start:
+        rows, spare = _labelled(train, "train"), _labelled(test, "test")
+        checked_batch_size(batch_size, len(rows))
+        cases = _cases(rows, spare, rates, pixels, seed)
+        if not cases and not draws:
+            raise ValueError("There is nothing to train: give rates, pixels or rademacher_draws.")
+        # Found now, a fault in test costs no training.
+        _error(Run(recipe, start), spare)
+        curves, test_errors = [], []
+        with progress_bar("Randomization test", (len(cases) + draws) * epochs, progress) as advance:
+            for case in cases:
+                run, (fitted, scored) = Run(recipe, start), case.make()
+                curves.append(_fit(run, fitted, epochs, batch_size, fit_error, seed, advance))
+                test_errors.append(_error(run, scored))
+            least = [
+                min(_fit(Run(recipe, start), flips, epochs, batch_size, 0, seed, advance))
+                for flips in (_coin_flips(rows, seed, draw) for draw in range(draws))
+            ]
+
+    def tensor(values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+    return RandomizationTest(
+        cases=tuple(case.name for case in cases),
+        epochs_to_fit=tensor([len(c) if c[-1] <= fit_error else math.nan for c in curves]),
+        train_error=tensor([curve[-1] for curve in curves]),
+        test_error=tensor(test_errors),
+        curve=tensor([c + [math.nan] * (epochs - len(c)) for c in curves]).view(-1, epochs),
+        rademacher=tensor(1 - 2 * sum(least) / draws) if draws else None,
+    )
+
+
+def _labelled(data: Data, name: str) -> Batch:
+    batch = read_stacked(data, name)
+    if not is_labels(batch.targets) or batch.targets.numel() != len(batch):
+        raise ValueError(f"{name} needs one integer label for each example.")
+    return batch
+
+
+def _cases(
+    train: Batch, test: Batch, rates: Sequence[float], pixels: str | Sequence[str], seed: int
+) -> list[_Case]:
+    def noisy(rate: float) -> _Case:
+        labels = corrupt_labels(train.targets, rate, seed=seed)
+        return _Case(f"label noise {rate:g}", lambda: (replace(train, targets=labels), test))
+
+    def spoilt(kind: str) -> _Case:
+        require_choice("pixels", kind, _PIXELS)
+        for inputs in (train.inputs, test.inputs):
+            if not isinstance(inputs, Tensor) or inputs.shape[1:] != train.inputs.shape[1:]:
+                raise ValueError("pixels needs inputs that are one tensor, of one shape in both.")
+            if kind == "gaussian" and not inputs.is_floating_point():
+                raise ValueError("Gaussian pixels need floating-point inputs.")
+        return _Case(f"{kind} pixels", lambda: _with_pixels(kind, train, test, seed))
+
+    kinds = [pixels] if isinstance(pixels, str) else pixels
+    return [*map(noisy, np.ravel(rates).tolist()), *map(spoilt, kinds)]
+
+
+def _with_pixels(kind: str, train: Batch, test: Batch, seed: int) -> tuple[Batch, Batch]:
+    generator = np.random.default_rng([seed, 0, _PIXELS.index(kind) + 1])
+    order = generator.permutation(train.inputs[0].numel())
+
+    def spoil(batch: Batch) -> Batch:
+        flat = batch.inputs.reshape(len(batch), -1)
+        if kind == "gaussian":
+            spread, mean = torch.std_mean(train.inputs)
+            noise = torch.from_numpy(generator.standard_normal(flat.shape, dtype=np.float32))
+            flat = noise.to(flat) * spread + mean
+        elif kind == "random":
+            flat = torch.stack([row[generator.permutation(order)] for row in flat])
+        else:
+            flat = flat[:, order]
+        return replace(batch, inputs=flat.view(batch.inputs.shape))
+
+    return spoil(train), spoil(test)
+
+
+def _coin_flips(train: Batch, seed: int, draw: int) -> Batch:
+    flips = np.random.default_rng([seed, 1, draw]).integers(2, size=train.targets.shape)
+    return replace(train, targets=torch.from_numpy(flips).to(train.targets))
+
+
+def _fit(
+    run: Run,
+    train: Batch,
+    epochs: int,
+    batch_size: int,
+    fit_error: float,
+    seed: int,
+    advance: Advance,
+) -> list[float]:
+    """The training error after each epoch."""
+    generator, errors = np.random.default_rng([seed, 2]), []
+    for _ in range(epochs):
+        # Near-equal batches, as batch norm cannot train on a last one of a single example.
+        for rows in np.array_split(generator.permutation(len(train)), -(-len(train) // batch_size)):
+            run.step(train.take(rows), int(generator.integers(1 << 32)))
+        run.end_epoch()
+        errors.append(_error(run, train))
+        advance(1)
+        if errors[-1] <= fit_error:
+            break
+    advance(epochs - len(errors))
+    return errors
+
+
+def _error(run: Run, data: Batch) -> float:
+    if (error := run.score(Examples([data])).error) is None:
+        raise ValueError(f"The model's output is not one logit for each class of {data.source}.")
+    return error

@@ -1,0 +1,223 @@
+"""One training run on a copy of the user's model, which can be forked at any step."""
+
+import contextlib
+import copy
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.classes import classified, is_labels, require_labels_in_range
+from gengap_fast.gradients.copies import copy_of, require_independent
+from gengap_fast.gradients.data import Data, read_examples
+from gengap_fast.gradients.forward import Forward, Prediction, Predictor
+from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is_default_form
+from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.state import evaluating, use_plain_torch
+
+MakeOptimizer = Callable[[Any], Optimizer]
+MakeScheduler = Callable[[Any], Any]
+
+_LEAST_EVALUATED_TOGETHER = 64
+
+
+class Recipe(NamedTuple):
+    original: nn.Module
+    optimizer: MakeOptimizer
+    scheduler: MakeScheduler | None
+    loss: Loss | None
+    forward: Forward | None
+    batch_size: int
+
+
+class Score(NamedTuple):
+    loss: float
+    error: float | None  # None if the targets are no class labels
+
+
+@contextlib.contextmanager
+def starting_point(recipe: Recipe) -> Iterator[nn.Module]:
+    """A copy of the model in train mode. The model and the random state are kept meanwhile."""
+    if not callable(recipe.optimizer):
+        raise TypeError(
+            "optimizer must be a function of the parameters, as each run needs its own: "
+            "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
+        )
+    if recipe.scheduler is not None and not callable(recipe.scheduler):
+        raise TypeError(
+            "scheduler must be a function of the optimizer, as each run needs its own: "
+            "scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 30)."
+        )
+    Scalar("loss", recipe.loss)
+    devices = {p.device for p in choose_parameters(recipe.original, None).values()}
+    start = copy_of(recipe.original)
+    # In a model that is in train mode, a part in eval mode is meant to stay so.
+    if not start.training:
+        start.train()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(evaluating(recipe.original, ()))
+        use_plain_torch(stack, list(start.modules()), devices)
+        yield start
+
+
+def read_stacked(data: Data, name: str) -> Batch:
+    """All of `data` as one batch, from which any rows can be drawn."""
+    first, *others = read_examples(data, name).segments
+    if others:
+        raise ValueError(
+            f"The examples of {name} differ in shape or dtype, so random batches cannot be drawn "
+            "from them. Pad them all to one length."
+        )
+    return first
+
+
+class Run:
+    def __init__(
+        self, recipe: Recipe, model: nn.Module, memo: dict[int, Any] | None = None
+    ) -> None:
+        self._recipe = recipe
+        self.model = copy_of(model, memo)
+        self._predictor = Predictor(self.model, recipe.forward, guarded=False)
+        self._optimizer = _own_optimizer(recipe.optimizer, self.model)
+        self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
+        if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
+            raise ValueError("scheduler must return a scheduler of the optimizer that it is given.")
+        closure = inspect.signature(type(self._optimizer).step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._losses: list[Tensor] = []
+        self._steps = self._epochs = 0
+
+    def fork(self) -> "Run":
+        """A run that would go on exactly as this one does."""
+        memo: dict[int, Any] = {}
+        twin = Run(self._recipe, self.model, memo)
+        pairs = [(self._optimizer, twin._optimizer), (self._scheduler, twin._scheduler)]
+        pairs = pairs[: 1 if self._scheduler is None else 2]
+        memo |= {id(old): new for old, new in pairs}
+        for old, new in pairs:
+            # A state dict would leave out some of it. Hooks and a patched step are the factory's.
+            kept = {k: v for k, v in vars(old).items() if k != "step" and not k.endswith("_hooks")}
+            vars(new).update(copy.deepcopy(kept, memo))
+        twin._losses, twin._steps, twin._epochs = list(self._losses), self._steps, self._epochs
+        return twin
+
+    def step(
+        self, batch: Batch, seed: int, observe: Callable[[Prediction], None] | None = None
+    ) -> None:
+        """`observe` is called between the backward pass and the update."""
+        prediction, loss = self._backward(batch, seed)
+        self._losses.append(loss)
+        self._steps += 1
+        if observe:
+            observe(prediction)
+        if not self._needs_closure:
+            self._optimizer.step()
+            return
+        known = [loss]
+        self._optimizer.step(lambda: known.pop() if known else self._backward(batch, seed)[1])  # type: ignore[arg-type, return-value]
+
+    def end_epoch(self) -> None:
+        mean, self._losses = torch.stack(self._losses).mean(), []
+        self._epochs += 1
+        if (
+            not torch.stack([mean, *(p.detach().sum().to(mean) for p in self.parameters())])
+            .isfinite()
+            .all()
+        ):
+            raise ValueError(
+                f"Training diverged in epoch {self._epochs}: the loss or a weight is not finite. "
+                "Lower the learning rate, and check the data for NaN."
+            )
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(float(mean))
+        elif self._scheduler is not None:
+            self._scheduler.step()
+
+    def parameters(self) -> list[Tensor]:
+        return [p for p in self.model.parameters() if p.is_floating_point()]
+
+    def score(self, examples: Examples) -> Score:
+        """The means over `examples`, in eval mode."""
+        flags = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
+        sums = [self._sums(batch) for batch in examples.batches(size)]
+        self.model.train()
+        for module, flag in flags:
+            module.training = flag
+        errors = [error for _, error in sums if error is not None]
+        error = sum(errors) / len(examples) if len(errors) == len(sums) else None
+        return Score(sum(loss for loss, _ in sums) / len(examples), error)
+
+    def _takes_labels(self, batch: Batch) -> bool:
+        return self._recipe.loss is None and self._predictor.takes_labels(batch)
+
+    def _backward(self, batch: Batch, seed: int) -> tuple[Prediction, Tensor]:
+        _seed_all(seed, self._predictor.device)
+        self.model.zero_grad()
+        prediction = self._predictor.predict(batch, self._takes_labels(batch))
+        loss = _batch_loss(self._recipe.loss, prediction, batch)
+        if not self._steps:
+            require_independent(loss, self._recipe.original)
+        loss.backward()
+        return prediction, loss.detach()
+
+    def _sums(self, batch: Batch) -> tuple[float, float | None]:
+        # The model's own loss is split by following its graph.
+        with torch.set_grad_enabled(with_labels := self._takes_labels(batch)):
+            output, labels, own = prediction = self._predictor.predict(batch, with_labels)
+            if own is not None and as_plain_loss(own, batch) is None:
+                total = own.value.mean() * len(batch)
+            else:
+                total = example_losses(self._recipe.loss, prediction, batch).double().sum()
+        if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
+            return float(total.detach()), None
+        if output[0].numel() == 1 and not ((labels == 0) | (labels == 1)).all():
+            return float(total.detach()), None  # counts, as in Poisson regression
+        wrong = ~(classified(output.detach(), labels, batch).gaps() > 0)
+        return float(total.detach()), float(wrong.sum())
+
+
+def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
+    optimizer = make(model.parameters())
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer returned a {type(optimizer).__name__}, not a torch optimizer.")
+    own = set(map(id, model.parameters()))
+    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            "optimizer must be made from the parameters that it is given, which are a copy's: "
+            "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
+        )
+    return optimizer
+
+
+def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
+    """What a plain training loop would compute."""
+    output, targets, own = prediction
+    if own is not None:
+        return own.value.mean()
+    if loss is not None and not is_default_form(loss, prediction):
+        return loss(output, targets).mean()
+    if not is_default_form(F.cross_entropy, prediction):
+        return example_losses(None, prediction, batch).mean()
+    require_labels_in_range(targets, output.shape[1], batch)
+    return (loss or F.cross_entropy)(output, targets.long()).mean()
+
+
+def _seed_all(seed: int, device: torch.device) -> None:
+    """Each step has its own seed, so that runs draw the same masks whatever came before."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)

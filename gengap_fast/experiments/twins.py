@@ -1,0 +1,194 @@
+"""Twin runs: how far training moves when one example is replaced."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, product
+from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.progress import progress_bar
+from gengap_fast.common.results import Result, table
+from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
+from gengap_fast.experiments.run import (
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+    Run,
+    read_stacked,
+    starting_point,
+)
+from gengap_fast.experiments.twin_bounds import (
+    PairEnd,
+    chain_or_reason,
+    evaluated,
+    radius_of,
+    twin_bounds,
+)
+from gengap_fast.experiments.twin_readings import Gauge, StepWatch, euclidean_distance
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.losses import Loss, is_plain_cross_entropy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TwinRuns(Result):
+    """The curves are float64 `[pairs, epochs]`, on the CPU. Losses in the bounds are in bits."""
+
+    distance: Tensor  # d(f, g)
+    euclidean: Tensor  # over all parameters
+    zeta: Tensor  # this and the next two are of the run on `train` as it is
+    held_out_loss: Tensor
+    held_out_error: Tensor | None
+    control_distance: Tensor | None
+    swaps: Tensor  # [pairs, 2]: the row of train, and the row of held_out that replaced it
+    first_draw: Tensor  # [pairs]: the first step with that row, or -1
+    reason: str | None  # why the rest are None
+    epsilon: Tensor | None = None  # L·R·α^l times the mean of the last d(f, g)
+    direct: Tensor | None = None  # the mean change of l^α on the example swapped in
+    bound: Bound | None = None
+    euclidean_bound: Bound | None = None
+    alphas: Tensor | None = None
+    bound_by_alpha: Tensor | None = None
+
+    def __repr__(self) -> str:
+        names = "distance", "control_distance", "euclidean", "zeta", "held_out_error"
+        curves = ((name, getattr(self, name)) for name in names)
+        rows = [[name, f"{v[:, -1].mean():.4g}"] for name, v in curves if v is not None]
+        rows += [] if self.direct is None else [["direct", f"{self.direct:.4g}"]]
+        if unused := int((self.first_draw < 0).sum()):
+            rows.append(["pairs that never drew the example", str(unused)])
+        pairs, epochs = self.distance.shape
+        bounds = (
+            f"{self.bound}\n{self.euclidean_bound}" if self.bound else f"No bound. {self.reason}"
+        )
+        return f"TwinRuns: means of {pairs} after epoch {epochs}\n{table(rows)}\n{bounds}"
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the distances by epoch: each pair faintly, and their mean."""
+        from gengap_fast.reporting.experiment_plots import plot_twin_runs
+
+        return plot_twin_runs(self, ax)
+
+
+def twin_runs(
+    model: nn.Module,
+    train: Data,
+    held_out: Data,
+    *,
+    optimizer: MakeOptimizer,
+    epochs: int,
+    batch_size: int,
+    scheduler: MakeScheduler | None = None,
+    pairs: int = 1,
+    alpha: float = 1.0,
+    delta: float = 0.05,
+    seed: int = 0,
+    swaps: Sequence[tuple[int, int]] | Tensor | None = None,
+    control: float | None = None,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    progress: bool | None = None,
+) -> TwinRuns:
+    """Trains copies of `model` on `train`, and on `train` with one example from `held_out`.
+
+    The two have the same batches, drawn with replacement, and the same dropout masks. `optimizer`
+    is a function of the parameters, and `scheduler` one of the optimizer, stepped each epoch.
+    `swaps` names the two rows for each pair. `control` adds a third run, in which that amount is
+    added to the example's inputs instead.
+
+    >>> data = torch.randn(20, 4), torch.arange(20) % 2
+    >>> options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1), "epochs": 2, "batch_size": 5}
+    >>> twin_runs(nn.Linear(4, 2), data, data, swaps=[(3, 3)], **options).distance
+    tensor([[0., 0.]], dtype=torch.float64)
+    """
+    epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
+    alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)
+    control = None if control is None else require_number("control", control, above=0)
+    batch_size = require_integer("batch_size", batch_size, 1)
+    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    with starting_point(recipe) as start:
+        rows, spare = _read_alike(train, held_out)
+        checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
+        chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
+        draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
+        sample = Examples([rows.take([0, 1])])
+        chain, reason = chain_or_reason(start, forward, sample)
+        gauge = Gauge(forward, sample if chain else None)
+        curves: dict[str, list[Any]] = defaultdict(list)
+        ends, scored = [], Examples([spare])
+        with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
+            for (row, other), batches in zip(chosen, draws, strict=True):
+                run, variants = Run(recipe, start), [spare.take([other])]
+                variants += [nudged(rows.take([row]), control)] if control else []
+                watch = StepWatch(run, chain is not None)
+                for forks in coupled_epochs(run, rows, row, variants, batches, watch):
+                    curves["distances"].append(gauge.distances(run, forks))
+                    curves["euclidean"].append(euclidean_distance(run, forks[0]))
+                    curves["zeta"].append(watch.mean_zeta())
+                    curves["scores"].append(run.score(scored))
+                    advance(1)
+                if chain:
+                    first = evaluated(run.model, forward, [variants[0], rows])
+                    second = evaluated(forks[0].model, forward, variants[:1])
+                    last = curves["distances"][-1][0], curves["euclidean"][-1]
+                    largest = watch.largest_loss, watch.largest_gradient
+                    ends.append(PairEnd(first, second, *last, *largest))
+
+    def by_pair(values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values, dtype=np.float64)).view(len(chosen), epochs)
+
+    distances = np.array(curves["distances"])
+    if chain and any(link.degree > 1 for link in chain.links):
+        distances = product((distances, 1), (chain.tau(alpha, radius_of(ends)), 1))
+    losses, errors = zip(*curves["scores"], strict=True)
+    has_other_loss = loss is not None and not is_plain_cross_entropy(loss)
+    firsts = [d.first_step_with(row) for d, (row, _) in zip(draws, chosen, strict=True)]
+    return TwinRuns(
+        distance=by_pair(distances[:, 0].sum(1)),
+        euclidean=by_pair(curves["euclidean"]),
+        zeta=by_pair(curves["zeta"]),
+        held_out_loss=by_pair(losses),
+        held_out_error=None if None in errors else by_pair(errors),
+        control_distance=by_pair(distances[:, 1].sum(1)) if control else None,
+        swaps=torch.tensor(chosen),
+        first_draw=torch.tensor(firsts),
+        reason=reason,
+        **(twin_bounds(ends, chain, alpha, delta, has_other_loss) if chain else {}),
+    )
+
+
+def _read_alike(train: Data, held_out: Data) -> tuple[Batch, Batch]:
+    rows, spare = read_stacked(train, "train"), read_stacked(held_out, "held_out")
+    if rows.layout() != spare.layout():
+        raise ValueError(
+            "An example of held_out takes the place of one of train, so the two need the same "
+            "parts, shapes, dtypes and device."
+        )
+    return rows, spare
+
+
+def _chosen_swaps(
+    swaps: Any, pairs: int, train: Batch, held_out: Batch, seed: int
+) -> list[tuple[int, int]]:
+    sizes = len(train), len(held_out)
+    if swaps is None:
+        swaps = [np.random.default_rng([seed, pair]).integers(sizes) for pair in range(pairs)]
+    rows = np.asarray(swaps.cpu() if isinstance(swaps, Tensor) else swaps)
+    is_table = rows.dtype.kind in "iu" and rows.shape[1:] == (2,) and len(rows)
+    if not is_table or not ((rows >= 0) & (rows < sizes)).all():
+        raise ValueError(
+            f"swaps must list pairs of a row of train (0 to {sizes[0] - 1}) and a row of held_out "
+            f"(0 to {sizes[1] - 1})."
+        )
+    if pairs not in (1, len(rows)):
+        raise ValueError(f"pairs is {pairs}, and swaps lists {len(rows)}. Leave pairs out.")
+    return [(row, other) for row, other in rows.tolist()]

@@ -1,0 +1,223 @@
+"""Distributional generalization (Nakkiran and Bansal, arXiv 2009.08092), for any classifier."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.common.labels import Codes, Names, as_array, require_paired, shared_codes
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import listed, require_integer, require_number, warn
+from gengap_fast.common.results import Result
+from gengap_fast.gradients.classes import IGNORED_LABEL
+from gengap_fast.metrics.moments import Floats
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Over many cells the total variation hardly varies, so fewer resamples do.
+_RESAMPLED_CELLS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 1 << 20, 2, 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureCalibration(Result):
+    features: Names
+    classes: Names
+    label_joint: Tensor  # [features, classes], adding up to 1
+    prediction_joint: Tensor
+    tv: Tensor  # the total variation between the two
+    null_tv: Tensor  # its mean between two samples of these sizes from `label_joint`
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.features)} features × {len(self.classes)} classes"
+        return f"FeatureCalibration({sizes}, tv={self.tv:.4g}, null_tv={self.null_tv:.4g})"
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the two joint distributions side by side."""
+        from gengap_fast.reporting.distribution_plots import plot_feature_calibration
+
+        return plot_feature_calibration(self, ax)
+
+
+@dataclass(frozen=True, eq=False)
+class Agreement(Result):
+    agreement: Tensor
+    accuracy: Tensor  # of the first model
+    agreement_interval: Tensor  # [2]
+    accuracy_interval: Tensor
+    confidence: float
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the two shares with their intervals."""
+        from gengap_fast.reporting.distribution_plots import plot_agreement
+
+        return plot_agreement(self, ax)
+
+
+@dataclass(frozen=True, eq=False)
+class DistributionalGap(Result):
+    """0-dim, or `[k]` for a statistic with k values."""
+
+    gap: Tensor  # train − test
+    train: Tensor
+    test: Tensor
+    stderr: Tensor  # of the gap, were the examples independent draws
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the means on the two sets as bars."""
+        from gengap_fast.reporting.distribution_plots import plot_distributional_gap
+
+        return plot_distributional_gap(self, ax)
+
+
+def feature_calibration(
+    features: Any, labels: Any, predictions: Any, *, label_features: Any = None, seed: int = 0
+) -> FeatureCalibration:
+    """Compares the joint distribution of (feature, label) with that of (feature, prediction).
+
+    `features=None` is a constant feature, which gives constant calibration. Where the labels are of
+    other examples, such as the training set's, `label_features` holds their features.
+
+    >>> feature_calibration(["cat", "cat", "dog", "dog"], [0, 1, 1, 1], [0, 0, 1, 1]).tv
+    tensor(0.2500, dtype=torch.float64)
+    """
+    generator = np.random.default_rng(require_integer("seed", seed, 0))
+    classes, (labelled, predicted) = _class_codes({"labels": labels, "predictions": predictions})
+    is_shared = features is not None and label_features is None
+    if features is None:
+        if label_features is not None:
+            raise ValueError("label_features needs features too: those of the predictions.")
+        names: Names = ("all",)
+        rows = [np.zeros_like(predicted), np.zeros_like(labelled)]
+    elif is_shared:
+        names, rows = shared_codes({"features": features})
+        require_paired({"features": features, "labels": labels, "predictions": predictions})
+    else:
+        names, rows = shared_codes({"features": features, "label_features": label_features})
+        require_paired({"features": features, "predictions": predictions})
+        require_paired({"label_features": label_features, "labels": labels})
+    shape = len(names), len(classes)
+    require_room(
+        f"A table of {shape[0]} features and {shape[1]} classes",
+        64 * shape[0] * shape[1],
+        torch.device("cpu"),
+        "Group the features more coarsely.",
+    )
+    counts = [
+        np.bincount(row * shape[1] + column, minlength=shape[0] * shape[1]).reshape(shape)
+        for row, column in ((rows[-1], labelled), (rows[0], predicted))
+    ]
+    joints = [table / table.sum() for table in counts]
+    tv = np.abs(joints[0] - joints[1]).sum() / 2
+    null_tv = _null_tv(counts[0], None if is_shared else len(predicted), generator)
+    return FeatureCalibration(names, classes, *map(_tensor, (*joints, tv, null_tv)))
+
+
+def agreement(
+    predictions_a: Any, predictions_b: Any, labels: Any, *, confidence: float = 0.95
+) -> Agreement:
+    """How often two models agree, and how often the first is right, with exact intervals.
+
+    >>> result = agreement(["a", "b", "b", "b"], ["a", "b", "a", "a"], ["a", "b", "b", "a"])
+    >>> float(result.agreement), float(result.accuracy)
+    (0.5, 0.75)
+    """
+    confidence = require_number("confidence", confidence, above=0, below=1)
+    columns = {"predictions_a": predictions_a, "predictions_b": predictions_b, "labels": labels}
+    _, (first, *others) = _class_codes(columns)
+    require_paired(columns)
+    hits = [int((first == other).sum()) for other in others]
+    shares = [_tensor(count / len(first)) for count in hits]
+    intervals = [_tensor(_clopper_pearson(count, len(first), confidence)) for count in hits]
+    return Agreement(shares[0], shares[1], intervals[0], intervals[1], confidence)
+
+
+def distributional_gap(
+    train: Sequence[Any], test: Sequence[Any], *, statistic: Callable[..., Any] | None = None
+) -> DistributionalGap:
+    """A statistic's mean on the training set, less its mean on the test set.
+
+    Each side is a tuple of columns, such as `(inputs, predictions)`. `statistic(*columns)` gives a
+    number, or a row of numbers, for each example. The default is the 0-1 loss of `(labels,
+    predictions)`, whose gap is training error less test error.
+
+    >>> distributional_gap(([0, 1], [0, 1]), ([0, 1, 1, 1], [0, 1, 1, 0])).gap
+    tensor(-0.2500, dtype=torch.float64)
+    """
+    if statistic is not None and not callable(statistic):
+        raise TypeError("statistic must be a function of the columns.")
+    sides = [_statistic(train, "train", statistic), _statistic(test, "test", statistic)]
+    if sides[0].shape[1:] != sides[1].shape[1:]:
+        raise ValueError(
+            f"statistic gave {sides[0][0].size} values an example on train, and "
+            f"{sides[1][0].size} on test."
+        )
+    means = [side.mean(0) for side in sides]
+    variances = (s.var(0) / (len(s) - 1) if len(s) > 1 else s[0] * np.nan for s in sides)
+    return DistributionalGap(*map(_tensor, (means[0] - means[1], *means, np.sqrt(sum(variances)))))
+
+
+def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Floats:
+    is_tuple = isinstance(side, tuple | list) and side and all(hasattr(c, "__len__") for c in side)
+    if not is_tuple or any(isinstance(c, str) for c in side) or (not statistic and len(side) != 2):
+        raise TypeError(
+            f"{name} must be a tuple of columns: (labels, predictions), or those of statistic."
+        )
+    columns = {f"{name}[{place}]": column for place, column in enumerate(side)}
+    require_paired(columns)
+    if statistic is None:
+        return np.not_equal(*_class_codes(columns)[1]).astype(np.float64)
+    if not len(side[0]):
+        raise ValueError(f"{name} is empty.")
+    values = as_array(statistic(*(c if isinstance(c, Tensor) else np.asarray(c) for c in side)))
+    if values.shape[:1] != (len(side[0]),) or values.ndim > 2:
+        raise ValueError(
+            f"statistic must give a number, or a row of them, for each of the {len(side[0])} "
+            f"examples of {name}, and gave shape {values.shape}."
+        )
+    if not np.isfinite(numbers := values.astype(np.float64)).all():
+        example = np.argwhere(~np.isfinite(numbers))[0, 0]
+        raise ValueError(f"statistic is not finite for example {example} of {name}.")
+    return numbers
+
+
+def _class_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
+    names, codes = shared_codes(columns)
+    if isinstance(names, Tensor) and IGNORED_LABEL in names:
+        raise ValueError(f"A label is {IGNORED_LABEL}, which marks padding. Leave those out.")
+    present = [np.bincount(column, minlength=len(names)) > 0 for column in codes]
+    if min(map(np.sum, present)) > 1 and not np.all(present, 0).any():
+        warn(f"No class occurs in all of {listed(columns)}. Are the classes named alike?")
+    return names, codes
+
+
+def _null_tv(counts: Codes, others: int | None, generator: np.random.Generator) -> float:
+    """With no `others`, both samples are of the same examples, and so share their features."""
+    total = counts.sum()
+    if others is None:
+        sizes, totals = [counts.sum(1)] * 2, [total] * 2
+    else:
+        counts = counts[counts > 0][None]
+        sizes, totals = [np.array([total]), np.array([others])], [total, others]
+    shares = counts / counts.sum(1, keepdims=True)
+    draws = np.clip(_RESAMPLED_CELLS // counts.size, _FEWEST_RESAMPLES, _MOST_RESAMPLES)
+    first, second = (
+        generator.multinomial(size, shares, (draws, len(shares))) / whole
+        for size, whole in zip(sizes, totals, strict=True)
+    )
+    return float(np.abs(first - second).sum() / (2 * draws))
+
+
+def _clopper_pearson(hits: int, count: int, confidence: float) -> tuple[float, float]:
+    from scipy.special import betaincinv
+
+    tail = (1 - confidence) / 2
+    low = betaincinv(hits, count - hits + 1, tail) if hits else 0.0
+    return low, 1 - betaincinv(count - hits, hits + 1, tail) if hits < count else 1.0
+
+
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float64))

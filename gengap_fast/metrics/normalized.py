@@ -1,0 +1,47 @@
+"""The loss of a network whose layers are scaled to given norms."""
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.gradients.capture import require_finite
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.float64 import InFloat64
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.networks.network import Alpha, Network, whole_model_job
+
+
+def normalized_loss(
+    model: nn.Module,
+    data: Data,
+    *,
+    alpha: Alpha = 1.0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    batch_size: int | None = None,
+) -> Tensor:
+    """The mean loss with each layer's weight scaled to the norm `alpha`, as 0-dim float64.
+
+    The model must be linear or homogeneous. Batch norm is folded into its layer first, and biases
+    scale so that no predicted class changes. `alpha` may have one entry for each layer.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> model.weight.data.fill_(50.0).shape
+    torch.Size([1, 1])
+    >>> normalized_loss(model, (torch.ones(1, 1), torch.zeros(1, 1)), alpha=3, loss=nn.MSELoss())
+    tensor(9., dtype=torch.float64)
+    """
+    objective = Scalar("loss", loss)
+    with whole_model_job(model, forward, batch_size) as job:
+        examples = job.read(data, "data")
+        network = Network(job, examples)
+        total = torch.zeros((), dtype=torch.float64, device=job.device)
+        layers = network.normalized(network.alphas(alpha))
+        for batch, prediction, _ in network.predictions(examples, layers):
+            with InFloat64():
+                (column,) = objective.columns(prediction, batch)
+                losses = column(prediction, slice(None)).detach()
+            require_finite([("normalized loss", losses)], "{}", batch)
+            total += losses.sum()
+        return total / len(examples)

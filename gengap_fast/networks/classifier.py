@@ -1,0 +1,45 @@
+"""A classifier's logits on a whole data set, with one label for each example."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.classes import Classified, classified, is_labels
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.losses import cross_entropy
+
+
+class NotAClassifierError(ValueError):
+    pass
+
+
+class Logits(NamedTuple):
+    classes: Classified  # of one position
+    radius: float  # the largest norm of an input
+
+    def margins(self) -> Tensor:
+        return self.classes.gaps()[:, 0]
+
+    def bits(self, log_scale: float = 0.0) -> Tensor:
+        """Each example's cross-entropy, with the logits multiplied by exp(`log_scale`)."""
+        scaled = self.classes.logits * math.exp(min(log_scale, 700))
+        values = cross_entropy(self.classes._replace(logits=scaled)) / math.log(2)
+        return values.nan_to_num(math.inf, math.inf)
+
+
+def read_logits(predictions: Iterable[tuple[Batch, Prediction, float]]) -> Logits:
+    parts, radius = [], 0.0
+    for batch, (output, labels, _), largest in predictions:
+        if not is_labels(labels) or labels.numel() != len(batch):
+            raise NotAClassifierError(
+                f"The bounds are on a classifier's test error, so {batch.source} needs one integer "
+                "label for each example."
+            )
+        parts.append(classified(output.detach(), labels, batch))
+        radius = max(radius, largest)
+    logits, labels, weights = (torch.cat([part[k] for part in parts]) for k in range(3))  # type: ignore[misc]
+    return Logits(Classified(logits, labels, weights, parts[0].class_axis), radius)

@@ -1,0 +1,227 @@
+"""Runs a model in float64 with its linear and convolutional layers in our hands.
+
+Layers are found by their calls, so it does not matter how a model is written. A bias or an
+eval-mode batch norm that follows a layer directly is part of it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.float64 import InFloat64
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.job import Job
+
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_PRODUCTS = frozenset({"matmul", "mm"})
+
+
+class NotHomogeneousError(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The model is not a homogeneous chain of layers: {reason}")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """In float64, with batch norm folded in. The weight's first axis is that of the outputs."""
+
+    name: str
+    function: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    weight: Tensor
+    bias: Tensor | None
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...] = ()
+    has_batch_norm: bool = False
+
+    @property
+    def kernel_area(self) -> int:
+        return math.prod(self.weight.shape[2:])
+
+    @property
+    def channel_axis(self) -> int:
+        """In the output."""
+        return len(self.output_shape) - max(1, self.weight.ndim - 1)
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The same for a function, its method and its in-place form."""
+        name: str = getattr(self.function, "__name__", "?")
+        if name == "__get__":
+            name = getattr(self.function.__self__, "__name__", name)  # type: ignore[attr-defined]
+        return name.strip("_")
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        return (
+            self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+        )
+
+
+class Affine(NamedTuple):
+    """A scale and a shift for each output of a layer."""
+
+    scale: Tensor | None
+    shift: Tensor
+
+
+# From a layer's number and input to its output.
+Produce = Callable[[int, Tensor], Tensor]
+# Makes any other call, given how many layers have run.
+Perform = Callable[[int, Call], Any]
+
+
+def read_layers(job: Job, batch: Batch) -> tuple[list[Layer], Prediction]:
+    with InFloat64(), _Chain(job.capture.parameters, None, None, perform_plainly) as chain:
+        prediction = job.capture.predictor.predict(batch)
+    return chain.layers, prediction
+
+
+def run_layers(
+    job: Job, batch: Batch, layers: Sequence[Layer], produce: Produce, perform: Perform
+) -> Prediction:
+    with InFloat64(), _Chain(job.capture.parameters, layers, produce, perform) as chain:
+        prediction = job.capture.predictor.predict(batch)
+    if len(chain.layers) != len(layers):
+        raise NotHomogeneousError("which layers run depends on the data.")
+    return prediction
+
+
+def perform_plainly(layers_run: int, call: Call) -> Any:
+    return call.function(*call.args, **call.kwargs)
+
+
+class _Chain(TorchFunctionMode):
+    """With no `known` layers, it runs the model as it stands, and reads them."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        known: Sequence[Layer] | None,
+        produce: Produce | None,
+        perform: Perform,
+    ) -> None:
+        super().__init__()
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._known, self._produce, self._perform = known, produce, perform
+        self.layers: list[Layer] = []
+        # The last layer's output, until something else reads it.
+        self._untouched: Tensor | None = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        call, output = Call(func, args, kwargs or {}), self._untouched
+        if parts := _layer_parts(call):
+            self._untouched = self._run_layer(*parts)
+            return self._untouched
+        if output is not None and (affine := _affine_part(call, output, self.layers[-1])):
+            if self._known is None:
+                self._untouched = self._fold(output, affine, in_place=func is Tensor.add_)
+            return self._untouched
+        result = self._perform(len(self.layers), call)
+        reads_output = any(value is output for value in (*args, *call.kwargs.values()))
+        if reads_output and isinstance(result, Tensor) and not is_idle_dropout(call):
+            self._untouched = None
+        return result
+
+    def _run_layer(
+        self, function: Callable[..., Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        index, inputs = len(self.layers), inputs.double()
+        source = weight if weight._base is None or id(weight) in self._names else weight._base
+        name = self._names.get(id(source), f"layer {index + 1}")
+        if self._known is not None and self._produce is not None:
+            if index == len(self._known) or self._known[index].name != name:
+                raise NotHomogeneousError("which layers run depends on the data.")
+            self.layers.append(replace(self._known[index], input_shape=tuple(inputs.shape)))
+            output = self._produce(index, inputs)
+        else:
+            weight = weight.detach().double()
+            bias = None if bias is None else bias.detach().double()
+            self.layers.append(Layer(name, function, weight, bias, tuple(inputs.shape)))
+            output = function(inputs, weight, bias)
+        self.layers[-1] = replace(self.layers[-1], output_shape=tuple(output.shape))
+        return output
+
+    def _fold(self, output: Tensor, affine: Affine, in_place: bool) -> Tensor:
+        layer, (scale, shift) = self.layers[-1], affine
+        by_channel = -1, *(1,) * (output.ndim - layer.channel_axis - 1)
+        if scale is not None:
+            weight = layer.weight * scale.view(-1, *(1,) * (layer.weight.ndim - 1))
+            bias = None if layer.bias is None else layer.bias * scale
+            layer = replace(layer, weight=weight, bias=bias, has_batch_norm=True)
+            output = output * scale.view(by_channel)
+        self.layers[-1] = replace(layer, bias=shift if layer.bias is None else layer.bias + shift)
+        return output.add_(shift.view(by_channel)) if in_place else output + shift.view(by_channel)
+
+
+def is_idle_dropout(call: Call) -> bool:
+    return "dropout" in call.name and not call.argument(2, "training", call.kwargs.get("train"))
+
+
+def _layer_parts(call: Call) -> tuple[Callable[..., Tensor], Tensor, Tensor, Tensor | None] | None:
+    """The function, input, weight and bias, if the call is a layer's."""
+    if call.function is F.linear or call.function in _CONVOLUTIONS:
+        inputs, weight, bias = map(call.argument, range(3), ("input", "weight", "bias"))
+        # A filter that is a buffer is no layer.
+        if not weight.requires_grad or weight.ndim < 2:
+            return None
+        options = {k: v for k, v in call.kwargs.items() if k not in ("input", "weight", "bias")}
+        return (
+            functools.partial(_with_options, call.function, call.args[3:], options),
+            inputs,
+            weight,
+            bias,
+        )
+    if call.name in _PRODUCTS and len(call.args) == 2:
+        inputs, weight = call.args
+        if _is_parameter(weight) and weight.ndim == 2 and not _is_parameter(inputs):
+            return F.linear, inputs, weight.T, None
+    return None
+
+
+def _with_options(
+    function: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], *operands: Any
+) -> Tensor:
+    return function(*operands, *args, **kwargs)
+
+
+def _affine_part(call: Call, output: Tensor, layer: Layer) -> Affine | None:
+    if call.function is F.batch_norm and call.argument(0, "input") is output:
+        keywords = "running_mean", "running_var", "weight", "bias"
+        values = (call.argument(position, key) for position, key in enumerate(keywords, 1))
+        mean, variance, gain, shift = (t if t is None else t.detach().double() for t in values)
+        if call.argument(5, "training") or layer.channel_axis != 1:
+            return None
+        scale = (variance + call.argument(7, "eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
+        return Affine(scale, (0 if shift is None else shift) - mean * scale)
+    if call.name == "add" and len(call.args) == 2 and not call.kwargs:
+        first, second = call.args
+        bias = second if first is output else first if second is output else None
+        if bias is not None and _is_parameter(bias) and bias.ndim <= output.ndim:
+            channels, shape = len(layer.weight), (1,) * (output.ndim - bias.ndim) + bias.shape
+            if bias.numel() in (1, shape[layer.channel_axis]):
+                return Affine(None, bias.detach().double().flatten().expand(channels))
+    return None
+
+
+def _is_parameter(value: Any) -> bool:
+    """Or a view of one."""
+    return isinstance(value, nn.Parameter) or isinstance(getattr(value, "_base", 0), nn.Parameter)

@@ -1,0 +1,164 @@
+"""A homogeneous network, with its weights scaled to any norms."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import listed, require_number
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.capture import require_finite
+from gengap_fast.gradients.forward import Forward, Prediction
+from gengap_fast.gradients.job import Job, Options, start_job
+from gengap_fast.networks.layers import (
+    Layer,
+    NotHomogeneousError,
+    perform_plainly,
+    read_layers,
+    run_layers,
+)
+from gengap_fast.networks.links import find_links
+
+Alpha = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any, Any]
+
+_BATCH_BYTES = 64 << 20
+
+
+class NotCoveredError(ValueError):
+    pass
+
+
+@contextlib.contextmanager
+def whole_model_job(
+    model: nn.Module,
+    forward: Forward | None,
+    batch_size: int | None = None,
+    progress: bool | None = False,
+) -> Iterator[Job]:
+    """Frozen layers count as the others do."""
+    options = Options(
+        forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False
+    )
+    with start_job(model, options) as job:
+        yield job
+
+
+def folded_layers(job: Job, examples: Examples) -> list[Layer]:
+    return read_layers(job, next(examples.batches(2)))[0]
+
+
+class Network:
+    """Making one checks that the model is a homogeneous chain. It lasts as long as its job."""
+
+    def __init__(self, job: Job, examples: Examples) -> None:
+        self._job = job
+        batch = max(examples.segments, key=Batch.example_size)
+        batch = batch.take([0, len(batch) - 1][: job.batch_size])
+        layers, prediction = read_layers(job, batch)
+        if not layers:
+            raise NotHomogeneousError(
+                "no linear layer or convolution was seen to run. TorchScript hides them."
+            )
+        if broken := [layer.name for layer in layers if not layer.weight.isfinite().all()]:
+            raise ValueError(f"The weights of {listed(broken)} are not finite.")
+        require_finite([("output", prediction.output.detach())], "{}", batch)
+        self.layers, self._examples_read = layers, len(batch)
+        self.links, self._before = find_links(job, batch, layers)
+        self.classes = prediction.output[0].numel()
+        self._require_reproduced(batch, prediction.output.detach())
+
+    @functools.cached_property
+    def norms(self) -> list[float]:
+        peaks = (float(layer.weight.abs().max()) or 1.0 for layer in self.layers)
+        return [
+            peak * float((x.weight / peak).norm())
+            for peak, x in zip(peaks, self.layers, strict=True)
+        ]
+
+    def activations(self, layer: Layer) -> int:
+        """How many outputs it has for one example."""
+        return math.prod(layer.output_shape) // self._examples_read
+
+    def require_covered(self) -> None:
+        if reason := self.uncovered:
+            raise NotCoveredError(f"The bound does not cover this architecture: {reason}.")
+
+    @property
+    def uncovered(self) -> str | None:
+        return next(filter(None, (self._before, *(link.uncovered for link in self.links))), None)
+
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        """What the layers have and the theory has not."""
+        found = []
+        if any(layer.has_batch_norm for layer in self.layers):
+            found.append("The theory has no batch norm. It is folded into the layers here.")
+        if any(layer.bias is not None and layer.bias.any() for layer in self.layers):
+            found.append("The theory has no biases, and the layers have some.")
+        return tuple(found)
+
+    def alphas(self, alpha: Alpha) -> list[float]:
+        names = [layer.name for layer in self.layers]
+        values: Any = alpha.tolist() if isinstance(alpha, Tensor | np.ndarray) else alpha
+        if isinstance(values, numbers.Real):
+            values = [values] * len(names)
+        elif isinstance(values, Mapping) and values.keys() == set(names):
+            values = [values[name] for name in names]
+        if isinstance(values, Mapping | str) or np.shape(values) != (len(names),):
+            raise ValueError(
+                f"alpha must be a number, or have one entry for each of the {len(names)} layers: "
+                f"{listed(names, 20)}."
+            )
+        return [require_number("alpha", value, above=0) for value in values]
+
+    def normalized(self, alphas: Sequence[float]) -> list[Layer]:
+        """Each bias takes the scale of its layer's output, so no predicted class changes."""
+        layers, scale = [], np.float64(1)
+        with np.errstate(over="ignore"):
+            for layer, link, norm, alpha in zip(
+                self.layers, self.links, self.norms, alphas, strict=True
+            ):
+                ratio = alpha / norm if norm else 0.0
+                scale *= ratio
+                bias = None if layer.bias is None else layer.bias * float(scale)
+                layers.append(replace(layer, weight=layer.weight * ratio, bias=bias))
+                scale **= link.degree
+        return layers
+
+    def predictions(
+        self, examples: Examples, layers: Sequence[Layer]
+    ) -> Iterator[tuple[Batch, Prediction, float]]:
+        """Under these layers, in float64, each with the largest norm that entered the first."""
+        largest = max(map(self.activations, self.layers))
+        size = self._job.batch_size or max(1, _BATCH_BYTES // (32 * largest))
+        for batch in examples.batches(size):
+            prediction, radius = self._predict(batch, layers)
+            require_finite([("output", prediction.output)], "{}", batch)
+            yield batch, prediction, radius
+
+    def _predict(self, batch: Batch, layers: Sequence[Layer]) -> tuple[Prediction, float]:
+        radii = []
+
+        def produce(index: int, inputs: Tensor) -> Tensor:
+            if index == 0:
+                radii.append(float(inputs.detach().reshape(len(batch), -1).norm(dim=1).max()))
+            return layers[index].function(inputs, layers[index].weight, layers[index].bias)
+
+        prediction = run_layers(self._job, batch, layers, produce, perform_plainly)
+        return prediction._replace(output=prediction.output.detach()), radii[0]
+
+    def _require_reproduced(self, batch: Batch, expected: Tensor) -> None:
+        """From the folded layers, by each example alone."""
+        for position in range(len(batch)):
+            found = self._predict(batch.take([position]), self.layers)[0].output[0]
+            if not (found - expected[position]).norm() <= 1e-8 * expected.norm():
+                raise NotHomogeneousError(
+                    "its layers alone do not give its output. Examples may interact, or a weight "
+                    "depend on the data."
+                )

@@ -1,0 +1,122 @@
+"""From a monitored run to the bound of Theorems 5 and 6."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gengap_fast.bounds.constants import Chain, normalized_logits
+from gengap_fast.bounds.generalization import average_stability_bound
+from gengap_fast.bounds.result import Bound, bound, checked_delta
+from gengap_fast.bounds.stability import nonsmooth_stability
+from gengap_fast.common.messages import require_number
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.metrics.moments import Floats
+from gengap_fast.metrics.ratios import gradient_ratios
+from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.optimizers import held_parameters
+from gengap_fast.training.watched import WatchedLayers
+
+
+def monitored_bound(
+    monitor: Monitor,
+    train: Data,
+    *,
+    batch_size: int,
+    alpha: float = 1.0,
+    delta: float = 0.05,
+    forward: Forward | None = None,
+) -> Bound:
+    """Theorem 6's bound on test error, with ε from Theorem 5 and the monitor's record of the run.
+
+    L, R, M, τ and the normalized loss come from the model as it is now, and from `train`, which is
+    the whole training set. `batch_size` is the number of examples behind each step.
+
+    >>> model, train = torch.nn.Linear(4, 2), (torch.randn(50, 4), torch.arange(50) % 2)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> monitor = Monitor(model, optimizer)
+    >>> torch.nn.functional.cross_entropy(model(train[0][:10]), train[1][:10]).backward()
+    >>> optimizer.step()
+    >>> monitored_bound(monitor, train, batch_size=10).vacuous
+    True
+    """
+    if not isinstance(monitor, Monitor):
+        raise TypeError(
+            f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
+        )
+    alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)
+    history, watched = monitor.history, monitor._watched
+    if not monitor._step:
+        raise ValueError("The monitor has seen no step. Make it before training starts.")
+    if len(history["step"]) != monitor._step:
+        raise ValueError(
+            f"ζ was recorded with gaps, at {len(history['step'])} of {monitor._step} steps, and "
+            "the bound sums it over every step. Use Monitor(every=1) for the whole run."
+        )
+    with whole_model_job(monitor._model, forward) as job:
+        examples = job.read(train, "train")
+        network = Network(job, examples)
+        chain, logits = Chain.of(network), normalized_logits(network, examples, alpha)
+        weights = {x.name: job.capture.parameters.get(x.name) for x in network.layers}
+    columns = [_column(layer.name, weights[layer.name], watched) for layer in network.layers]
+    taus, max_loss = chain.tau(alpha, logits.radius), chain.max_loss(alpha, logits.radius)
+    zetas, unmet = _zetas(history, columns, taus)
+    constants = {"lipschitz": chain.lipschitz, "radius": logits.radius, "alpha": alpha}
+    epsilon = nonsmooth_stability(
+        zetas=zetas,
+        lrs=history["lr"],
+        lipschitz=chain.lipschitz,
+        radius=logits.radius,
+        alpha=alpha,
+        depth=len(columns),
+        max_loss=max_loss,
+        n=len(examples),
+        batch_size=batch_size,
+    )
+    train_loss = float(logits.bits().mean())
+    found = average_stability_bound(
+        train_loss=train_loss, epsilon=epsilon, max_loss=max_loss, n=len(examples), delta=delta
+    )
+    unmet = [*found.unmet, *network.unmet, *unmet, *_unlike_plain_sgd(watched.optimizers)]
+    return bound("Monitored bound", found.value, found.terms | epsilon.terms | constants, 1, unmet)
+
+
+def _column(name: str, weight: Tensor | None, watched: WatchedLayers) -> int | None:
+    """Of the history. None for a layer that no optimizer moves."""
+    if weight is None:
+        raise ValueError(f"The weight of {name} is computed, so the monitor has no ζ for it.")
+    for column, candidate in enumerate(watched.weights):
+        if candidate is weight:
+            return column
+    if id(weight) in held_parameters(watched.optimizers) and weight.requires_grad:
+        raise ValueError(f"The bound needs ζ of every layer, and the monitor left out {name!r}.")
+    return None
+
+
+def _zetas(
+    history: Mapping[str, Tensor], columns: Sequence[int | None], taus: Floats
+) -> tuple[Floats, list[str]]:
+    """With the network's own τ, whatever the monitor's was."""
+    moved = [layer for layer, column in enumerate(columns) if column is not None]
+    gradients, weights = (
+        history[name].numpy()[:, np.array([columns[layer] for layer in moved], dtype=int)]
+        for name in ("grad_norm", "weight_norm")
+    )
+    # Step 0 is never in the sum.
+    has_zero = bool((weights[1:] == 0).any())
+    unmet = ["A layer was all zero, and ζ leaves it out at those steps."] * has_zero
+    return gradient_ratios(gradients, weights) @ taus[moved], unmet
+
+
+def _unlike_plain_sgd(optimizers: Sequence[Optimizer]) -> list[str]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    found = [type(one).__name__ for one in optimizers if type(one) is not torch.optim.SGD]
+    found += [key for key in ("momentum", "weight_decay") if any(g.get(key) for g in groups)]
+    found += ["several optimizers"] * (len(optimizers) > 1)
+    rates = {(str(group.get("lr")), str(group.get("initial_lr"))) for group in groups}
+    found += ["rates that differ by group, of which the first is taken"] * (len(rates) > 1)
+    return [f"Theorem 5 is for plain SGD, and this run has {', '.join(found)}."] * bool(found)
