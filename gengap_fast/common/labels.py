@@ -1,6 +1,8 @@
 """Columns of integer or text labels, from tensors, arrays, lists and pandas."""
 
+import itertools
 import numbers
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,25 +31,12 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def read_column(labels: Any, name: str) -> Column:
-    array = as_array(labels)
-    if array.ndim != 1 and array.shape[1:] != (1,):
-        raise ValueError(
-            f"{name} has shape {array.shape}, and needs one label for each example. "
-            "For logits, probabilities or one-hot rows, pass their argmax."
-        )
-    if not len(array := array.reshape(-1)):
-        raise ValueError(f"{name} is empty.")
-    if array.dtype.kind in "biuf":
-        distinct, codes = np.unique(array, return_inverse=True)
-        values = distinct.tolist()
+    is_text = type(labels) is list and labels and isinstance(labels[0], str)
+    entries = labels if is_text else _flat(as_array(labels), name)
+    if isinstance(entries, np.ndarray) and entries.dtype.kind in "biuf":
+        values, codes = _counted(entries)
     else:
-        # Hashing is several times quicker than sorting text.
-        entries = array.tolist()
-        try:
-            index = {value: code for code, value in enumerate(dict.fromkeys(entries))}
-        except TypeError as error:
-            raise ValueError(f"{name} needs one label for each example, not a list.") from error
-        values, codes = list(index), np.fromiter(map(index.get, entries), np.int64, len(entries))
+        values, codes = _hashed(entries if is_text else entries.tolist(), name)
     values = [_plain(value, name) for value in values]
     if len(set(map(type, values))) > 1:
         raise ValueError(f"{name} must be all integers or all text, and has both.")
@@ -90,6 +79,35 @@ def require_paired(columns: Mapping[str, Any]) -> None:
 
 def class_labels(names: Names) -> list[str]:
     return [str(name) for name in (names.tolist() if isinstance(names, Tensor) else names)]
+
+
+def _flat(array: NDArray[Any], name: str) -> NDArray[Any]:
+    if array.ndim != 1 and array.shape[1:] != (1,):
+        raise ValueError(
+            f"{name} has shape {array.shape}, and needs one label for each example. "
+            "For logits, probabilities or one-hot rows, pass their argmax."
+        )
+    if not array.size:
+        raise ValueError(f"{name} is empty.")
+    return array.reshape(-1)
+
+
+def _counted(array: NDArray[Any]) -> Column:
+    if array.dtype.kind in "iu" and array.min() >= 0 and array.max() < len(array):
+        # Counting is several times quicker than sorting.
+        is_present = np.bincount(array.astype(np.int64, copy=False)) > 0
+        return Column(np.flatnonzero(is_present).tolist(), (is_present.cumsum() - 1)[array])
+    distinct, codes = np.unique(array, return_inverse=True)
+    return Column(distinct.tolist(), codes)
+
+
+def _hashed(entries: list[Any], name: str) -> Column:
+    index: dict[Any, int] = defaultdict(itertools.count().__next__)
+    try:
+        codes = np.fromiter(map(index.__getitem__, entries), np.int64, len(entries))
+    except TypeError as error:
+        raise ValueError(f"{name} needs one label for each example, not a list.") from error
+    return Column(list(index), codes)
 
 
 def _plain(value: Any, name: str) -> int | str:

@@ -23,6 +23,7 @@ from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
 from gengap_fast.gradients.state import evaluating, use_plain_torch
+from gengap_fast.networks.layers import read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]
 MakeScheduler = Callable[[Any], Any]
@@ -147,16 +148,32 @@ class Run:
 
     def score(self, examples: Examples) -> Score:
         """The means over `examples`, in eval mode."""
-        flags = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
         size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
-        sums = [self._sums(batch) for batch in examples.batches(size)]
-        self.model.train()
-        for module, flag in flags:
-            module.training = flag
+        with self._in_eval_mode():
+            sums = [self._sums(batch) for batch in examples.batches(size)]
         errors = [error for _, error in sums if error is not None]
         error = sum(errors) / len(examples) if len(errors) == len(sums) else None
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
+
+    def folded_weights(self, sample: Batch) -> list[Tensor]:
+        frozen = [p for p in self.parameters() if not p.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad = True
+        with self._in_eval_mode():
+            layers, _ = read_layers(self._predictor, {}, sample)
+        for parameter in frozen:
+            parameter.requires_grad = False
+        return [layer.weight for layer in layers]
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        flags = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        yield
+        self.model.train()
+        for module, flag in flags:
+            if module.training != flag:
+                module.training = flag
 
     def _takes_labels(self, batch: Batch) -> bool:
         return self._recipe.loss is None and self._predictor.takes_labels(batch)

@@ -1,44 +1,32 @@
 """What is measured along a pair of twin runs."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gengap_fast.experiments.run import Run
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.forward import Forward, Prediction
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.forward import Prediction
 from gengap_fast.metrics.layer_norms import compare_layers, layer_norms
 from gengap_fast.metrics.moments import Floats
 from gengap_fast.metrics.ratios import gradient_ratios, stored_values
-from gengap_fast.networks.network import folded_layers, whole_model_job
 from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.sources import read_source
 
 
-class Gauge(NamedTuple):
-    """Reads the weights between which d is taken. With a `sample`, those of the folded layers."""
+def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[Floats]:
+    """From `run` to each of the others. With a `sample`, between the folded layers."""
 
-    forward: Forward | None
-    sample: Examples | None
+    def weights(one: Run) -> list[Tensor]:
+        return default_layers(one) if sample is None else one.folded_weights(sample)
 
-    def weights(self, run: Run) -> list[Tensor]:
-        if self.sample is None:
-            return default_layers(run)
-        with whole_model_job(run.model, self.forward) as job:
-            return [layer.weight for layer in folded_layers(job, self.sample)]
-
-    def distances(self, run: Run, others: list[Run]) -> list[Floats]:
-        """By layer, for each of the others."""
-        own = self.weights(run)
-        return [
-            np.zeros(len(own))
-            if other is run
-            else compare_layers(own, self.weights(other)).distance
-            for other in others
-        ]
+    own = weights(run)
+    return [
+        np.zeros(len(own)) if other is run else compare_layers(own, weights(other)).distance
+        for other in others
+    ]
 
 
 def default_layers(run: Run) -> list[Tensor]:
@@ -63,9 +51,9 @@ class StepWatch:
     def __call__(self, prediction: Prediction) -> None:
         weights = [weight for weight in self._layers if weight.grad is not None]
         gradients = [
-            stored_values("A parameter", p.grad)
+            stored_values("A parameter", gradient) if gradient.is_sparse else gradient
             for p in (*weights, *self._others)
-            if p.grad is not None
+            if (gradient := p.grad) is not None
         ]
         norms, count = layer_norms([*weights, *gradients]), len(weights)
         self._zetas.append(gradient_ratios(norms[count : 2 * count], norms[:count]).sum())

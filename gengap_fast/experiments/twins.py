@@ -29,7 +29,7 @@ from gengap_fast.experiments.twin_bounds import (
     radius_of,
     twin_bounds,
 )
-from gengap_fast.experiments.twin_readings import Gauge, StepWatch, euclidean_distance
+from gengap_fast.experiments.twin_readings import StepWatch, euclidean_distance, layer_distances
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
@@ -120,9 +120,8 @@ def twin_runs(
         checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
         chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
         draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
-        sample = Examples([rows.take([0, 1])])
-        chain, reason = chain_or_reason(start, forward, sample)
-        gauge = Gauge(forward, sample if chain else None)
+        sample = rows.take([0, 1])
+        chain, reason = chain_or_reason(start, forward, Examples([sample]))
         curves: dict[str, list[Any]] = defaultdict(list)
         ends, scored = [], Examples([spare])
         with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
@@ -131,7 +130,7 @@ def twin_runs(
                 variants += [nudged(rows.take([row]), control)] if control else []
                 watch = StepWatch(run, chain is not None)
                 for forks in coupled_epochs(run, rows, row, variants, batches, watch):
-                    curves["distances"].append(gauge.distances(run, forks))
+                    curves["distances"].append(layer_distances(run, forks, chain and sample))
                     curves["euclidean"].append(euclidean_distance(run, forks[0]))
                     curves["zeta"].append(watch.mean_zeta())
                     curves["scores"].append(run.score(scored))

@@ -75,10 +75,12 @@ class Batch:
 
     def take(self, which: slice | list[int] | np.ndarray[Any, Any]) -> "Batch":
         def pick(leaf: Any) -> Any:
+            if isinstance(which, np.ndarray) and isinstance(leaf, Tensor) and leaf.ndim:
+                return leaf.index_select(0, torch.from_numpy(which).to(leaf.device))
             return leaf[which] if has_rows(leaf) else leaf
 
-        inputs, targets = map_leaves(pick, (self.inputs, self.targets))
-        return replace(self, inputs=inputs, targets=targets, rows=self.rows[which])
+        inputs, targets, rows = map_leaves(pick, (self.inputs, self.targets, self.rows))
+        return replace(self, inputs=inputs, targets=targets, rows=rows)
 
     def layout(self) -> Hashable:
         """Equal for batches that can be joined."""

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.float64 import InFloat64
-from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.forward import Prediction, Predictor
 from gengap_fast.gradients.job import Job
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -83,9 +83,12 @@ Produce = Callable[[int, Tensor], Tensor]
 Perform = Callable[[int, Call], Any]
 
 
-def read_layers(job: Job, batch: Batch) -> tuple[list[Layer], Prediction]:
-    with InFloat64(), _Chain(job.capture.parameters, None, None, perform_plainly) as chain:
-        prediction = job.capture.predictor.predict(batch)
+def read_layers(
+    predictor: Predictor, parameters: Mapping[str, Tensor], batch: Batch
+) -> tuple[list[Layer], Prediction]:
+    """The model must be in eval mode, and all its weights require gradients."""
+    with InFloat64(), _Chain(parameters, None, None, perform_plainly) as chain:
+        prediction = predictor.predict(batch)
     return chain.layers, prediction
 
 

@@ -50,7 +50,7 @@ def whole_model_job(
 
 
 def folded_layers(job: Job, examples: Examples) -> list[Layer]:
-    return read_layers(job, next(examples.batches(2)))[0]
+    return read_layers(job.capture.predictor, job.capture.parameters, next(examples.batches(2)))[0]
 
 
 class Network:
@@ -60,7 +60,7 @@ class Network:
         self._job = job
         batch = max(examples.segments, key=Batch.example_size)
         batch = batch.take([0, len(batch) - 1][: job.batch_size])
-        layers, prediction = read_layers(job, batch)
+        layers, prediction = read_layers(job.capture.predictor, job.capture.parameters, batch)
         if not layers:
             raise NotHomogeneousError(
                 "no linear layer or convolution was seen to run. TorchScript hides them."
