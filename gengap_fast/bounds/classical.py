@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
-from gengap_fast.bounds.starts import model_at
+from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import require_number
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.data import Data
@@ -118,6 +118,7 @@ def spectral_margin_bound(
         with whole_model_job(model_at(model, start), forward) as job:
             pairs = zip(layers, folded_layers(job, examples), strict=True)
             moves = [float((now.weight - then.weight).norm()) for now, then in pairs]
+        unmet += [UNMOVED] * (not any(moves))
 
     count = len(examples)
     widths = sum(math.sqrt(layer.kernel_area * len(layer.weight)) for layer in layers)

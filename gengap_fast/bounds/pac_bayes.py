@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta
-from gengap_fast.bounds.starts import model_at
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.bounds.starts import UNMOVED, model_at
+from gengap_fast.common.messages import listed, require_integer, require_number
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward, Prediction
+from gengap_fast.gradients.graph import is_probability
 from gengap_fast.gradients.job import Job
 from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import whole_model_job
@@ -66,7 +67,10 @@ def pac_bayes_bound(
     with whole_model_job(noisy, forward, batch_size, progress) as job:
         examples = job.read(data, "data")
         count = require_integer("The size of data", len(examples), 2)
-        require_independent(job.capture.predictor.predict(next(examples.batches(2))).output, model)
+        require_independent(
+            output := job.capture.predictor.predict(next(examples.batches(2))).output, model
+        )
+        threshold = 0.5 * is_probability(output)
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:
@@ -74,7 +78,7 @@ def pac_bayes_bound(
             capacity = math.sqrt((kl + math.log(count) + confidence) / (2 * (count - 1)))
             if best and capacity + sampling >= value:
                 break  # Narrower ones cost more still.
-            error = _noisy_error(job, examples, moved, width, samples, seed)
+            error = _noisy_error(job, examples, moved, width, samples, seed, threshold)
             if not best or error + sampling + capacity < value:
                 value = error + sampling + capacity
                 best = {"noisy_error": error, "sampling": sampling, "capacity": capacity}
@@ -86,7 +90,7 @@ def _moved_parameters(
     model: nn.Module, prior: nn.Module | None
 ) -> tuple[list[nn.Parameter], float, list[str]]:
     """Those that get noise, their distance from the prior's, and what that leaves out."""
-    before = dict(prior.named_parameters()) if prior else {}
+    before = {} if prior is None else dict(prior.named_parameters())
     moved, distances = [], []
     for name, parameter in model.named_parameters():
         offset = parameter.detach().double() - (before[name].detach() if before else 0)
@@ -96,23 +100,32 @@ def _moved_parameters(
         if parameter.is_floating_point() and (parameter.requires_grad or offset.any()):
             moved.append(parameter)
             distances.append(float(offset.norm()))
-    statistics = (
-        (buffer, prior.get_buffer(name) if prior else None)
+    stored = model.state_dict()
+    learned = [
+        name
         for name, buffer in model.named_buffers()
-        if name.endswith(("running_mean", "running_var"))
-    )
-    is_learned = any(then is None or not torch.equal(now, then.to(now)) for now, then in statistics)
-    unmet = ["Batch norm's statistics come from the data, and are not in the KL."] * is_learned
+        if name in stored
+        and not (prior is not None and torch.equal(buffer, prior.get_buffer(name).to(buffer)))
+    ]
+    unmet = [f"Buffers are not in the KL, and these may come from the data: {listed(learned, 3)}."]
+    unmet = unmet * bool(learned) + [UNMOVED] * (prior is not None and not any(distances))
     return moved, math.hypot(*distances), unmet
 
 
 @torch.no_grad()
 def _noisy_error(
-    job: Job, examples: Examples, moved: Sequence[Tensor], width: float, samples: int, seed: int
+    job: Job,
+    examples: Examples,
+    moved: Sequence[Tensor],
+    width: float,
+    samples: int,
+    seed: int,
+    threshold: float,
 ) -> float:
     def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
         for batch in examples.batches(job.batch_size or _BATCH_SIZE):
-            yield batch, job.capture.predictor.predict(batch), 0.0
+            prediction = job.capture.predictor.predict(batch)
+            yield batch, prediction._replace(output=prediction.output - threshold), 0.0
 
     centres, generator, errors = [p.data for p in moved], torch.Generator().manual_seed(seed), 0
     with job.progress_bar(f"σ = {width:.3g}", samples) as advance:

@@ -31,12 +31,12 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def read_column(labels: Any, name: str) -> Column:
-    is_text = type(labels) is list and labels and isinstance(labels[0], str)
-    entries = labels if is_text else _flat(as_array(labels), name)
-    if isinstance(entries, np.ndarray) and entries.dtype.kind in "biuf":
-        values, codes = _counted(entries)
+    if type(labels) is list and labels and isinstance(labels[0], str):
+        values, codes = _hashed(labels, name)
+    elif (array := _flat(as_array(labels), name)).dtype.kind in "biuf":
+        values, codes = _counted(array)
     else:
-        values, codes = _hashed(entries if is_text else entries.tolist(), name)
+        values, codes = _hashed(array.tolist(), name)
     values = [_plain(value, name) for value in values]
     if len(set(map(type, values))) > 1:
         raise ValueError(f"{name} must be all integers or all text, and has both.")
@@ -113,7 +113,8 @@ def _hashed(entries: list[Any], name: str) -> Column:
 def _plain(value: Any, name: str) -> int | str:
     if isinstance(value, Tensor | np.generic):
         value = value.item()
-    if isinstance(value, str | bytes):
+    # The intervals are those of pandas.cut.
+    if isinstance(value, str | bytes) or type(value).__name__ == "Interval":
         return value.decode() if isinstance(value, bytes) else str(value)
     if isinstance(value, numbers.Real) and abs(value) < 1 << 63 and value % 1 == 0:  # type: ignore[operator]
         return int(value)  # type: ignore[call-overload, no-any-return]

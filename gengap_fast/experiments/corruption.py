@@ -1,5 +1,6 @@
 """Label noise."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ def corrupt_labels(
     given = _whole_numbers(labels)
     values = given.cpu().long().flatten().numpy().copy()
     counted = values != IGNORED_LABEL
-    generator = np.random.default_rng(require_integer("seed", seed, 0))
+    # The labels are in the seed, or noise would line up with what the same seed made earlier.
+    generator = np.random.default_rng([require_integer("seed", seed, 0), zlib.crc32(values.data)])
     # Drawn for every label, so that a higher rate keeps the changes of a lower one.
     chances, picks = generator.random((2, len(values)))
     rate = rate.tolist() if isinstance(rate, Tensor) else rate
@@ -77,6 +79,11 @@ def _whole_numbers(labels: Any) -> Tensor:
     found: Tensor = labels.detach()
     if found.is_complex() or (found.is_floating_point() and not (found.frac() == 0).all()):
         raise ValueError("labels must be whole numbers, with none missing.")
+    is_table = found.ndim == 2 and len(found) > 1 and found.shape[1] > 1
+    if is_table and (found.count_nonzero(1) == 1).all() and (found.sum(1) == 1).all():
+        raise ValueError(
+            "labels is one-hot. Pass labels.argmax(1), or labels.flatten() if it is not."
+        )
     return found
 
 

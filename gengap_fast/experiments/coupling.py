@@ -73,8 +73,8 @@ def coupled_epochs(
         yield forks or [run] * len(variants)
 
 
-def nudged(example: Batch, amount: float) -> Batch:
-    """With `amount` added to each floating-point input."""
+def nudged(example: Batch, amount: float, dtype: torch.dtype) -> Batch:
+    """With `amount` added to each floating-point input, which a model in `dtype` must see."""
 
     def is_real(leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and has_rows(leaf) and leaf.is_floating_point()
@@ -82,6 +82,12 @@ def nudged(example: Batch, amount: float) -> Batch:
     if not any(map(is_real, leaves(example.inputs))):
         raise ValueError("control is added to floating-point inputs, and train has none.")
     inputs = map_leaves(lambda leaf: leaf + amount if is_real(leaf) else leaf, example.inputs)
+    for old, new in zip(leaves(example.inputs), leaves(inputs), strict=True):
+        if is_real(old) and (new.to(dtype) == old.to(dtype)).double().mean() > 0.5:
+            raise ValueError(
+                f"control={amount} is lost to rounding on most of the inputs of {example.name(0)}. "
+                "Pass a larger one, or use a wider dtype."
+            )
     return replace(example, inputs=inputs)
 
 

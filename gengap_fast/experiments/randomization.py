@@ -13,6 +13,7 @@ from gengap_fast.bounds.result import checked_batch_size
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
+from gengap_fast.experiments.binary import with_integer_labels
 from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.run import (
     MakeOptimizer,
@@ -104,7 +105,7 @@ def randomization_test(
     batch_size = require_integer("batch_size", batch_size, 1)
     recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
     with starting_point(recipe) as start:
-        rows, spare = _labelled(train, "train"), _labelled(test, "test")
+        rows, spare = _labelled(train, "train", loss), _labelled(test, "test", loss)
         checked_batch_size(batch_size, len(rows))
         cases = _cases(rows, spare, rates, pixels, seed)
         if not cases and not draws:
@@ -135,9 +136,10 @@ def randomization_test(
     )
 
 
-def _labelled(data: Data, name: str) -> Batch:
+def _labelled(data: Data, name: str, loss: Loss | None) -> Batch:
     batch = read_stacked(data, name)
-    if not is_labels(batch.targets) or batch.targets.numel() != len(batch):
+    labels = with_integer_labels(batch, loss).targets
+    if not is_labels(labels) or labels.numel() != len(batch):
         raise ValueError(f"{name} needs one integer label for each example.")
     return batch
 

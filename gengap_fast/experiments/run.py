@@ -5,6 +5,7 @@ import copy
 import inspect
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from gengap_fast.experiments.binary import is_regression, takes_probabilities, with_integer_labels
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.classes import classified, is_labels, require_labels_in_range
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.forward import Forward, Prediction, Predictor
+from gengap_fast.gradients.graph import is_probability
 from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is_default_form
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
@@ -96,6 +99,7 @@ class Run:
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
+        self._gives_probability: bool | None = None
 
     def fork(self) -> "Run":
         """A run that would go on exactly as this one does."""
@@ -143,6 +147,10 @@ class Run:
         elif self._scheduler is not None:
             self._scheduler.step()
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._predictor.model_dtype
+
     def parameters(self) -> list[Tensor]:
         return [p for p in self.model.parameters() if p.is_floating_point()]
 
@@ -189,18 +197,24 @@ class Run:
         return prediction, loss.detach()
 
     def _sums(self, batch: Batch) -> tuple[float, float | None]:
-        # The model's own loss is split by following its graph.
-        with torch.set_grad_enabled(with_labels := self._takes_labels(batch)):
-            output, labels, own = prediction = self._predictor.predict(batch, with_labels)
+        loss, with_labels = self._recipe.loss, self._takes_labels(batch)
+        # The graph shows how the model's own loss splits, and what its output is.
+        with torch.set_grad_enabled(with_labels or self._gives_probability is None):
+            output, _, own = prediction = self._predictor.predict(batch, with_labels)
             if own is not None and as_plain_loss(own, batch) is None:
                 total = own.value.mean() * len(batch)
             else:
-                total = example_losses(self._recipe.loss, prediction, batch).double().sum()
+                total = example_losses(loss, prediction, batch).double().sum()
+        if self._gives_probability is None:
+            self._gives_probability = is_probability(output) or takes_probabilities(loss)
+        labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
         if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
             return float(total.detach()), None
-        if output[0].numel() == 1 and not ((labels == 0) | (labels == 1)).all():
-            return float(total.detach()), None  # counts, as in Poisson regression
-        wrong = ~(classified(output.detach(), labels, batch).gaps() > 0)
+        is_classifier = self._gives_probability or not is_regression(loss)
+        if output[0].numel() == 1 and not (is_classifier and ((labels == 0) | (labels == 1)).all()):
+            return float(total.detach()), None
+        logits = output.detach() - 0.5 * self._gives_probability
+        wrong = ~(classified(logits, labels, batch).gaps() > 0)
         return float(total.detach()), float(wrong.sum())
 
 

@@ -1,5 +1,6 @@
 """Twin runs: how far training moves when one example is replaced."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, 
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.progress import progress_bar
 from gengap_fast.common.results import Result, table
+from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
 from gengap_fast.experiments.run import (
     MakeOptimizer,
@@ -33,7 +35,7 @@ from gengap_fast.experiments.twin_readings import StepWatch, euclidean_distance,
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.losses import Loss, is_plain_cross_entropy
+from gengap_fast.gradients.losses import Loss
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +47,7 @@ class TwinRuns(Result):
 
     distance: Tensor  # d(f, g)
     euclidean: Tensor  # over all parameters
-    zeta: Tensor  # this and the next two are of the run on `train` as it is
+    zeta: Tensor  # with τ = 1. This and the next two are of the run on `train` as it is
     held_out_loss: Tensor
     held_out_error: Tensor | None
     control_distance: Tensor | None
@@ -115,19 +117,20 @@ def twin_runs(
     control = None if control is None else require_number("control", control, above=0)
     batch_size = require_integer("batch_size", batch_size, 1)
     recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    labelled = functools.partial(with_integer_labels, loss=loss)
     with starting_point(recipe) as start:
         rows, spare = _read_alike(train, held_out)
         checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
         chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
         draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
-        sample = rows.take([0, 1])
+        sample = labelled(rows).take([0, 1])
         chain, reason = chain_or_reason(start, forward, Examples([sample]))
         curves: dict[str, list[Any]] = defaultdict(list)
         ends, scored = [], Examples([spare])
         with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
             for (row, other), batches in zip(chosen, draws, strict=True):
                 run, variants = Run(recipe, start), [spare.take([other])]
-                variants += [nudged(rows.take([row]), control)] if control else []
+                variants += [nudged(rows.take([row]), control, run.dtype)] if control else []
                 watch = StepWatch(run, chain is not None)
                 for forks in coupled_epochs(run, rows, row, variants, batches, watch):
                     curves["distances"].append(layer_distances(run, forks, chain and sample))
@@ -136,8 +139,9 @@ def twin_runs(
                     curves["scores"].append(run.score(scored))
                     advance(1)
                 if chain:
-                    first = evaluated(run.model, forward, [variants[0], rows])
-                    second = evaluated(forks[0].model, forward, variants[:1])
+                    swapped = labelled(variants[0])
+                    first = evaluated(run.model, forward, [swapped, labelled(rows)])
+                    second = evaluated(forks[0].model, forward, [swapped])
                     last = curves["distances"][-1][0], curves["euclidean"][-1]
                     largest = watch.largest_loss, watch.largest_gradient
                     ends.append(PairEnd(first, second, *last, *largest))
@@ -149,7 +153,7 @@ def twin_runs(
     if chain and any(link.degree > 1 for link in chain.links):
         distances = product((distances, 1), (chain.tau(alpha, radius_of(ends)), 1))
     losses, errors = zip(*curves["scores"], strict=True)
-    has_other_loss = loss is not None and not is_plain_cross_entropy(loss)
+    has_other_loss = not is_cross_entropy(loss)
     firsts = [d.first_step_with(row) for d, (row, _) in zip(draws, chosen, strict=True)]
     return TwinRuns(
         distance=by_pair(distances[:, 0].sum(1)),

@@ -178,6 +178,15 @@ def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Fl
             f"statistic must give a number, or a row of them, for each of the {len(side[0])} "
             f"examples of {name}, and gave shape {values.shape}."
         )
+    if (
+        values.shape == (len(values),) * 2
+        and {(), (1,)} <= {np.shape(c)[1:] for c in side}
+        and len(values) > 1
+    ):
+        raise ValueError(
+            f"statistic gave shape {values.shape} on {name}, as columns of shapes [n] and [n, 1] "
+            "broadcast against each other. Flatten the second kind."
+        )
     if not np.isfinite(numbers := values.astype(np.float64)).all():
         example = np.argwhere(~np.isfinite(numbers))[0, 0]
         raise ValueError(f"statistic is not finite for example {example} of {name}.")

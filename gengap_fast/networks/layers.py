@@ -22,6 +22,7 @@ from gengap_fast.gradients.job import Job
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _PRODUCTS = frozenset({"matmul", "mm"})
+_TURNS = frozenset({"t", "transpose", "permute"})
 
 
 class NotHomogeneousError(ValueError):
@@ -131,6 +132,10 @@ class _Chain(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         call, output = Call(func, args, kwargs or {}), self._untouched
+        if call.name in _TURNS and args and _is_parameter(args[0]):
+            # Widened first, it would be a view of a copy, and lose its name.
+            with torch._C.DisableTorchFunction():
+                return perform_plainly(0, call)
         if parts := _layer_parts(call):
             self._untouched = self._run_layer(*parts)
             return self._untouched
@@ -197,6 +202,10 @@ def _layer_parts(call: Call) -> tuple[Callable[..., Tensor], Tensor, Tensor, Ten
         inputs, weight = call.args
         if _is_parameter(weight) and weight.ndim == 2 and not _is_parameter(inputs):
             return F.linear, inputs, weight.T, None
+    if call.name == "addmm" and len(call.args) == 3 and not call.kwargs:
+        bias, inputs, weight = call.args
+        if _is_parameter(weight) and _is_parameter(bias) and bias.shape == weight.shape[1:]:
+            return F.linear, inputs, weight.T, bias
     return None
 
 

@@ -51,7 +51,8 @@ def plot_distributional_gap(result: "DistributionalGap", ax: Axes | None) -> Axe
     ax, means = axes_or_new(ax, 6, 4), {"train": result.train, "test": result.test}
     names = [str(index) for index in range(len(result.gap))] if result.gap.ndim else [""]
     _paired_bars(ax, {name: mean.reshape(-1) for name, mean in means.items()}, names)
-    ax.set(ylabel="mean of the statistic", title="Distributional gap")
+    gap = "" if result.gap.ndim else f": {result.gap:.3g} ± {result.stderr:.2g}"
+    ax.set(ylabel="mean of the statistic", title=f"Distributional gap{gap}")
     return ax
 
 

@@ -25,7 +25,9 @@ def plot_twin_runs(result: "TwinRuns", ax: Axes | None) -> Axes:
             ax.plot(epochs, curve.T, color=f"C{index}", alpha=0.2, linewidth=0.8)
             ax.plot(epochs, curve.mean(0), f"C{index}.-", label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set(xlabel="epoch", ylabel="distance between the twins", title="Twin runs", ylim=(0, None))
+    ax.set(xlabel="epoch", ylabel="distance between the twins", title="Twin runs")
+    if result.control_distance is not None and result.control_distance.any():
+        ax.set_yscale("log", nonpositive="mask")
     ax.legend()
     return ax
 

@@ -14,6 +14,7 @@ from gengap_fast.bounds.stability import nonsmooth_stability
 from gengap_fast.common.messages import require_number
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
+from gengap_fast.metrics.layer_norms import layer_norms
 from gengap_fast.metrics.moments import Floats
 from gengap_fast.metrics.ratios import gradient_ratios
 from gengap_fast.networks.network import Network, whole_model_job
@@ -81,7 +82,11 @@ def monitored_bound(
     found = average_stability_bound(
         train_loss=train_loss, epsilon=epsilon, max_loss=max_loss, n=len(examples), delta=delta
     )
-    unmet = [*found.unmet, *network.unmet, *unmet, *_unlike_plain_sgd(watched.optimizers)]
+    if any(layer.has_batch_norm for layer in network.layers):
+        unmet.append("ζ is of the weights alone, and leaves out how batch norm moves.")
+    if not (unlike := _unlike_plain_sgd(watched.optimizers)):
+        _require_run_ends_here(history, watched)
+    unmet = [*found.unmet, *network.unmet, *unmet, *unlike]
     return bound("Monitored bound", found.value, found.terms | epsilon.terms | constants, 1, unmet)
 
 
@@ -92,9 +97,25 @@ def _column(name: str, weight: Tensor | None, watched: WatchedLayers) -> int | N
     for column, candidate in enumerate(watched.weights):
         if candidate is weight:
             return column
-    if id(weight) in held_parameters(watched.optimizers) and weight.requires_grad:
+    if id(weight) in held_parameters(watched.optimizers) or weight.requires_grad:
         raise ValueError(f"The bound needs ζ of every layer, and the monitor left out {name!r}.")
     return None
+
+
+def _require_run_ends_here(history: Mapping[str, Tensor], watched: WatchedLayers) -> None:
+    """One step of plain SGD changes a norm by at most the rate times the gradient's."""
+    lr, gradients, before = (
+        history[name][-1].numpy() for name in ("lr", "grad_norm", "weight_norm")
+    )
+    rounding = np.array([4 * torch.finfo(weight.dtype).eps for weight in watched.weights])
+    moved = (
+        np.abs(layer_norms(watched.weights) - before) > 1.01 * lr * gradients + rounding * before
+    )
+    if moved.any():
+        raise ValueError(
+            f"{watched.names[moved.argmax()]!r} has changed since the monitor's last step, so its "
+            "record is not of the whole run that led to these weights."
+        )
 
 
 def _zetas(

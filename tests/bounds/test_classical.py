@@ -98,3 +98,25 @@ def test_choosing_sigma_is_paid_for():
 def test_an_architecture_that_is_not_covered_is_refused(function, activation, message):
     with pytest.raises(ValueError, match=message):
         function(nn.Sequential(nn.Linear(4, 4), activation(), nn.Linear(4, 3)), zoo.labelled(5, 4))
+
+
+@pytest.mark.parametrize("function", [bounds.pac_bayes_bound, bounds.spectral_margin_bound])
+def test_a_start_that_moved_with_the_model_gives_no_guarantee(function):
+    model, data = nn.Linear(4, 3), zoo.labelled(9, 4)
+    options = {"samples": 1} if function is bounds.pac_bayes_bound else {"margin": 1}
+    for start in (model, model.state_dict()):
+        with pytest.raises(ValueError, match="model's own tensor"):
+            function(model, data, start=start, **options)
+    assert (
+        "must not depend" in function(model, data, start=copy.deepcopy(model), **options).unmet[-1]
+    )
+
+
+def test_pac_bayes_reads_probabilities_and_names_learned_buffers():
+    model, x = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Sigmoid()), torch.tensor([[1.0], [-1]])
+    model.register_buffer("prototypes", torch.zeros(2))
+    start = copy.deepcopy(model)
+    model[0].weight.data.fill_(5)
+    model.prototypes += 1
+    found = bounds.pac_bayes_bound(model, (x, (x > 0).long()), start=start, sigma=0.1, samples=5)
+    assert (found.terms["noisy_error"], "'prototypes'" in found.unmet[0]) == (0, True)

@@ -79,9 +79,17 @@ def two_layers(function, **more):
     return zoo.Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 3), **more)
 
 
-def test_how_a_model_is_written_does_not_matter():
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda x, w, b: x @ w.T + b,
+        lambda x, w, b: b + x.mm(w.t()),
+        lambda x, w, b: torch.addmm(b, x, w.transpose(0, 1)),
+    ],
+)
+def test_how_a_model_is_written_does_not_matter(first):
     written = two_layers(
-        lambda net, x: F.log_softmax(net.b((x @ net.a.weight.T + net.a.bias).relu_()), 1)
+        lambda net, x: F.log_softmax(net.b(first(x, net.a.weight, net.a.bias).relu_()), 1)
     )
     written.a.requires_grad_(False)
     plain, data = nn.Sequential(written.a, nn.ReLU(), written.b), zoo.labelled(5, 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gengap_fast import corrupt_labels, randomization_test
+from gengap_fast import corrupt_labels, randomization_test, twin_runs
 
 LABELS = torch.arange(90_000) % 3
 
@@ -59,6 +59,7 @@ def test_noise_is_seeded_nested_and_leaves_its_input():
         ([0, 2], {"rate": np.eye(2)}, "one is 2"),
         ([0, 1], {"rate": np.eye(2), "target": 1}, "leave out"),
         ([0.5, 1], {"rate": 0.1}, "whole numbers"),
+        (np.eye(3), {"rate": 0.1}, "one-hot"),
         (["a"], {"rate": 0.1}, "For text"),
     ],
 )
@@ -108,3 +109,29 @@ def test_a_constant_classifier_has_the_rademacher_complexity_of_a_coin():
 def test_a_bad_test_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         run(nn.Linear(12, 2), blobs(60), **options)
+
+
+def test_noise_does_not_line_up_with_what_the_same_seed_made():
+    labels = np.random.default_rng(0).choice(3, 9000, p=[0.3, 0.3, 0.4])
+    changed = corrupt_labels(labels, 0.3).numpy() != labels
+    assert [changed[labels == k].mean() for k in range(3)] == pytest.approx([0.2] * 3, abs=0.03)
+    there = corrupt_labels(LABELS, 0.3, source=0, target=1)
+    back = corrupt_labels(there, 0.3, source=1, target=0)
+    assert confusion(back)[0, 1].item() == pytest.approx(0.3 * 0.7, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("end", "loss", "dtype"),
+    [
+        (nn.Identity, nn.BCEWithLogitsLoss(), torch.float32),
+        (nn.Sigmoid, nn.BCELoss(), torch.float32),
+        (nn.Sigmoid, lambda p, y: (p - y).square().mean(), torch.int64),
+    ],
+)
+def test_one_output_may_be_a_logit_or_a_probability(end, loss, dtype):
+    model, (x, y) = nn.Sequential(nn.Linear(12, 1), end(), nn.Flatten(0)), blobs(60)
+    data = x, y.to(dtype)
+    options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.5), "epochs": 5, "batch_size": 10}
+    assert randomization_test(model, data, data, rates=[0], loss=loss, **options).test_error == 0
+    found = twin_runs(model, data, data, loss=loss, **options)
+    assert (found.held_out_error[0, -1], found.bound is None) == (0, end is nn.Sigmoid)

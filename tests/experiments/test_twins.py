@@ -246,6 +246,7 @@ def test_steps_that_do_not_repeat_are_reported():
     ("change", "message"),
     [
         (lambda model: {"batch_size": 21}, "more than the n=20"),
+        (lambda model: {"control": 1e-30}, "lost to rounding"),
         (lambda model: {"delta": 1}, "delta must be"),
         (lambda model: {"swaps": [(20, 0)]}, r"row of train \(0 to 19\)"),
         (lambda model: {"swaps": [(0, 0)] * 2, "pairs": 3}, "pairs is 3"),

@@ -128,3 +128,10 @@ def test_bad_columns_are_refused(predictions, message):
 def test_classes_that_never_meet_give_a_warning():
     with pytest.warns(UserWarning, match="named alike"):
         agreement(["Cat", "Dog"], ["Cat", "Dog"], ["cat", "dog"])
+
+
+def test_binned_features_and_a_statistic_that_broadcasts():
+    assert len(feature_calibration(pd.cut(pd.Series(FEATURES), 2), LABELS, LABELS).features) == 2
+    side = LABELS, PREDICTIONS[:, None]
+    with pytest.raises(ValueError, match="broadcast"):
+        distributional_gap(side, side, statistic=np.not_equal)

@@ -77,3 +77,14 @@ def test_bounds_and_calibration_serve_as_probes(tmp_path):
         assert (
             other.probe_history[name][0][1].to_dict() == monitor.probe_history[name][0][1].to_dict()
         )
+
+
+def test_changes_that_the_monitor_did_not_see_are_refused():
+    model, monitor, data, _ = trained(layers="0.*")
+    model.requires_grad_(False)
+    with pytest.raises(ValueError, match="left out"):
+        monitored_bound(monitor, data, batch_size=10)
+    model, monitor, data, _ = trained()
+    model[0].weight.data *= 1.1
+    with pytest.raises(ValueError, match="changed since the monitor's last step"):
+        monitored_bound(monitor, data, batch_size=10)

@@ -1,0 +1,38 @@
+"""Models with one output, whose loss says whether they classify."""
+
+from dataclasses import replace
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.losses import Loss, is_plain_cross_entropy
+
+
+def takes_probabilities(loss: Loss | None) -> bool:
+    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy
+
+
+def is_regression(loss: Loss | None) -> bool:
+    kinds = nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss
+    return isinstance(loss, kinds) or loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss)
+
+
+def is_cross_entropy(loss: Loss | None) -> bool:
+    """With no weights, on one logit or on several."""
+    if type(loss) is nn.BCEWithLogitsLoss:
+        return loss.weight is None and loss.pos_weight is None
+    return loss in (None, F.binary_cross_entropy_with_logits) or is_plain_cross_entropy(loss)
+
+
+def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
+    """Binary cross-entropy takes its labels as floats."""
+    is_binary = isinstance(loss, nn.BCEWithLogitsLoss) or loss is F.binary_cross_entropy_with_logits
+    targets = batch.targets
+    if (
+        (is_binary or takes_probabilities(loss))
+        and isinstance(targets, Tensor)
+        and ((targets == 0) | (targets == 1)).all()
+    ):
+        return replace(batch, targets=targets.long())
+    return batch
