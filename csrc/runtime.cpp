@@ -6,6 +6,10 @@
 #include <atomic>
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace gengap {
 
 namespace {
@@ -81,6 +85,13 @@ Scratch::Scratch(Index slots, Index count, std::size_t item_bytes) {
   slot_bytes_ = bytes / kCacheLine * kCacheLine;
   if (__builtin_mul_overflow(slots, slot_bytes_, &bytes)) throw std::bad_alloc();
   memory_ = ::operator new(bytes, std::align_val_t(kCacheLine));
+#ifdef __SANITIZE_ADDRESS__
+  // Or a write past one slot would land unseen in the next.
+  for (Index which = 0; which < slots; ++which) {
+    ASAN_POISON_MEMORY_REGION(static_cast<char*>(slot(which)) + count * item_bytes,
+                              slot_bytes_ - count * item_bytes);
+  }
+#endif
 }
 
 Scratch::~Scratch() { ::operator delete(memory_, std::align_val_t(kCacheLine)); }

@@ -33,12 +33,13 @@ class AbsentGpu:
         return 0
 
 
-def stack_bytes(compiled):
+def resources(compiled):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+        found = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+        return {"registers": int(found[1]), "stack_bytes": int(found[2])}
 
 
 def launch_all(dtype):
@@ -73,9 +74,10 @@ def main(capability):
                 "dtype": str(dtype),
                 "target": re.search(r"\.target (sm_\d+)", ptx)[1],
                 "tensor_cores": "mma" in ptx,
+                "warpgroup": "wgmma" in ptx,
                 "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
                 "atomics": "atom." in ptx,
-                "stack_bytes": stack_bytes(compiled),
+                **resources(compiled),
                 "shared_bytes": compiled.metadata.shared,
             }
         )
