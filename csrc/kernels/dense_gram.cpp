@@ -1,10 +1,9 @@
 // out += left · rightᵀ
-#include "tile.h"
+#include "block.h"
 
 namespace gengap {
 namespace {
 
-constexpr Index kRowBlock = 64 * kStrip;
 // With fewer blocks of output than this for each thread, the reduction axis is split too.
 constexpr Index kItemsPerThread = 8;
 
@@ -15,7 +14,7 @@ class DenseGramKernel {
       : job_(job),
         threads_(threads),
         rows_(job.left.rows.length, kRowBlock, kStrip),
-        columns_(job.right.rows.length, kColumnBlock, kPanel<T>),
+        columns_(job.right.rows.length, kColumnBlock<T>, kPanel<T>),
         chunks_(job.left.columns.length, kDepth, 16),
         splits_(chunks_.count, divide_up(chunks_.count, wanted_splits())),
         block_count_(rows_.count * columns_.count),
@@ -41,9 +40,6 @@ class DenseGramKernel {
   }
 
  private:
-  // Its panels take 256 KiB, to stay in L2.
-  static constexpr Index kColumnBlock = 512 / sizeof(T);
-
   Index wanted_splits() const {
     return threads_ == 1 ? 1 : divide_up(kItemsPerThread * threads_, rows_.count * columns_.count);
   }
@@ -61,33 +57,28 @@ class DenseGramKernel {
 
   void compute(Index block, Range chunks, double* sums, T* panels) const {
     const Range rows = rows_of(block), columns = columns_of(block);
-    const T* left = static_cast<const T*>(job_.left.data);
-    const T* right = static_cast<const T*>(job_.right.data);
-    Index row_offsets[kRowBlock], column_offsets[kColumnBlock];
-    Index left_steps[kDepth], right_steps[kDepth];
-    job_.left.rows.offsets(rows.first, rows.count, row_offsets);
-    job_.right.rows.offsets(columns.first, columns.count, column_offsets);
-    fill_zero(sums, round_up(rows.count, kStrip) * columns_.size);
+    Index row_offsets[kRowBlock], column_offsets[kColumnBlock<T>];
+    block_products(sums, columns_.size, side(job_.left, rows, row_offsets),
+                   side(job_.right, columns, column_offsets), chunks_, chunks, panels,
+                   [&](Index i) { return first_needed(rows.first + i, columns); });
+  }
 
-    for (Index chunk = chunks.first; chunk < chunks.end(); ++chunk) {
-      const Range depth = chunks_[chunk];
-      job_.left.columns.offsets(depth.first, depth.count, left_steps);
-      job_.right.columns.offsets(depth.first, depth.count, right_steps);
-      pack_panels(panels, right, column_offsets, columns.count, right_steps, depth.count);
-      for (Index i = 0; i < rows.count; i += kStrip) {
-        const Strip<T> strip(left, row_offsets + i, rows.count - i);
-        for (Index j = 0; j < columns.count; j += kPanel<T>) {
-          const Index width = lesser(kPanel<T>, columns.count - j);
-          if (job_.upper && columns.first + j + width <= rows.first + i) continue;
-          multiply_add(sums + i * columns_.size + j, columns_.size, strip, left_steps,
-                       panels + j * depth.count, depth.count, width);
-        }
-      }
-    }
+  static Side<T> side(const Matrix& matrix, Range rows, Index* offsets) {
+    matrix.rows.offsets(rows.first, rows.count, offsets);
+    return {static_cast<const T*>(matrix.data), offsets, rows.count, matrix.columns};
+  }
+
+  Index first_needed(Index row, Range columns) const {
+    return job_.upper ? greater(row - columns.first, 0) : 0;
   }
 
   void write(Index block, const double* sums) const {
-    add_block(job_.out, rows_of(block), columns_of(block), sums, columns_.size);
+    const Range rows = rows_of(block), columns = columns_of(block);
+    for (Index i = 0; i < rows.count; ++i) {
+      const Index j = first_needed(rows.first + i, columns);
+      add_row(job_.out, rows.first + i, {columns.first + j, columns.count - j},
+              sums + i * columns_.size + j);
+    }
   }
 
   const DenseGram& job_;

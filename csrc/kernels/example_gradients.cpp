@@ -1,5 +1,5 @@
 // out[i] = a[i]ᵀ · s[i], summed over positions. The patches in a are read in place.
-#include "tile.h"
+#include "packing.h"
 
 namespace gengap {
 namespace {
@@ -51,7 +51,7 @@ class ExampleGradientsKernel {
     };
 
     const bool one_chunk = chunks_.count == 1;
-    if (!one_chunk) fill_zero(sums, rows_.size * columns_.size);
+    if (!chunks_.count) fill_zero(sums, rows_.size * columns_.size);
     for (Index chunk = 0; chunk < chunks_.count; ++chunk) {
       const Range depth = chunks_[chunk];
       job_.a.positions.offsets(depth.first, depth.count, a_steps);
@@ -64,8 +64,8 @@ class ExampleGradientsKernel {
           const Index width = lesser(kPanel<T>, columns.count - j);
           const T* panel = panels + j * depth.count;
           if (!one_chunk) {
-            multiply_add(sums + i * columns_.size + j, columns_.size, strip, a_steps, panel,
-                         depth.count, width);
+            multiply_add(sums + i * columns_.size + j, columns_.size, chunk == 0, strip, a_steps,
+                         panel, depth.count, width);
           } else if (row_major && height == kStrip && width % kLanes<T> == 0) {
             multiply(out + out_rows[i] + out_columns[j], job_.out.positions.stride[0], strip,
                      a_steps, panel, depth.count, width);

@@ -11,6 +11,7 @@ constexpr int kWidth = kLanes<double>;
 // Independent chains of additions, to hide their latency.
 constexpr int kChains = 4;
 constexpr Index kStep = kChains * kWidth;
+constexpr Index kPageBytes = 4096;
 constexpr Index kGathered = 16 * kStep;
 
 struct Bfloat16 {
@@ -72,11 +73,21 @@ struct Moments {
   Moments operator+(const Moments& x) const { return {aa + x.aa, bb + x.bb, dd + x.dd}; }
 };
 
+// The processor's own prefetcher stops at the end of each page.
+template <class T>
+GENGAP_INLINE void prefetch_step(const T* values) {
+  GENGAP_UNROLL for (unsigned byte = 0; byte < kStep * sizeof(T); byte += 64) {
+    prefetch(values, kPageBytes + byte);
+  }
+}
+
 // Adds the moments of `count` elements, a multiple of kStep.
 template <bool Paired, class A, class B>
 void add_moments(Moments& moments, const A* a, const B* b, Index count) {
   Doubles aa[kChains] = {}, bb[kChains] = {}, dd[kChains] = {};
   for (Index k = 0; k < count; k += kStep) {
+    prefetch_step(a + k);
+    if constexpr (Paired) prefetch_step(b + k);
     GENGAP_UNROLL for (int c = 0; c < kChains; ++c) {
       const Doubles x = load_doubles(a + k + c * kWidth);
       aa[c] += x * x;

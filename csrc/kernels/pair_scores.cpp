@@ -2,7 +2,7 @@
 //
 // For each k this is one matrix product, of the left a with the right a times row k of the
 // weights. That row is multiplied in while packing, and s_ik s_zk as the tile leaves its registers.
-#include "tile.h"
+#include "packing.h"
 
 namespace gengap {
 namespace {
@@ -61,7 +61,9 @@ class PairScoresKernel {
     Index offsets[kPanel<T>], steps[kChunk];
     from.rows.offsets(columns.first, columns.count, offsets);
     from.columns.offsets(depth.first, depth.count, steps);
-    pack_panel(to, static_cast<const T*>(from.data), offsets, columns.count, steps, depth.count);
+    // Weighing reads whole panels.
+    if (columns.count < kPanel<T>) fill_zero(to, depth.count * kPanel<T>);
+    pack_panels(to, static_cast<const T*>(from.data), offsets, columns.count, steps, depth.count);
   }
 
   static void weigh(T* __restrict to, const T* __restrict panel, const T* weights,
@@ -115,7 +117,9 @@ class PairScoresKernel {
         add_widened(sums, run_sums, cells);
       }
     }
-    add_block(job_.out, rows, columns, sums, kPanel<T>);
+    for (Index i = 0; i < rows.count; ++i) {
+      add_row(job_.out, rows.first + i, columns, sums + i * kPanel<T>);
+    }
   }
 
   const PairScores& job_;

@@ -1,4 +1,4 @@
-// The register tile behind every matrix kernel, and the packing of its right operand.
+// The register tile behind every matrix kernel.
 //
 // The left operand is read where it lies, through tables of offsets, so a convolution's patches
 // and any other strided view cost no copy. The right operand is packed into panels of
@@ -75,83 +75,24 @@ __attribute__((noinline)) void multiply(T* out, Index stride, const Strip<T>& st
                 [&](int r, int v, Vec<T> sum) { store(out + r * stride + v * kLanes<T>, sum); });
 }
 
-// Adds the product to float64 sums of the same layout.
+// Adds the product to float64 sums of the same layout, or starts them with it.
 template <class T>
-inline void multiply_add(double* sums, Index stride, const Strip<T>& strip, const Index* steps,
-                         const T* panel, Index depth, Index width) {
+inline void multiply_add(double* sums, Index stride, bool start, const Strip<T>& strip,
+                         const Index* steps, const T* panel, Index depth, Index width) {
   Tile<T> tile;
   multiply(tile.values[0], kPanel<T>, strip, steps, panel, depth, width);
-  for (int r = 0; r < kStrip; ++r) add_widened(sums + r * stride, tile.values[r], width);
-}
-
-// Adds sums, whose rows are `stride` apart, to a block of the output.
-inline void add_block(const Sums& out, Range rows, Range columns, const double* sums,
-                      Index stride) {
-  for (Index i = 0; i < rows.count; ++i) {
-    double* row = out.data + (rows.first + i) * out.row_stride + columns.first * out.column_stride;
-    for (Index j = 0; j < columns.count; ++j) row[j * out.column_stride] += sums[i * stride + j];
-  }
-}
-
-inline bool consecutive(const Index* offsets, Index count) {
-  for (Index k = 1; k < count; ++k) {
-    if (offsets[k] != offsets[0] + k) return false;
-  }
-  return true;
-}
-
-#if defined(__clang__)
-#define GENGAP_SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
-#else
-#define GENGAP_SHUFFLE(x, y, ...) __builtin_shuffle(x, y, decltype(x < y){__VA_ARGS__})
-#endif
-
-// Four values from each of four columns become four rows of a panel.
-template <class T>
-GENGAP_INLINE void transpose_quad(T* to, const T* from, const Index* columns) {
-  const Vec<T, 4> a = load<T, 4>(from + columns[0]), b = load<T, 4>(from + columns[1]);
-  const Vec<T, 4> c = load<T, 4>(from + columns[2]), d = load<T, 4>(from + columns[3]);
-  const Vec<T, 4> ab_low = GENGAP_SHUFFLE(a, b, 0, 4, 1, 5),
-                  ab_high = GENGAP_SHUFFLE(a, b, 2, 6, 3, 7);
-  const Vec<T, 4> cd_low = GENGAP_SHUFFLE(c, d, 0, 4, 1, 5),
-                  cd_high = GENGAP_SHUFFLE(c, d, 2, 6, 3, 7);
-  store(to, GENGAP_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5));
-  store(to + kPanel<T>, GENGAP_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7));
-  store(to + 2 * kPanel<T>, GENGAP_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5));
-  store(to + 3 * kPanel<T>, GENGAP_SHUFFLE(ab_high, cd_high, 2, 3, 6, 7));
-}
-
-// panel[k][j] = data[columns[j] + steps[k]], and zero past `width`.
-template <class T>
-void pack_panel(T* panel, const T* data, const Index* columns, Index width, const Index* steps,
-                Index depth) {
-  if (width < kPanel<T>) {
-    fill_zero(panel, depth * kPanel<T>);
-  } else if (consecutive(columns, width)) {
-    for (Index k = 0; k < depth; ++k) {
-      __builtin_memcpy(panel + k * kPanel<T>, data + columns[0] + steps[k], kPanel<T> * sizeof(T));
-    }
-    return;
-  }
-  for (Index k = 0; k < depth;) {
-    const bool quad = k + 4 <= depth && consecutive(steps + k, 4);
-    Index done = 0;
-    for (; quad && done + 4 <= width; done += 4) {
-      transpose_quad(panel + k * kPanel<T> + done, data + steps[k], columns + done);
-    }
-    for (const Index end = k + (quad ? 4 : 1); k < end; ++k) {
-      for (Index j = done; j < width; ++j) panel[k * kPanel<T> + j] = data[columns[j] + steps[k]];
+  for (int r = 0; r < kStrip; ++r) {
+    for (Index j = 0; j < width; j += kLanes<double>) {
+      double* cells = sums + r * stride + j;
+      const Doubles values = load_doubles(tile.values[r] + j);
+      store(cells, start ? values : load(cells) + values);
     }
   }
 }
 
-// Packs `width` columns. The panel that starts at column j lies at panels + j * depth.
-template <class T>
-void pack_panels(T* panels, const T* data, const Index* columns, Index width, const Index* steps,
-                 Index depth) {
-  for (Index j = 0; j < width; j += kPanel<T>) {
-    pack_panel(panels + j * depth, data, columns + j, lesser(kPanel<T>, width - j), steps, depth);
-  }
+inline void add_row(const Sums& out, Index row, Range columns, const double* sums) {
+  double* cells = out.data + row * out.row_stride + columns.first * out.column_stride;
+  for (Index j = 0; j < columns.count; ++j) cells[j * out.column_stride] += sums[j];
 }
 
 }  // namespace
