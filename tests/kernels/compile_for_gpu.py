@@ -18,6 +18,9 @@ from gengap_fast.kernels import Factor
 from gengap_fast.kernels import triton as backend
 from gengap_fast.kernels.triton import launch as host
 
+# Of 16 bytes a thread, into registers or into shared memory.
+WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global")
+
 
 class AbsentGpu:
     def __init__(self, capability):
@@ -58,6 +61,7 @@ def launch_all(dtype):
     backend.factored_gram(out, *linear, *linear, bias=True, upper=True)
     backend.factored_gram(out, *convolution, *convolution)
     backend.example_gradients(empty(64, 288, 64), *convolution)
+    backend.example_gradients(empty(64, 512, 256), *(Factor(empty(64, 64, k)) for k in (512, 256)))
     backend.dense_gram(out, empty(64, 4096), empty(64, 4096), upper=True)
     backend.pair_scores(out, *(empty(64, 513), empty(64, 256)) * 2, empty(256, 513))
 
@@ -75,7 +79,7 @@ def main(capability):
                 "target": re.search(r"\.target (sm_\d+)", ptx)[1],
                 "tensor_cores": "mma" in ptx,
                 "warpgroup": "wgmma" in ptx,
-                "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
+                "wide_loads": bool(WIDE_LOAD.search(ptx)),
                 "atomics": "atom." in ptx,
                 **resources(compiled),
                 "shared_bytes": compiled.metadata.shared,
@@ -84,7 +88,7 @@ def main(capability):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     host.launch = compile_only
-    host._has_tf32 = lambda device: True
+    host._generation = lambda device: capability // 10
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
         launch_all(dtype)
     print(json.dumps(report))

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from gengap_fast.kernels import selfcheck
 
 pytest.importorskip("triton")
 
@@ -28,6 +31,19 @@ def test_every_kernel_compiles(capability):
     for build in builds:
         assert build["target"] == f"sm_{capability}"
         assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS)
+        assert build["wide_loads"] or build["kernel"] not in MATRIX_KERNELS
+        is_split = build["kernel"] in MATRIX_KERNELS and build["dtype"] == "torch.float32"
+        assert build["warpgroup"] == (is_split and capability == 90)
+        assert not build["stack_bytes"], f"{build} spills registers"
         assert not build["atomics"]
         # What every GPU offers without asking.
         assert build["shared_bytes"] <= 48 * 1024
+
+
+@pytest.mark.parametrize("kernel", sorted(set(selfcheck.KERNELS) - {"layer_moments"}))
+def test_the_small_triton_tiles_of_sm_80_give_the_reference_results(monkeypatch, kernel):
+    from gengap_fast.kernels import triton as backend
+
+    monkeypatch.setattr("gengap_fast.kernels.triton.launch._generation", lambda device: 8)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    assert selfcheck.find_fault(backend, kernel, device, torch.float32) is None

@@ -33,15 +33,10 @@ def dense_gram_kernel(
     columns = column_tile * TILE + tl.arange(0, TILE)
     first = tl.program_id(1).to(tl.int64) * split_depth
     total = tile_product(
-        left + offsets(rows, left_axes[0]),
-        rows < row_count,
-        left_axes[1],
-        right + offsets(columns, right_axes[0]),
-        columns < column_count,
-        right_axes[1],
+        (left + offsets(rows, left_axes[0]), rows < row_count, left_axes[1]),
+        (right + offsets(columns, right_axes[0]), columns < column_count, right_axes[1]),
         first,
         tl.minimum(first + split_depth, depth),
-        None,
         TILE,
         STEP,
         PRECISION,
@@ -59,7 +54,8 @@ def dense_gram(
     depth = left.shape[left.ndim - column_axes :].numel()
     if depth == 0 or out.numel() == 0:
         return
-    tiles = triton.cdiv(out.shape[0], host.TILE) * triton.cdiv(out.shape[1], host.TILE)
+    options = host.tile_options(left)
+    tiles = host.tile_count(out.shape[0], out.shape[1], options)
     split_depth = host.split_length(depth, DEPTH, tiles, out.device)
     splits = triton.cdiv(depth, split_depth)
     with host.partial_sums(out, splits) as sums:
@@ -76,5 +72,5 @@ def dense_gram(
             depth,
             split_depth,
             UPPER=upper,
-            **host.tile_options(left),
+            **options,
         )

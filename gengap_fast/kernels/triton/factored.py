@@ -28,15 +28,18 @@ def _factor_product(
     x, x_axes = left
     y, y_axes = right
     return tile_product(
-        x + offsets(left_rows[0], x_axes[0]) + offsets(left_rows[1], x_axes[1]),
-        left_rows[2],
-        x_axes[2],
-        y + offsets(right_rows[0], y_axes[0]) + offsets(right_rows[1], y_axes[1]),
-        right_rows[2],
-        y_axes[2],
+        (
+            x + offsets(left_rows[0], x_axes[0]) + offsets(left_rows[1], x_axes[1]),
+            left_rows[2],
+            x_axes[2],
+        ),
+        (
+            y + offsets(right_rows[0], y_axes[0]) + offsets(right_rows[1], y_axes[1]),
+            right_rows[2],
+            y_axes[2],
+        ),
         0,
         features,
-        None,
         TILE,
         STEP,
         PRECISION,
@@ -107,12 +110,11 @@ def factored_gram(
     positions = left_a.shape[1], right_a.shape[1]
     if out.numel() == 0 or 0 in positions:
         return
-    left_span, right_span = (min(triton.next_power_of_2(count), host.TILE) for count in positions)
-    row_tiles = triton.cdiv(out.shape[0] * left_span, host.TILE)
-    column_tiles = triton.cdiv(out.shape[1] * right_span, host.TILE)
+    options = host.tile_options(left_a.values)
+    left_span, right_span = (min(triton.next_power_of_2(k), options["TILE"]) for k in positions)
     host.launch(
         factored_gram_kernel,
-        (row_tiles * column_tiles,),
+        (host.tile_count(out.shape[0] * left_span, out.shape[1] * right_span, options),),
         out,
         (0, *out.stride()),
         *(factor.values for factor in factors),
@@ -125,5 +127,5 @@ def factored_gram(
         UPPER=upper,
         LEFT_SPAN=left_span,
         RIGHT_SPAN=right_span,
-        **host.tile_options(left_a.values),
+        **options,
     )

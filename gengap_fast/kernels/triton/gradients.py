@@ -30,15 +30,14 @@ def example_gradients_kernel(
     rows = tile // column_tiles * TILE + tl.arange(0, TILE)
     columns = tile % column_tiles * TILE + tl.arange(0, TILE)
     total = tile_product(
-        a + offsets(example, a_axes[0]) + offsets(rows, a_axes[2]),
-        rows < row_count,
-        a_axes[1],
-        s + offsets(example, s_axes[0]) + offsets(columns, s_axes[2]),
-        columns < column_count,
-        s_axes[1],
+        (a + offsets(example, a_axes[0]) + offsets(rows, a_axes[2]), rows < row_count, a_axes[1]),
+        (
+            s + offsets(example, s_axes[0]) + offsets(columns, s_axes[2]),
+            columns < column_count,
+            s_axes[1],
+        ),
         0,
         positions,
-        None,
         TILE,
         STEP,
         PRECISION,
@@ -53,9 +52,10 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
     if out.numel() == 0:
         return
     (examples, positions, rows), columns = a.shape, s.shape[2]
+    options = host.tile_options(out)
     host.launch(
         example_gradients_kernel,
-        (examples * triton.cdiv(rows, host.TILE) * triton.cdiv(columns, host.TILE),),
+        (examples * host.tile_count(rows, columns, options),),
         out,
         host.fold_factor(Factor(out)),
         a.values,
@@ -65,5 +65,5 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
         positions,
         rows,
         columns,
-        **host.tile_options(out),
+        **options,
     )

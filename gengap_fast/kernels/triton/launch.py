@@ -11,7 +11,6 @@ from torch import Tensor
 from gengap_fast.kernels.operands import Factor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-TILE = 64
 # Along the reduction axis. At 32, the float32 kernels spill far more registers.
 STEP = 16
 
@@ -51,20 +50,29 @@ def fold_factor(factor: Factor) -> tuple[Axes, Axes, Axes]:
 def tile_options(operand: Tensor) -> dict[str, Any]:
     """The compile-time options of a kernel that multiplies tiles of `operand`'s dtype."""
     # Plain TF32 keeps three digits. Three TF32 products keep those of float32.
-    split_tf32 = operand.dtype == torch.float32 and _has_tf32(operand.device)
+    generation = _generation(operand.device)
+    split_tf32 = operand.dtype == torch.float32 and generation >= 8
+    # Only sm_90 multiplies straight from shared memory. Elsewhere the three spill at 64.
+    is_small = split_tf32 and generation != 9
     return {
-        "TILE": TILE,
+        "TILE": 32 if is_small else 64,
         "STEP": STEP,
         "PRECISION": "tf32x3" if split_tf32 else "ieee",
-        "num_warps": 8,
+        "num_warps": 4 if is_small else 8,
         "num_stages": 3 if split_tf32 else 2,
     }
 
 
-def _has_tf32(device: torch.device) -> bool:
+def _generation(device: torch.device) -> int:
+    """An NVIDIA GPU's major compute capability, and 0 for any other device."""
     if device.type != "cuda" or torch.version.hip:
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+        return 0
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def tile_count(rows: int, columns: int, options: dict[str, Any]) -> int:
+    count: int = triton.cdiv(rows, options["TILE"]) * triton.cdiv(columns, options["TILE"])
+    return count
 
 
 def split_length(length: int, unit: int, tiles: int, device: torch.device) -> int:

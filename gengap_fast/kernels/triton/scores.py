@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gengap_fast.kernels.triton import launch as host
-from gengap_fast.kernels.triton.tiles import add_tile, offsets, tile_product
+from gengap_fast.kernels.triton.tiles import DEPTH, add_tile, block_product, offsets
+
+_DEPTH = tl.constexpr(DEPTH)
 
 
 @triton.jit
@@ -34,26 +36,18 @@ def pair_scores_kernel(
     row_mask, column_mask = rows < row_count, columns < column_count
     first = tl.program_id(1).to(tl.int64) * split_features
     total = tl.zeros((TILE, TILE), tl.float64)
+    left = (left_a + offsets(rows, left_a_axes[0]), row_mask, left_a_axes[1])
+    right = (right_a + offsets(columns, right_a_axes[0]), column_mask, right_a_axes[1])
     for k in range(first, tl.minimum(first + split_features, s_features)):
-        product = tile_product(
-            left_a + offsets(rows, left_a_axes[0]),
-            row_mask,
-            left_a_axes[1],
-            right_a + offsets(columns, right_a_axes[0]),
-            column_mask,
-            right_a_axes[1],
-            0,
-            a_features,
-            weights + k * a_features,
-            TILE,
-            STEP,
-            PRECISION,
-        )
-        x = tl.load(left_s + offsets(rows, left_s_axes[0]) + k * left_s_axes[1][1][0], row_mask)
-        y = tl.load(
-            right_s + offsets(columns, right_s_axes[0]) + k * right_s_axes[1][1][0], column_mask
-        )
-        total += product * x[:, None] * y[None, :]
+        row = weights + k * a_features
+        # Block by block, as a second float64 tile would not fit in the registers.
+        for block in range(0, a_features, _DEPTH):
+            product = block_product(left, right, block, a_features, row, TILE, STEP, PRECISION)
+            x = tl.load(left_s + offsets(rows, left_s_axes[0]) + k * left_s_axes[1][1][0], row_mask)
+            y = tl.load(
+                right_s + offsets(columns, right_s_axes[0]) + k * right_s_axes[1][1][0], column_mask
+            )
+            total += (product * x[:, None] * y[None, :]).to(tl.float64)
     add_tile(out, out_strides, rows, row_count, columns, column_count, total)
 
 
@@ -63,7 +57,8 @@ def pair_scores(
     if out.numel() == 0 or weights.numel() == 0:
         return
     factors = left_a, left_s, right_a, right_s
-    tiles = triton.cdiv(out.shape[0], host.TILE) * triton.cdiv(out.shape[1], host.TILE)
+    options = host.tile_options(weights)
+    tiles = host.tile_count(out.shape[0], out.shape[1], options)
     split_features = host.split_length(len(weights), 1, tiles, out.device)
     splits = triton.cdiv(len(weights), split_features)
     with host.partial_sums(out, splits) as sums:
@@ -78,5 +73,5 @@ def pair_scores(
             *out.shape,
             *weights.shape,
             split_features,
-            **host.tile_options(weights),
+            **options,
         )

@@ -22,13 +22,9 @@ def offsets(index: tl.tensor, axes: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def tile_product(
-    left: tl.tensor,
-    left_mask: tl.tensor,
-    left_axes: tl.tuple,
-    right: tl.tensor,
-    right_mask: tl.tensor,
-    right_axes: tl.tuple,
+def block_product(
+    left: tl.tuple,
+    right: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
     weights: tl.tensor,
@@ -36,25 +32,42 @@ def tile_product(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Σ_k left[i, k] · right[j, k] · weights[k] over first <= k < end, as a float64 tile.
+    """Σ_k left[i, k] · right[j, k] · weights[k] over at most DEPTH values of k from `first`.
 
-    `left` and `right` point to the starts of TILE rows each. `weights` may be None.
+    A side is pointers to the starts of TILE rows, their mask, and the axes along a row. `weights`
+    may be None. The sum has the operands' dtype.
     """
-    dtype: tl.constexpr = left.dtype.element_ty
+    left_rows, left_mask, left_axes = left
+    right_rows, right_mask, right_axes = right
+    dtype: tl.constexpr = left_rows.dtype.element_ty
+    part = tl.zeros((TILE, TILE), dtype)
+    for step in range(first, tl.minimum(first + _DEPTH, end), STEP):
+        k = tl.multiple_of(step, STEP) + tl.arange(0, STEP)
+        inside = k < end
+        x_mask = left_mask[:, None] & inside[None, :]
+        y_mask = inside[:, None] & right_mask[None, :]
+        x = tl.load(left_rows[:, None] + offsets(k, left_axes)[None, :], x_mask, other=0.0)
+        y = tl.load(right_rows[None, :] + offsets(k, right_axes)[:, None], y_mask, other=0.0)
+        if weights is not None:
+            x *= tl.load(weights + k, inside, other=0.0)[None, :]
+        part = tl.dot(x, y, part, input_precision=PRECISION, out_dtype=dtype)
+    return part
+
+
+@triton.jit
+def tile_product(
+    left: tl.tuple,
+    right: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Σ_k left[i, k] · right[j, k] over first <= k < end, as a float64 tile."""
     total = tl.zeros((TILE, TILE), tl.float64)
     for block in range(first, end, _DEPTH):
-        part = tl.zeros((TILE, TILE), dtype)
-        for step in range(block, tl.minimum(block + _DEPTH, end), STEP):
-            k = tl.multiple_of(step, STEP) + tl.arange(0, STEP)
-            inside = k < end
-            x_mask = left_mask[:, None] & inside[None, :]
-            y_mask = inside[:, None] & right_mask[None, :]
-            x = tl.load(left[:, None] + offsets(k, left_axes)[None, :], x_mask, other=0.0)
-            y = tl.load(right[None, :] + offsets(k, right_axes)[:, None], y_mask, other=0.0)
-            if weights is not None:
-                x *= tl.load(weights + k, inside, other=0.0)[None, :]
-            part = tl.dot(x, y, part, input_precision=PRECISION, out_dtype=dtype)
-        total += part.to(tl.float64)
+        total += block_product(left, right, block, end, None, TILE, STEP, PRECISION).to(tl.float64)
     return total
 
 
