@@ -17,6 +17,7 @@ from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.origins import Origins
 from gengap_fast.gradients.ownership import Finding, Layout, find_layouts
 from gengap_fast.gradients.recorder import Recorder
+from gengap_fast.gradients.stock import StockChain
 from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.trace import Trace
 from gengap_fast.gradients.uses import Use
@@ -37,6 +38,7 @@ class Capture:
         self.predictor = predictor
         self.parameters = parameters
         self.fallback: dict[str, str] = {}  # with the reason
+        self.chain = StockChain(predictor.model, predictor.forward)
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
@@ -45,6 +47,8 @@ class Capture:
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
         inputs = self.predictor.inputs(batch, with_labels)
+        if self.chain.vouches_for(batch):
+            inputs = self.chain.laid_out(inputs)
         origins = Origins(self.parameters, set(self.fallback))
         for leaf in leaves(inputs):
             if isinstance(leaf, Tensor):
@@ -104,7 +108,7 @@ class Capture:
             uses = [
                 u for u in trace.recorder.uses if u in coverage.reached and u.output_shape.numel()
             ]
-            gradients = self._fast_gradients(uses, scalars, routings)
+            gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
                 run = functools.partial(self.trace, objective=objective)
@@ -113,10 +117,13 @@ class Capture:
             yield gradients
 
     def _fast_gradients(
-        self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable]
+        self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], batch: Batch
     ) -> Gradients:
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
-        findings = self._find_layouts(scalars, uses, output_gradients, routings)
+        if len(batch) == 1 or not uses or self.chain.vouches_for(batch):
+            findings = [Finding(Layout(1, use.rows // len(batch)), True) for use in uses]
+        else:
+            findings = self._find_layouts(scalars, uses, output_gradients, routings)
         self._learn(uses, findings)
         assembly = Assembly(len(scalars), self.parameters, self.fallback)
         device, dtype = self.predictor.device, self.predictor.dtype
@@ -157,8 +164,6 @@ class Capture:
         routings: Sequence[Hashable],
     ) -> list[Finding]:
         count = len(scalars)
-        if count == 1 or not uses:
-            return [Finding(Layout(1, use.rows), True) for use in uses]
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
         # Only another count shows that the rows grow with the batch. A table of three rows, one
         # for each class, can look like those of three examples.

@@ -35,20 +35,20 @@ class Predictor:
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
         self.refuses_labels = False
         self.splits_own_loss = True
-        self._forward = forward
+        self.forward = forward
         self.write_guard = WriteGuard(model)
         self._guard = self.write_guard if guarded else contextlib.nullcontext()
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
         inner: Any = getattr(model, "_orig_mod", model)
-        self._model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
+        self.model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
 
     def takes_labels(self, batch: Batch) -> bool:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
         if self.refuses_labels or not batch.from_labels:
             return False
-        call = getattr(self._model, "_orig_mod", self._model).forward
+        call = getattr(self.model, "_orig_mod", self.model).forward
         arguments = inspect.signature(call).parameters
-        if self._forward is None:
+        if self.forward is None:
             return "labels" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
         if "labels" in arguments and math.prod(np.shape(batch.targets)[1:]) > 1:
             raise ValueError(
@@ -61,9 +61,9 @@ class Predictor:
         """By the names of the arguments that they go to, where those are known."""
         if isinstance(batch.inputs, dict):
             return batch.inputs
-        if type(batch.inputs) is not tuple or self._forward is not None:
+        if type(batch.inputs) is not tuple or self.forward is not None:
             return {}
-        call = getattr(self._model, "_orig_mod", self._model).forward
+        call = getattr(self.model, "_orig_mod", self.model).forward
         names = inspect.signature(call).parameters if inspect.ismethod(call) else ()
         return dict(zip(names, batch.inputs, strict=False))
 
@@ -84,11 +84,11 @@ class Predictor:
 
     def _call(self, inputs: Any) -> Any:
         with self._guard:
-            if self._forward is not None:
-                return self._forward(self._model, inputs)
+            if self.forward is not None:
+                return self.forward(self.model, inputs)
             if isinstance(inputs, dict):
-                return self._model(**inputs)
-            return self._model(*inputs) if type(inputs) is tuple else self._model(inputs)
+                return self.model(**inputs)
+            return self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
 
     def interpret(self, called: tuple[Any, OwnLoss | None], batch: Batch) -> Prediction:
         result, own_loss = called

@@ -38,6 +38,9 @@ def probe(
 ) -> Probe:
     """On the largest examples, which bound the memory that the others need."""
     largest = max(examples.segments, key=Batch.example_size)
+    if all(map(capture.chain.vouches_for, examples.segments)):
+        trace = capture.trace(largest.take([0]), objective)
+        return _measured(trace, next(capture.gradients(trace, objective)), objective, False)
     longest = max(examples.segments, key=len)
     if len(largest) == 1 < len(longest):
         # Among copies of itself, an example shows no interaction.
@@ -77,6 +80,12 @@ def _probe_segment(
     gradients = next(capture.gradients(trace, objective))
     # Now that the rows' owners are known, this compares the layers' inputs too.
     require_same_among_copies(run, trace, middle, copies)
+    return _measured(trace, gradients, objective, one_at_a_time)
+
+
+def _measured(
+    trace: Trace, gradients: Gradients, objective: Objective, one_at_a_time: bool
+) -> Probe:
     if objective.runs_users_code:
         column = next(iter(objective.columns(trace.prediction, trace.batch)))
         first, second = (column(trace.prediction, slice(None)) for _ in range(2))

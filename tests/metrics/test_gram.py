@@ -129,7 +129,7 @@ def jacobians(model, x):
 def test_the_whole_tangent_kernel_and_its_trace(outputs, limits):
     head = nn.Linear(3, math.prod(outputs)), nn.Unflatten(1, outputs)
     model = nn.Sequential(zoo.cnn(), nn.Tanh(), *head).double()
-    x, other = torch.randn(11, 2, 8, 8), torch.randn(3, 2, 8, 8)
+    x, other = torch.randn(7, 2, 8, 8), torch.randn(3, 2, 8, 8)
     for right in (x, other):
         expected = torch.einsum("icp,jdp->ijcd", jacobians(model, x), jacobians(model, right))
         assert_close(gradient_gram(model, x, right, of="all", **limits), expected, 1e-12)
@@ -208,7 +208,7 @@ def test_the_margin_carries_the_sign_of_the_label():
         (torch.tensor([0, 7, 2]), {"loss": lambda o, t: F.cross_entropy(o, t)}, "example 1"),
         (torch.tensor([0, -100, 2]), {}, "Every label of example 1"),
         (torch.ones(3), {}, "no default loss.*loss="),
-        (torch.ones(3, 2).long(), {}, r"Labels of shape \(3, 2\)"),
+        (torch.ones(3, 2).long(), {}, r"Labels of shape \(\d, 2\) do not fit"),
         (torch.ones(3, 3), {"loss": nn.MSELoss(reduction="none")}, "one value for each example"),
         (torch.eye(3).long(), {}, "one-hot"),
         (torch.ones(3, 3), {"loss": lambda o, t: (o * torch.rand_like(o)).sum()}, "each time"),

@@ -1,0 +1,108 @@
+"""Chains of torch's own layers skip the tests for interaction, and run images channels last."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from gengap_fast import gradient_gram
+from gengap_fast.gradients import capture
+from tests.oracles import assert_close, loop_gram
+
+
+def random_chain(random, x):
+    def norm(channels):
+        layer = nn.BatchNorm2d(channels)
+        for values in (layer.weight.data, layer.bias.data, layer.running_mean, layer.running_var):
+            values.uniform_(0.5, 1.5)
+        return layer
+
+    def convolution(channels):
+        groups, width = random.choice([1, channels]), random.choice([1, 3, 17])
+        options = {
+            "stride": random.choice([1, 1, 2]),
+            "padding_mode": random.choice(["zeros", "replicate"]),
+            "bias": random.random() < 0.5,
+        }
+        out = width if groups == 1 else channels
+        return nn.Conv2d(channels, out, random.choice([1, 3]), padding=1, groups=groups, **options)
+
+    makers = [
+        convolution,
+        norm,
+        lambda _: nn.MaxPool2d(2, ceil_mode=True),
+        lambda _: nn.AvgPool2d(3, 2, padding=1, count_include_pad=False),
+        lambda _: nn.AdaptiveAvgPool2d(random.choice([1, 2])),
+        lambda _: random.choice([nn.GELU, nn.SiLU, nn.Tanh, nn.LeakyReLU, nn.Dropout2d])(),
+    ]
+    chain = nn.Sequential(convolution(x.shape[1])).eval()
+    for make in random.choices(makers, k=5):
+        chain.append(make(chain(x).shape[1])).eval()
+    return chain.extend([nn.Flatten(), nn.Linear(chain(x)[0].numel(), 3)])
+
+
+@settings(max_examples=40)
+@given(random=st.randoms(use_true_random=True))
+def test_random_chains_match_the_loop_with_no_second_backward_pass(monkeypatch, random):
+    monkeypatch.setattr(capture, "find_layouts", None)
+    x = torch.randn(4, random.choice([1, 3]), random.choice([1, 6]), 7)
+    model, y = random_chain(random, x), torch.arange(4) % 3
+    result = gradient_gram(model, (x, y), batch_size=random.choice([1, 3, None]))
+    assert_close(result, loop_gram(model, x, y), 1e-5)
+
+
+def test_pooling_breaks_ties_as_it_does_for_the_user():
+    model = nn.Sequential(nn.Conv2d(2, 20, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(80, 3))
+    model[0].weight.data[:, 1] = 0
+    x, y = torch.randn(5, 2, 4, 4), torch.arange(5) % 3
+    x[:, 0] = 1
+    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
+
+
+def centred(x):
+    return x - x.detach().mean(0)
+
+
+class Centring(nn.Tanh):
+    def forward(self, x):
+        return centred(x)
+
+
+def hook_on_all(module, _, out):
+    return centred(out) if isinstance(module, nn.Tanh) else None
+
+
+CHANGES = {
+    "subclass": lambda model, _: model.insert(1, Centring()),
+    "hook": lambda model, _: model[0].register_forward_hook(lambda m, x, out: centred(out)),
+    "pre-hook": lambda model, _: model.register_forward_pre_hook(lambda m, x: centred(*x)),
+    "own forward": lambda model, _: setattr(model[1], "forward", centred),
+    "class's forward": lambda _, patch: patch.setattr(nn.Tanh, "forward", Centring.forward),
+    "batch statistics": lambda model, _: model.insert(
+        1, nn.BatchNorm1d(4, track_running_stats=False)
+    ),
+    "global hook": lambda _, patch: patch.setitem(
+        nn.modules.module._global_forward_hooks, -1, hook_on_all
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_chain_is_tested_like_any_model(monkeypatch, change):
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    CHANGES[change](model, monkeypatch)
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(model, (torch.randn(6, 5), torch.arange(6) % 3))
+
+
+def test_a_forward_function_is_tested_too():
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(nn.Linear(5, 1), torch.randn(6, 5), of=0, forward=lambda m, x: m(centred(x)))
+
+
+@pytest.mark.parametrize("start", [[], [nn.Flatten()]])
+def test_a_convolution_that_takes_the_batch_for_its_channels_is_refused(start):
+    x = torch.randn(3, 2, 4) if start else torch.randn(3, 8)
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(nn.Sequential(*start, nn.Conv1d(3, 3, 1)), x, of=0)
