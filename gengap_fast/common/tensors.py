@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 def from_array(array: np.ndarray[Any, Any]) -> Tensor:
@@ -15,6 +16,11 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
     if not shareable or any(step < 0 or step % array.itemsize for step in array.strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def is_plain_on_cpu(tensor: Tensor) -> bool:
+    """The usual case, which needs none of the care for subclasses, layouts and devices."""
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def require_own_values(name: str, tensor: Tensor) -> None:

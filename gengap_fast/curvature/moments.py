@@ -61,13 +61,15 @@ class SecondMoment:
         else:
             team.sum_(self._as_sums())
 
-    def eigen(self) -> tuple[Tensor, Tensor | None]:
-        """`[groups, rank]` eigenvalues, and `[groups, size, rank]` eigenvectors or the identity."""
+    def eigen(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """`[groups, rank]` eigenvalues, and `[groups, size, rank]` eigenvectors or the identity.
+
+        The eigenvectors are orthonormal to the rounding of `dtype`.
+        """
         if self._rows:
             rows = F.pad(torch.cat(self._rows), (0, self._ones), value=1.0)
-            span, triangle = torch.linalg.qr(rows.T)
-            values, vectors = torch.linalg.eigh(triangle @ triangle.T)
-            return values[None].clamp_min(0), (span @ vectors)[None]
+            values, vectors = _eigen_in_span(rows, dtype)
+            return values[None], vectors[None]
         if self._is_wide:
             return self._as_sums(), None
         values, vectors = torch.linalg.eigh(self._as_sums(), UPLO="U")
@@ -92,17 +94,35 @@ class SecondMoment:
             sums[:, :p] += torch.linalg.vector_norm(values, dim=over_rows).flatten(1).square()
             sums[:, p:] += count
             return
+        by_group = Factor(values, row_axes, factor.feature_axes)
         if self._groups == 1:
             columns = values[0].movedim(tuple(range(row_axes)), tuple(range(-row_axes, 0)))
             kernels.dense_gram(sums[0, :p, :p], columns, columns, column_axes=row_axes, upper=True)
         else:
-            by_group = Factor(values, row_axes, factor.feature_axes)
             products = values.new_empty(self._groups, p, p)
             kernels.example_gradients(products, by_group, by_group)
             sums[:, :p, :p] += products
         if self._ones:
-            sums[:, :p, p] += values.sum(over_rows).flatten(1)
+            # As a product with ones, since torch is slow to sum a view of overlapping patches.
+            ones = values.new_ones(()).expand(*values.shape[: row_axes + 1], 1)
+            totals = values.new_empty(self._groups, p, 1)
+            kernels.example_gradients(totals, by_group, Factor(ones, row_axes))
+            sums[:, :p, p:] += totals
             sums[:, p, p] += count
+
+
+def _eigen_in_span(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Those of rowsᵀ·rows that lie in the span of the rows."""
+    if dtype != rows.dtype:
+        # Several times faster than QR, but it loses as many digits as the eigenvalues span.
+        gram = rows.new_zeros(len(rows), len(rows))
+        kernels.dense_gram(gram, rows, rows, upper=True)
+        values, vectors = torch.linalg.eigh(gram, UPLO="U")
+        if values[0] * torch.finfo(dtype).eps > 100 * values[-1] * torch.finfo(rows.dtype).eps:
+            return values, rows.T @ vectors.mul_(values.rsqrt())
+    span, triangle = torch.linalg.qr(rows.T)
+    values, vectors = torch.linalg.eigh(triangle @ triangle.T)
+    return values.clamp_min(0), span @ vectors
 
 
 class LayerMoments:
@@ -134,7 +154,7 @@ class LayerMoments:
 
     def eigen(self, examples: int, dtype: torch.dtype) -> Tensors:
         """The bases, and two spectra whose outer product is K-FAC's."""
-        (a_spectrum, a_basis), (s_spectrum, s_basis) = self._a.eigen(), self._s.eigen()
+        (a_spectrum, a_basis), (s_spectrum, s_basis) = self._a.eigen(dtype), self._s.eigen(dtype)
         # A and S are means over the rows, and T is the rows over the examples.
         found = {"a_spectrum": a_spectrum / max(1, self._a.count)}
         found["s_spectrum"] = s_spectrum / examples

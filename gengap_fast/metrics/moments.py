@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.common.tensors import is_plain_on_cpu
 from gengap_fast.weights.shards import Spread, is_sharded, local_parts, sum_over_shards
 
 Floats = NDArray[np.float64]
@@ -36,6 +37,8 @@ def start_moments(
     scales: Sequence[tuple[float, float]] | None = None,
 ) -> Moments:
     """One kernel call for each device. A layer that must be moved goes alone, to save memory."""
+    if all(map(is_plain_on_cpu, (*a, *(b or ())))) and a:
+        return Moments([(list(range(len(a))), kernels.layer_moments(a, b, scales))])
     pairs = [[tensor] for tensor in a] if b is None else list(map(list, zip(a, b, strict=True)))
     calls: dict[Hashable, dict[Spread | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for layer, pair in enumerate(pairs):

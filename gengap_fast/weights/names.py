@@ -12,6 +12,9 @@ _DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
 def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
     """For each source, a map from its names, buffers included, to keys that all sources share."""
     names = [[*source.tensors, *source.buffers] for source in sources]
+    first, *others = (source.tensors.keys() for source in sources)
+    if all(own == first for own in others) and not any(map(_may_be_wrapped, map(" ".join, names))):
+        return [dict(zip(own, own, strict=True)) for own in names]
     # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
     keys = [{name: _without_wrappers(name) for name in own} for own in names]
     if any(len(set(own.values())) < len(own) for own in keys):
@@ -27,12 +30,15 @@ def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
     return [_unprefixed(own, prefix, innermost) for own, prefix in zip(keys, prefixes, strict=True)]
 
 
+def _may_be_wrapped(name: str) -> bool:
+    return "module." in name or ".default" in name
+
+
 def _without_wrappers(name: str) -> str:
-    # peft leaves the name of its default adapter out of the files that it saves.
-    name = _DEFAULT_ADAPTER.sub(r"\1", name) if ".default" in name else name
-    if "module." not in name:
+    if not _may_be_wrapped(name):
         return name
-    *path, last = name.split(".")
+    # peft leaves the name of its default adapter out of the files that it saves.
+    *path, last = _DEFAULT_ADAPTER.sub(r"\1", name).split(".")
     return ".".join([*(part for part in path if part != "module"), last])
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
-from gengap_fast.common.tensors import FLOATS, from_array, require_own_values
+from gengap_fast.common.tensors import FLOATS, from_array, is_plain_on_cpu, require_own_values
 from gengap_fast.weights.files import Unordered, load_checkpoint
 from gengap_fast.weights.nesting import find_weights
 from gengap_fast.weights.pickles import UnreadArray
@@ -29,6 +29,7 @@ Weights = nn.Module | Mapping[str, Array] | Iterable[Array] | Array | str | os.P
 
 # Where the libraries that quantize put a weight's integers.
 _PACKED_WEIGHT = re.compile(r"(weight(_packed|_qdata|\._data)?|_blocks|\bW_q|\bcodes)$")
+_WIDE_NORMS = nn.LayerNorm, nn.RMSNorm
 
 
 @dataclass
@@ -111,9 +112,10 @@ def _read_module(model: nn.Module, label: str) -> Source:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 source.add(plain + name, raw + name, parameter)
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm):
-            source.gains.update([plain + name for name in module._parameters])
-        source.buffers.update([plain + name for name in module._buffers])
+                if isinstance(module, _WIDE_NORMS):
+                    source.gains.add(plain + name)
+        for name in module._buffers:
+            source.buffers.add(plain + name)
     return source
 
 
@@ -148,7 +150,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 def is_layer_by_default(name: str, tensor: Tensor, source: Source) -> bool:
     """Quantized weights count here, so that they are refused and not passed over."""
-    if source.is_bare or nn.parameter.is_lazy(tensor):
+    if source.is_bare or (type(tensor) is not nn.Parameter and nn.parameter.is_lazy(tensor)):
         return True
     return tensor.ndim >= 2 and is_weight(name, tensor)
 
@@ -160,6 +162,8 @@ def is_weight(name: str, tensor: Tensor) -> bool:
 
 
 def require_readable(name: str, tensor: Tensor, label: str) -> None:
+    if is_plain_on_cpu(tensor) and tensor.dtype in FLOATS and tensor.untyped_storage().nbytes():
+        return
     require_own_values(name, local_part(tensor))
     if tensor.is_complex():
         raise TypeError(f"{name!r} of {label} is complex. Pass torch.view_as_real of it.")

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from gengap_fast import class_sensitivity, fit_curvature, influence_scores
 from gengap_fast.curvature import moments
 from gengap_fast.gradients.terms import Lookup
+from gengap_fast.kernels import Factor
 from tests import zoo
 from tests.oracles import (
     assert_close,
@@ -96,6 +97,17 @@ def test_batches_and_tiles_change_nothing(name, limits):
         assert_matches(model, train, test, "exact", kind=kind, **limits)
     sampled = scores(model, train, test, "ekfac", **limits)
     assert_close(sampled, scores(model, train, test, "ekfac"), 1e-9)
+
+
+@pytest.mark.parametrize("gap", [1, 1e-2, 1e-5, 0])
+def test_a_thin_float32_basis_stays_orthonormal_when_examples_nearly_repeat(gap):
+    rows = torch.randn(12, 40, dtype=torch.float64)
+    rows[1] = rows[0] + gap * rows[1]
+    moment = moments.SecondMoment(1, 40, False, True, rows.device)
+    moment.add(Factor(rows[:, None, None]))
+    (values,), (vectors,) = moment.eigen(torch.float32)
+    assert_close(vectors.T @ vectors, torch.eye(12), 1e-9)
+    assert_close(vectors * values @ vectors.T, rows.T @ rows, 1e-9)
 
 
 def test_reuse_with_other_dampings_and_other_data():

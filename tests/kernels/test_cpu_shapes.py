@@ -86,7 +86,7 @@ def test_dense_gram(monkeypatch, random):
 def test_factored_gram(monkeypatch, random):
     case, upper, bias = Case(random, monkeypatch), random.random() < 0.4, random.random() < 0.5
     n, m, p = case.sizes(3, 60_000)
-    t, u = (random.choice([1, 1, 2, 7]) for _ in range(2))
+    t, u = (random.choice([1, 1, 1, 2, 7, 70, 130, 390]) for _ in range(2))
     n, q = min(n, m) if upper else n, random.choice([k for k in EDGES if k <= p])
     left = [case.operand(-(-n // t), t, k) for k in (p, q)]
     right = left if upper else [case.operand(-(-m // u), u, k) for k in (p, q)]
