@@ -1,8 +1,11 @@
 """`pytest benchmarks --benchmark` runs the benchmarks and prints their table last."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
+from benchmarks import report
 from benchmarks.board import Board
 
 BOARD = pytest.StashKey[Board]()
@@ -14,7 +17,8 @@ def pytest_addoption(parser):
     group.addoption(
         "--with-slow", action="store_true", help="add T, Fashion-MNIST, and plain torch on D and E"
     )
-    group.addoption("--with-peers", action="store_true", help="add kronfluence on D and E")
+    group.addoption("--with-peers", action="store_true", help="add the peers of C, D and E")
+    group.addoption("--results", type=Path, help="also write the tables to this file, as JSON")
     group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -24,6 +28,9 @@ def board(pytestconfig):
         pytest.skip("benchmarks run with --benchmark")
     # Our calls turn TF32 off, so the contenders must too.
     torch.backends.cudnn.conv.fp32_precision = "ieee"
+    if path := pytestconfig.getoption("--results"):
+        # Now, and not after an hour of timing.
+        path.touch()
     pytestconfig.stash[BOARD] = Board(torch.device(pytestconfig.getoption("--device")))
     return pytestconfig.stash[BOARD]
 
@@ -31,4 +38,7 @@ def board(pytestconfig):
 def pytest_terminal_summary(terminalreporter, config):
     if BOARD in config.stash:
         terminalreporter.section("benchmarks")
-        terminalreporter.write_line(config.stash[BOARD].report())
+        results = config.stash[BOARD].machine(), config.stash[BOARD].tables
+        terminalreporter.write_line(report.as_text(*results))
+        if path := config.getoption("--results"):
+            path.write_text(report.as_json(*results))

@@ -1,6 +1,7 @@
 """The least time that a workload can take on this machine."""
 
 import copy
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -37,12 +38,20 @@ def read_bandwidth(device):
 
 
 def passes(model, x, y):
-    """A function that runs the model forward, and backward to its first layer's output."""
+    """Functions that run the model forward, and backward to its first layer's output.
+
+    For images there is one for each layout in memory, as either may be the faster.
+    """
     frozen = copy.deepcopy(model).requires_grad_(False)
     first = next(m for m in frozen.modules() if isinstance(m, nn.Linear | nn.Conv2d))
     outputs = []
     first.register_forward_hook(lambda module, args, out: outputs.append(out.requires_grad_()))
-    return lambda: torch.autograd.grad(F.cross_entropy(frozen(x), y), outputs.pop())
+
+    def run(inputs):
+        return torch.autograd.grad(F.cross_entropy(frozen(inputs), y), outputs.pop())
+
+    layouts = [x, x.to(memory_format=torch.channels_last)] if x.ndim == 4 else [x]
+    return [functools.partial(run, inputs) for inputs in layouts]
 
 
 def layer_sizes(model, x):
@@ -78,4 +87,4 @@ def language_model_passes(model, ids):
         embedded = frozen.get_input_embeddings()(ids).requires_grad_()
         return torch.autograd.grad(frozen(inputs_embeds=embedded, labels=ids).loss, embedded)
 
-    return run
+    return [run]

@@ -10,7 +10,8 @@ from benchmarks import workloads
 
 @torch.no_grad()
 def distance(a, b):
-    pairs = [(v, w) for v, w in zip(a.parameters(), b.parameters(), strict=True) if v.ndim >= 2]
+    sides = (side if isinstance(side, list) else side.parameters() for side in (a, b))
+    pairs = [(v, w) for v, w in zip(*sides, strict=True) if v.ndim >= 2]
     wide = ((v.float(), w.float()) for v, w in pairs)
     return sum((v / v.norm() - w / w.norm()).norm() for v, w in wide)
 
@@ -19,6 +20,14 @@ def distance(a, b):
 def zeta(model):
     weights = [w for w in model.parameters() if w.ndim >= 2]
     return sum(w.grad.norm(dtype=torch.float32) / w.norm(dtype=torch.float32) for w in weights)
+
+
+@torch.no_grad()
+def zeta_by_foreach(model):
+    weights = [w for w in model.parameters() if w.ndim >= 2]
+    sides = [w.grad for w in weights], weights
+    top, bottom = (torch.stack(torch._foreach_norm(side, dtype=torch.float32)) for side in sides)
+    return (top / bottom).sum()
 
 
 def example_gradients(model, x, y):
@@ -80,9 +89,12 @@ def class_sensitivity(model, train, test, chunk=128):
     for query, spectrum in zip(queries, spectra, strict=True):
         query /= spectrum + 0.1 * spectrum.mean()
     rows = (sum(g @ h.T for g, h in zip(gs, queries, strict=True)) for gs in rotated(x, y))
-    scores = torch.cat(list(rows)).abs() / len(x)
-    left, right = F.one_hot(y).float(), F.one_hot(test_y).float()
-    return (left / left.sum(0)).T @ scores @ (right / right.sum(0))
+    return class_means(torch.cat(list(rows)) / len(x), y, test_y)
+
+
+def class_means(scores, train_labels, test_labels):
+    left, right = (F.one_hot(labels).to(scores) for labels in (train_labels, test_labels))
+    return (left / left.sum(0)).T @ scores.abs() @ (right / right.sum(0))
 
 
 def _kronecker_bases(model, layers, batches, labels):

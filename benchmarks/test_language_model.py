@@ -25,7 +25,7 @@ def test_language_model(board, pytestconfig):
             lambda: plain_torch.language_model_gram(model, ids),
             lambda: plain_torch.language_model_gram_by_vmap(model, ids),
         ],
-        tolerance=1e-5,
+        tolerances=(1e-5, 1e-2),
         rounds=2,
         floor=operations / board.flops,
         passes=floors.language_model_passes(model, ids),

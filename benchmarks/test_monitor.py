@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import plain_torch, workloads
-from benchmarks.board import Overhead
+from benchmarks.report import Ratio, Share
 from benchmarks.timing import Timing, timed
 from gengap_fast import Monitor
 
@@ -58,6 +58,12 @@ def test_monitor(board, name, build, batch, reference, rounds):
     def added(label):
         return Timing([a - b for a, b in zip(updates[label], updates["bare"], strict=True)])
 
-    board.overheads.append(
-        Overhead(name, whole("bare"), whole("watched"), added("watched"), added("plain"))
-    )
+    step = whole("bare")
+    cells = {
+        "step": step,
+        "monitor": added("watched"),
+        "monitor/step": Share(added("watched").median / step.median),
+        "plain torch/step": Share(added("plain").median / step.median),
+        "with/without": Ratio(whole("watched").median / step.median),
+    }
+    board.add("Monitor", name, cells)

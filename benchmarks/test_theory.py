@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.report import Ratio
 from benchmarks.timing import interleaved
 from gengap_fast import agreement, bounds, distributional_gap, feature_calibration, twin_runs
-from gengap_fast.common.results import table
 
 MILLION = 10**6
 
@@ -17,9 +17,8 @@ MILLION = 10**6
 def _note_times(board, title, functions):
     for function in functions.values():
         function()
-    timings = interleaved(functions, 3, torch.device("cpu"))
-    rows = [[name, f"{timing.median * 1e3:.0f} ms"] for name, timing in timings.items()]
-    board.notes.append(table([[title, "time"], *rows]))
+    for name, timing in interleaved(functions, 3, torch.device("cpu")).items():
+        board.add(title, name, {"time": timing})
 
 
 def test_a_million_steps(board):
@@ -78,6 +77,5 @@ def test_a_twin_pair(board):
 
     assert pair().bound is not None
     one, two = interleaved({"single": single, "pair": pair}, 5, board.device).values()
-    times = [f"{timing.median:.2f} s ±{timing.spread:.0%}" for timing in (one, two)]
-    header = ["", "a plain run", "a twin pair", "pair/run"]
-    board.notes.append(table([header, ["Twin runs", *times, f"{two.median / one.median:.2f}x"]]))
+    cells = {"a plain run": one, "a twin pair": two, "pair/run": Ratio(two.median / one.median)}
+    board.add("Twin runs", "40 epochs", cells)

@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.report import Bytes, Seconds
 from benchmarks.timing import timed, with_peak_memory
 from examples import datasets
 from gengap_fast import class_sensitivity
-from gengap_fast.common.memory import size_text
-from gengap_fast.common.results import table
 
 
 def _trained(x, y):
@@ -33,7 +32,6 @@ def test_fashion_mnist(board, pytestconfig):
     except FileNotFoundError as error:
         pytest.skip(str(error))
     model, test = _trained(x, y), tuple(test)
-    lines = [["Fashion-MNIST", "time", "ns a pair", "memory"]]
     for count in (6_000, 20_000, 60_000):
 
         def call(count=count):
@@ -46,6 +44,6 @@ def test_fashion_mnist(board, pytestconfig):
         assert memory is None or memory <= 1 << 30
         # Each class is swayed most by its own training examples.
         assert (result.matrix.argmax(1).cpu() == torch.arange(10)).sum() >= 8
-        each = f"{1e9 * seconds / count / len(test[1]):.0f}"
-        lines.append([f"{count:,} × 10,000", f"{seconds:.1f} s", each, size_text(memory or 0)])
-    board.notes.append(table(lines))
+        each = round(1e9 * seconds / count / len(test[1]))
+        cells = {"time": Seconds(seconds), "ns a pair": each, "memory": Bytes.of(memory)}
+        board.add("Fashion-MNIST", f"{count:,} × 10,000", cells)

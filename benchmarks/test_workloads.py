@@ -6,8 +6,10 @@ import functools
 import pytest
 import torch
 
-from benchmarks import floors, peers, plain_torch, workloads
-from gengap_fast import class_sensitivity, gradient_gram, layer_angle_distance, zeta
+from benchmarks import floors, influence_peers, plain_torch, workloads
+from benchmarks.board import Peer
+from benchmarks.gram_peers import gram_peers
+from gengap_fast import class_sensitivity, fit_curvature, gradient_gram, layer_angle_distance, zeta
 
 
 @pytest.mark.parametrize(
@@ -26,14 +28,22 @@ def test_weight_metrics(board, name, build, dtype):
     for v, w in zip(a.parameters(), b.parameters(), strict=True):
         v.grad = 1e-3 * torch.randn_like(v)
         w.data += v.grad
-    read = 2 * sum(w.nbytes for w in a.parameters() if w.ndim >= 2)
-    race = functools.partial(board.race, tolerance=1e-9, rounds=5, floor=read / board.bandwidth)
-    race(
-        f"{name} distance",
-        lambda: layer_angle_distance(a, b),
-        plain=lambda: plain_torch.distance(a, b),
+    lists = [[w for w in model.parameters() if w.ndim >= 2] for model in (a, b)]
+    read = 2 * sum(w.nbytes for w in lists[0])
+    race = functools.partial(
+        board.race, tolerances=(1e-9, 1e-2), rounds=3, floor=read / board.bandwidth
     )
-    race(f"{name} zeta", lambda: zeta(a), plain=lambda: plain_torch.zeta(a))
+    for label, sides in (("distance", (a, b)), ("distance, lists", lists)):
+        ours, plain = (
+            functools.partial(f, *sides) for f in (layer_angle_distance, plain_torch.distance)
+        )
+        race(f"{name} {label}", ours, plain=[plain])
+    race(
+        f"{name} zeta",
+        lambda: zeta(a),
+        plain=[lambda: plain_torch.zeta(a)],
+        peers={"_foreach_norm": Peer(lambda: plain_torch.zeta_by_foreach(a))},
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,13 +55,16 @@ def test_weight_metrics(board, name, build, dtype):
     ],
     ids=["A", "B", "C"],
 )
-def test_gram(board, name, build, count):
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_gram(board, pytestconfig, name, build, count):
     model, (x, y) = workloads.classifier_with_data(build, [count], board.device)
+    peers = gram_peers(model, x, y) if name != "C" or pytestconfig.getoption("--with-peers") else {}
     board.race(
         f"{name} Gram",
         lambda: gradient_gram(model, (x, y), progress=False),
-        plain=lambda: plain_torch.gram(model, x, y),
-        tolerance=1e-5,
+        plain=[lambda: plain_torch.gram(model, x, y)],
+        peers={label: Peer(run) for label, run in peers.items()},
+        tolerances=(1e-5, 2e-4),
         rounds=3,
         floor=floors.gram_operations(floors.layer_sizes(model, x), count) / board.flops,
         passes=floors.passes(model, x, y),
@@ -66,20 +79,33 @@ def test_gram(board, name, build, count):
 def test_class_sensitivity(board, pytestconfig, name, build, counts):
     model, train, test = workloads.classifier_with_data(build, counts, board.device)
     x, y = (torch.cat(parts) for parts in zip(train, test, strict=True))
-    on_cpu = board.device.type == "cpu"
-    with_plain = pytestconfig.getoption("--with-slow") or not on_cpu
-    # With all the queries in one batch, it passes over the training set only once.
-    kronfluence = functools.partial(
-        peers.kronfluence_sensitivity, model, train, test, (256, counts[1])
-    )
+    with_plain = pytestconfig.getoption("--with-slow") or board.device.type != "cpu"
     board.race(
         f"{name} sensitivity",
         lambda: class_sensitivity(model, train, test, progress=False).matrix,
-        plain=(lambda: plain_torch.class_sensitivity(model, train, test)) if with_plain else None,
-        plain_once=on_cpu,
-        peers={"kronfluence": kronfluence} if pytestconfig.getoption("--with-peers") else {},
-        tolerance=1e-4,
+        plain=[lambda: plain_torch.class_sensitivity(model, train, test)] if with_plain else [],
+        peers=_influence_peers(model, train, test)
+        if pytestconfig.getoption("--with-peers")
+        else {},
+        tolerances=(1e-4, 1e-2),
         rounds=3,
         floor=floors.score_operations(floors.layer_sizes(model, x), *counts) / board.flops,
         passes=floors.passes(model, x, y),
     )
+
+
+def _influence_peers(model, train, test, damping=1e-4):
+    def as_curvlinops():
+        curvature = fit_curvature(model, train, fisher="empirical", progress=False)
+        options = {"curvature": curvature, "damping": damping, "progress": False}
+        return class_sensitivity(model, train, test, **options).matrix
+
+    sides = model, train, test
+    # With all the queries in one batch, kronfluence passes over the training set only once.
+    sizes = 256, len(test[1])
+    return {
+        "kronfluence": Peer(lambda: influence_peers.kronfluence_sensitivity(*sides, sizes)),
+        "curvlinops": Peer(
+            lambda: influence_peers.curvlinops_sensitivity(*sides, damping), as_curvlinops
+        ),
+    }

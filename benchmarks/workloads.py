@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 
-def mlp():
-    layers = [nn.Linear(784, 512), nn.ReLU()]
+def mlp(width=512):
+    layers = [nn.Linear(784, width), nn.ReLU()]
     for _ in range(4):
-        layers += [nn.Linear(512, 512), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(512, 10)), (784,)
+        layers += [nn.Linear(width, width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(width, 10)), (784,)
 
 
 def cnn():

@@ -5,5 +5,7 @@ cd "$(dirname "$0")/.."
 
 [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
 # Editable, because a command run in the checkout imports the source folder. The build folder is
-# kept, so only what has changed is compiled again.
-.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}" --config-settings build-dir=build/editable
+# kept, so only what has changed is compiled again. Most of the installed Python is never imported,
+# and compiling it would take minutes.
+.venv/bin/python -m pip install --quiet --no-compile --editable ".${1:+[$1]}" \
+  --config-settings build-dir=build/editable

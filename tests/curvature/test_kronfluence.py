@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.peers import kronfluence_scores
+from benchmarks.influence_peers import kronfluence_scores
 from gengap_fast import fit_curvature, influence_scores
 from tests import zoo
 from tests.oracles import assert_close

@@ -1,12 +1,13 @@
-"""Other libraries, called as their documentation advises."""
+"""EK-FAC scores from other libraries, called as their documentation advises."""
 
 import copy
 import tempfile
 
+import torch
 import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
-from benchmarks import workloads
+from benchmarks import plain_torch, workloads
 
 
 def kronfluence_scores(
@@ -69,6 +70,36 @@ def kronfluence_scores(
 
 
 def kronfluence_sensitivity(model, train, test, batch_sizes):
-    scores = kronfluence_scores(model, train, test, batch_sizes=batch_sizes).abs()
-    left, right = (F.one_hot(labels).to(scores) for _, labels in (train, test))
-    return (left / left.sum(0)).T @ scores @ (right / right.sum(0))
+    scores = kronfluence_scores(model, train, test, batch_sizes=batch_sizes)
+    return plain_torch.class_means(scores, train[1], test[1])
+
+
+def curvlinops_sensitivity(model, train, test, damping, chunk=128):
+    """With the empirical Fisher and one damping for all layers. It leaves the pairs to torch."""
+    from curvlinops import EKFACLinearOperator, KFACInverseLinearOperator
+
+    def batches(side):
+        return list(zip(side[0].split(chunk), side[1].split(chunk), strict=True))
+
+    def gradients(batch):
+        return plain_torch.example_gradients(model, *batch).values()
+
+    own = copy.deepcopy(model)
+    curvature = EKFACLinearOperator(
+        own,
+        torch.nn.CrossEntropyLoss(),
+        list(own.parameters()),
+        batches(train),
+        check_deterministic=False,
+        fisher_type="empirical",
+        separate_weight_and_bias=False,
+    )
+    inverse = KFACInverseLinearOperator(curvature, damping, use_exact_damping=True)
+    solved = [inverse @ [g.movedim(0, -1) for g in gradients(batch)] for batch in batches(test)]
+    queries = [torch.cat(parts, -1).flatten(0, -2) for parts in zip(*solved, strict=True)]
+    del solved
+    rows = [
+        sum(g.flatten(1) @ query for g, query in zip(gradients(batch), queries, strict=True))
+        for batch in batches(train)
+    ]
+    return plain_torch.class_means(torch.cat(rows) / len(train[1]), train[1], test[1])

@@ -1,0 +1,62 @@
+"""Draws the README's chart: python -m benchmarks.chart results.json docs/speed.svg"""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+SHOWN = {
+    "W1 distance": "Distance, ResNet-50",
+    "W2 distance": "Distance, GPT-2",
+    "A Gram": "Gram matrix, MLP",
+    "B Gram": "Gram matrix, small CNN",
+    "C Gram": "Gram matrix, ResNet-18",
+    "T Gram": "Gram matrix, distilgpt2",
+    "D sensitivity": "Class sensitivity, MLP",
+    "E sensitivity": "Class sensitivity, small CNN",
+}
+
+
+def draw(results):
+    rows = [row for row in results["tables"].get("Workloads", []) if row["name"] in SHOWN]
+    peers = [row for row in results["tables"].get("Peers", []) if row["peer/ours"]]
+    figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
+    ax = figure.subplots()
+
+    def bar(place, ratio, name, color):
+        drawn = ax.barh(place, ratio - 1, 0.38, left=1, color=color)
+        ax.bar_label(drawn, [f"{ratio:.{int(ratio < 10)}f}× {name}"], padding=3, fontsize=8)
+
+    for place, row in enumerate(rows):
+        if row["plain/ours"]:
+            bar(place - 0.2, row["plain/ours"], "plain torch", "#9aa5b1")
+        if own := [(p["peer/ours"], p["peer"]) for p in peers if p["name"] == row["name"]]:
+            bar(place + 0.2, *min(own), "#1f6fb2")
+    ax.set_xscale("log")
+    ax.set_xticks([1, 3, 10, 30, 100], ["1×", "3×", "10×", "30×", "100×"])
+    ax.xaxis.set_minor_formatter(NullFormatter())
+    ax.set_xlim(right=4 * ax.get_xlim()[1])
+    ax.set_yticks(range(len(rows)), [SHOWN[row["name"]] for row in rows])
+    ax.invert_yaxis()
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.set_title("Time of plain torch, and of the fastest correct peer, over ours", fontsize=11)
+    ax.set_xlabel(results["machine"].split(";")[0], fontsize=8)
+    return figure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="what --results wrote")
+    parser.add_argument("picture", type=Path)
+    arguments = parser.parse_args()
+    figure = draw(json.loads(arguments.results.read_bytes()))
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
+        figure.savefig(arguments.picture, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
