@@ -1,22 +1,16 @@
 #!/usr/bin/env bash
-# Runs the C++ kernels' tests under AddressSanitizer and UBSan. Needs GCC, CMake and
-# `scripts/setup.sh dev`.
+# Runs the C++ kernels' tests under AddressSanitizer and UBSan. Needs `scripts/setup.sh dev` and
+# `scripts/build_for_checks.sh`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
-build=build/sanitized
-
-cmake -S . -B $build --log-level WARNING -DGENGAP_SANITIZE=ON -DCMAKE_CXX_COMPILER=g++ \
-  -DCMAKE_BUILD_TYPE=Debug -DPython_EXECUTABLE="$python" \
-  -Dpybind11_DIR="$("$python" -m pybind11 --cmakedir)" >/dev/null
-cmake --build $build --parallel 2 >/dev/null
 
 # Python has neither library, and ASan must find C++'s exceptions when it starts. Python and torch
 # never free some memory.
 export LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0
 export UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
-"$python" - $build/_native*.so <<'PY'
+"$python" - build/sanitized/_native*.so <<'PY'
 import importlib.util
 import sys
 

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Builds a wheel from the source distribution, and runs the demo from it outside the checkout.
-# Needs `scripts/setup.sh dev`.
+# Runs the demo from the wheel, outside the checkout. Needs `scripts/setup.sh dev` and
+# `scripts/build_for_checks.sh`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-"$python" -m build --outdir "$work/dist" . >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
+cp -r build/dist "$work"
 
 # A new environment that borrows torch and the rest from .venv. A folder named in a .pth file has
 # its own .pth files ignored, so the editable install stays out of sight.

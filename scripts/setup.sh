@@ -3,9 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# pip compiles the kernels afresh each time, so it runs only if something has changed.
+sources=$(cat pyproject.toml CMakeLists.txt csrc/*.* csrc/kernels/* | cksum)
+grep -sqE "^$sources .*\b${1:-}\b" .venv/installed && exit
+
 [ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
-# Editable, because a command run in the checkout imports the source folder. The build folder is
-# kept, so only what has changed is compiled again. Most of the installed Python is never imported,
-# and compiling it would take minutes.
-.venv/bin/python -m pip install --quiet --no-compile --editable ".${1:+[$1]}" \
-  --config-settings build-dir=build/editable
+# Editable, because a command run in the checkout imports the source folder.
+.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}" --config-settings build-dir=build/editable
+echo "$sources base,${1:-}" >.venv/installed
