@@ -21,7 +21,7 @@ SHOWN = {
 
 
 def draw(results):
-    rows = [row for row in results["tables"].get("Workloads", []) if row["name"] in SHOWN]
+    rows = [row for row in results["tables"]["Workloads"] if row["name"] in SHOWN]
     peers = [row for row in results["tables"].get("Peers", []) if row["peer/ours"]]
     figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
     ax = figure.subplots()
@@ -43,8 +43,11 @@ def draw(results):
     ax.invert_yaxis()
     ax.axvline(1, color="black", linewidth=0.8)
     ax.spines[["top", "right", "left"]].set_visible(False)
-    ax.set_title("Time of plain torch, and of the fastest correct peer, over ours", fontsize=11)
-    ax.set_xlabel(results["machine"].split(";")[0], fontsize=8)
+    ax.set_title(
+        "Time of plain torch, and of the fastest peer that ran correctly, over ours", fontsize=11
+    )
+    hardware = results["machine"].split(";")[0]
+    ax.set_xlabel(f"{hardware}. Rivals that take over 30 s are timed once.", fontsize=8)
     return figure
 
 
@@ -53,7 +56,10 @@ def main():
     parser.add_argument("results", type=Path, help="what --results wrote")
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    figure = draw(json.loads(arguments.results.read_bytes()))
+    results = json.loads(arguments.results.read_bytes())
+    if "Workloads" not in results["tables"]:
+        parser.error(f"{arguments.results} has no workloads to draw")
+    figure = draw(results)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(arguments.picture, metadata={"Date": None})
 

@@ -14,9 +14,8 @@ BOARD = pytest.StashKey[Board]()
 def pytest_addoption(parser):
     group = parser.getgroup("gengap_fast")
     group.addoption("--benchmark", action="store_true", help="run the benchmarks")
-    group.addoption(
-        "--with-slow", action="store_true", help="add T, Fashion-MNIST, and plain torch on D and E"
-    )
+    slow = "add T, plain torch on D and E, scaling, twin runs and Fashion-MNIST"
+    group.addoption("--with-slow", action="store_true", help=slow)
     group.addoption("--with-peers", action="store_true", help="add the peers of C, D and E")
     group.addoption("--results", type=Path, help="also write the tables to this file, as JSON")
     group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -33,6 +32,12 @@ def board(pytestconfig):
         path.touch()
     pytestconfig.stash[BOARD] = Board(torch.device(pytestconfig.getoption("--device")))
     return pytestconfig.stash[BOARD]
+
+
+@pytest.fixture
+def slow(pytestconfig):
+    if not pytestconfig.getoption("--with-slow", default=False):
+        pytest.skip("runs with --with-slow")
 
 
 def pytest_terminal_summary(terminalreporter, config):

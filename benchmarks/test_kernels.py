@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks import floors
 from benchmarks.report import Share
 from benchmarks.timing import interleaved
 from gengap_fast import kernels
@@ -62,7 +63,8 @@ def _cases(device):
 def test_matrix_kernels(board):
     for name, operations, call in _cases(board.device):
         (timing,) = interleaved({name: call}, 2, board.device).values()
-        share = Share(operations / timing.median / board.flops)
+        # Afresh, as a shared machine's peak drifts.
+        share = Share(operations / timing.median / floors.peak_flops(board.device))
         board.add("Kernels", name, {"time": timing, "of the peak": share})
 
 
@@ -73,4 +75,4 @@ def test_layer_moments(board):
         calls = {name: lambda a=a, b=b: kernels.layer_moments(list(a), list(b))}
         (timing,) = interleaved(calls, 2, board.device).values()
         share = Share(2 * a.nbytes / timing.median / board.bandwidth)
-        board.add("Kernels", name, {"time": timing, "of the peak": share})
+        board.add("Reading", name, {"time": timing, "of the bandwidth": share})

@@ -10,6 +10,8 @@ from benchmarks.report import Bytes, Ratio
 from benchmarks.timing import interleaved, with_peak_memory
 from gengap_fast import gradient_gram
 
+pytestmark = pytest.mark.usefixtures("slow")
+
 BUDGET = 256 << 20
 
 

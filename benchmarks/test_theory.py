@@ -49,7 +49,7 @@ def test_a_million_predictions(board):
     _note_times(board, "A million predictions", functions)
 
 
-def test_a_twin_pair(board):
+def test_a_twin_pair(board, slow):
     torch.manual_seed(0)
     blocks = ([nn.Linear(p, 128), nn.BatchNorm1d(128), nn.ReLU()] for p in (196, *[128] * 4))
     model = nn.Sequential(*sum(blocks, []), nn.Linear(128, 10)).to(board.device)  # noqa: RUF017

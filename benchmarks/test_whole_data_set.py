@@ -24,9 +24,7 @@ def _trained(x, y):
     return model
 
 
-def test_fashion_mnist(board, pytestconfig):
-    if not pytestconfig.getoption("--with-slow"):
-        pytest.skip("Fashion-MNIST runs with --with-slow")
+def test_fashion_mnist(board, slow):
     try:
         (x, y), test = ([t.to(board.device) for t in split] for split in datasets.fashion_mnist())
     except FileNotFoundError as error:

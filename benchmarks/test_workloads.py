@@ -10,6 +10,7 @@ from benchmarks import floors, influence_peers, plain_torch, workloads
 from benchmarks.board import Peer
 from benchmarks.gram_peers import gram_peers
 from gengap_fast import class_sensitivity, fit_curvature, gradient_gram, layer_angle_distance, zeta
+from gengap_fast.gradients.channels_last import with_channels_last
 
 
 @pytest.mark.parametrize(
@@ -58,12 +59,18 @@ def test_weight_metrics(board, name, build, dtype):
 @pytest.mark.filterwarnings("ignore:.*backward hook")
 def test_gram(board, pytestconfig, name, build, count):
     model, (x, y) = workloads.classifier_with_data(build, [count], board.device)
-    peers = gram_peers(model, x, y) if name != "C" or pytestconfig.getoption("--with-peers") else {}
+    # We run B channels last, so rivals get to try that too.
+    layouts = {"": x} | ({", channels last": with_channels_last(x)} if name == "B" else {})
+    peers = {
+        label + layout: Peer(run)
+        for layout, inputs in layouts.items()
+        for label, run in gram_peers(model, inputs, y).items()
+    }
     board.race(
         f"{name} Gram",
         lambda: gradient_gram(model, (x, y), progress=False),
-        plain=[lambda: plain_torch.gram(model, x, y)],
-        peers={label: Peer(run) for label, run in peers.items()},
+        plain=[functools.partial(plain_torch.gram, model, own, y) for own in layouts.values()],
+        peers=peers if name != "C" or pytestconfig.getoption("--with-peers") else {},
         tolerances=(1e-5, 2e-4),
         rounds=3,
         floor=floors.gram_operations(floors.layer_sizes(model, x), count) / board.flops,
@@ -88,7 +95,7 @@ def test_class_sensitivity(board, pytestconfig, name, build, counts):
         if pytestconfig.getoption("--with-peers")
         else {},
         tolerances=(1e-4, 1e-2),
-        rounds=3,
+        rounds=2,
         floor=floors.score_operations(floors.layer_sizes(model, x), *counts) / board.flops,
         passes=floors.passes(model, x, y),
     )

@@ -113,7 +113,7 @@ class SecondMoment:
 
 def _eigen_in_span(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Those of rowsᵀ·rows that lie in the span of the rows."""
-    if dtype != rows.dtype:
+    if dtype != rows.dtype and len(rows):
         # Several times faster than QR, but it loses as many digits as the eigenvalues span.
         gram = rows.new_zeros(len(rows), len(rows))
         kernels.dense_gram(gram, rows, rows, upper=True)

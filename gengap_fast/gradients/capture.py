@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gengap_fast.gradients.assembly import Assembly
 from gengap_fast.gradients.batches import Batch, leaves
+from gengap_fast.gradients.channels_last import with_channels_last
 from gengap_fast.gradients.coverage import Coverage
 from gengap_fast.gradients.fallback import looped_gradients
 from gengap_fast.gradients.forward import Predictor
@@ -39,6 +40,7 @@ class Capture:
         self.parameters = parameters
         self.fallback: dict[str, str] = {}  # with the reason
         self.chain = StockChain(predictor.model, predictor.forward)
+        self.channels_last: set[torch.Size] = set()  # the shapes of example that run so
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
@@ -47,8 +49,8 @@ class Capture:
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
         inputs = self.predictor.inputs(batch, with_labels)
-        if self.chain.vouches_for(batch):
-            inputs = self.chain.laid_out(inputs)
+        if type(inputs) is Tensor and inputs.shape[1:] in self.channels_last:
+            inputs = with_channels_last(inputs)
         origins = Origins(self.parameters, set(self.fallback))
         for leaf in leaves(inputs):
             if isinstance(leaf, Tensor):

@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.capture import Capture
+from gengap_fast.gradients.channels_last import suits_channels_last
 from gengap_fast.gradients.forward import Prediction
 from gengap_fast.gradients.graph import operation
 from gengap_fast.gradients.independence import (
@@ -39,8 +40,12 @@ def probe(
     """On the largest examples, which bound the memory that the others need."""
     largest = max(examples.segments, key=Batch.example_size)
     if all(map(capture.chain.vouches_for, examples.segments)):
-        trace = capture.trace(largest.take([0]), objective)
-        return _measured(trace, next(capture.gradients(trace, objective)), objective, False)
+        # A user's loss may be random, and torch's convolutions have faults that the tests show.
+        if not (objective.runs_users_code or capture.chain.convolves):
+            trace = capture.trace(largest.take([0]), objective)
+            return _measured(trace, next(capture.gradients(trace, objective)), objective, False)
+        if suits_channels_last(capture.predictor, _three_of(largest)):
+            capture.channels_last.add(largest.inputs.shape[1:])
     longest = max(examples.segments, key=len)
     if len(largest) == 1 < len(longest):
         # Among copies of itself, an example shows no interaction.
@@ -48,11 +53,15 @@ def probe(
     return _probe_segment(capture, largest, objective, batch_size)
 
 
+def _three_of(segment: Batch) -> Batch:
+    return segment.take([0, (len(segment) - 1) // 2, len(segment) - 1])
+
+
 def _probe_segment(
     capture: Capture, segment: Batch, objective: Objective, batch_size: int | None
 ) -> Probe:
     run = functools.partial(capture.trace, objective=objective)
-    batch = segment.take([0, (len(segment) - 1) // 2, len(segment) - 1])
+    batch = _three_of(segment)
     try:
         trace = run(batch)
     except _REFUSALS:

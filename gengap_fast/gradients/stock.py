@@ -4,7 +4,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gengap_fast.gradients.batches import Batch
@@ -21,7 +20,7 @@ _ALWAYS_APART = frozenset(
 
 
 class StockChain:
-    """What a model can skip if it is an `nn.Sequential` of such layers, with nothing attached."""
+    """Knows whether a model is an `nn.Sequential` of such layers, with nothing attached."""
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any] | None) -> None:
         modules = list(model.modules())
@@ -46,12 +45,9 @@ class StockChain:
             and self._convolution_axes <= {x.ndim}
         )
 
-    def laid_out(self, inputs: Tensor) -> Tensor:
-        """On a CPU, torch pools images several times faster with their channels last."""
-        is_faster = (
-            self._convolution_axes == {4} and inputs.is_cpu and inputs.dtype == torch.float32
-        )
-        return inputs.to(memory_format=torch.channels_last) if is_faster else inputs
+    @property
+    def convolves(self) -> bool:
+        return bool(self._convolution_axes)
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -72,7 +68,9 @@ def _is_stock(module: nn.Module) -> bool:
     )
     # A library may replace a method on the module, or on its class.
     is_patched = any(
-        callable(value) and hasattr(kind, name) and value != MethodType(getattr(kind, name), module)
+        callable(value)
+        and callable(own := getattr(kind, name, None))
+        and value != MethodType(own, module)
         for name, value in vars(module).items()
     )
     home = getattr(kind.forward, "__globals__", {}).get("__name__", "")

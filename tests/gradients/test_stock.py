@@ -1,7 +1,8 @@
-"""Chains of torch's own layers skip the tests for interaction, and run images channels last."""
+"""Chains of torch's own layers skip some tests, and may run images channels last."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -12,6 +13,8 @@ from tests.oracles import assert_close, loop_gram
 
 
 def random_chain(random, x):
+    is_plain = random.random() < 0.7
+
     def norm(channels):
         layer = nn.BatchNorm2d(channels)
         for values in (layer.weight.data, layer.bias.data, layer.running_mean, layer.running_var):
@@ -19,9 +22,9 @@ def random_chain(random, x):
         return layer
 
     def convolution(channels):
-        groups, width = random.choice([1, channels]), random.choice([1, 3, 17])
+        groups, width = 1 if is_plain else random.choice([1, channels]), random.choice([1, 3, 17])
         options = {
-            "stride": random.choice([1, 1, 2]),
+            "stride": 1 if is_plain else random.choices([1, 2], k=2),
             "padding_mode": random.choice(["zeros", "replicate"]),
             "bias": random.random() < 0.5,
         }
@@ -37,7 +40,7 @@ def random_chain(random, x):
         lambda _: random.choice([nn.GELU, nn.SiLU, nn.Tanh, nn.LeakyReLU, nn.Dropout2d])(),
     ]
     chain = nn.Sequential(convolution(x.shape[1])).eval()
-    for make in random.choices(makers, k=5):
+    for make in random.sample([makers[2], *random.choices(makers, k=4)], 5):
         chain.append(make(chain(x).shape[1])).eval()
     return chain.extend([nn.Flatten(), nn.Linear(chain(x)[0].numel(), 3)])
 
@@ -58,6 +61,48 @@ def test_pooling_breaks_ties_as_it_does_for_the_user():
     x, y = torch.randn(5, 2, 4, 4), torch.arange(5) % 3
     x[:, 0] = 1
     assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
+
+
+def pooling_cnn(stride=1):
+    layers = nn.Conv2d(1, 16, 3, stride), nn.Tanh(), nn.MaxPool2d((2, 1)), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(416 if stride == 1 else 208, 3))
+
+
+def test_a_shape_that_torch_gets_wrong_with_channels_last():
+    model, x, y = pooling_cnn((1, 2)), torch.randn(8, 1, 28, 4), torch.arange(8) % 3
+    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
+
+
+@pytest.mark.parametrize("fault", [0, 1e-3])
+def test_channels_last_is_used_only_if_it_gives_the_same_outputs(monkeypatch, fault):
+    sizes, convolve = [], F.conv2d
+
+    def faulty(x, *arguments):
+        if x.stride(1) != 1:
+            return convolve(x, *arguments)
+        sizes.append(len(x))
+        return convolve(x, *arguments) * (1 + fault)
+
+    model, x, y = pooling_cnn(), torch.randn(8, 1, 28, 4), torch.arange(8) % 3
+    expected = loop_gram(model, x, y)
+    monkeypatch.setattr(F, "conv2d", faulty)
+    assert_close(gradient_gram(model, (x, y)), expected, 1e-5)
+    assert (8 in sizes) == (not fault)
+
+
+def test_a_chain_that_was_compiled_in_place():
+    model, x, y = nn.Sequential(nn.Linear(5, 3)), torch.randn(8, 5), torch.arange(8) % 3
+    expected = loop_gram(model, x, y)
+    model.compile()
+    assert_close(gradient_gram(model, (x, y)), expected, 1e-5)
+
+
+def test_a_random_loss_is_refused_though_it_spares_the_first_example():
+    def loss(output, target):
+        return (target * torch.rand_like(output) * output).sum()
+
+    with pytest.raises(ValueError, match="another value each time"):
+        gradient_gram(nn.Linear(5, 1), (torch.randn(8, 5), torch.arange(8.0)[:, None]), loss=loss)
 
 
 def centred(x):
