@@ -90,6 +90,7 @@ class Run:
     ) -> None:
         self._recipe = recipe
         self.model = copy_of(model, memo)
+        self._parameters = list(self.model.parameters())
         self._predictor = Predictor(self.model, recipe.forward, guarded=False)
         self._optimizer = _own_optimizer(recipe.optimizer, self.model)
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
@@ -152,7 +153,7 @@ class Run:
         return self._predictor.model_dtype
 
     def parameters(self) -> list[Tensor]:
-        return [p for p in self.model.parameters() if p.is_floating_point()]
+        return [p for p in self._parameters if p.is_floating_point()]
 
     def score(self, examples: Examples) -> Score:
         """The means over `examples`, in eval mode."""
@@ -188,7 +189,8 @@ class Run:
 
     def _backward(self, batch: Batch, seed: int) -> tuple[Prediction, Tensor]:
         _seed_all(seed, self._predictor.device)
-        self.model.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = None
         prediction = self._predictor.predict(batch, self._takes_labels(batch))
         loss = _batch_loss(self._recipe.loss, prediction, batch)
         if not self._steps:

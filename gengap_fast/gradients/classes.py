@@ -92,6 +92,8 @@ def require_labels_in_range(
     labels: Tensor, classes: int, batch: Batch, ignored: int = IGNORED_LABEL
 ) -> None:
     labels = labels.long().reshape(len(batch), -1)
+    if labels.numel() and all(0 <= int(extreme) < classes for extreme in labels.aminmax()):
+        return
     outside = ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if outside.any():
         example, position = outside.nonzero()[0].tolist()

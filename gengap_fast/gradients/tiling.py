@@ -174,7 +174,17 @@ def _summed_products(
     values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=job.device)
     for x, y in zip(left, right, strict=True):
         products.add(values, x, y, lambda share: advance(share / len(left)))
-    return values.triu_().add_(values.triu(1).T) if left[0] is right[0] else values
+    return _mirrored(values) if left[0] is right[0] else values
+
+
+def _mirrored(values: Tensor, step: int = 256) -> Tensor:
+    """Copies the upper triangle onto the lower, in strips that stay in the cache."""
+    for first in range(0, len(values), step):
+        strip, rest = slice(first, first + step), slice(first + step, None)
+        corner = values[strip, strip]
+        corner.copy_(corner.triu() + corner.triu(1).T)
+        values[rest, strip] = values[strip, rest].T
+    return values
 
 
 def _crossed_products(

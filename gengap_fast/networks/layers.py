@@ -4,6 +4,7 @@ Layers are found by their calls, so it does not matter how a model is written. A
 eval-mode batch norm that follows a layer directly is part of it.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -136,13 +137,15 @@ class _Chain(TorchFunctionMode):
             # Widened first, it would be a view of a copy, and lose its name.
             with torch._C.DisableTorchFunction():
                 return perform_plainly(0, call)
-        if parts := _layer_parts(call):
-            self._untouched = self._run_layer(*parts)
-            return self._untouched
-        if output is not None and (affine := _affine_part(call, output, self.layers[-1])):
-            if self._known is None:
-                self._untouched = self._fold(output, affine, in_place=func is Tensor.add_)
-            return self._untouched
+        # Reading is done in float64 already, and is twice as fast if nothing intercepts it.
+        with torch._C.DisableTorchFunction() if self._known is None else contextlib.nullcontext():
+            if parts := _layer_parts(call):
+                self._untouched = self._run_layer(*parts)
+                return self._untouched
+            if output is not None and (affine := _affine_part(call, output, self.layers[-1])):
+                if self._known is None:
+                    self._untouched = self._fold(output, affine, in_place=func is Tensor.add_)
+                return self._untouched
         result = self._perform(len(self.layers), call)
         reads_output = any(value is output for value in (*args, *call.kwargs.values()))
         if reads_output and isinstance(result, Tensor) and not is_idle_dropout(call):

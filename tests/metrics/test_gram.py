@@ -45,6 +45,11 @@ def test_resnet18_in_float32_against_other_data(memory_format):
     assert_close(gradient_gram(model, data, other), expected, 1e-4)
 
 
+def test_a_tile_of_several_strips_is_mirrored_whole():
+    x = torch.randn(530, 3, dtype=torch.float64)
+    assert_close(gradient_gram(nn.Linear(3, 1).double(), x, of="output"), x @ x.T + 1, 1e-14)
+
+
 def test_the_result_is_symmetric_repeatable_and_free_of_autograd():
     model, data = zoo.cnn(), zoo.labelled(40, 2, 8, 8)
     gram = gradient_gram(model, data)
