@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -49,12 +50,13 @@ def test_a_million_predictions(board):
     _note_times(board, "A million predictions", functions)
 
 
-def test_a_twin_pair(board, slow):
+@pytest.mark.parametrize(("width", "epochs"), [(128, 40), (512, 10)])
+def test_a_twin_pair(board, slow, width, epochs):
     torch.manual_seed(0)
-    blocks = ([nn.Linear(p, 128), nn.BatchNorm1d(128), nn.ReLU()] for p in (196, *[128] * 4))
-    model = nn.Sequential(*sum(blocks, []), nn.Linear(128, 10)).to(board.device)  # noqa: RUF017
+    blocks = ([nn.Linear(p, width), nn.BatchNorm1d(width), nn.ReLU()] for p in (196, *[width] * 4))
+    model = nn.Sequential(*sum(blocks, []), nn.Linear(width, 10)).to(board.device)  # noqa: RUF017
     x, y = torch.randn(12_000, 196).to(board.device), torch.randint(10, (12_000,)).to(board.device)
-    train, held_out, epochs = (x[:10_000], y[:10_000]), (x[10_000:], y[10_000:]), 40
+    train, held_out = (x[:10_000], y[:10_000]), (x[10_000:], y[10_000:])
 
     def sgd(parameters):
         return torch.optim.SGD(parameters, lr=0.1)
@@ -76,6 +78,6 @@ def test_a_twin_pair(board, slow):
         return twin_runs(model, train, held_out, **options)
 
     assert pair().bound is not None
-    one, two = interleaved({"single": single, "pair": pair}, 5, board.device).values()
+    one, two = interleaved({"single": single, "pair": pair}, 4, board.device).values()
     cells = {"a plain run": one, "a twin pair": two, "pair/run": Ratio(two.median / one.median)}
-    board.add("Twin runs", "40 epochs", cells)
+    board.add("Twin runs", f"width {width}, {epochs} epochs", cells)
