@@ -61,7 +61,7 @@ def main():
         parser.error(f"{arguments.results} has no workloads to draw")
     figure = draw(results)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(arguments.picture, metadata={"Date": None})
+        figure.savefig(arguments.picture, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
