@@ -21,14 +21,15 @@ SHOWN = {
 
 
 def draw(results):
-    rows = [row for row in results["tables"]["Workloads"] if row["name"] in SHOWN]
+    rows = [row for name in SHOWN for row in results["tables"]["Workloads"] if row["name"] == name]
     peers = [row for row in results["tables"].get("Peers", []) if row["peer/ours"]]
     figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
     ax = figure.subplots()
 
     def bar(place, ratio, name, color):
-        drawn = ax.barh(place, ratio - 1, 0.38, left=1, color=color)
-        ax.bar_label(drawn, [f"{ratio:.{int(ratio < 10)}f}× {name}"], padding=3, fontsize=8)
+        ax.barh(place, ratio - 1, 0.38, left=1, color=color)
+        label = f"{ratio:.{int(ratio < 10)}f}× {name}"
+        ax.text(1.04 * max(ratio, 1), place, label, va="center", fontsize=8)
 
     for place, row in enumerate(rows):
         if row["plain/ours"]:
