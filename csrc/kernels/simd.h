@@ -41,10 +41,9 @@ GENGAP_INLINE void store(T* to, V values) {
 }
 
 // The address may lie past the operand, so it is no pointer until the last moment.
-template <int Locality = 3>
 GENGAP_INLINE void prefetch(const void* from, Index bytes_ahead) {
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
 GENGAP_INLINE Doubles widen(Vec<float, kLanes<double>> values) {

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gengap_fast.gradients.batches import Batch
 
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 # In eval mode, each of these is a fixed function of one example.
 _ALWAYS_APART = frozenset(
@@ -32,7 +33,7 @@ class StockChain:
             and not _flattens_before_convolving(model)
         )
         # A layer takes an input with too few axes as one example, and would mix the batch.
-        convolutions = (m for m in modules if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d))
+        convolutions = (m for m in modules if isinstance(m, _CONVOLUTIONS))
         self._convolution_axes = {len(m.kernel_size) + 2 for m in convolutions if self._is_stock}
 
     def vouches_for(self, batch: Batch) -> bool:
@@ -84,4 +85,4 @@ def _is_stock(module: nn.Module) -> bool:
 def _flattens_before_convolving(model: nn.Module) -> bool:
     kinds = [type(module) for _, module in model.named_modules(remove_duplicate=False)]
     later = kinds[kinds.index(nn.Flatten) :] if nn.Flatten in kinds else []
-    return not {nn.Conv1d, nn.Conv2d, nn.Conv3d}.isdisjoint(later)
+    return any(kind in _CONVOLUTIONS for kind in later)

@@ -137,7 +137,7 @@ class _Chain(TorchFunctionMode):
             # Widened first, it would be a view of a copy, and lose its name.
             with torch._C.DisableTorchFunction():
                 return perform_plainly(0, call)
-        # Reading is done in float64 already, and is twice as fast if nothing intercepts it.
+        # Reading is done in float64 already, so it need not pay for interception.
         with torch._C.DisableTorchFunction() if self._known is None else contextlib.nullcontext():
             if parts := _layer_parts(call):
                 self._untouched = self._run_layer(*parts)
