@@ -78,6 +78,6 @@ def test_a_twin_pair(board, slow, width, epochs):
         return twin_runs(model, train, held_out, **options)
 
     assert pair().bound is not None
-    one, two = interleaved({"single": single, "pair": pair}, 4, board.device).values()
+    one, two = interleaved({"single": single, "pair": pair}, 7, board.device).values()
     cells = {"a plain run": one, "a twin pair": two, "pair/run": Ratio(two.median / one.median)}
     board.add("Twin runs", f"width {width}, {epochs} epochs", cells)

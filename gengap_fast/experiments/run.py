@@ -26,7 +26,8 @@ from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
 from gengap_fast.gradients.state import evaluating, use_plain_torch
-from gengap_fast.networks.layers import read_layers
+from gengap_fast.gradients.stock import StockChain
+from gengap_fast.networks.layers import Layer, read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]
 MakeScheduler = Callable[[Any], Any]
@@ -101,6 +102,7 @@ class Run:
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
         self._gives_probability: bool | None = None
+        self._fixed_layers: list[Layer] = []
 
     def fork(self) -> "Run":
         """A run that would go on exactly as this one does."""
@@ -165,11 +167,16 @@ class Run:
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
 
     def folded_weights(self, sample: Batch) -> list[Tensor]:
+        if self._fixed_layers:
+            return [layer.refolded_weight() for layer in self._fixed_layers]
         frozen = [p for p in self.parameters() if not p.requires_grad]
         for parameter in frozen:
             parameter.requires_grad = True
         with self._in_eval_mode():
             layers, _ = read_layers(self._predictor, {}, sample)
+            if StockChain(self.model, self._recipe.forward).vouches_for(sample):
+                # Such a model passes the same tensors in every call.
+                self._fixed_layers = layers
         for parameter in frozen:
             parameter.requires_grad = False
         return [layer.weight for layer in layers]

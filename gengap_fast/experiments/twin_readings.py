@@ -1,6 +1,7 @@
 """What is measured along a pair of twin runs."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 from gengap_fast.experiments.run import Run
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.metrics.layer_norms import compare_layers, layer_norms
+from gengap_fast.metrics.layer_norms import compare_layers, start_norms
 from gengap_fast.metrics.moments import Floats
 from gengap_fast.metrics.ratios import gradient_ratios, stored_values
 from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.sources import read_source
+
+_MOST_KEPT_LOGITS = 1 << 20
 
 
 def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[Floats]:
@@ -38,14 +41,19 @@ def euclidean_distance(a: Run, b: Run) -> float:
 
 
 class StepWatch:
-    """ζ at each step of a run, and the largest gradient and loss that it meets."""
+    """ζ at each step of a run, and the largest gradient and loss that it meets.
+
+    Small operations are slow between a model's passes, so steps are kept and reduced together.
+    """
 
     def __init__(self, run: Run, is_classifier: bool) -> None:
         self._is_classifier = is_classifier
         self._layers = default_layers(run)
         chosen = set(map(id, self._layers))
         self._others = [p for p in run.parameters() if id(p) not in chosen]
-        self._zetas: list[float] = []
+        self._norms: list[tuple[int, Callable[[], Floats]]] = []
+        self._logits: list[Tensor] = []
+        self._labels: list[Tensor] = []
         self.largest_gradient = self.largest_loss = 0.0
 
     def __call__(self, prediction: Prediction) -> None:
@@ -55,21 +63,31 @@ class StepWatch:
             for p in (*weights, *self._others)
             if (gradient := p.grad) is not None
         ]
-        norms, count = layer_norms([*weights, *gradients]), len(weights)
-        self._zetas.append(gradient_ratios(norms[count : 2 * count], norms[:count]).sum())
-        self.largest_gradient = max(self.largest_gradient, math.hypot(*norms[count:]))
+        self._norms.append((len(weights), start_norms([*weights, *gradients])))
         if self._is_classifier:
-            self.largest_loss = max(self.largest_loss, _largest_bits(prediction))
+            self._logits.append(prediction.output.detach())
+            self._labels.append(prediction.targets)
+            if len(self._logits) * prediction.output.numel() > _MOST_KEPT_LOGITS:
+                self._reduce_losses()
 
-    def mean_zeta(self) -> float:
-        """Since it was last asked for."""
-        zetas, self._zetas = self._zetas, []
+    def end_epoch(self) -> float:
+        """Brings the largest values up to date, and gives the epoch's mean ζ."""
+        zetas = []
+        for count, read in self._norms:
+            norms = read()
+            zetas.append(gradient_ratios(norms[count : 2 * count], norms[:count]).sum())
+            self.largest_gradient = max(self.largest_gradient, math.hypot(*norms[count:]))
+        self._norms = []
+        if self._logits:
+            self._reduce_losses()
         return float(np.mean(zetas))
 
-
-def _largest_bits(prediction: Prediction) -> float:
-    labels = prediction.targets.reshape(-1, 1).long()
-    logits = prediction.output.detach().reshape(len(labels), -1)
-    if logits.shape[1] == 1:
-        logits = torch.cat([torch.zeros_like(logits), logits], 1)
-    return -float(logits.log_softmax(1).gather(1, labels.clamp_min(0)).min()) / math.log(2)
+    def _reduce_losses(self) -> None:
+        labels = torch.cat(self._labels).reshape(1, -1).long().clamp_min(0)
+        # With the examples on the last axis, the softmax is vectorized over them.
+        logits = torch.cat(self._logits).reshape(labels.numel(), -1).T.contiguous()
+        if len(logits) == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits])
+        nats = -float(logits.log_softmax(0).gather(0, labels).min())
+        self.largest_loss = max(self.largest_loss, nats / math.log(2))
+        self._logits, self._labels = [], []

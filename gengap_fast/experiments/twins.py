@@ -135,7 +135,7 @@ def twin_runs(
                 for forks in coupled_epochs(run, rows, row, variants, batches, watch):
                     curves["distances"].append(layer_distances(run, forks, chain and sample))
                     curves["euclidean"].append(euclidean_distance(run, forks[0]))
-                    curves["zeta"].append(watch.mean_zeta())
+                    curves["zeta"].append(watch.end_epoch())
                     curves["scores"].append(run.score(scored))
                     advance(1)
                 if chain:

@@ -1,7 +1,7 @@
 """Norms and normalized distances of layers, accurate at any scale and however near they are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,15 @@ def layer_norms(tensors: Sequence[Tensor]) -> Floats:
                 scaled = layer_norms([_shifted(tensors[layer], -exponent)])
                 norms[layer] = np.ldexp(scaled[0], exponent)
     return norms
+
+
+def start_norms(tensors: Sequence[Tensor]) -> Callable[[], Floats]:
+    """`layer_norms` of today's values, to be read later. A GPU is not waited for."""
+    if any(tensor.dtype == torch.float64 for tensor in tensors):
+        # These may need a second pass over the values.
+        return layer_norms(tensors).copy
+    moments = start_moments(tensors)
+    return lambda: roots(moments.read()[:, 0])
 
 
 def compare_layers(a: Sequence[Tensor], b: Sequence[Tensor]) -> Comparison:

@@ -40,8 +40,20 @@ class Layer:
     weight: Tensor
     bias: Tensor | None
     input_shape: tuple[int, ...]
+    origin: Tensor  # the weight as the model passed it
     output_shape: tuple[int, ...] = ()
-    has_batch_norm: bool = False
+    batch_norms: tuple["Call", ...] = ()
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(self.batch_norms)
+
+    def refolded_weight(self) -> Tensor:
+        """From today's values of the tensors that the model passed when it was read."""
+        weight = self.origin.detach().double()
+        for call in self.batch_norms:
+            weight = _scaled_rows(weight, _batch_norm_scale(call))
+        return weight
 
     @property
     def kernel_area(self) -> int:
@@ -144,7 +156,7 @@ class _Chain(TorchFunctionMode):
                 return self._untouched
             if output is not None and (affine := _affine_part(call, output, self.layers[-1])):
                 if self._known is None:
-                    self._untouched = self._fold(output, affine, in_place=func is Tensor.add_)
+                    self._untouched = self._fold(output, affine, call)
                 return self._untouched
         result = self._perform(len(self.layers), call)
         reads_output = any(value is output for value in (*args, *call.kwargs.values()))
@@ -164,23 +176,24 @@ class _Chain(TorchFunctionMode):
             self.layers.append(replace(self._known[index], input_shape=tuple(inputs.shape)))
             output = self._produce(index, inputs)
         else:
-            weight = weight.detach().double()
+            wide = weight.detach().double()
             bias = None if bias is None else bias.detach().double()
-            self.layers.append(Layer(name, function, weight, bias, tuple(inputs.shape)))
-            output = function(inputs, weight, bias)
+            self.layers.append(Layer(name, function, wide, bias, tuple(inputs.shape), weight))
+            output = function(inputs, wide, bias)
         self.layers[-1] = replace(self.layers[-1], output_shape=tuple(output.shape))
         return output
 
-    def _fold(self, output: Tensor, affine: Affine, in_place: bool) -> Tensor:
+    def _fold(self, output: Tensor, affine: Affine, call: Call) -> Tensor:
         layer, (scale, shift) = self.layers[-1], affine
         by_channel = -1, *(1,) * (output.ndim - layer.channel_axis - 1)
         if scale is not None:
-            weight = layer.weight * scale.view(-1, *(1,) * (layer.weight.ndim - 1))
+            weight = _scaled_rows(layer.weight, scale)
             bias = None if layer.bias is None else layer.bias * scale
-            layer = replace(layer, weight=weight, bias=bias, has_batch_norm=True)
+            layer = replace(layer, weight=weight, bias=bias, batch_norms=(*layer.batch_norms, call))
             output = output * scale.view(by_channel)
         self.layers[-1] = replace(layer, bias=shift if layer.bias is None else layer.bias + shift)
-        return output.add_(shift.view(by_channel)) if in_place else output + shift.view(by_channel)
+        shift = shift.view(by_channel)
+        return output.add_(shift) if call.function is Tensor.add_ else output + shift
 
 
 def is_idle_dropout(call: Call) -> bool:
@@ -220,13 +233,11 @@ def _with_options(
 
 def _affine_part(call: Call, output: Tensor, layer: Layer) -> Affine | None:
     if call.function is F.batch_norm and call.argument(0, "input") is output:
-        keywords = "running_mean", "running_var", "weight", "bias"
-        values = (call.argument(position, key) for position, key in enumerate(keywords, 1))
-        mean, variance, gain, shift = (t if t is None else t.detach().double() for t in values)
         if call.argument(5, "training") or layer.channel_axis != 1:
             return None
-        scale = (variance + call.argument(7, "eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
-        return Affine(scale, (0 if shift is None else shift) - mean * scale)
+        scale, shift = _batch_norm_scale(call), call.argument(4, "bias")
+        centre = call.argument(1, "running_mean").detach().double() * scale
+        return Affine(scale, (0 if shift is None else shift.detach().double()) - centre)
     if call.name == "add" and len(call.args) == 2 and not call.kwargs:
         first, second = call.args
         bias = second if first is output else first if second is output else None
@@ -235,6 +246,17 @@ def _affine_part(call: Call, output: Tensor, layer: Layer) -> Affine | None:
             if bias.numel() in (1, shape[layer.channel_axis]):
                 return Affine(None, bias.detach().double().flatten().expand(channels))
     return None
+
+
+def _batch_norm_scale(call: Call) -> Tensor:
+    variance: Tensor = call.argument(2, "running_var").detach().double()
+    scale: Tensor = (variance + call.argument(7, "eps", 1e-5)).rsqrt()
+    gain: Tensor | None = call.argument(3, "weight")
+    return scale if gain is None else scale * gain.detach().double()
+
+
+def _scaled_rows(weight: Tensor, scale: Tensor) -> Tensor:
+    return weight * scale.view(-1, *(1,) * (weight.ndim - 1))
 
 
 def _is_parameter(value: Any) -> bool:

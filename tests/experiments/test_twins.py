@@ -140,6 +140,20 @@ def test_the_fork_equals_two_full_runs(name, late):
     assert any("batch norm" in text for text in found.bound.unmet)
 
 
+@pytest.mark.parametrize("most_kept", [20, 1000])
+def test_float32_steps_are_read_as_they_were(most_kept, monkeypatch):
+    monkeypatch.setattr("gengap_fast.experiments.twin_readings._MOST_KEPT_LOGITS", most_kept)
+    model, (x, y) = network().float(), zoo.labelled(20, 4)
+    found, steps = recorded(model, (x, y), (x, y), swaps=[(0, 1)])
+    models, seen = plain_run(model, x, y, steps, sgd)
+    torch.testing.assert_close(found.zeta[0], seen[:, 0].view(3, 4).mean(1), rtol=1e-5, atol=0)
+    at_the_end = F.cross_entropy(models[-1](x), y, reduction="none").max().item()
+    assert seen[:, 2].max() > at_the_end
+    terms = found.euclidean_bound.terms
+    expected = (seen[:, 1:].amax(0) / math.log(2)).tolist()
+    assert [terms["lipschitz"], terms["max_loss"]] == pytest.approx(expected, rel=1e-5)
+
+
 def test_two_full_runs_have_the_same_bits_until_the_example_is_drawn():
     model, (x, y), held_out = network(), data(20), data(3)
     found, steps = recorded(model, (x, y), held_out, epochs=5, seed=1)
