@@ -34,19 +34,19 @@ struct alignas(64) Tile {
   T values[kStrip][kPanel<T>];
 };
 
-// Calls finish(r, v, sum) with vector v of row r of the product, while it is still in a register.
-template <int V, class T, class Finish>
-GENGAP_INLINE void multiply_vectors(const Strip<T>& strip, const Index* steps, const T* panel,
-                                    Index depth, const Finish& finish) {
+// left(r, k) is the left operand. Calls finish(r, v, sum) with vector v of row r of the product,
+// while it is still in a register.
+template <int V, class T, class Left, class Finish>
+GENGAP_INLINE void multiply_vectors(const Left& left, const T* panel, Index depth,
+                                    const Finish& finish) {
   Vec<T> sums[kStrip][V] = {};
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
-    const Index step = steps[k];
     Vec<T> right[V];
     const T* columns = panel + k * kPanel<T>;
     GENGAP_UNROLL for (int v = 0; v < V; ++v) right[v] = load(columns + v * kLanes<T>);
     GENGAP_UNROLL for (int r = 0; r < kStrip; ++r) {
-      const T left = strip.rows[r][step];
-      GENGAP_UNROLL for (int v = 0; v < V; ++v) sums[r][v] += left * right[v];
+      const T value = left(r, k);
+      GENGAP_UNROLL for (int v = 0; v < V; ++v) sums[r][v] += value * right[v];
     }
   }
   GENGAP_UNROLL for (int r = 0; r < kStrip; ++r) {
@@ -55,15 +55,15 @@ GENGAP_INLINE void multiply_vectors(const Strip<T>& strip, const Index* steps, c
 }
 
 // The same, on the fewest vectors that hold `width` columns.
-template <int V = kVectors, class T, class Finish>
-GENGAP_INLINE void multiply_with(const Strip<T>& strip, const Index* steps, const T* panel,
-                                 Index depth, Index width, const Finish& finish) {
+template <int V = kVectors, class T, class Left, class Finish>
+GENGAP_INLINE void multiply_with(const Left& left, const T* panel, Index depth, Index width,
+                                 const Finish& finish) {
   if constexpr (V > 1) {
     if (width <= (V - 1) * kLanes<T>) {
-      return multiply_with<V - 1>(strip, steps, panel, depth, width, finish);
+      return multiply_with<V - 1>(left, panel, depth, width, finish);
     }
   }
-  multiply_vectors<V>(strip, steps, panel, depth, finish);
+  multiply_vectors<V>(left, panel, depth, finish);
 }
 
 // Writes the product to out, whose rows are `stride` apart and have room for whole vectors.
@@ -71,7 +71,7 @@ template <class T>
 __attribute__((noinline)) void multiply(T* out, Index stride, const Strip<T>& strip,
                                         const Index* steps, const T* panel, Index depth,
                                         Index width) {
-  multiply_with(strip, steps, panel, depth, width,
+  multiply_with([&](int r, Index k) { return strip.rows[r][steps[k]]; }, panel, depth, width,
                 [&](int r, int v, Vec<T> sum) { store(out + r * stride + v * kLanes<T>, sum); });
 }
 
