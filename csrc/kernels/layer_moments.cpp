@@ -81,6 +81,25 @@ GENGAP_INLINE void prefetch_step(const T* values) {
   }
 }
 
+// Two bfloat16 values to a word, which needs no shuffle. Both sides must be read this way.
+struct Bfloat16InPairs {
+  std::uint16_t bits;
+};
+
+GENGAP_INLINE void load_step(Doubles* to, const Bfloat16InPairs* from) {
+  GENGAP_UNROLL for (int c = 0; c < kChains; c += 2) {
+    Words words;
+    __builtin_memcpy(&words, from + c * kWidth, sizeof words);
+    to[c] = widen(Floats(words << 16));
+    to[c + 1] = widen(Floats(words & 0xffff0000));
+  }
+}
+
+template <class T>
+GENGAP_INLINE void load_step(Doubles* to, const T* from) {
+  GENGAP_UNROLL for (int c = 0; c < kChains; ++c) to[c] = load_doubles(from + c * kWidth);
+}
+
 // Adds the moments of `count` elements, a multiple of kStep.
 template <bool Paired, class A, class B>
 void add_moments(Moments& moments, const A* a, const B* b, Index count) {
@@ -88,11 +107,14 @@ void add_moments(Moments& moments, const A* a, const B* b, Index count) {
   for (Index k = 0; k < count; k += kStep) {
     prefetch_step(a + k);
     if constexpr (Paired) prefetch_step(b + k);
+    Doubles xs[kChains], ys[kChains];
+    load_step(xs, a + k);
+    if constexpr (Paired) load_step(ys, b + k);
     GENGAP_UNROLL for (int c = 0; c < kChains; ++c) {
-      const Doubles x = load_doubles(a + k + c * kWidth);
+      const Doubles x = xs[c];
       aa[c] += x * x;
       if constexpr (Paired) {
-        const Doubles y = load_doubles(b + k + c * kWidth), difference = x - y;
+        const Doubles y = ys[c], difference = x - y;
         bb[c] += y * y;
         dd[c] += difference * difference;
       }
@@ -133,15 +155,20 @@ Moments chunk_moments(const Layer& layer, Range chunk) {
   Index done = 0;
   if (streams(layer.a, layer.scale_a) && (!Paired || streams(layer.b, layer.scale_b))) {
     done = chunk.count / kStep * kStep;
-    with_elements(layer.a, [&](const auto* a) {
-      if constexpr (Paired) {
-        with_elements(layer.b, [&](const auto* b) {
-          add_moments<true>(moments, a + chunk.first, b + chunk.first, done);
-        });
-      } else {
-        add_moments<false>(moments, a + chunk.first, a, done);
-      }
-    });
+    const auto stream = [&](const auto* a, const auto* b) {
+      add_moments<Paired>(moments, a + chunk.first, b + chunk.first, done);
+    };
+    const Flattened& second = Paired ? layer.b : layer.a;
+    if (layer.a.dtype == Dtype::bf16 && second.dtype == Dtype::bf16) {
+      using Pairs = const Bfloat16InPairs*;
+      stream(static_cast<Pairs>(layer.a.data), static_cast<Pairs>(second.data));
+    } else if constexpr (Paired) {
+      with_elements(layer.a, [&](const auto* a) {
+        with_elements(second, [&](const auto* b) { stream(a, b); });
+      });
+    } else {
+      with_elements(layer.a, [&](const auto* a) { stream(a, a); });
+    }
   }
   for (; done < chunk.count; done += kGathered) {
     const Range range = {chunk.first + done, lesser(kGathered, chunk.count - done)};
