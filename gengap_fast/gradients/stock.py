@@ -34,6 +34,7 @@ class StockChain:
         )
         # A layer takes an input with too few axes as one example, and would mix the batch.
         convolutions = (m for m in modules if isinstance(m, _CONVOLUTIONS))
+        self._model = model
         self._convolution_axes = {len(m.kernel_size) + 2 for m in convolutions if self._is_stock}
 
     def vouches_for(self, batch: Batch) -> bool:
@@ -45,6 +46,25 @@ class StockChain:
             and x.ndim >= 2
             and self._convolution_axes <= {x.ndim}
         )
+
+    def widths(self, batch: Batch) -> list[int] | None:
+        """How many values an example has, at the start and after each layer of a plain MLP."""
+        if not self.vouches_for(batch):
+            return None
+        shape = batch.inputs.shape[1:]
+        widths, is_flat = [shape.numel()], len(shape) == 1
+        for _, module in self._model.named_modules(remove_duplicate=False):
+            if isinstance(module, nn.Flatten):
+                is_flat |= (module.start_dim, module.end_dim) == (1, -1)
+            elif not isinstance(module, nn.Sequential):
+                if (
+                    not is_flat
+                    or isinstance(module, _CONVOLUTIONS)
+                    or "Pool" in type(module).__name__
+                ):
+                    return None
+                widths.append(len(module.weight) if isinstance(module, nn.Linear) else widths[-1])
+        return widths
 
     @property
     def convolves(self) -> bool:

@@ -123,8 +123,8 @@ def _pair_by_name(sources: Sequence[Source], selector: Selector | None) -> list[
                     chosen.add(key)
         selection.require_matches(names.get(key, key) for key in spellings)
 
-    ordered = [side for side, source in zip(sides, sources, strict=True) if source.is_ordered]
-    tied = _tied_groups([*ordered[:1], *sides])
+    first = next((index for index, source in enumerate(sources) if source.is_ordered), 0)
+    tied = _tied_groups([sides[first], *sides[:first], *sides[first + 1 :]])
     groups = [part for group in tied for part in _split_if_untied(group, sides)]
     groups = [group for group in groups if not chosen.isdisjoint(group)]
     _require_on_every_side(groups, sides, sources)

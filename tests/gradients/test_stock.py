@@ -55,6 +55,23 @@ def test_random_chains_match_the_loop_with_no_second_backward_pass(monkeypatch, 
     assert_close(result, loop_gram(model, x, y), 1e-5)
 
 
+def test_a_plain_mlp_runs_once_if_it_fits_and_is_probed_if_not(monkeypatch):
+    shared, passes = nn.Linear(5, 5), []
+    inner = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Tanh(), shared, shared)
+    model = nn.Sequential(nn.Flatten(), inner, nn.Linear(5, 3)).eval()
+    x, y, trace = torch.randn(40, 2, 3), torch.arange(40) % 3, capture.Capture.trace
+
+    def counted(self, batch, objective):
+        passes.append(len(batch))
+        return trace(self, batch, objective)
+
+    monkeypatch.setattr(capture.Capture, "trace", counted)
+    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
+    assert passes == [40]
+    assert_close(gradient_gram(model, (x, y), max_memory=20_000), loop_gram(model, x, y), 1e-5)
+    assert passes[1] == 1 < max(passes[2:]) < 40
+
+
 def test_pooling_breaks_ties_as_it_does_for_the_user():
     model = nn.Sequential(nn.Conv2d(2, 20, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(80, 3))
     model[0].weight.data[:, 1] = 0
