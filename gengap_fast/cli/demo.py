@@ -1,7 +1,6 @@
 """`gengap demo`: trains a small network on handwritten digits and runs all three kernels."""
 
 import copy
-import statistics
 from pathlib import Path
 
 import torch
@@ -11,10 +10,12 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from gengap_fast.kernels.dispatch import active_backend
-from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry, zeta
+from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry
 from gengap_fast.metrics.elasticity import kernelized_similarity
 from gengap_fast.metrics.sensitivity import class_sensitivity
 from gengap_fast.reporting.plots import plot_similarity_by_class
+from gengap_fast.reporting.report import report
+from gengap_fast.training.monitor import Monitor
 
 _TRAIN_SIZE, _EPOCHS, _BATCH_SIZE = 1200, 15, 50
 Pair = tuple[Tensor, Tensor]
@@ -28,7 +29,8 @@ def run_demo(out: Path) -> int:
     model = _network()
     start = copy.deepcopy(model)
     print(f"Training a CNN on {len(train[0])} handwritten digits. Back end: {backend}.")
-    zetas = _train(model, train)
+    monitor = _train(model, train)
+    zetas = monitor.history["zeta"].view(_EPOCHS, -1).mean(1)
     with torch.no_grad():
         scores = [(model(x).argmax(1) == y).float().mean() for x, y in (train, test)]
     print(f"Accuracy: {scores[0]:.1%} on them, and {scores[1]:.1%} on {len(test[0])} others.")
@@ -53,7 +55,9 @@ def run_demo(out: Path) -> int:
     print()
     pictures = {
         "layer_distances.png": geometry.plot,
-        "kernelized_similarity.png": lambda ax: plot_similarity_by_class(similarity, test[1], ax),
+        "kernelized_similarity.png": lambda ax: plot_similarity_by_class(
+            similarity, test[1], test[1].unique(), ax
+        ),
         "class_sensitivity.png": sensitivity.plot,
     }
     for name, draw in pictures.items():
@@ -61,6 +65,17 @@ def run_demo(out: Path) -> int:
         draw(figure.subplots())
         figure.savefig(out / name, dpi=130)
         print(f"Saved {out / name}")
+    page = report(
+        model,
+        train,
+        test,
+        path=out / "report.html",
+        max_examples=_TRAIN_SIZE,
+        start=start,
+        monitor=monitor,
+        train_batch_size=_BATCH_SIZE,
+    )
+    print(f"Saved {page}")
     return 0
 
 
@@ -88,19 +103,15 @@ def _network() -> nn.Module:
     return network
 
 
-def _train(model: nn.Module, train: Pair) -> list[float]:
-    """Returns each epoch's mean ζ."""
+def _train(model: nn.Module, train: Pair) -> Monitor:
     x, y = train
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS)
-    means = []
-    for _ in range(_EPOCHS):
-        zetas = []
-        for batch in torch.randperm(len(x)).split(_BATCH_SIZE):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x[batch]), y[batch]).backward()
-            zetas.append(float(zeta(model)))
-            optimizer.step()
-        schedule.step()
-        means.append(statistics.fmean(zetas))
-    return means
+    with Monitor(model, optimizer, reference="start") as monitor:
+        for _ in range(_EPOCHS):
+            for batch in torch.randperm(len(x)).split(_BATCH_SIZE):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x[batch]), y[batch]).backward()
+                optimizer.step()
+            schedule.step()
+    return monitor

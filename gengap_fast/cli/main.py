@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         type=Path,
         default=Path("gengap-demo"),
         metavar="DIR",
-        help="where to save the pictures (default: %(default)s)",
+        help="where to save the report and the pictures (default: %(default)s)",
     )
     distance = commands.add_parser("distance", help="compare checkpoints, layer by layer")
     distance.add_argument("first", metavar="A", help="a checkpoint file or folder")

@@ -1,8 +1,6 @@
 """Tensors with a few plain fields, in a versioned safetensors file that is written atomically."""
 
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gengap_fast.common.digests import digest
+from gengap_fast.common.files import replacing
 from gengap_fast.common.messages import MissingFileError
 
 Tensors = dict[str, Tensor]
-
-# Of the folder in which a file is written before it takes its place.
-PARTIAL_PREFIX = ".gengap-partial-"
 
 
 class Record(NamedTuple):
@@ -39,23 +35,8 @@ class Format(NamedTuple):
         fields = json.dumps(record.fields)
         header = {"format": self.name, "version": str(self.version), "fields": fields}
         header["checksum"] = _checksum(fields, tensors)
-        path = path.resolve()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as folder:
-                partial = Path(folder, "file")
-                # safetensors may make its file private, whatever the umask.
-                partial.touch()
-                mode = partial.stat().st_mode
-                save_file(tensors, partial, header)
-                partial.chmod(mode)
-                with partial.open("rb+") as file:
-                    os.fsync(file.fileno())
-                partial.replace(path)
-        except (SafetensorError, OSError) as error:
-            raise OSError(
-                f"{path} could not be written, and what was stored before is intact: {error}"
-            ) from error
+        with replacing(path, SafetensorError) as partial:
+            save_file(tensors, partial, header)
 
     def read(self, path: Path) -> Record:
         if not path.is_file():
@@ -82,12 +63,6 @@ class Format(NamedTuple):
                 f"{path} has format version {header.get('version')}, which is newer than the "
                 f"version {self.version} that this release reads. Upgrade gengap_fast."
             )
-
-
-def checked_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"{name} must be a path, not {path!r}.")
-    return Path(path).expanduser()
 
 
 def _checksum(fields: str, tensors: Tensors) -> str:

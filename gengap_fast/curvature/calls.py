@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gengap_fast.common.records import Tensors, checked_path
+from gengap_fast.common.files import checked_path
+from gengap_fast.common.records import Tensors
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.fingerprints import data_fingerprint
 from gengap_fast.gradients.job import Job

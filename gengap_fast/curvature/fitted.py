@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gengap_fast.common.files import checked_path
 from gengap_fast.common.messages import listed, require_choice, require_integer, warn
 from gengap_fast.common.naming import Selector, walk_modules
-from gengap_fast.common.records import Format, Record, Tensors, checked_path
+from gengap_fast.common.records import Format, Record, Tensors
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.calls import resumable

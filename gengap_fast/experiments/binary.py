@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gengap_fast.gradients.batches import Batch
+from gengap_fast.gradients.classes import Classified, classified, is_labels
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.graph import is_probability
 from gengap_fast.gradients.losses import Loss, is_plain_cross_entropy
 
 
@@ -36,3 +39,22 @@ def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
     ):
         return replace(batch, targets=targets.long())
     return batch
+
+
+def gives_probability(output: Tensor, loss: Loss | None) -> bool:
+    """`output` must have its graph."""
+    return is_probability(output) or takes_probabilities(loss)
+
+
+def as_classes(
+    prediction: Prediction, batch: Batch, loss: Loss | None, is_probable: bool
+) -> Classified | None:
+    """None unless each example has one class label. `is_probable` is `gives_probability`."""
+    output = prediction.output.detach()
+    labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
+    if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
+        return None
+    is_classifier = is_probable or not is_regression(loss)
+    if output[0].numel() == 1 and not (is_classifier and ((labels == 0) | (labels == 1)).all()):
+        return None
+    return classified(output - 0.5 * is_probable, labels, batch)

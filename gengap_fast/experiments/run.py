@@ -5,7 +5,6 @@ import copy
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from gengap_fast.experiments.binary import is_regression, takes_probabilities, with_integer_labels
+from gengap_fast.experiments.binary import as_classes, gives_probability
 from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.classes import classified, is_labels, require_labels_in_range
+from gengap_fast.gradients.classes import require_labels_in_range
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.forward import Forward, Prediction, Predictor
-from gengap_fast.gradients.graph import is_probability
 from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is_default_form
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
@@ -215,16 +213,10 @@ class Run:
             else:
                 total = example_losses(loss, prediction, batch).double().sum()
         if self._gives_probability is None:
-            self._gives_probability = is_probability(output) or takes_probabilities(loss)
-        labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
-        if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
-            return float(total.detach()), None
-        is_classifier = self._gives_probability or not is_regression(loss)
-        if output[0].numel() == 1 and not (is_classifier and ((labels == 0) | (labels == 1)).all()):
-            return float(total.detach()), None
-        logits = output.detach() - 0.5 * self._gives_probability
-        wrong = ~(classified(logits, labels, batch).gaps() > 0)
-        return float(total.detach()), float(wrong.sum())
+            self._gives_probability = gives_probability(output, loss)
+        classes = as_classes(prediction, batch, loss, self._gives_probability)
+        wrong = None if classes is None else float((~(classes.gaps() > 0)).sum())
+        return float(total.detach()), wrong
 
 
 def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from gengap_fast.common.digests import digest
-from gengap_fast.common.records import PARTIAL_PREFIX, Format, Record, Tensors
+from gengap_fast.common.files import PARTIAL_PREFIX
+from gengap_fast.common.records import Format, Record, Tensors
 from gengap_fast.gradients.fingerprints import are_same_loss_samples, weights_difference
 from gengap_fast.gradients.team import Team
 

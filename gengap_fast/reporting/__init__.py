@@ -1,1 +1,1 @@
-"""Pictures of results. Matplotlib is imported only from here."""
+"""Pictures of results, and the report. Matplotlib is imported only from here, and on use."""

@@ -7,17 +7,45 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from gengap_fast.common.labels import Names, class_labels
+from gengap_fast.common.results import printable
 
 MOST_TICKS = 30
+_LONGEST_NAME = 60
 
 
 def axes_or_new(ax: Axes | None, width: float, height: float) -> Axes:
     return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
 
 
-def name_ticks(axis: Axis, names: Sequence[str], positions: Sequence[float], most: int) -> None:
-    step = -(-len(names) // most)
-    axis.set_ticks(positions[::step], names[::step], parse_math=False, usetex=False)
+def name_ticks(
+    axis: Axis, names: Sequence[str], positions: Sequence[float], most: int | None = None
+) -> None:
+    """At most `most` of the names, evenly spaced, or else as many as fit without touching."""
+    kept = range(0, len(names), -(-len(names) // most)) if most else _apart(axis, positions)
+    texts = [shortened(printable(names[index]), _LONGEST_NAME) for index in kept]
+    axis.set_ticks([positions[index] for index in kept], texts, parse_math=False, usetex=False)
+
+
+def shortened(text: str, length: int) -> str:
+    """Names tend to differ at their ends, so the middle goes."""
+    half = (length - 1) // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+
+
+def _apart(axis: Axis, positions: Sequence[float]) -> list[int]:
+    box = axis.axes.get_window_extent()
+    pixels = box.width if axis is axis.axes.xaxis else box.height
+    line = (
+        1.2
+        * axis.get_major_ticks()[0].label1.get_fontproperties().get_size()
+        * axis.axes.figure.dpi
+        / 72
+    )
+    least, kept = (positions[-1] - positions[0]) * line / pixels, [0]
+    for index in range(1, len(positions)):
+        if positions[index] - positions[kept[-1]] >= least:
+            kept.append(index)
+    return kept
 
 
 def turn_crowded_ticks(ax: Axes) -> None:
@@ -27,5 +55,5 @@ def turn_crowded_ticks(ax: Axes) -> None:
 
 def class_ticks(ax: Axes, across: Names, down: Names) -> None:
     for axis, classes in ((ax.xaxis, across), (ax.yaxis, down)):
-        name_ticks(axis, class_labels(classes), range(len(classes)), MOST_TICKS)
+        name_ticks(axis, class_labels(classes), range(len(classes)))
     turn_crowded_ticks(ax)

@@ -30,7 +30,7 @@ def plot_feature_calibration(result: "FeatureCalibration", ax: Axes | None) -> A
     count, step = len(classes), -(-2 * len(classes) // MOST_TICKS)
     places = [first + place for first in (0, count + 1) for place in range(0, count, step)]
     name_ticks(ax.xaxis, classes[::step] * 2, places, len(places))
-    name_ticks(ax.yaxis, class_labels(result.features), range(len(result.features)), MOST_TICKS)
+    name_ticks(ax.yaxis, class_labels(result.features), range(len(result.features)))
     turn_crowded_ticks(ax)
     ax.set(xlabel="label (left) and prediction (right)", ylabel="feature")
     return ax
@@ -59,6 +59,6 @@ def plot_distributional_gap(result: "DistributionalGap", ax: Axes | None) -> Axe
 def _paired_bars(ax: Axes, heights: Mapping[str, Tensor], names: Sequence[str]) -> None:
     for offset, (label, values) in zip((-0.2, 0.2), heights.items(), strict=True):
         ax.bar(np.arange(len(names)) + offset, values.numpy(), 0.4, label=label)
-    name_ticks(ax.xaxis, names, range(len(names)), MOST_TICKS)
+    name_ticks(ax.xaxis, names, range(len(names)))
     turn_crowded_ticks(ax)
     ax.legend()

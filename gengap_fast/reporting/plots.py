@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from torch import Tensor
 
-from gengap_fast.common.labels import class_labels
-from gengap_fast.reporting.axes import MOST_TICKS, axes_or_new, class_ticks, name_ticks
+from gengap_fast.common.labels import Names, class_labels
+from gengap_fast.reporting.axes import axes_or_new, class_ticks, name_ticks, turn_crowded_ticks
 
 if TYPE_CHECKING:
     from gengap_fast.metrics.clustering import Clustering
@@ -37,12 +37,13 @@ def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
     if len(broken := steps[~np.isfinite(zetas)]):
         top = ax.get_xaxis_transform()
         lines += ax.plot(broken, [0.98] * len(broken), "rx", transform=top, label="not finite")
+    above = ax
     if "distance" in history:
-        right = ax.twinx()
-        lines += right.plot(steps, history["distance"], "C1", marker=marker, label="distance")
-        right.set_ylabel("distance from the reference")
+        above = ax.twinx()
+        lines += above.plot(steps, history["distance"], "C1", marker=marker, label="distance")
+        above.set_ylabel("distance from the reference")
     if len(lines) > 1:
-        ax.legend(handles=lines)
+        above.legend(handles=lines, loc="center right")
     ax.set(xlabel="optimizer step", ylabel="ζ", title="Gradient-to-weight ratio")
     return ax
 
@@ -66,26 +67,28 @@ def plot_class_stiffness(result: "ClassStiffness", ax: Axes | None) -> Axes:
 
 
 def plot_clustering(result: "Clustering", ax: Axes | None) -> Axes:
-    ax = plot_similarity_by_class(result.similarity, result.labels, ax, "similarity")
+    clusters = result.labels.unique()
+    ax = plot_similarity_by_class(result.similarity, result.labels, clusters, ax, "similarity")
     ax.set(xlabel="cluster", ylabel="cluster")
     return ax
 
 
 def plot_similarity_by_class(
-    similarity: Tensor, labels: Tensor, ax: Axes | None, name: str = "S_ker"
+    similarity: Tensor, labels: Tensor, classes: Names, ax: Axes | None, name: str = "S_ker"
 ) -> Axes:
-    """S_ker among one set of examples, which are put in the order of their labels."""
+    """Among one set of examples, in the order of their labels. `classes` names those present."""
     ax = axes_or_new(ax, 6, 5)
-    order = labels.argsort(stable=True)
+    order = labels.argsort(stable=True).to(similarity.device)
     values = similarity[order][:, order].cpu().numpy()
     # The diagonal would take up the whole scale.
     norm = CenteredNorm(halfrange=float(np.quantile(np.abs(values), 0.99)))
     image = ax.imshow(values, cmap="RdBu_r", norm=norm)
     ax.figure.colorbar(image, ax=ax, label=name, extend="both")
-    classes, counts = labels.unique(return_counts=True)
+    _, counts = labels.unique(return_counts=True)
     centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
     for axis in (ax.xaxis, ax.yaxis):
-        name_ticks(axis, class_labels(classes), centres, MOST_TICKS)
+        name_ticks(axis, class_labels(classes), centres)
+    turn_crowded_ticks(ax)
     ax.set(xlabel="class of the example affected", ylabel="class of the example stepped on")
     ax.set_title("Local elasticity")
     return ax

@@ -1,0 +1,75 @@
+"""A report's table of bounds. Each may apply or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gengap_fast.bounds import (
+    Bound,
+    pac_bayes_bound,
+    sensitivity_bounds,
+    spectral_margin_bound,
+    vc_bound,
+)
+from gengap_fast.reporting.attempts import attempted
+from gengap_fast.reporting.page import Block, Table
+from gengap_fast.reporting.subject import Subject
+from gengap_fast.training.stability import monitored_bound
+
+_MOST_NOISY_PARAMETERS = 1_000_000
+_NOISY_SAMPLES = 50
+
+
+def bounds(subject: Subject) -> list[Block]:
+    subject.train.require_classes()
+    settings, data = subject.settings, (subject.model, subject.train.examples)
+    options: dict[str, Any] = {name: subject.shared[name] for name in ("forward", "batch_size")}
+
+    def noisy() -> Bound:
+        if sum(p.numel() for p in subject.model.parameters()) > _MOST_NOISY_PARAMETERS:
+            raise ValueError(
+                "It takes hundreds of passes over the data, and this model is large. "
+                "Call bounds.pac_bayes_bound."
+            )
+        draws = {"samples": _NOISY_SAMPLES, "seed": settings.seed, **options}
+        return pac_bayes_bound(
+            *data, start=settings.start, progress=settings.options.progress, **draws
+        )
+
+    def from_influence() -> Any:
+        largest = max(side.require_losses().max() for side in (subject.train, subject.test))
+        return sensitivity_bounds(
+            subject.sensitivity(), max_loss=float(largest), delta=0.05, eta=0.01
+        )
+
+    kinds: dict[tuple[str, str], Callable[[], Bound]] = {
+        ("Stability of SGD, α = 1", "test error"): lambda: _monitored(subject),
+        ("Spectral margin, γ = 1", "test error"): lambda: spectral_margin_bound(
+            *data, start=settings.start, margin=1, **options
+        ),
+        ("VC", "test error"): lambda: vc_bound(*data, **options),
+        (f"PAC-Bayes, {_NOISY_SAMPLES} draws", "noisy test error"): noisy,
+        ("Locally elastic, η = 0.01", "gap in loss"): lambda: from_influence().locally_elastic,
+        ("Uniform stability", "gap in loss"): lambda: from_influence().uniform,
+    }
+    rows = []
+    for (name, bounded), compute in kinds.items():
+        if isinstance(found := attempted(name, compute), str):
+            rows.append([name, None, "left out", bounded, found])
+        else:
+            verdict = "vacuous" if found.vacuous else "not vacuous"
+            rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])  # type: ignore[list-item]
+    header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]
+    notes = ["The last two take the largest loss that was seen as the most that a loss can be."]
+    if subject.train.is_sampled:
+        notes.append("The margin, VC and PAC-Bayes bounds are the sample's, and so are looser.")
+    return [Table("Upper bounds", header, rows), " ".join(notes)]
+
+
+def _monitored(subject: Subject) -> Bound:
+    monitor, batch_size = subject.settings.monitor, subject.settings.train_batch_size
+    if monitor is None or batch_size is None:
+        raise ValueError("Pass the run's monitor= and train_batch_size=.")
+    if subject.train.is_sampled:
+        raise ValueError("It needs all of train. Call monitored_bound, or raise max_examples.")
+    forward = subject.settings.options.forward
+    return monitored_bound(monitor, subject.train.examples, batch_size=batch_size, forward=forward)

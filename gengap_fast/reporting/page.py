@@ -1,0 +1,109 @@
+"""The parts of a report, and their HTML."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib.image
+import matplotlib.style
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubplotParams
+from torch import Tensor
+
+from gengap_fast.common.results import printable
+
+_PIXELS_AN_INCH = 96
+_LARGEST_THUMBNAIL = 64
+
+
+class Picture(NamedTuple):
+    address: str  # a data URI
+    width: int  # in pixels
+    description: str
+
+
+class Bar(NamedTuple):
+    text: str
+    share: float
+
+
+class Table(NamedTuple):
+    """A cell is text, a number, a `Bar` or a `Picture`. A folded table opens on a click."""
+
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    is_folded: bool = False
+
+
+# Text is a paragraph.
+Block = str | Picture | Table
+
+
+class Section(NamedTuple):
+    title: str
+    reading: str  # how to read it
+    blocks: Sequence[Block]
+    reason: str | None = None  # why it is left out
+
+
+def drawn(draw: Callable[[Axes], object], description: str, size: tuple[float, float]) -> Picture:
+    """As SVG, whose text the browser sets: it has fonts for scripts that Matplotlib's lack."""
+    style = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "gengap",
+        "xtick.labelsize": 8,
+        "ytick.labelsize": 8,
+    }
+    with matplotlib.style.context(["default", style]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        # Names are chosen before the layout, by the room that the axes start with.
+        figure = Figure(size, layout="constrained", subplotpars=SubplotParams(0, 0, 1, 1))
+        draw(figure.subplots())
+        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return Picture(_address("svg+xml", file), round(size[0] * _PIXELS_AN_INCH), description)
+
+
+def thumbnail(inputs: Any) -> Picture | None:
+    """Of one example, if it is an image: `[1, 1 or 3, height, width]`."""
+    if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
+        return None
+    step = -(-max(inputs.shape[2:]) // _LARGEST_THUMBNAIL)
+    pixels = inputs[0, :, ::step, ::step].cpu().double().expand(3, -1, -1).permute(1, 2, 0)
+    pixels = ((pixels - pixels.min()) / (pixels.max() - pixels.min())).nan_to_num()
+    matplotlib.image.imsave(
+        file := io.BytesIO(), pixels.contiguous().numpy(), format="png", origin="upper"
+    )
+    return Picture(_address("png", file), 40, "the example")
+
+
+def render(name: str, sections: Sequence[Section]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gengap_fast.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.tests["a"] = lambda value, kind: type(value).__name__ == kind
+    versions = f"gengap_fast {metadata.version('gengap_fast')} and torch {torch.__version__}"
+    template = environment.get_template("report.html.jinja")
+    return template.render(name=name, sections=sections, versions=versions)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value = value.item()
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return printable(value) if type(value) is str else value
+
+
+def _address(kind: str, file: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,77 @@
+"""One call that measures a model and writes one HTML file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch import nn
+
+from gengap_fast.common.files import checked_path, replacing
+from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.naming import Selector
+from gengap_fast.gradients.data import Data
+from gengap_fast.gradients.forward import Forward
+from gengap_fast.gradients.job import Options
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.reporting.subject import Settings, Subject
+from gengap_fast.training.monitor import Monitor
+from gengap_fast.weights.sources import Weights
+
+
+def report(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    path: str | os.PathLike[str],
+    start: Weights | None = None,
+    monitor: Monitor | None = None,
+    train_batch_size: int | None = None,
+    class_names: Sequence[str] | Mapping[int, str] | None = None,
+    max_examples: int = 1000,
+    damping: float | None = None,
+    seed: int = 0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+) -> Path:
+    """Writes what this library can measure of `model` to one self-contained HTML file.
+
+    `start` holds the weights before training, and `monitor` the record of the run, which took
+    batches of `train_batch_size`. Each side of the data is cut to `max_examples` random examples.
+    A section that does not apply says why. The result is `path`.
+
+    >>> import tempfile, torch
+    >>> data = torch.randn(30, 4), torch.arange(30) % 3
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report(nn.Linear(4, 3), data, data, path=f"{folder}/model.html").name
+    'model.html'
+    """
+    from gengap_fast.reporting.page import render
+    from gengap_fast.reporting.sections import sections
+
+    if (path := checked_path("path", path)).is_dir():
+        raise ValueError(f"{path} is a folder. Give the path of a file, such as report.html.")
+    if train_batch_size is not None:
+        train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
+    settings = Settings(
+        start,
+        monitor,
+        train_batch_size,
+        class_names,
+        require_integer("max_examples", max_examples, 2),
+        None if damping is None else require_number("damping", damping),
+        require_integer("seed", seed, 0),
+        loss,
+        Options(forward, params, batch_size, max_memory, progress, False),
+    )
+    subject = Subject(model, train, test, settings)
+    # A folder that cannot be made should not wait for the measurements.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    page = render(type(model).__name__, sections(subject))
+    with replacing(path) as partial:
+        partial.write_text(page, "utf-8")
+    return path

@@ -1,0 +1,181 @@
+"""A report's sections, in order, each with how to read it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from matplotlib.axes import Axes
+
+from gengap_fast.common.messages import listed
+from gengap_fast.metrics.influence import mean_influence, self_influence
+from gengap_fast.reporting import class_sections
+from gengap_fast.reporting.attempts import attempted
+from gengap_fast.reporting.bounds_section import bounds
+from gengap_fast.reporting.page import Bar, Block, Section, Table, drawn, thumbnail
+from gengap_fast.reporting.subject import Subject
+
+_LISTED_EXAMPLES = 8
+_MOST_UNFOLDED_LAYERS = 30
+
+
+def summary(subject: Subject) -> list[Block]:
+    rows, notes = [], []
+    for name, side in (("train", subject.train), ("test", subject.test)):
+        loss = error = None
+        if isinstance(side.losses, ValueError):
+            notes.append(f"There is no loss on {name}. {side.losses}")
+        else:
+            loss = side.losses.mean()
+        if side.labels is not None:
+            error = side.labels.ne(side.predictions).double().mean()  # type: ignore[arg-type]
+        rows.append([name, side.total, len(side.examples), loss, error])
+        if side.is_sampled:
+            notes.append(
+                f"Every figure for {name} comes from a random sample of {len(side.examples):,} of "
+                f"its {side.total:,} examples, drawn with seed {subject.settings.seed}. "
+                "Raise max_examples to use more."
+            )
+    count = sum(parameter.numel() for parameter in subject.model.parameters())
+    caption = f"{type(subject.model).__name__}, with {count:,} parameters"
+    notes += ["Gradients are of params= alone."] * (subject.settings.options.params is not None)
+    return [Table(caption, ["data", "examples", "used", "loss", "error"], rows), *notes]
+
+
+def distances(subject: Subject) -> list[Block]:
+    if (found := subject.geometry) is None:
+        raise ValueError("Pass the weights from before training as start=.")
+    largest = float(found.distance.nan_to_num().max()) or 1.0
+    bars = [Bar(f"{d:.4g}", d / largest if d > 0 else 0) for d in found.distance.tolist()]
+    columns = found.names, bars, found.angle.rad2deg(), found.norm_b, found.norm_a
+    header = ["layer", "distance", "degrees", "norm at the start", "norm now"]
+    rows = list(zip(*columns, strict=True))
+    blocks: list[Block] = [f"d(f, g) from the start is {found.distance.sum():.4g}."]
+    if len(rows) <= _MOST_UNFOLDED_LAYERS:
+        return [*blocks, Table("Each layer", header, rows)]
+
+    def by_depth(ax: Axes) -> None:
+        ax.bar(range(1, len(rows) + 1), found.distance.tolist(), width=1)
+        ax.set(xlabel="layer, in the model's order", ylabel="distance", xlim=(0.5, len(rows) + 0.5))
+
+    farthest = found.distance.argsort(descending=True, stable=True)[:10].tolist()
+    return [
+        *blocks,
+        drawn(by_depth, "The distance of each layer", (6, 2.6)),
+        Table("The ten that turned farthest", header, [rows[layer] for layer in farthest]),
+        Table(f"All {len(rows)} layers", header, rows, is_folded=True),
+    ]
+
+
+def history(subject: Subject) -> list[Block]:
+    if (monitor := subject.settings.monitor) is None:
+        raise ValueError("Train with a Monitor, and pass it as monitor=.")
+    if not len(monitor.history["step"]):
+        raise ValueError("The monitor has seen no step. Make it before training starts.")
+    return [drawn(monitor.plot, "ζ at each recorded step", (6, 3.2))]
+
+
+def influential_examples(subject: Subject) -> list[Block]:
+    train, options = subject.train, subject.influence_options()
+    subject.test.require_losses()
+    means = mean_influence(subject.model, train.examples, subject.test.examples, **options).cpu()
+    selves = self_influence(subject.model, train.examples, **options).cpu()
+    scores = torch.stack([means, selves], 1) * subject.score_scale
+
+    def row(position: int) -> dict[str, object]:
+        example = next(train.examples.batches(1, range(position, position + 1)))
+        cells: dict[str, object] = {"example": example.rows[0]}
+        if picture := thumbnail(example.inputs):
+            cells["input"] = picture
+        if train.labels is not None and train.predictions is not None:
+            names = subject.names([train.labels[position], train.predictions[position]])
+            cells |= dict(zip(("label", "predicted"), names, strict=True))
+        values = *scores[position], train.require_losses()[position]
+        return cells | dict(zip(("mean score", "self-influence", "loss"), values, strict=True))
+
+    orders = {"Most helpful": means, "Most harmful": -means, "Highest self-influence": selves}
+    blocks: list[Block] = []
+    for caption, values in orders.items():
+        best = values.argsort(descending=True, stable=True)[:_LISTED_EXAMPLES]
+        if rows := [row(position) for position in best[values[best] > 0].tolist()]:
+            header = list(dict.fromkeys(name for one in rows for name in one))
+            blocks.append(Table(caption, header, [list(map(one.get, header)) for one in rows]))
+        else:
+            blocks.append(f"{caption}: no example has such a score.")
+    damping = subject.settings.damping
+    blocks.append(
+        "For a network, scores rank examples and can be far larger than any real change. They use "
+        "EK-FAC, an approximation, with damping "
+        f"{'at a tenth of each mean eigenvalue' if damping is None else damping}."
+    )
+    if diagonal := subject.curvature().diagonal:
+        blocks.append(f"The curvature is diagonal for {listed(diagonal, 3)}.")
+    if train.is_sampled:
+        blocks.append(
+            "Only the sample was searched, and the curvature is fitted on it. All scores "
+            f"are scaled to a training set of {train.total:,}, and are rough for it."
+        )
+    return blocks
+
+
+_SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
+    (
+        "Summary",
+        summary,
+        "The generalization gap is the test figure less the training figure, both in eval mode.",
+    ),
+    (
+        "Distance by layer",
+        distances,
+        "How far each layer's weights have turned since the start, whatever their norms: 0 is the "
+        "same direction, 1.41 a right angle, and 2 the opposite direction.",
+    ),
+    (
+        "Training history",
+        history,
+        "ζ adds up each layer's gradient norm over its weight norm. Times the learning rate, it "
+        "bounds how far a step of SGD turns the network, so lower means more stable.",
+    ),
+    (
+        "Local elasticity",
+        class_sections.elasticity,
+        "S_ker is how far a step on one test example moves the margin of another, or the output of "
+        "a one-output model. Blocks on the diagonal mean that what is learned stays in its class.",
+    ),
+    (
+        "Class sensitivity",
+        class_sections.sensitivity,
+        "A cell is how much removing one training example of a class changes the loss of one test "
+        "example of another, on average. Bright cells off the diagonal are classes that interfere.",
+    ),
+    (
+        "Most influential examples",
+        influential_examples,
+        "The mean score estimates the rise in test loss if that training example were removed. "
+        "Harmful ones, and those that sway their own loss most, may have wrong labels.",
+    ),
+    (
+        "Calibration",
+        class_sections.calibration,
+        "A model that fits its training set tends to predict each class on test data as often as "
+        "that class occurs in training. A total variation far above that of sampling alone means "
+        "that it does not, or that the two sets have other class shares.",
+    ),
+    (
+        "Bounds",
+        bounds,
+        "Each holds with probability 0.95 under its assumptions, and is an estimate where some "
+        "are unmet. A vacuous one says nothing against the model, and is usual for a network.",
+    ),
+]
+
+
+def sections(subject: Subject) -> list[Section]:
+    found = []
+    for title, build, reading in _SECTIONS:
+        blocks = attempted(title, functools.partial(build, subject))
+        found.append(
+            Section(title, reading, [], blocks)
+            if isinstance(blocks, str)
+            else Section(title, reading, blocks)
+        )
+    return found

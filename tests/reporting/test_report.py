@@ -1,0 +1,202 @@
+import copy
+from collections import OrderedDict
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import gengap_fast as gf
+from gengap_fast.gradients.data import read_sample
+from tests import zoo
+from tests.reporting.pages import Page
+
+
+def about(values):
+    """To the four digits that the page prints."""
+    return pytest.approx([float(value) for value in values], rel=1e-3)
+
+
+def trained(model, train):
+    start, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    with gf.Monitor(model, optimizer) as monitor:
+        for _ in range(5):
+            optimizer.zero_grad()
+            F.cross_entropy(model(train[0]), train[1]).backward()
+            optimizer.step()
+    return {"start": start, "monitor": monitor, "train_batch_size": len(train[0])}
+
+
+def network():
+    return nn.Sequential(nn.Flatten(), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+@pytest.fixture
+def written(tmp_path):
+    return lambda *args, **options: Page(gf.report(*args, path=tmp_path / "r.html", **options))
+
+
+def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written):
+    model, train, test = network(), zoo.labelled(40, 1, 2, 2), zoo.labelled(21, 1, 2, 2)
+    run = trained(model, train)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    page = written(model, DataLoader(TensorDataset(*train), 8, True), test, damping=0.1, **run)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert (page.left_out, len(page.pictures), model.training) == ({}, 4, True)
+    assert all(address.startswith(("data:", "#")) for address in page.addresses)
+
+    sides = [(model(x).detach(), y) for x, y in (train, test)]
+    assert page.column("parameters", "loss") == about(F.cross_entropy(*side) for side in sides)
+    errors = [(logits.argmax(1) != y).double().mean() for logits, y in sides]
+    assert page.column("parameters", "error") == about(errors)
+    geometry = gf.layer_geometry(run["start"], model)
+    assert page.column("Each layer", "distance") == about(geometry.distance)
+    assert page.column("Each layer", "norm at the start") == about(geometry.norm_a)
+    similarity, same = gf.kernelized_similarity(model, test), test[1][:, None] == test[1]
+    means = similarity[same & ~torch.eye(21, dtype=bool)].mean(), similarity[~same].mean()
+    assert page.column("Pairs", "mean S_ker") == about(means)
+
+    scores = gf.influence_scores(model, train, test, damping=0.1)
+    cells = [
+        [scores[train[1] == a][:, test[1] == b].abs().mean() for a in range(3)] for b in range(3)
+    ]
+    assert page.column("3 classes", "from itself") == about(torch.tensor(cells).diagonal())
+    rivals = torch.tensor(cells).fill_diagonal_(0).argmax(1)
+    assert page.column("3 classes", "strongest other", int) == rivals.tolist()
+    helpful, harmful = scores.mean(1).topk(8), scores.mean(1).topk(8, largest=False)
+    assert page.column("helpful", "example", int) == helpful.indices.tolist()
+    assert page.column("harmful", "mean score") == about(harmful.values)
+    assert page.column("harmful", "label", int) == train[1][harmful.indices].tolist()
+    shares = [
+        labels.bincount(minlength=3) / len(labels) for labels in (train[1], sides[1][0].argmax(1))
+    ]
+    assert (
+        f"variation is {(shares[0] - shares[1]).abs().sum() / 2:.3g}."
+        in page.sections["Calibration"]
+    )
+    bounds = [
+        gf.monitored_bound(run["monitor"], train, batch_size=40),
+        gf.bounds.spectral_margin_bound(model, train, start=run["start"], margin=1),
+        gf.bounds.vc_bound(model, train),
+        gf.bounds.pac_bayes_bound(model, train, start=run["start"], samples=50),
+    ]
+    assert page.column("bounds", "value")[:4] == about(bounds)
+
+
+def test_names_stay_text(written):
+    names = ["<script>a</script>", r"$\no{$ 猫🐈", "]]>&amp;\"'\x00\n\udc80"]
+    shown = [*names[:2], r"]]>&amp;" + "\"'" + r"\x00\n\udc80"]
+    layer = "<img src=x onerror=y>{{ 7*7 }}"
+    model, data = nn.Sequential(OrderedDict({layer: nn.Linear(4, 3)})), zoo.labelled(9, 4)
+    page = written(model, data, data, class_names=names, **trained(model, data))
+    assert (page.left_out, "script" in page.tags, "x" in page.addresses) == ({}, False, False)
+    assert page.column("Each layer", "layer", str) == [f"{layer}.weight"]
+    assert page.column("3 classes", "test class", str) == shown
+    assert all(set(shown) <= set(texts) for texts in page.pictures[1:])
+
+
+def test_each_of_100_classes_and_150_layers_is_named(written):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(149)), nn.Linear(2, 100))
+    data, names = (torch.randn(100, 2), torch.arange(100)), [f"kind {c}" for c in range(100)]
+    options = {"class_names": names, "start": copy.deepcopy(model), "params": "149.*"}
+    page = written(model.append(nn.Tanh()), data, data, **options)
+    assert page.column("All 150", "layer", str) == [f"{layer}.weight" for layer in range(150)]
+    assert [set(names) <= set(texts) for texts in page.pictures] == [False, True, True, True]
+
+
+class Counted(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y, self.read = x, y, []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return self.x[index], self.y[index]
+
+
+def test_a_sample_is_the_same_for_each_form_of_data_and_reads_no_more():
+    x, y = zoo.labelled(50, 4)
+    forms = (x, y), Counted(x, y), DataLoader(Counted(x, y), 3, True), iter([(x, y)])
+    samples = [read_sample(data, "data", 7, [1]) for data in forms]
+    rows = samples[0][0].segments[0].rows
+    for examples, total in samples:
+        (batch,) = examples.segments
+        assert (total, batch.rows.tolist()) == (50, rows.tolist())
+        assert torch.equal(batch.inputs, x[rows])
+    assert forms[1].read == forms[2].dataset.read == rows.tolist() != list(range(7))
+
+
+def test_large_data_is_sampled_and_keeps_its_numbers(written):
+    model, (x, y), test = nn.Linear(4, 3), zoo.labelled(300, 4), zoo.labelled(9, 4)
+    # Damping this high leaves plain gradient products, whatever the sample's curvature.
+    page = written(model, (x, y), test, max_examples=20, damping=1e6, **trained(model, (x, y)))
+    assert "sample of 20 of its 300" in page.sections["Summary"]
+    assert "for test" not in page.sections["Summary"]
+    expected = gf.mean_influence(model, (x, y), test, curvature="identity") / 1e6
+    rows = page.column("helpful", "example", int)
+    assert page.column("helpful", "mean score") == about(expected[rows])
+    assert page.column("bounds", "verdict", str)[0] == "left out"
+
+
+def test_a_regression_gets_what_applies(written):
+    model, data = nn.Linear(4, 1), (torch.randn(20, 4), torch.randint(2, (20, 1)).float())
+    page = written(model, data, data, loss=F.mse_loss)
+    assert page.sections.keys() - page.left_out.keys() == {"Summary", "Most influential examples"}
+    assert "needs a classifier" in page.left_out["Calibration"]
+    assert "start=" in page.left_out["Distance by layer"]
+    page = written(model, (data[0], data[1] + 0.5), data, start=copy.deepcopy(model))
+    assert "loss=" in page.left_out["Most influential examples"]
+    assert "Distance by layer" not in page.left_out
+
+
+def test_a_probability_is_read_at_one_half(written):
+    model, x = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), torch.tensor([[-2.0], [-1], [1], [2]])
+    model.load_state_dict({"0.weight": torch.ones(1, 1), "0.bias": torch.zeros(1)})
+    data = x, torch.tensor([[0.0], [0], [0], [1]])
+    assert written(model, data, data, loss=nn.BCELoss()).column("parameters", "error") == [0.25] * 2
+
+
+def test_a_section_that_breaks_warns_and_the_rest_is_written(written, monkeypatch):
+    monkeypatch.setattr(
+        "gengap_fast.reporting.class_sections.kernelized_similarity", lambda *a, **k: 1 / 0
+    )
+    data = zoo.labelled(9, 6)
+    with pytest.warns(UserWarning, match="Local elasticity.*ZeroDivisionError"):
+        page = written(nn.Sequential(nn.Linear(6, 4), nn.GELU(), nn.Linear(4, 3)), data, data)
+    assert page.left_out.keys() == {"Distance by layer", "Training history", "Local elasticity"}
+    assert [verdict == "left out" for verdict in page.column("bounds", "verdict", str)] == [
+        True
+    ] * 3 + [False] * 3
+
+
+def test_a_failed_write_leaves_the_earlier_report(tmp_path, full_disk):
+    (path := tmp_path / "r.html").write_text("earlier")
+    with full_disk(1000), pytest.raises(OSError, match="intact"):
+        gf.report(nn.Linear(4, 3), torch.ones(3, 4), torch.ones(3, 4), path=path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("earlier", [path])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: {"path": "."}, "is a folder"),
+        (lambda model: {"start": model.state_dict()}, "moved with training"),
+        (lambda model: {"start": nn.Linear(5, 3)}, "has shape"),
+        (
+            lambda model: {"monitor": trained(nn.Linear(4, 3), zoo.labelled(3, 4))["monitor"]},
+            "another model",
+        ),
+        (lambda model: {"class_names": ["a", "b"]}, "no name for the label 2"),
+        (lambda model: {"class_names": "abc"}, "list of names"),
+        (lambda model: {"max_examples": 1}, "at least 2"),
+        (lambda model: {"test": torch.ones(0, 4)}, "test is empty"),
+    ],
+)
+def test_a_mistake_in_the_call_raises_and_writes_nothing(tmp_path, change, message):
+    model, data = nn.Linear(4, 3), zoo.labelled(9, 4)
+    with pytest.raises((TypeError, ValueError), match=message):
+        gf.report(model, data, **{"test": data, "path": tmp_path / "r.html"} | change(model))
+    assert not list(tmp_path.iterdir())
