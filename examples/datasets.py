@@ -1,5 +1,6 @@
 """The data of the examples, as (train, test) pairs of (images, labels) with pixels in [0, 1]."""
 
+import functools
 import gzip
 import os
 from pathlib import Path
@@ -44,4 +45,31 @@ def fashion_mnist() -> tuple[Split, Split]:
     return split("train"), split("t10k")
 
 
-BY_NAME = {"digits": digits, "fashion-mnist": fashion_mnist}
+def from_torchvision(name: str) -> tuple[Split, Split]:
+    """MNIST or CIFAR10, from the folder that torchvision has downloaded it to."""
+    root = os.environ.get("TORCHVISION_DATA", "data")
+    try:
+        from torchvision import datasets
+
+        parts = [getattr(datasets, name)(root, train=train) for train in (True, False)]
+    except (ImportError, RuntimeError) as error:
+        raise FileNotFoundError(
+            f"{name} cannot be read from {root!r}. Install torchvision, and run "
+            f"torchvision.datasets.{name}({root!r}, download=True) once, or set TORCHVISION_DATA "
+            "to the folder that has it."
+        ) from error
+
+    def split(part) -> Split:
+        images = torch.as_tensor(part.data) / 255
+        images = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2).contiguous()
+        return images, torch.as_tensor(part.targets)
+
+    return split(parts[0]), split(parts[1])
+
+
+BY_NAME = {
+    "digits": digits,
+    "fashion-mnist": fashion_mnist,
+    "mnist": functools.partial(from_torchvision, "MNIST"),
+    "cifar10": functools.partial(from_torchvision, "CIFAR10"),
+}

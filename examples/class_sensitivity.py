@@ -1,0 +1,80 @@
+"""Class sensitivity through training, for a network and for linear models."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from examples.experiment import Experiment, panels
+from examples.training import epochs_of, error, network
+from gengap_fast import class_sensitivity
+
+
+def squared_loss(output, labels):
+    return (output - torch.eye(10, device=output.device)[labels]).square().sum(1).mean() / 2
+
+
+def locality(matrix):
+    """The mean of the diagonal, over the mean of the rest."""
+    own = torch.eye(len(matrix), dtype=torch.bool, device=matrix.device)
+    return matrix[own].mean() / matrix[~own].mean()
+
+
+def main(arguments=None):
+    experiment = Experiment(
+        __doc__,
+        arguments,
+        quick={"at": [0, 2], "width": 4},
+        data="digits",
+        pool=1,
+        size=1200,
+        model="mlp",
+        width=32,
+        at=[0, 10, 50],
+        batch_size=50,
+        lr=0.02,
+        curvature="ggn",
+        damping=0.01,
+        per_class=10_000,
+    )
+    options = experiment.options
+    cases = {
+        "network": (options.model, 1, F.cross_entropy),
+        "softmax regression": ("mlp", 0, F.cross_entropy),
+        "linear, squared loss": ("mlp", 0, squared_loss),
+    }
+    moments = sorted(set(options.at))
+    figure, axes = panels(len(moments), len(cases))
+    for seed in experiment.seeds():
+        train, test = experiment.data(seed)
+        for row, (case, (kind, hidden, loss)) in zip(
+            axes.reshape(3, -1), cases.items(), strict=True
+        ):
+            model = network(kind, train[0], options.width, hidden).eval()
+            optimizer = torch.optim.SGD(model.parameters(), lr=options.lr)
+            run = epochs_of(model, optimizer, train, moments[-1], options.batch_size, loss)
+            for epoch in filter(moments.__contains__, itertools.chain([0], run)):
+                found = class_sensitivity(
+                    model,
+                    train,
+                    test,
+                    loss=loss,
+                    curvature=options.curvature,
+                    damping=options.damping,
+                    per_class=options.per_class,
+                )
+                values = {
+                    "own class over others": locality(found.matrix),
+                    "sup β": found.sup_beta,
+                    "sup E β": found.sup_mean_beta,
+                    "ratio": found.ratio,
+                    "test error": error(model, test),
+                }
+                experiment.record(f"{case}, epoch {epoch}", values)
+                if seed == 0:
+                    found.plot(row[moments.index(epoch)]).set_title(f"{case}, epoch {epoch}")
+    return experiment.finish("class_sensitivity", figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+import ast
+import importlib
+import math
+import pickle
+import struct
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import gengap_fast
+from examples import datasets, ranking, torus, training
+
+SOURCES = {
+    path.stem: path.read_text("utf-8") for path in Path(datasets.__file__).parent.glob("*.py")
+}
+EXPERIMENTS = sorted(name for name, text in SOURCES.items() if "= Experiment(" in text)
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_quick_mode_prints_a_table_and_draws(name, tmp_path, capsys):
+    results = importlib.import_module(f"examples.{name}").main(["--quick", "--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert results
+    for row, cells in results.items():
+        assert f"| {row}" in printed
+        assert any(
+            math.isfinite(cell[0]) for cell in (cells if name == "scoreboard" else cells.values())
+        )
+    assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0.05
+
+
+def test_the_scripts_use_only_the_public_api():
+    nodes = (node for text in SOURCES.values() for node in ast.walk(ast.parse(text)))
+    imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and "gengap_fast" in n.module]
+    assert {node.module for node in imports} == {"gengap_fast"}
+    assert {alias.name for node in imports for alias in node.names} <= set(gengap_fast.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "fashion-mnist"], "dataset-fashion-mnist"),
+        (["--data", "mnist"], "MNIST('nowhere', download=True)"),
+        (["--data", "cifar10"], "CIFAR10('nowhere', download=True)"),
+        (["--data", "digits", "--size", "601"], "at most 600"),
+        (["--seeds", "0"], "above 0"),
+    ],
+)
+def test_a_mistake_gets_its_way_out(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("FASHION_MNIST", "TORCHVISION_DATA"):
+        monkeypatch.setenv(variable, "nowhere")
+    with pytest.raises(SystemExit):
+        importlib.import_module("examples.agreement").main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_the_papers_data_sets_are_read_from_files_in_their_formats(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHVISION_DATA", str(tmp_path))
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    pixels = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
+    (raw := tmp_path / "MNIST/raw").mkdir(parents=True)
+    for part in ("train", "t10k"):
+        images = struct.pack(">4i", 2051, 2, 32, 32) + pixels[:, 0].tobytes()
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(images)
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i2B", 2049, 2, 7, 1))
+    (cifar := tmp_path / "cifar-10-batches-py").mkdir()
+    batch = {"data": pixels.reshape(2, -1), "labels": [7, 1], "label_names": []}
+    for name in ("batches.meta", "test_batch", *(f"data_batch_{k}" for k in range(1, 6))):
+        (cifar / name).write_bytes(pickle.dumps(batch))
+    for name, channels in (("mnist", 1), ("cifar10", 3)):
+        _, (x, y) = datasets.BY_NAME[name]()
+        assert torch.equal(x, torch.tensor(pixels[:, :channels]) / 255)
+        assert y.tolist() == [7, 1]
+        assert training.network("cnn", x, 8, 2, batch_norm=True)(x).shape == (2, 10)
+
+
+def test_tau_equals_scipys():
+    gap = np.random.default_rng(0).normal(size=(2, 3, 2, 4))
+    measure = gap + np.random.default_rng(1).normal(size=gap.shape)
+    found = ranking.overall_tau(measure, gap)
+    expected = np.mean(
+        [stats.kendalltau(m, g).statistic for m, g in zip(measure, gap, strict=True)]
+    )
+    assert found.low < found.value == pytest.approx(expected)
+    groups = np.ndindex(2, 2, 4)
+    taus = [stats.kendalltau(measure[s, :, j, k], gap[s, :, j, k]).statistic for s, j, k in groups]
+    assert ranking.factor_tau(measure, gap, 0).value == pytest.approx(np.mean(taus))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_measure_that_ignores_a_factor_scores_zero_on_it():
+    gap = np.arange(12.0).reshape(1, 3, 4)
+    measure = np.broadcast_to(np.array([1, 2, np.inf])[:, None], gap.shape)
+    assert [ranking.factor_tau(measure, gap, k) for k in (0, 1)] == [(1, 1, 1), (0, 0, 0)]
+
+
+def test_distance_along_a_circle_is_its_arc():
+    angles = torch.arange(400) * math.pi / 200
+    distances = torus.distances_along(torch.stack([angles.cos(), angles.sin()], 1))
+    expected = [0, math.pi / 2, math.pi, math.pi / 2]
+    assert distances[0, ::100].tolist() == pytest.approx(expected, rel=1e-4)
