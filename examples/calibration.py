@@ -70,7 +70,7 @@ def main(arguments=None):
         epochs=300,
         batch_size=200,
         noise=0.3,
-        group=[0, 1, 2, 3, 4, 6],  # Fashion-MNIST's clothing, against its shoes and bags
+        group=[0, 1, 2, 3, 4, 6],
     )
     cases = {
         "Noise in one class": noise_in_one_class,

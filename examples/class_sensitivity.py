@@ -9,6 +9,8 @@ from examples.experiment import Experiment, panels
 from examples.training import epochs_of, error, network
 from gengap_fast import class_sensitivity
 
+MOST_EXACT_PARAMETERS = 4000
+
 
 def squared_loss(output, labels):
     return (output - torch.eye(10, device=output.device)[labels]).square().sum(1).mean() / 2
@@ -33,7 +35,6 @@ def main(arguments=None):
         at=[0, 10, 50],
         batch_size=50,
         lr=0.02,
-        curvature="ggn",
         damping=0.01,
         per_class=10_000,
     )
@@ -51,7 +52,14 @@ def main(arguments=None):
             axes.reshape(3, -1), cases.items(), strict=True
         ):
             model = network(kind, train[0], options.width, hidden).eval()
-            optimizer = torch.optim.SGD(model.parameters(), lr=options.lr)
+            lr = options.lr
+            if loss is squared_loss:
+                # SGD diverges on a quadratic from 2 over its largest eigenvalue.
+                lr = min(
+                    lr, len(train[0]) / float(torch.linalg.matrix_norm(train[0].flatten(1), 2)) ** 2
+                )
+            optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+            is_small = sum(p.numel() for p in model.parameters()) <= MOST_EXACT_PARAMETERS
             run = epochs_of(model, optimizer, train, moments[-1], options.batch_size, loss)
             for epoch in filter(moments.__contains__, itertools.chain([0], run)):
                 found = class_sensitivity(
@@ -59,7 +67,7 @@ def main(arguments=None):
                     train,
                     test,
                     loss=loss,
-                    curvature=options.curvature,
+                    curvature="ggn" if is_small else "ekfac",
                     damping=options.damping,
                     per_class=options.per_class,
                 )

@@ -23,7 +23,6 @@ def main(arguments=None):
         pool=2,
         size=2000,
         width=1024,
-        # Two classes to tell apart, and the auxiliary one. These look alike in Fashion-MNIST.
         tasks=["0,6,3", "2,4,6", "5,7,9", "7,9,5"],
     )
     options = experiment.options

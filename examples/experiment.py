@@ -19,6 +19,8 @@ _FLAGS = {
     "size": {"help": "how many training examples"},
     "pool": {"help": "shrinks images this many times"},
     "width": {"help": "of the hidden layers"},
+    "group": {"help": "the classes of one side. The default is Fashion-MNIST's clothing"},
+    "tasks": {"help": "two classes and an auxiliary one. The defaults look alike in Fashion-MNIST"},
     "seeds": {"help": "how many times to repeat it all"},
     "device": {"help": "such as cuda"},
     "out": {"help": "the folder for the picture"},

@@ -37,7 +37,7 @@ def from_the_weights(model, start, train):
     return {
         "training loss (baseline)": F.cross_entropy(model(train[0]), train[1]).detach(),
         "normalized loss": normalized_loss(model, train),
-        "VC bound": bounds.vc_bound(model, train),
+        "VC dimension": bounds.vc_dimension(model, train),
         "spectral margin bound": bounds.spectral_margin_bound(model, train, start=start, margin=1),
         "PAC-Bayes bound": bounds.pac_bayes_bound(model, train, start=start, samples=20),
     }

@@ -43,6 +43,7 @@ def scored_model(options, sets, seed, lr, width, batch_size, decay, noise):
     values = {
         "training error": error(model, train),
         "gap": error(model, test) - error(model, train),
+        "noise rate (baseline)": noise,
         **measures.from_the_run(monitor, model, start, train, batch_size),
         **measures.from_the_weights(model, start, train),
         **measures.from_gradients(model, train, test),
@@ -53,30 +54,34 @@ def scored_model(options, sets, seed, lr, width, batch_size, decay, noise):
 
 
 def add_other_seeds(models, predicted, labels, settings):
-    """Compares each model with that of the seed before, which had other training examples."""
+    """Compares each model with that of the seed before, which drew its own training set."""
     for index, model in enumerate(models):
         agreed = agreement(predicted[index], predicted[index - settings], labels).agreement
         model[f"disagreement with another seed{USES_TEST_DATA}"] = 1 - float(agreed)
-        model[f"the gap under another seed{USES_TEST_DATA}"] = models[index - settings]["gap"]
+        model[f"the gap under another seed (ceiling){USES_TEST_DATA}"] = models[index - settings][
+            "gap"
+        ]
 
 
-def ranked(models, shape):
-    """Each measure's τ overall and for each factor, the best overall first."""
+def ranked(models, seeds, varied):
+    """Each measure's τ by column. Label noise swamps the rest, so those at equal noise lead."""
+    shape = seeds, *varied.values()
     values = {name: np.reshape([model[name] for model in models], shape) for name in models[0]}
-    gap = values.pop("gap")
-    del values["training error"]
-    board = {
-        name: [overall_tau(v, gap), *(factor_tau(v, gap, k) for k in range(gap.ndim - 1))]
-        for name, v in values.items()
-    }
-    return dict(sorted(board.items(), key=lambda item: -item[1][0].value))
+    gap, _ = values.pop("gap"), values.pop("training error")
+    columns = {"overall": overall_tau}
+    if "noises" in varied:
+        columns["at equal noise"] = functools.partial(overall_tau, held=len(varied) - 1)
+    leading = list(columns)[-1]
+    columns |= {name: functools.partial(factor_tau, factor=k) for k, name in enumerate(varied)}
+    board = {name: {c: tau(v, gap) for c, tau in columns.items()} for name, v in values.items()}
+    return dict(sorted(board.items(), key=lambda item: -item[1][leading].value))
 
 
 def picture(board, columns):
     figure = Figure(figsize=(13, 1 + 0.25 * len(board)), layout="constrained")
     axes = figure.subplots(1, len(columns), sharex=True, sharey=True)
-    for ax, title, taus in zip(axes, columns, zip(*board.values(), strict=True), strict=True):
-        value, low, high = np.transpose(taus)
+    for ax, title in zip(axes, columns, strict=True):
+        value, low, high = np.transpose([row[title] for row in board.values()])
         ax.hlines(list(board), low, high)
         ax.plot(value, list(board), "o", markersize=4)
         ax.axvline(0, color="grey", linewidth=0.8)
@@ -124,14 +129,13 @@ def main(arguments=None):
         rows = ([*setting, *model.values()] for setting, model in zip(grid, models, strict=True))
         csv.writer(file).writerows([["seed", *FACTORS, *models[0]], *rows])
 
-    board = ranked(models, (options.seeds, *varied.values()))
-    rows = [
-        [name, *("{:.2f} ({:.2f}, {:.2f})".format(*t) for t in row)] for name, row in board.items()
-    ]
-    print_table(["τ (95% interval)", "overall", *varied], rows)
+    board = ranked(models, options.seeds, varied)
+    columns, form = list(next(iter(board.values()))), "{:.2f} ({:.2f}, {:.2f})"
+    rows = [[name, *(form.format(*tau) for tau in row.values())] for name, row in board.items()]
+    print_table(["τ (95% interval)", *columns], rows)
     unfitted = sum(model["training error"] > FITTED for model in models)
     print(f"{unfitted} of {len(models)} models did not fit.{USES_TEST_DATA} uses test data.")
-    experiment.save("scoreboard", picture(board, ["overall", *varied]))
+    experiment.save("scoreboard", picture(board, columns))
     return board
 
 

@@ -34,7 +34,7 @@ from gengap_fast.metrics.influence import (
 from gengap_fast.metrics.normalized import normalized_loss
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.metrics.stiffness import ClassStiffness, class_stiffness, stiffness
-from gengap_fast.reporting.report import report
+from gengap_fast.reporting.report import Report, report
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.stability import monitored_bound
 
@@ -51,6 +51,7 @@ __all__ = [
     "LayerGeometry",
     "Monitor",
     "RandomizationTest",
+    "Report",
     "TopInfluences",
     "TwinRuns",
     "active_backend",

@@ -75,7 +75,7 @@ def run_demo(out: Path) -> int:
         monitor=monitor,
         train_batch_size=_BATCH_SIZE,
     )
-    print(f"Saved {page}")
+    print(f"Saved {page.path}")
     return 0
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import unicodedata
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +24,8 @@ def plain_json(value: Any) -> Any:
         return value.to_dict()
     if isinstance(value, Tensor):
         value = value.tolist()
+    if isinstance(value, Path):
+        return str(value)
     if isinstance(value, dict):
         return {key: plain_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -32,6 +36,14 @@ def plain_json(value: Any) -> Any:
 def printable(text: str) -> str:
     """With control characters escaped, so that a name from a file cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def displayable(text: str) -> str:
+    """With only what a page or a picture cannot hold escaped. Joiners and wide spaces stay."""
+    return "".join(
+        repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in "\ufffe\uffff" else c
+        for c in text
+    )
 
 
 def table(rows: list[list[str]]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,16 +10,11 @@ from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.classes import Classified, classified, is_labels
 from gengap_fast.gradients.forward import Prediction
 from gengap_fast.gradients.graph import is_probability
-from gengap_fast.gradients.losses import Loss, is_plain_cross_entropy
+from gengap_fast.gradients.losses import Loss, example_losses, is_plain_cross_entropy
 
 
 def takes_probabilities(loss: Loss | None) -> bool:
     return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy
-
-
-def is_regression(loss: Loss | None) -> bool:
-    kinds = nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss
-    return isinstance(loss, kinds) or loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss)
 
 
 def is_cross_entropy(loss: Loss | None) -> bool:
@@ -54,7 +50,25 @@ def as_classes(
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
     if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
         return None
-    is_classifier = is_probable or not is_regression(loss)
-    if output[0].numel() == 1 and not (is_classifier and ((labels == 0) | (labels == 1)).all()):
+    if output[0].numel() == 1 and not (
+        ((labels == 0) | (labels == 1)).all()
+        and (is_probable or _takes_logits(loss, prediction, batch))
+    ):
         return None
     return classified(output - 0.5 * is_probable, labels, batch)
+
+
+def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bool:
+    """A regression's loss rises again beyond the target, and a classifier's never does."""
+    if loss is None:
+        return True
+    output, targets = prediction.output.detach()[:1], prediction.targets[:1]
+
+    def at(logit: float, label: int) -> Tensor:
+        made = Prediction(torch.full_like(output, logit), torch.full_like(targets, label), None)
+        return example_losses(loss, made, batch.take([0]))
+
+    try:
+        return bool(at(10, 1) <= at(2, 1) and at(-10, 0) <= at(-2, 0))
+    except (RuntimeError, ValueError):
+        return False

@@ -3,11 +3,9 @@
 import contextlib
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,7 +21,7 @@ from gengap_fast.gradients.forward import Forward, Prediction, Predictor
 from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is_default_form
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
-from gengap_fast.gradients.state import evaluating, use_plain_torch
+from gengap_fast.gradients.state import evaluating, seed_all, use_plain_torch
 from gengap_fast.gradients.stock import StockChain
 from gengap_fast.networks.layers import Layer, read_layers
 
@@ -193,7 +191,8 @@ class Run:
         return self._recipe.loss is None and self._predictor.takes_labels(batch)
 
     def _backward(self, batch: Batch, seed: int) -> tuple[Prediction, Tensor]:
-        _seed_all(seed, self._predictor.device)
+        # Each step has its own seed, so that runs draw the same masks whatever came before.
+        seed_all(seed, self._predictor.device)
         for parameter in self._parameters:
             parameter.grad = None
         prediction = self._predictor.predict(batch, self._takes_labels(batch))
@@ -243,13 +242,3 @@ def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tens
         return example_losses(None, prediction, batch).mean()
     require_labels_in_range(targets, output.shape[1], batch)
     return (loss or F.cross_entropy)(output, targets.long()).mean()
-
-
-def _seed_all(seed: int, device: torch.device) -> None:
-    """Each step has its own seed, so that runs draw the same masks whatever came before."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)

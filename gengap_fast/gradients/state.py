@@ -146,3 +146,12 @@ def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module
 
     stack.enter_context(encoder.register_forward_pre_hook(hide))
     stack.enter_context(encoder.register_forward_hook(lambda *_: hidden.close(), always_call=True))
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 
 def attempted(name: str, measure: Callable[[], T]) -> T | str:
-    """The result, or why there is none. Anything but the library's own refusals warns too."""
+    """The result, or why there is none. Anything but a refusal warns too."""
     try:
         return measure()
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
         return str(error)
     except Exception as error:
         reason = f"It failed with {type(error).__name__}: {error}"

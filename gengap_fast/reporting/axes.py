@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from gengap_fast.common.labels import Names, class_labels
-from gengap_fast.common.results import printable
+from gengap_fast.common.results import displayable
 
 MOST_TICKS = 30
 _LONGEST_NAME = 60
@@ -22,7 +22,7 @@ def name_ticks(
 ) -> None:
     """At most `most` of the names, evenly spaced, or else as many as fit without touching."""
     kept = range(0, len(names), -(-len(names) // most)) if most else _apart(axis, positions)
-    texts = [shortened(printable(names[index]), _LONGEST_NAME) for index in kept]
+    texts = [shortened(displayable(names[index]), _LONGEST_NAME) for index in kept]
     axis.set_ticks([positions[index] for index in kept], texts, parse_math=False, usetex=False)
 
 
@@ -35,12 +35,8 @@ def shortened(text: str, length: int) -> str:
 def _apart(axis: Axis, positions: Sequence[float]) -> list[int]:
     box = axis.axes.get_window_extent()
     pixels = box.width if axis is axis.axes.xaxis else box.height
-    line = (
-        1.2
-        * axis.get_major_ticks()[0].label1.get_fontproperties().get_size()
-        * axis.axes.figure.dpi
-        / 72
-    )
+    points = axis.get_major_ticks()[0].label1.get_fontproperties().get_size()
+    line = 1.2 * points * axis.axes.figure.dpi / 72
     least, kept = (positions[-1] - positions[0]) * line / pixels, [0]
     for index in range(1, len(positions)):
         if positions[index] - positions[kept[-1]] >= least:

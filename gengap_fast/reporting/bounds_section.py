@@ -21,7 +21,8 @@ _NOISY_SAMPLES = 50
 
 def bounds(subject: Subject) -> list[Block]:
     subject.train.require_classes()
-    settings, data = subject.settings, (subject.model, subject.train.examples)
+    settings = subject.settings
+    data = subject.model, subject.train.labelled(settings.loss)
     options: dict[str, Any] = {name: subject.shared[name] for name in ("forward", "batch_size")}
 
     def noisy() -> Bound:
@@ -56,12 +57,16 @@ def bounds(subject: Subject) -> list[Block]:
         if isinstance(found := attempted(name, compute), str):
             rows.append([name, None, "left out", bounded, found])
         else:
-            verdict = "vacuous" if found.vacuous else "not vacuous"
+            verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
             rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])  # type: ignore[list-item]
     header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]
     notes = ["The last two take the largest loss that was seen as the most that a loss can be."]
     if subject.train.is_sampled:
         notes.append("The margin, VC and PAC-Bayes bounds are the sample's, and so are looser.")
+    if subject.train.is_sampled or subject.test.is_sampled:
+        notes.append(
+            "The last two rest on the sample's largest scores, and may be too low or high."
+        )
     return [Table("Upper bounds", header, rows), " ".join(notes)]
 
 
@@ -71,5 +76,5 @@ def _monitored(subject: Subject) -> Bound:
         raise ValueError("Pass the run's monitor= and train_batch_size=.")
     if subject.train.is_sampled:
         raise ValueError("It needs all of train. Call monitored_bound, or raise max_examples.")
-    forward = subject.settings.options.forward
-    return monitored_bound(monitor, subject.train.examples, batch_size=batch_size, forward=forward)
+    forward, train = subject.settings.options.forward, subject.train.labelled(subject.settings.loss)
+    return monitored_bound(monitor, train, batch_size=batch_size, forward=forward)

@@ -1,5 +1,6 @@
 """The sections of a report that go by class."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,10 @@ _LONGEST_TICK = 21
 
 def elasticity(subject: Subject) -> list[Block]:
     labels, _ = subject.test.require_classes()
-    similarity = kernelized_similarity(subject.model, subject.test.examples, **subject.shared).cpu()
+    # The margin, also for one logit, so that signs mean the same under any head.
+    examples = subject.test.labelled(subject.settings.loss)
+    options = subject.settings.options._asdict()
+    similarity = kernelized_similarity(subject.model, examples, of="margin", **options).cpu()
     classes, same = labels.unique(), labels[:, None] == labels
     ticks = _ticks(subject, classes)
     picture = drawn(
@@ -65,7 +69,8 @@ def sensitivity(subject: Subject) -> list[Block]:
         picture,
         f"The largest score, sup β, is {found.sup_beta:.3g}. The largest mean of one training "
         f"example's, sup E β, is {found.ratio:.3g} times smaller.",
-        Table(f"All {len(rows)} classes", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
+        Table("Each class", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
+        *sampling_caveat(subject),
     ]
 
 
@@ -85,8 +90,21 @@ def calibration(subject: Subject) -> list[Block]:
     ]
 
 
+def sampling_caveat(subject: Subject) -> list[Block]:
+    caveat = (
+        "These scores are rough. Only the sample is scored, and the curvature fitted on it. They "
+        f"are scaled to a training set of {subject.train.total:,}, and can still be several times "
+        "the whole set's."
+    )
+    return [caveat] if subject.train.is_sampled else []
+
+
 def _ticks(subject: Subject, classes: Any) -> tuple[str, ...]:
-    return tuple(shortened(name, _LONGEST_TICK) for name in subject.names(classes))
+    ticks = [shortened(name, _LONGEST_TICK) for name in subject.names(classes)]
+    counts = Counter(ticks)
+    return tuple(
+        t if counts[t] == 1 else f"{t} ({c})" for t, c in zip(ticks, map(int, classes), strict=True)
+    )
 
 
 def _tick_inches(ticks: tuple[str, ...]) -> float:

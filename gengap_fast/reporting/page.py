@@ -12,10 +12,10 @@ import matplotlib.image
 import matplotlib.style
 import torch
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubplotParams
+from matplotlib.figure import Figure
 from torch import Tensor
 
-from gengap_fast.common.results import printable
+from gengap_fast.common.results import displayable
 
 _PIXELS_AN_INCH = 96
 _LARGEST_THUMBNAIL = 64
@@ -62,9 +62,11 @@ def drawn(draw: Callable[[Axes], object], description: str, size: tuple[float, f
     }
     with matplotlib.style.context(["default", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(size, layout="constrained")
+        ax = figure.subplots()
         # Names are chosen before the layout, by the room that the axes start with.
-        figure = Figure(size, layout="constrained", subplotpars=SubplotParams(0, 0, 1, 1))
-        draw(figure.subplots())
+        ax.set(position=(0, 0, 1, 1), in_layout=True)
+        draw(ax)
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return Picture(_address("svg+xml", file), round(size[0] * _PIXELS_AN_INCH), description)
 
@@ -102,7 +104,7 @@ def _as_text(value: Any) -> Any:
         value = value.item()
     if isinstance(value, float):
         return f"{value:.4g}"
-    return printable(value) if type(value) is str else value
+    return displayable(value) if type(value) is str else value
 
 
 def _address(kind: str, file: io.BytesIO) -> str:

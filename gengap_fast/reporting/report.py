@@ -1,14 +1,17 @@
 """One call that measures a model and writes one HTML file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from gengap_fast.common.files import checked_path, replacing
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.naming import Selector
+from gengap_fast.common.results import Result
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
 from gengap_fast.gradients.job import Options
@@ -16,6 +19,15 @@ from gengap_fast.gradients.losses import Loss
 from gengap_fast.reporting.subject import Settings, Subject
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.sources import Weights
+
+
+@dataclass(frozen=True)
+class Report(Result):
+    path: Path
+    left_out: dict[str, str]  # the sections that the page lacks, each with the reason
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 def report(
@@ -27,7 +39,9 @@ def report(
     start: Weights | None = None,
     monitor: Monitor | None = None,
     train_batch_size: int | None = None,
+    layers: Selector | None = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
+    show_inputs: bool = True,
     max_examples: int = 1000,
     damping: float | None = None,
     seed: int = 0,
@@ -37,17 +51,17 @@ def report(
     batch_size: int | None = None,
     max_memory: float | str | None = None,
     progress: bool | None = None,
-) -> Path:
+) -> Report:
     """Writes what this library can measure of `model` to one self-contained HTML file.
 
     `start` holds the weights before training, and `monitor` the record of the run, which took
     batches of `train_batch_size`. Each side of the data is cut to `max_examples` random examples.
-    A section that does not apply says why. The result is `path`.
+    A section that does not apply says why.
 
     >>> import tempfile, torch
     >>> data = torch.randn(30, 4), torch.arange(30) % 3
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     report(nn.Linear(4, 3), data, data, path=f"{folder}/model.html").name
+    ...     report(nn.Linear(4, 3), data, data, path=f"{folder}/model.html").path.name
     'model.html'
     """
     from gengap_fast.reporting.page import render
@@ -58,20 +72,32 @@ def report(
     if train_batch_size is not None:
         train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
     settings = Settings(
-        start,
-        monitor,
-        train_batch_size,
-        class_names,
-        require_integer("max_examples", max_examples, 2),
-        None if damping is None else require_number("damping", damping),
-        require_integer("seed", seed, 0),
-        loss,
-        Options(forward, params, batch_size, max_memory, progress, False),
+        start=start,
+        monitor=monitor,
+        train_batch_size=train_batch_size,
+        layers=layers,
+        class_names=None if class_names is None else _names_by_label(class_names),
+        show_inputs=show_inputs,
+        max_examples=require_integer("max_examples", max_examples, 2),
+        damping=None if damping is None else require_number("damping", damping),
+        seed=require_integer("seed", seed, 0),
+        loss=loss,
+        options=Options(forward, params, batch_size, max_memory, progress, False),
     )
     subject = Subject(model, train, test, settings)
     # A folder that cannot be made should not wait for the measurements.
     path.parent.mkdir(parents=True, exist_ok=True)
-    page = render(type(model).__name__, sections(subject))
+    found = sections(subject)
+    page = render(type(model).__name__, found)
     with replacing(path) as partial:
         partial.write_text(page, "utf-8")
-    return path
+    return Report(path, {part.title: part.reason for part in found if part.reason is not None})
+
+
+def _names_by_label(names: Any) -> dict[int, str]:
+    """A pandas column goes by its index, as a mapping does by its keys."""
+    if isinstance(names, Iterable) and not isinstance(names, str | Set):
+        pairs = list(names.items() if hasattr(names, "items") else enumerate(names))
+        if all(hasattr(label, "__index__") for label, _ in pairs):
+            return {int(label): str(name) for label, name in pairs}
+    raise TypeError("class_names must be a list of names, or a mapping from integer label to name.")

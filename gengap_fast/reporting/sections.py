@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
 
 from gengap_fast.common.messages import listed
+from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.influence import mean_influence, self_influence
 from gengap_fast.reporting import class_sections
 from gengap_fast.reporting.attempts import attempted
@@ -19,26 +21,38 @@ _MOST_UNFOLDED_LAYERS = 30
 
 
 def summary(subject: Subject) -> list[Block]:
-    rows, notes = [], []
+    rows: list[list[Any]] = []
+    notes = [_loss_note(subject.settings.loss)]
     for name, side in (("train", subject.train), ("test", subject.test)):
         loss = error = None
         if isinstance(side.losses, ValueError):
             notes.append(f"There is no loss on {name}. {side.losses}")
         else:
             loss = side.losses.mean()
-        if side.labels is not None:
-            error = side.labels.ne(side.predictions).double().mean()  # type: ignore[arg-type]
-        rows.append([name, side.total, len(side.examples), loss, error])
+        if side.labels is not None and side.predictions is not None:
+            error = (side.labels != side.predictions).double().mean()
+        rows.append([name, side.total, used := len(side.examples), loss, error])
         if side.is_sampled:
             notes.append(
-                f"Every figure for {name} comes from a random sample of {len(side.examples):,} of "
-                f"its {side.total:,} examples, drawn with seed {subject.settings.seed}. "
-                "Raise max_examples to use more."
+                f"Every figure for {name} comes from a random sample of {used:,} of its "
+                f"{side.total:,} examples, drawn with seed {subject.settings.seed}. That can "
+                f"move an error rate by {used**-0.5:.2g}. Raise max_examples to use more."
             )
+    gaps = (
+        None if None in pair else pair[1] - pair[0] for pair in list(zip(*rows, strict=True))[3:]
+    )
+    rows.append(["test − train", None, None, *gaps])
     count = sum(parameter.numel() for parameter in subject.model.parameters())
+    if subject.differentiated < count:
+        notes.append(f"S_ker and influence use {subject.differentiated:,} of the parameters.")
     caption = f"{type(subject.model).__name__}, with {count:,} parameters"
-    notes += ["Gradients are of params= alone."] * (subject.settings.options.params is not None)
     return [Table(caption, ["data", "examples", "used", "loss", "error"], rows), *notes]
+
+
+def _loss_note(loss: Loss | None) -> str:
+    name = getattr(loss, "__name__", type(loss).__name__)
+    name = "the model's own, or else cross-entropy" if loss is None else name
+    return f"The loss is {name}. On each example alone, class weights cancel in a mean."
 
 
 def distances(subject: Subject) -> list[Block]:
@@ -84,7 +98,7 @@ def influential_examples(subject: Subject) -> list[Block]:
     def row(position: int) -> dict[str, object]:
         example = next(train.examples.batches(1, range(position, position + 1)))
         cells: dict[str, object] = {"example": example.rows[0]}
-        if picture := thumbnail(example.inputs):
+        if subject.settings.show_inputs and (picture := thumbnail(example.inputs)):
             cells["input"] = picture
         if train.labels is not None and train.predictions is not None:
             names = subject.names([train.labels[position], train.predictions[position]])
@@ -109,19 +123,15 @@ def influential_examples(subject: Subject) -> list[Block]:
     )
     if diagonal := subject.curvature().diagonal:
         blocks.append(f"The curvature is diagonal for {listed(diagonal, 3)}.")
-    if train.is_sampled:
-        blocks.append(
-            "Only the sample was searched, and the curvature is fitted on it. All scores "
-            f"are scaled to a training set of {train.total:,}, and are rough for it."
-        )
-    return blocks
+    return blocks + class_sections.sampling_caveat(subject)
 
 
 _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Summary",
         summary,
-        "The generalization gap is the test figure less the training figure, both in eval mode.",
+        "The last row is the generalization gap. The model is in eval mode, and each example is "
+        "read once, with any random augmentation that its data set applies.",
     ),
     (
         "Distance by layer",
@@ -138,8 +148,8 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Local elasticity",
         class_sections.elasticity,
-        "S_ker is how far a step on one test example moves the margin of another, or the output of "
-        "a one-output model. Blocks on the diagonal mean that what is learned stays in its class.",
+        "S_ker is how far a step on one test example moves the margin of another. "
+        "Blocks on the diagonal mean that what is learned stays in its class.",
     ),
     (
         "Class sensitivity",
@@ -151,10 +161,11 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
         "Most influential examples",
         influential_examples,
         "The mean score estimates the rise in test loss if that training example were removed. "
-        "Harmful ones, and those that sway their own loss most, may have wrong labels.",
+        "Harmful ones, and those that sway their own loss most, may have wrong labels. "
+        "Numbers count from 0 within train: for a subset, they are not the whole set's indices.",
     ),
     (
-        "Calibration",
+        "Calibration of class shares",
         class_sections.calibration,
         "A model that fits its training set tends to predict each class on test data as often as "
         "that class occurs in training. A total variation far above that of sampling alone means "

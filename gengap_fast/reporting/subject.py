@@ -1,7 +1,7 @@
 """The model and data of a report, and the measurements that several sections share."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,15 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.starts import read_start
+from gengap_fast.common.messages import warn
+from gengap_fast.common.naming import Selector
 from gengap_fast.curvature.fitted import Curvature, fit_curvature
-from gengap_fast.experiments.binary import as_classes, gives_probability
+from gengap_fast.experiments.binary import as_classes, gives_probability, with_integer_labels
 from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.data import Data, read_sample
 from gengap_fast.gradients.job import Job, Options, start_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.parameters import require_module
+from gengap_fast.gradients.state import seed_all
 from gengap_fast.gradients.streams import Stream
-from gengap_fast.metrics.distance import layer_geometry
+from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.sources import Weights
@@ -29,7 +34,9 @@ class Settings(NamedTuple):
     start: Weights | None
     monitor: Monitor | None
     train_batch_size: int | None
-    class_names: Sequence[str] | Mapping[int, str] | None
+    layers: Selector | None
+    class_names: dict[int, str] | None
+    show_inputs: bool
     max_examples: int
     damping: float | None
     seed: int
@@ -50,6 +57,10 @@ class Side(NamedTuple):
     def is_sampled(self) -> bool:
         return len(self.examples) < self.total
 
+    def labelled(self, loss: Loss | None) -> Examples:
+        """With integer labels in place of the floats of a binary loss."""
+        return Examples(with_integer_labels(part, loss) for part in self.examples.segments)
+
     def require_losses(self) -> Tensor:
         if isinstance(self.losses, ValueError):
             raise self.losses
@@ -59,7 +70,9 @@ class Side(NamedTuple):
         """The labels and the predictions."""
         self.require_losses()
         if self.labels is None or self.predictions is None:
-            raise ValueError("This needs a classifier, and one class label for each example.")
+            raise ValueError(
+                "This needs a classifier, with one integer label from 0 for each example."
+            )
         return self.labels, self.predictions
 
 
@@ -85,16 +98,19 @@ class Subject:
     """Making one raises for whatever is a mistake in the call, and no limit of a section."""
 
     def __init__(self, model: nn.Module, train: Data, test: Data, settings: Settings) -> None:
+        require_module(model)
+        if settings.options.params is None and not any(p.requires_grad for p in model.parameters()):
+            every = settings.options._replace(params=lambda _, p: p.is_floating_point())
+            settings = settings._replace(options=every)
         self.model, self.settings = model, settings
         self.outcomes: dict[object, Any] = {}
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
         with start_job(model, settings.options) as job:
             _require_own_monitor(settings.monitor, model)
-            if settings.start is not None:
-                read_start(model, settings.start)
-            self.geometry = (
-                None if settings.start is None else layer_geometry(model, settings.start)
-            )
+            self.geometry = _geometry(model, settings)
+            self.differentiated = sum(p.numel() for p in job.capture.parameters.values())
+            # For random augmentation. The job puts the random state back.
+            seed_all(settings.seed % 2**32, job.device)
             self.train = _read_side(job, train, "train", settings)
             self.test = _read_side(job, test, "test", settings)
         for side in (self.train, self.test):
@@ -106,12 +122,9 @@ class Subject:
         labels, given = list(map(int, classes)), self.settings.class_names
         if given is None:
             return tuple(map(str, labels))
-        if isinstance(given, str | set):
-            raise TypeError("class_names must be a list of names, or a mapping from label to name.")
-        by_label = given if isinstance(given, Mapping) else dict(enumerate(given))
-        if missing := [label for label in labels if label not in by_label]:
+        if missing := [label for label in labels if label not in given]:
             raise ValueError(f"class_names has no name for the label {missing[0]}.")
-        return tuple(str(by_label[label]) for label in labels)
+        return tuple(given[label] for label in labels)
 
     @_once
     def curvature(self) -> Curvature:
@@ -139,6 +152,16 @@ class Subject:
         return replace(found, n_train=self.train.total, **scaled)
 
 
+def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
+    if settings.start is None:
+        return None
+    read_start(model, settings.start)
+    try:
+        return layer_geometry(model, settings.start, layers=settings.layers)
+    except ValueError as error:
+        raise ValueError(f"The model (a) and start (b) cannot be compared. {error}") from error
+
+
 def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
     if monitor is None:
         return
@@ -162,9 +185,11 @@ def _read_side(job: Job, data: Data, name: str, settings: Settings) -> Side:
         for batch in examples.batches(stream.batch_size):
             prediction = stream.predict(batch)
             losses.append(stream.scalars(prediction, batch).detach().cpu().double())
+            require_finite([("loss", losses[-1])], "{}", batch)
             is_probable = gives_probability(prediction.output, settings.loss)
             parts.append(as_classes(prediction, batch, settings.loss, is_probable))
     except ValueError as error:
+        warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
         return Side(examples, total, error)
     side = Side(examples, total, torch.cat(losses))
     if len(classes := [part for part in parts if part is not None]) < len(parts):

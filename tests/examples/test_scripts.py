@@ -27,9 +27,7 @@ def test_the_quick_mode_prints_a_table_and_draws(name, tmp_path, capsys):
     assert results
     for row, cells in results.items():
         assert f"| {row}" in printed
-        assert any(
-            math.isfinite(cell[0]) for cell in (cells if name == "scoreboard" else cells.values())
-        )
+        assert any(math.isfinite(cell[0]) for cell in cells.values())
     assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0.05
 
 
@@ -87,12 +85,24 @@ def test_tau_equals_scipys():
         [stats.kendalltau(m, g).statistic for m, g in zip(measure, gap, strict=True)]
     )
     assert found.low < found.value == pytest.approx(expected)
+    held = [stats.kendalltau(measure[s, ..., k], gap[s, ..., k]) for s, k in np.ndindex(2, 4)]
+    assert ranking.overall_tau(measure, gap, 2).value == pytest.approx(np.mean(held, 0)[0])
     groups = np.ndindex(2, 2, 4)
     taus = [stats.kendalltau(measure[s, :, j, k], gap[s, :, j, k]).statistic for s, j, k in groups]
     assert ranking.factor_tau(measure, gap, 0).value == pytest.approx(np.mean(taus))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_interval_allows_for_what_the_models_of_a_seed_share():
+    generator, missed = np.random.default_rng(0), 0
+    for _ in range(30):
+        shared, own = generator.normal(size=(2, 3, 2, 1)), generator.normal(size=(2, 3, 2, 12))
+        found = ranking.factor_tau(*(2 * shared + own), 0)
+        missed += not found.low <= 0 <= found.high
+    assert missed <= 4
+    with pytest.raises(ValueError, match="NaN"):
+        ranking.overall_tau(own[0] * np.nan, own[1])
+
+
 def test_a_measure_that_ignores_a_factor_scores_zero_on_it():
     gap = np.arange(12.0).reshape(1, 3, 4)
     measure = np.broadcast_to(np.array([1, 2, np.inf])[:, None], gap.shape)

@@ -1,6 +1,7 @@
 import copy
 from collections import OrderedDict
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ def network():
 
 @pytest.fixture
 def written(tmp_path):
-    return lambda *args, **options: Page(gf.report(*args, path=tmp_path / "r.html", **options))
+    return lambda *args, **options: Page(gf.report(*args, path=tmp_path / "r.html", **options).path)
 
 
 def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written):
@@ -47,9 +48,10 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
     assert all(address.startswith(("data:", "#")) for address in page.addresses)
 
     sides = [(model(x).detach(), y) for x, y in (train, test)]
-    assert page.column("parameters", "loss") == about(F.cross_entropy(*side) for side in sides)
+    losses = [F.cross_entropy(*side) for side in sides]
+    assert page.column("parameters", "loss") == about([*losses, losses[1] - losses[0]])
     errors = [(logits.argmax(1) != y).double().mean() for logits, y in sides]
-    assert page.column("parameters", "error") == about(errors)
+    assert page.column("parameters", "error") == about([*errors, errors[1] - errors[0]])
     geometry = gf.layer_geometry(run["start"], model)
     assert page.column("Each layer", "distance") == about(geometry.distance)
     assert page.column("Each layer", "norm at the start") == about(geometry.norm_a)
@@ -61,9 +63,9 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
     cells = [
         [scores[train[1] == a][:, test[1] == b].abs().mean() for a in range(3)] for b in range(3)
     ]
-    assert page.column("3 classes", "from itself") == about(torch.tensor(cells).diagonal())
+    assert page.column("Each class", "from itself") == about(torch.tensor(cells).diagonal())
     rivals = torch.tensor(cells).fill_diagonal_(0).argmax(1)
-    assert page.column("3 classes", "strongest other", int) == rivals.tolist()
+    assert page.column("Each class", "strongest other", int) == rivals.tolist()
     helpful, harmful = scores.mean(1).topk(8), scores.mean(1).topk(8, largest=False)
     assert page.column("helpful", "example", int) == helpful.indices.tolist()
     assert page.column("harmful", "mean score") == about(harmful.values)
@@ -73,7 +75,7 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
     ]
     assert (
         f"variation is {(shares[0] - shares[1]).abs().sum() / 2:.3g}."
-        in page.sections["Calibration"]
+        in page.sections["Calibration of class shares"]
     )
     bounds = [
         gf.monitored_bound(run["monitor"], train, batch_size=40),
@@ -85,24 +87,26 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
 
 
 def test_names_stay_text(written):
-    names = ["<script>a</script>", r"$\no{$ 猫🐈", "]]>&amp;\"'\x00\n\udc80"]
+    names = ["<script>a</script>", r"$\no{$ 猫🐈" + "\u200c\xa0", "]]>&amp;\"'\x00\n\udc80"]
     shown = [*names[:2], r"]]>&amp;" + "\"'" + r"\x00\n\udc80"]
     layer = "<img src=x onerror=y>{{ 7*7 }}"
     model, data = nn.Sequential(OrderedDict({layer: nn.Linear(4, 3)})), zoo.labelled(9, 4)
     page = written(model, data, data, class_names=names, **trained(model, data))
     assert (page.left_out, "script" in page.tags, "x" in page.addresses) == ({}, False, False)
     assert page.column("Each layer", "layer", str) == [f"{layer}.weight"]
-    assert page.column("3 classes", "test class", str) == shown
+    assert page.column("Each class", "test class", str) == shown
     assert all(set(shown) <= set(texts) for texts in page.pictures[1:])
 
 
-def test_each_of_100_classes_and_150_layers_is_named(written):
+def test_each_of_100_classes_and_150_layers_is_named(written, monkeypatch):
+    monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_PARAMETERS", 1000)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(149)), nn.Linear(2, 100))
     data, names = (torch.randn(100, 2), torch.arange(100)), [f"kind {c}" for c in range(100)]
     options = {"class_names": names, "start": copy.deepcopy(model), "params": "149.*"}
     page = written(model.append(nn.Tanh()), data, data, **options)
     assert page.column("All 150", "layer", str) == [f"{layer}.weight" for layer in range(150)]
     assert [set(names) <= set(texts) for texts in page.pictures] == [False, True, True, True]
+    assert "this model is large" in page.tables["Upper bounds"][4][-1]
 
 
 class Counted(Dataset):
@@ -145,18 +149,72 @@ def test_a_regression_gets_what_applies(written):
     model, data = nn.Linear(4, 1), (torch.randn(20, 4), torch.randint(2, (20, 1)).float())
     page = written(model, data, data, loss=F.mse_loss)
     assert page.sections.keys() - page.left_out.keys() == {"Summary", "Most influential examples"}
-    assert "needs a classifier" in page.left_out["Calibration"]
+    assert "needs a classifier" in page.left_out["Calibration of class shares"]
     assert "start=" in page.left_out["Distance by layer"]
-    page = written(model, (data[0], data[1] + 0.5), data, start=copy.deepcopy(model))
+    with pytest.warns(UserWarning, match="no loss on"):
+        page = written(model, data, data, start=copy.deepcopy(model))
     assert "loss=" in page.left_out["Most influential examples"]
     assert "Distance by layer" not in page.left_out
+
+
+def test_one_output_is_a_logit_only_under_a_classifiers_loss(written):
+    model, (x, y) = nn.Linear(4, 1), (torch.randn(20, 4), torch.arange(20) % 2)
+    page = written(model, (x, y), (x, y), loss=lambda out, t: (out[:, 0] - t).square().mean())
+    assert page.column("parameters", "error", str) == ["–"] * 3
+    data, twin = (x, y[:, None].float()), nn.Linear(4, 2)
+    page = written(model, data, data, loss=nn.BCEWithLogitsLoss())
+    assert page.column("parameters", "error")[0] == pytest.approx(
+        ((model(x)[:, 0] > 0) != y).double().mean()
+    )
+    assert "left out" not in page.column("bounds", "verdict", str)[1:]
+    # A linear head's margin has twice the squared gradient with two logits.
+    twice = written(twin, (x, y), (x, y)).column("Pairs", "mean S_ker")
+    assert page.column("Pairs", "mean S_ker") == about(value / 2 for value in twice)
+
+
+def test_a_frozen_model_with_a_new_head_and_augmented_data(tmp_path):
+    class Augmented(Counted):
+        def __getitem__(self, index):
+            return self.x[index] + torch.randn(1, 2, 2), self.y[index]
+
+    model, start, data = (
+        network().requires_grad_(False),
+        network(),
+        Augmented(*zoo.labelled(9, 1, 2, 2)),
+    )
+    start[3] = nn.Linear(8, 5)
+    names = pd.Series(
+        {2: "two", 0: "Aircraft Boeing 737 passenger", 1: "Aircraft Boeing 747 passenger"}
+    )
+    options = {"start": start, "layers": "1.weight", "class_names": names, "show_inputs": False}
+    first = gf.report(model, data, data, path=tmp_path / "a.html", **options)
+    torch.rand(1)
+    second = gf.report(model, data, data, path=tmp_path / "b.html", **options)
+    assert first.path.read_bytes() == second.path.read_bytes()
+    assert list(first.to_dict()["left_out"]) == ["Training history"]
+    page = Page(first.path)
+    assert page.column("Each class", "test class", str) == names.sort_index().tolist()
+    assert "Aircraft B… passenger (1)" in page.pictures[0]
+    assert not any(address.startswith("data:image/png") for address in page.addresses)
+
+
+def test_nan_gives_no_error_rate(written):
+    (x, y), model = zoo.labelled(9, 4), nn.Linear(4, 3)
+    with pytest.warns(UserWarning, match="not finite for example 5 of test"):
+        page = written(model, (x, y), (x.index_fill(0, torch.tensor(5), torch.nan), y))
+    assert page.column("parameters", "error", str)[1:] == ["–"] * 2
+    assert "not finite" in page.left_out["Calibration of class shares"]
 
 
 def test_a_probability_is_read_at_one_half(written):
     model, x = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), torch.tensor([[-2.0], [-1], [1], [2]])
     model.load_state_dict({"0.weight": torch.ones(1, 1), "0.bias": torch.zeros(1)})
     data = x, torch.tensor([[0.0], [0], [0], [1]])
-    assert written(model, data, data, loss=nn.BCELoss()).column("parameters", "error") == [0.25] * 2
+    assert written(model, data, data, loss=nn.BCELoss()).column("parameters", "error") == [
+        0.25,
+        0.25,
+        0,
+    ]
 
 
 def test_a_section_that_breaks_warns_and_the_rest_is_written(written, monkeypatch):
@@ -175,7 +233,9 @@ def test_a_section_that_breaks_warns_and_the_rest_is_written(written, monkeypatc
 def test_a_failed_write_leaves_the_earlier_report(tmp_path, full_disk):
     (path := tmp_path / "r.html").write_text("earlier")
     with full_disk(1000), pytest.raises(OSError, match="intact"):
-        gf.report(nn.Linear(4, 3), torch.ones(3, 4), torch.ones(3, 4), path=path)
+        gf.report(
+            nn.Linear(4, 1), *[(torch.ones(3, 4), torch.ones(3, 1))] * 2, path=path, loss=F.mse_loss
+        )
     assert (path.read_text(), list(tmp_path.iterdir())) == ("earlier", [path])
 
 
@@ -191,6 +251,7 @@ def test_a_failed_write_leaves_the_earlier_report(tmp_path, full_disk):
         ),
         (lambda model: {"class_names": ["a", "b"]}, "no name for the label 2"),
         (lambda model: {"class_names": "abc"}, "list of names"),
+        (lambda model: {"class_names": {"0": "a"}}, "integer label"),
         (lambda model: {"max_examples": 1}, "at least 2"),
         (lambda model: {"test": torch.ones(0, 4)}, "test is empty"),
     ],
