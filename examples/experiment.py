@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
@@ -118,7 +119,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def _mean_and_spread(values: list[float]) -> str:
-    spread = f" ± {torch.tensor(values).std():.2g}" if len(values) > 1 else ""
+    spread = f" ± {np.std(values, ddof=1):.2g}" if len(values) > 1 else ""
     return f"{statistics.fmean(values):.3g}{spread}"
 
 

@@ -58,7 +58,7 @@ def add_other_seeds(models, predicted, labels, settings):
     for index, model in enumerate(models):
         agreed = agreement(predicted[index], predicted[index - settings], labels).agreement
         model[f"disagreement with another seed{USES_TEST_DATA}"] = 1 - float(agreed)
-        model[f"the gap under another seed (ceiling){USES_TEST_DATA}"] = models[index - settings][
+        model[f"the gap under another seed (baseline){USES_TEST_DATA}"] = models[index - settings][
             "gap"
         ]
 
