@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.report import Ratio
-from benchmarks.timing import interleaved
+from benchmarks.timing import interleaved, timed
 from gengap_fast import agreement, bounds, distributional_gap, feature_calibration, twin_runs
 
 MILLION = 10**6
@@ -78,6 +78,14 @@ def test_a_twin_pair(board, slow, width, epochs):
         return twin_runs(model, train, held_out, **options)
 
     assert pair().bound is not None
-    one, two = interleaved({"single": single, "pair": pair}, 7, board.device).values()
-    cells = {"a plain run": one, "a twin pair": two, "pair/run": Ratio(two.median / one.median)}
+    # A round lasts long enough for the machine's speed to drift, so each pair is held against the
+    # plain runs on either side of it.
+    singles, pairs = [timed(single, board.device)[0]], []
+    for _ in range(9):
+        pairs.append(timed(pair, board.device)[0])
+        singles.append(timed(single, board.device)[0])
+    low, ratio, high = np.percentile(
+        2 * np.array(pairs) / np.add(singles[:-1], singles[1:]), [25, 50, 75]
+    )
+    cells = {"pair/run": Ratio(ratio), "lower quartile": Ratio(low), "upper quartile": Ratio(high)}
     board.add("Twin runs", f"width {width}, {epochs} epochs", cells)

@@ -22,7 +22,7 @@ from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
 from gengap_fast.gradients.state import evaluating, seed_all, use_plain_torch
-from gengap_fast.gradients.stock import StockChain
+from gengap_fast.gradients.stock import StockChain, never_writes_to_inputs
 from gengap_fast.networks.layers import Layer, read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -89,6 +89,8 @@ class Run:
         self.model = copy_of(model, memo)
         self._parameters = list(self.model.parameters())
         self._predictor = Predictor(self.model, recipe.forward, guarded=False)
+        if recipe.forward is None and recipe.loss is None and never_writes_to_inputs(self.model):
+            self._predictor.copies_data = False
         self._optimizer = _own_optimizer(recipe.optimizer, self.model)
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:

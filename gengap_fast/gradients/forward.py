@@ -35,6 +35,7 @@ class Predictor:
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
         self.refuses_labels = False
         self.splits_own_loss = True
+        self.copies_data = True
         self.forward = forward
         self.write_guard = WriteGuard(model)
         self._guard = self.write_guard if guarded else contextlib.nullcontext()
@@ -70,7 +71,7 @@ class Predictor:
     def inputs(self, batch: Batch, with_labels: bool) -> Any:
         """Copies, as the model may write to its inputs."""
         inputs = {**batch.inputs, "labels": batch.targets} if with_labels else batch.inputs
-        return _copied_to(inputs, self.device, self.model_dtype)
+        return _moved_to(inputs, self.device, self.model_dtype, self.copies_data)
 
     def call(self, inputs: Any, with_labels: bool) -> tuple[Any, OwnLoss | None]:
         """What the model returns, and the loss in it."""
@@ -109,7 +110,7 @@ class Predictor:
             output = output[None]
         if own_loss and own_loss.call and not follows_by_shape(own_loss.call.input, output):
             own_loss = OwnLoss(own_loss.value, None)
-        targets = _copied_to(batch.targets, output.device, self.dtype)
+        targets = _moved_to(batch.targets, output.device, self.dtype, self.copies_data)
         return Prediction(output.to(self.dtype), targets, own_loss)
 
     def predict(self, batch: Batch, with_labels: bool = False) -> Prediction:
@@ -120,10 +121,10 @@ def _field(result: Any, name: str) -> Any:
     return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
 
 
-def _copied_to(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _moved_to(tree: Any, device: torch.device, dtype: torch.dtype, copy: bool) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, dtype if leaf.is_floating_point() else leaf.dtype, copy=True)
+            return leaf.to(device, dtype if leaf.is_floating_point() else leaf.dtype, copy=copy)
         return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
 
     return map_leaves(move, tree)

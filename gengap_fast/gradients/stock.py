@@ -29,7 +29,7 @@ class StockChain:
         self._is_stock = (
             forward is None
             and not is_hooked
-            and all(map(_is_stock, modules))
+            and all(_is_stock(module) and not module.training for module in modules)
             and not _flattens_before_convolving(model)
         )
         # A layer takes an input with too few axes as one example, and would mix the batch.
@@ -71,6 +71,13 @@ class StockChain:
         return bool(self._convolution_axes)
 
 
+def never_writes_to_inputs(model: nn.Module) -> bool:
+    """In any mode. False where that is not known."""
+    return not nn.modules.module._has_any_global_hook() and all(
+        _is_stock(module) and not getattr(module, "inplace", False) for module in model.modules()
+    )
+
+
 def _is_stock(module: nn.Module) -> bool:
     kind = type(module)
     if kind is nn.Flatten:
@@ -79,7 +86,7 @@ def _is_stock(module: nn.Module) -> bool:
         is_apart = module.running_mean is not None and module.running_var is not None
     else:
         is_apart = kind in _ALWAYS_APART
-    if not is_apart or module.training:
+    if not is_apart:
         return False
     hooks = (
         module._forward_pre_hooks,

@@ -154,6 +154,16 @@ def test_float32_steps_are_read_as_they_were(most_kept, monkeypatch):
     assert [terms["lipschitz"], terms["max_loss"]] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_chain_that_writes_to_its_inputs_trains_as_one_that_does_not():
+    (x, y), head = data(20), nn.Linear(4, 3).double()
+    models = (nn.Sequential(nn.LeakyReLU(0.5, inplace), head) for inplace in (False, True))
+    before, (kept, written) = x.clone(), (twins(model, (x, y), (x, y)) for model in models)
+    assert torch.equal(x, before)
+    assert (kept.distance > 0).any()
+    assert torch.equal(kept.distance, written.distance)
+    assert torch.equal(kept.held_out_loss, written.held_out_loss)
+
+
 def test_two_full_runs_have_the_same_bits_until_the_example_is_drawn():
     model, (x, y), held_out = network(), data(20), data(3)
     found, steps = recorded(model, (x, y), held_out, epochs=5, seed=1)
