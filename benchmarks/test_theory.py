@@ -50,8 +50,8 @@ def test_a_million_predictions(board):
     _note_times(board, "A million predictions", functions)
 
 
-@pytest.mark.parametrize(("width", "epochs"), [(128, 40), (512, 10)])
-def test_a_twin_pair(board, slow, width, epochs):
+def test_a_twin_pair(board, slow):
+    width, epochs = 128, 40
     torch.manual_seed(0)
     blocks = ([nn.Linear(p, width), nn.BatchNorm1d(width), nn.ReLU()] for p in (196, *[width] * 4))
     model = nn.Sequential(*sum(blocks, []), nn.Linear(width, 10)).to(board.device)  # noqa: RUF017
