@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.timing import timed
-from gengap_fast.gradients.channels_last import with_channels_last
 from gengap_fast.kernels import _native, cpu, layer_moments
 
 
@@ -51,7 +50,7 @@ def passes(model, x, y):
     def run(inputs):
         return torch.autograd.grad(F.cross_entropy(frozen(inputs), y), outputs.pop())
 
-    layouts = [x, with_channels_last(x)] if x.ndim == 4 else [x]
+    layouts = [x, x.to(memory_format=torch.channels_last)] if x.ndim == 4 else [x]
     return [functools.partial(run, inputs) for inputs in layouts]
 
 

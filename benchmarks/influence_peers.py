@@ -26,7 +26,7 @@ def kronfluence_scores(
         def compute_measurement(self, batch, model):
             return self.compute_train_loss(batch, model)
 
-    drawn = workloads.drawn_labels(model, train[0])
+    drawn = workloads.sampled_targets(model, train[0])
     rows, columns = (
         TensorDataset(*(tensor.cpu() for tensor in side))
         for side in ((*train, drawn), (*test, test[1]))

@@ -68,10 +68,10 @@ def language_model_gram_by_vmap(model, ids):
 
 
 def class_sensitivity(model, train, test, chunk=128):
-    """EK-FAC with every gradient formed, for a Sequential of linear and convolutional layers."""
+    """EK-FAC with every gradient formed, for a chain of linear and convolutional layers."""
     (x, y), (test_x, test_y) = train, test
     layers = {k: m for k, m in model.named_children() if isinstance(m, nn.Linear | nn.Conv2d)}
-    drawn = workloads.drawn_labels(model, x)
+    drawn = workloads.sampled_targets(model, x)
     bases = _kronecker_bases(model, layers, x.split(chunk), drawn.split(chunk))
 
     def rotated(inputs, labels):

@@ -10,7 +10,6 @@ from benchmarks import floors, influence_peers, plain_torch, workloads
 from benchmarks.board import Peer
 from benchmarks.gram_peers import gram_peers
 from gengap_fast import class_sensitivity, fit_curvature, gradient_gram, layer_angle_distance, zeta
-from gengap_fast.gradients.channels_last import with_channels_last
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,9 @@ def test_weight_metrics(board, name, build, dtype):
 def test_gram(board, pytestconfig, name, build, count):
     model, (x, y) = workloads.classifier_with_data(build, [count], board.device)
     # We run B channels last, so rivals get to try that too.
-    layouts = {"": x} | ({", channels last": with_channels_last(x)} if name == "B" else {})
+    layouts = {"": x} | (
+        {", channels last": x.to(memory_format=torch.channels_last)} if name == "B" else {}
+    )
     peers = {
         label + layout: Peer(run)
         for layout, inputs in layouts.items()

@@ -5,18 +5,32 @@ import torch
 from torch import nn
 
 
+class Chain(nn.Module):
+    """A class of its own, as users write them."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        for number, layer in enumerate(layers):
+            self.add_module(str(number), layer)
+
+    def forward(self, x):
+        for layer in self.children():
+            x = layer(x)
+        return x
+
+
 def mlp(width=512):
     layers = [nn.Linear(784, width), nn.ReLU()]
     for _ in range(4):
         layers += [nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(width, 10)), (784,)
+    return Chain(*layers, nn.Linear(width, 10)), (784,)
 
 
 def cnn():
     features = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     features += [nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
     head = [nn.Linear(4096, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*features, *head), (3, 32, 32)
+    return Chain(*features, *head), (3, 32, 32)
 
 
 def small_image_resnet18():
@@ -46,12 +60,18 @@ def distilgpt2():
     return GPT2LMHeadModel(GPT2Config(n_layer=6))
 
 
-def drawn_labels(model, x):
-    """Those that the sampled Fisher draws with seed 0, so that all contenders fit the same one."""
+@torch.no_grad()
+def sampled_targets(model, x):
+    """Soft targets at which the cross-entropy's gradient is our sampled Fisher's, with seed 0.
+
+    So all contenders fit the same curvature.
+    """
+    p = model(x).double().softmax(1)
     bits = np.random.PCG64(0)
-    uniforms = [np.random.Generator(bits.jumped(row)).random(1) for row in range(len(x))]
-    bounds = model(x).double().softmax(1).cumsum(1)
-    return (bounds < torch.from_numpy(np.stack(uniforms)).to(x.device)).sum(1)
+    words = [int(bits.jumped(row).random_raw()) for row in range(len(x))]
+    signs = p.new_tensor([[2 * (word >> c & 1) - 1 for c in range(p.shape[1])] for word in words])
+    signed = p.sqrt() * signs
+    return (p - signed + p * signed.sum(1, keepdim=True)).to(x.dtype)
 
 
 def classifier_with_data(build, counts, device):

@@ -19,9 +19,10 @@ Tensors = dict[str, Tensor]
 class Record(NamedTuple):
     fields: dict[str, Any]  # plain JSON types
     tensors: Tensors
+    version: int | None = None  # of the file that it was read from
 
     def to(self, device: torch.device) -> "Record":
-        return Record(self.fields, {name: t.to(device) for name, t in self.tensors.items()})
+        return self._replace(tensors={name: t.to(device) for name, t in self.tensors.items()})
 
 
 class Format(NamedTuple):
@@ -53,12 +54,12 @@ class Format(NamedTuple):
             ) from error
         if header.get("checksum") != _checksum(header.get("fields", ""), tensors):
             raise ValueError(f"{path} is damaged: its checksum does not match. {self.remedy}")
-        return Record(json.loads(header["fields"]), tensors)
+        return Record(json.loads(header["fields"]), tensors, int(header["version"]))
 
     def _require_known(self, path: Path, header: dict[str, str]) -> None:
         if header.get("format") != self.name:
             raise ValueError(f"{path} holds tensors, but is not a {self.name} file.")
-        if header.get("version") != str(self.version):
+        if header.get("version", "") not in map(str, range(1, self.version + 1)):
             raise ValueError(
                 f"{path} has format version {header.get('version')}, which is newer than the "
                 f"version {self.version} that this release reads. Upgrade gengap_fast."

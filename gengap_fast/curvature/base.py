@@ -18,6 +18,7 @@ class Inverse(NamedTuple):
     prepare: Prepare
     weights: Mapping[str, Tensor]  # 1 where there is no entry
     solver: Solver | None = None
+    condition: float = 1  # the largest condition number of a block that is damped below its default
 
 
 class Operator(Protocol):

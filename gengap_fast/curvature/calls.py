@@ -34,4 +34,6 @@ def resumable(
     settings = {**settings, "params": list(job.capture.parameters)}
     call = Call(weights, data, settings, losses | (more_losses or {}))
     model_dtype = job.capture.predictor.model_dtype
-    return replace(job, checkpoints=ResumeFolder(folder, call, job.team, job.device, model_dtype))
+    checkpoints = ResumeFolder(folder, call, job.team, job.device, model_dtype)
+    job.capture.lessons.keep_in(checkpoints)
+    return replace(job, checkpoints=checkpoints)

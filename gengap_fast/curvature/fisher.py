@@ -1,6 +1,7 @@
 """The vectors that are sent back from the model's output to estimate a Fisher matrix."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -19,9 +20,10 @@ from gengap_fast.gradients.losses import (
     example_losses,
     is_default_loss,
 )
-from gengap_fast.gradients.objectives import Column
+from gengap_fast.gradients.objectives import Column, Rows
 
 FISHERS = ("sampled", "exact", "empirical")
+RANDOM_SIGNS = "random signs"
 
 # Between examples' streams: 2^128 over the golden ratio, as in NumPy's own jumps.
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
@@ -30,16 +32,24 @@ _ROOT_BYTES = 48
 
 
 class ModelFisher:
-    """The objective for "sampled" and "exact". Columns are vᵀ·output, and Σ E vvᵀ = Hessian."""
+    """The objective for "sampled" and "exact". Columns are vᵀ·output, and Σ E vvᵀ = Hessian.
 
-    def __init__(self, loss: Loss | None, sampled: bool, seed: int) -> None:
-        self._loss, self._sampled, self._seed = loss, sampled, seed
+    With `lead`, one more comes first, which has a gradient wherever any of the others has.
+    """
+
+    def __init__(self, loss: Loss | None, sampled: bool, seed: int, lead: bool = False) -> None:
+        self._loss, self._sampled, self._seed, self._lead = loss, sampled, seed, lead
         self.offers_labels = self.uses_own_loss = loss is None
-        self.runs_users_code = loss is not None
+        self.users_function = None if loss is None else (loss, "loss")
         self.example_bytes = 0
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
         curved = _Curved(self._loss, prediction, batch)
+        if self._lead:
+            # No simple sum of these factors is zero.
+            parts = (math.cos(k) * v for k, v in enumerate(self._vectors(curved, batch), 1))
+            mixed = functools.reduce(torch.add, parts)
+            yield functools.partial(_projection, mixed, curved.is_inside_model)
         for vector in self._vectors(curved, batch):
             yield functools.partial(_projection, vector, curved.is_inside_model)
 
@@ -51,24 +61,30 @@ class ModelFisher:
                 return _hessian_roots(hessian_product(curved.losses, output), output, batch)
             raise ValueError(
                 'fisher="sampled" needs cross-entropy, binary cross-entropy or squared error, and '
-                'this loss is none of them. Use fit_curvature with fisher="exact" or '
-                'fisher="empirical".'
+                "this loss is none of them. Pass curvature=fit_curvature(...) with "
+                'fisher="exact" or fisher="empirical".'
             )
         if not self._sampled:
             return likelihood.roots(output)
-        return [likelihood.draw(output, functools.partial(self._uniforms, batch))]
+        return [likelihood.draw(output, functools.partial(random_signs, self._seed, batch.rows))]
 
-    def _uniforms(self, batch: Batch, wanted: Tensor) -> Tensor:
-        """Each example has a stream of its own, so neither its batch nor its padding counts."""
-        draws = np.empty(wanted.shape)
-        bits = np.random.PCG64(self._seed)
-        generator, position = np.random.Generator(bits), 0
-        for row, out in zip(batch.rows.tolist(), draws, strict=True):
-            bits.advance((row * _STRIDE - position) % 2**128)
-            generator.random(out=out)
-            position = row * _STRIDE + len(out)
-        in_turn = torch.from_numpy(draws).clamp_min(2.0**-54).to(wanted.device)
-        return in_turn.gather(1, (wanted.cumsum(1) - 1).clamp_min(0))
+
+def random_signs(seed: int, examples: Tensor, wanted: Tensor, width: int) -> Tensor:
+    """`[n, positions, width]`, for the examples with these numbers in their data set.
+
+    Each has a stream of its own, from which the `wanted` positions draw in turn. So neither an
+    example's batch nor its padding counts.
+    """
+    words = np.empty((*wanted.shape, -(-width // 64)), dtype="<u8")
+    stream, position = np.random.PCG64(seed), 0
+    for example, out in zip(examples.tolist(), words, strict=True):
+        stream.advance((example * _STRIDE - position) % 2**128)
+        out[:] = stream.random_raw(out.shape)
+        position = example * _STRIDE + out.size
+    turns = (wanted.cumsum(1) - 1).clamp_min(0).cpu().numpy()
+    words = np.take_along_axis(words, turns[..., None], 1)
+    bits = np.unpackbits(words.view(np.uint8), axis=2, count=width, bitorder="little")
+    return torch.from_numpy(bits.view(np.int8)).to(wanted.device).mul_(2).sub_(1)
 
 
 def output_hessian(
@@ -109,7 +125,7 @@ class _Curved:
 
 
 def _projection(
-    vector: Tensor, is_inside_model: bool, prediction: Prediction, rows: slice
+    vector: Tensor, is_inside_model: bool, prediction: Prediction, rows: Rows
 ) -> Tensor:
     part, output = vector[rows], prediction.output
     if is_inside_model:
@@ -125,8 +141,7 @@ def _default(prediction: Prediction, batch: Batch) -> Likelihood:
     if prediction.own_loss is not None and not is_default_loss(prediction, batch):
         raise ValueError(
             "The model's own loss is not one standard loss on its output, so its Hessian there is "
-            'not known. Pass it as loss=, use fit_curvature with fisher="empirical", or use the '
-            'kind "hessian".'
+            'not known. Pass curvature=fit_curvature(model, train, fisher="empirical").'
         )
     return default_likelihood(prediction.output, default_classes(prediction, batch))
 

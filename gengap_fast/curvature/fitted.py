@@ -17,6 +17,7 @@ from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.calls import resumable
 from gengap_fast.curvature.fisher import FISHERS
+from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.fingerprints import (
@@ -26,13 +27,14 @@ from gengap_fast.gradients.fingerprints import (
     weights_fingerprint,
 )
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options, start_job
+from gengap_fast.gradients.job import Job, Options, run_job
 from gengap_fast.gradients.loss_samples import loss_sample
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.parameters import choose_parameters, require_module
+from gengap_fast.gradients.resume import WEIGHTS_CANCELLED
 from gengap_fast.gradients.state import evaluating
 
-FORMAT = Format("gengap_fast curvature", 1, "Copy it again, or fit it again.")
+FORMAT = Format("gengap_fast curvature", 2, "Copy it again, or fit it again.")
 
 _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 
@@ -77,6 +79,7 @@ class Curvature:
         """Writes a safetensors file for `load_curvature`. If it fails, `path` is as it was."""
         fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         fields |= {"weights": self._weights, "data": self._data, "operator": self._record.fields}
+        fields |= {"estimator": self._record.fields.get("estimator"), "rank": None}
         tensors = {**self._record.tensors, "losses": self._losses}
         FORMAT.write(checked_path("path", path), Record(fields, tensors))
 
@@ -101,7 +104,7 @@ def fit_curvature(
     """Fits the curvature H of the mean loss on `train`, for the influence calls to use.
 
     "kfac" and "ekfac" approximate it with one block for each layer. Their `fisher` is "sampled"
-    (one label an example, drawn from the model with `seed`), "exact" (the expectation of that) or
+    (one random direction an example, drawn with `seed`), "exact" (the expectation of that) or
     "empirical" (the true labels). "ggn" and "hessian" are exact. Their `solver` is "dense" or
     "iterative", and by default dense up to 8,192 parameters. "identity" is no curvature.
 
@@ -110,7 +113,8 @@ def fit_curvature(
     ('1.weight', '1.bias')
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> Curvature:
         recipe = _checked_recipe(kind, fisher, seed, solver)
         weights, examples = weights_fingerprint(model), job.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
@@ -135,6 +139,8 @@ def fit_curvature(
             _examples=examples if kinds.needs_data(record) else None,
         )
 
+    return run_job(model, options, work)
+
 
 def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     """Opens what `Curvature.save` wrote, for the weights that it was fitted on, on any device.
@@ -147,7 +153,9 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
     """
     require_module(model)
-    fields, tensors = FORMAT.read(checked_path("path", path))
+    fields, tensors, version = FORMAT.read(checked_path("path", path))
+    if fields.get("rank") is not None:
+        raise ValueError(f"{path} keeps a limited rank, which needs a newer gengap_fast.")
     # A model may change its weights as it enters eval mode, where the fingerprint was taken.
     with evaluating(model, ()):
         before, now = fields["weights"], weights_fingerprint(model)
@@ -163,7 +171,9 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     losses, fields["params"] = tensors.pop("losses"), tuple(fields["params"])
     return Curvature(
         **{name: fields[name] for name in _PLAIN_FIELDS},
-        _record=Record(fields["operator"], tensors),
+        _record=upgraded(
+            Record(fields["operator"], tensors), fields["fisher"], version, "Fit it again."
+        ),
         _weights=fields["weights"],
         _data=fields["data"],
         _losses=losses,
@@ -200,9 +210,10 @@ def fitted_examples(curvature: Curvature, job: Job, train: Examples, loss: Loss 
     )
     has_loss = curvature.kind != "identity"
     if found is not None and has_loss and not is_own(loss_sample(job, found, loss)):
+        note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
         raise ValueError(
             "The curvature was fitted with another loss or forward pass: the losses or gradients "
-            "of its examples differ. Pass the loss= and forward= of the fit, or fit again."
+            f"of its examples differ. Pass the loss= and forward= of the fit, or fit again.{note}"
         )
     if not all(map(is_own, job.team.gather(curvature._losses))):
         raise ValueError("With distributed=True, every rank must pass the same curvature.")
@@ -217,8 +228,11 @@ class Contents(NamedTuple):
 
 
 def contents(curvature: Curvature) -> Contents:
-    settings = {"curvature": f"fitted {curvature.kind}", "curvature data": curvature._data}
+    settings: dict[str, Any] = {"curvature": f"fitted {curvature.kind}"}
+    settings["curvature data"] = curvature._data
     settings |= {f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "solver")}
+    fields = curvature._record.fields
+    settings |= {f"curvature {k}": fields.get(k) or None for k in ("estimator", "selective")}
     return Contents(curvature._record, settings, {"the curvature's data": curvature._losses})
 
 

@@ -5,15 +5,14 @@ from typing import NamedTuple
 from gengap_fast.common.records import Record
 from gengap_fast.curvature.base import Operator
 from gengap_fast.curvature.dense import Dense, fit_dense, require_room_for_dense, suits_dense
-from gengap_fast.curvature.fisher import ModelFisher
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.iterative import Iterative
 from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
 from gengap_fast.curvature.second_order import ExactCurvature
+from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.job import Job
 from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
 
 FACTORED = ("kfac", "ekfac")
 EXACT = ("ggn", "hessian")
@@ -35,7 +34,14 @@ class Recipe(NamedTuple):
 
 
 def fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
-    return job.checkpoints.stage("curvature", lambda: _fit(job, examples, recipe, loss))
+    kept = job.checkpoints
+    if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
+        # Today's factors differ from those of version 1, and the two must not be mixed.
+        bases = kept.kept("bases")
+        if bases is None or bases.version == 1:
+            job.capture.lessons.start_over()
+    record = kept.stage("curvature", lambda: _fit(job, examples, recipe, loss))
+    return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
 
 
 def _fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
@@ -43,10 +49,7 @@ def _fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Rec
     if kind == "identity":
         return Record({"form": "identity"}, {})
     if kind in FACTORED:
-        if fisher == "empirical":
-            return fit_kronecker(job, examples, Scalar("loss", loss), kind == "ekfac")
-        objective = ModelFisher(loss, fisher == "sampled", seed or 0)
-        return fit_kronecker(job, examples, objective, kind == "ekfac")
+        return fit_kronecker(job, examples, loss, fisher or "", seed or 0, kind == "ekfac")
     if solver == "iterative" or (solver == "auto" and not suits_dense(job)):
         return Record({"form": "iterative"}, {})
     require_room_for_dense(job)

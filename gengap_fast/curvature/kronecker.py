@@ -5,6 +5,7 @@ K-FAC's diagonal is the outer product of the factors' spectra. EK-FAC's is the F
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,13 @@ from gengap_fast.common.messages import warn
 from gengap_fast.common.records import Record, Tensors
 from gengap_fast.curvature.base import Inverse, default_damping
 from gengap_fast.curvature.blocks import Block
-from gengap_fast.curvature.moments import gather_moments
+from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
+from gengap_fast.curvature.layers import gather_moments
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.contractions import add_squares
 from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.objectives import Objective, Scalar
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.terms import Gradients
 
@@ -34,27 +37,34 @@ class Kronecker:
 
     def inverse(self, damping: float | None) -> Inverse:
         widths = {block.weight: block.width for block in self._blocks}
-        weights, outside_weights = {}, {}
+        weights, outside_weights, condition = {}, {}, 1.0
         for name, values in self._eigenvalues.items():
             _, q, rank = values.shape
             width = widths.get(name, rank)
-            if damping is None:
-                shift = default_damping(values.sum((1, 2), keepdim=True) / max(1, q * width))
-            else:
-                shift = values.new_tensor(damping)
+            shift = default_damping(values.sum((1, 2), keepdim=True) / max(1, q * width))
+            if damping is not None:
                 if damping == 0:
                     _require_invertible(name, values, rank < width)
+                if values.numel() and damping < shift.max():
+                    least = 0 if rank < width else float(values.min())
+                    condition = max(condition, float(values.max()) / (least + damping))
+                shift = values.new_tensor(damping)
             weights[name] = (values + shift).reciprocal_().to(self._dtype)
             if rank < width:
                 outside_weights[name] = 1 / float(shift)
-        return Inverse(
-            functools.partial(_rotated, self._blocks, self._others, outside_weights), weights
-        )
+        prepare = functools.partial(_rotated, self._blocks, self._others, outside_weights)
+        return Inverse(prepare, weights, None, condition)
 
 
-def fit_kronecker(job: Job, examples: Examples, fisher: Objective, corrected: bool) -> Record:
-    """One pass for the bases, and one for the eigenvalues that they do not give."""
-    bases = job.checkpoints.stage("bases", lambda: _fit_bases(job, examples, fisher))
+def fit_kronecker(
+    job: Job, examples: Examples, loss: Loss | None, kind: str, seed: int, corrected: bool
+) -> Record:
+    """One pass for the bases, and one for the eigenvalues that they do not give.
+
+    `kind` is that of the Fisher.
+    """
+    fisher = _fisher(loss, kind, seed)
+    bases = job.checkpoints.stage("bases", lambda: _fit_bases(job, examples, loss, kind, seed))
     blocks, others = _blocks(bases), bases.fields["others"]
     if not blocks and any(job.capture.parameters[name].ndim > 1 for name in others):
         warn(
@@ -77,9 +87,20 @@ def fit_kronecker(job: Job, examples: Examples, fisher: Objective, corrected: bo
     return Record({"form": "kronecker", **bases.fields, "diagonal": [*wide, *others]}, tensors)
 
 
-def _fit_bases(job: Job, examples: Examples, fisher: Objective) -> Record:
+def _fisher(loss: Loss | None, kind: str, seed: int, lead: bool = False) -> Objective:
+    if kind == "empirical":
+        return Scalar("loss", loss)
+    return ModelFisher(loss, kind == "sampled", seed, lead)
+
+
+def _fit_bases(job: Job, examples: Examples, loss: Loss | None, kind: str, seed: int) -> Record:
+    lead = kind == "exact"
     with job.progress_bar("Kronecker factors", len(examples)) as advance:
-        moments = gather_moments(job, examples, fisher, advance)
+        moments = gather_moments(job, examples, _fisher(loss, kind, seed, lead), lead, advance)
+    fields: dict[str, Any] = {
+        "estimator": RANDOM_SIGNS if kind == "sampled" else None,
+        "selective": any(layer.is_selective for layer in moments.values()),
+    }
     forms = {name: layer.form for name, layer in moments.items()}
     tensors: Tensors = {}
     with job.progress_bar("Eigenvectors", len(forms)) as advance:
@@ -96,7 +117,7 @@ def _fit_bases(job: Job, examples: Examples, fisher: Objective) -> Record:
     ]
     in_blocks = {*forms, *(form.bias for form in forms.values())}
     others = [name for name in job.capture.parameters if name not in in_blocks]
-    return Record({"blocks": blocks, "others": others}, tensors)
+    return Record({**fields, "blocks": blocks, "others": others}, tensors)
 
 
 def _mean_squares(

@@ -1,4 +1,4 @@
-"""The losses whose Hessian in the outputs is the covariance of a gradient at a drawn label."""
+"""The losses whose Hessian in the outputs has a square root in closed form."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from gengap_fast.gradients.classes import Classified, by_position
 
-# Numbers in (0, 1) for an `[n, k]` mask. They are independent where it is true.
-Uniforms = Callable[[Tensor], Tensor]
+# From an `[n, positions]` mask and a width, `[n, positions, width]` random signs as int8. They are
+# independent where the mask is true.
+Signs = Callable[[Tensor, int], Tensor]
 
-# How many logits are widened to float64 at once.
-_BLOCK = 1 << 21
+# How many logits are worked on at once, to stay in the cache.
+_BLOCK = 1 << 19
 
 
 class Likelihood(Protocol):
@@ -25,8 +26,12 @@ class Likelihood(Protocol):
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         """Vectors v with Σ vvᵀ = H for each example."""
 
-    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
-        """A vector v with E vvᵀ = H."""
+    def draw(self, output: Tensor, signs: Signs) -> Tensor:
+        """A square root of H times random signs: a vector v with E vvᵀ = H.
+
+        The gradient at a drawn label has that expectation too. But on a confident model nearly all
+        of it comes from labels that are never drawn.
+        """
 
 
 @dataclass
@@ -48,19 +53,23 @@ class Categorical:
             labels = torch.full((len(p), 1), label, device=p.device)
             scale = (self.weights[:, position] * here[:, label]).sqrt()
             root = torch.zeros_like(p)
-            root[:, position] = scale[:, None] * _residuals(here, labels)
+            root[:, position] = scale[:, None] * _balanced(here, labels)
             yield self._like(output, root)
 
-    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
+    def draw(self, output: Tensor, signs: Signs) -> Tensor:
+        """√p ⊙ ε − p·(√p·ε)."""
         logits = by_position(output, self.axis).flatten(0, 1)
         vectors = torch.empty_like(logits, memory_format=torch.contiguous_format)
-        draws, scales = uniforms(self.weights != 0).view(-1, 1), self.weights.sqrt().reshape(-1, 1)
+        drawn = signs(self.weights != 0, logits.shape[1]).flatten(0, 1)
+        scales = self.weights.sqrt().reshape(-1, 1)
         step = max(1, _BLOCK // logits.shape[1])
         for rows in (slice(first, first + step) for first in range(0, len(logits), step)):
-            p = logits[rows].softmax(1, torch.float64)
-            bounds = p.cumsum(1)
-            labels = (bounds < draws[rows] * bounds[:, -1:]).sum(1, keepdim=True)
-            vectors[rows] = scales[rows] * _residuals(p, labels)
+            largest, top = logits[rows].max(1, keepdim=True)
+            roots = (logits[rows] - largest).div_(2).exp_()
+            roots /= roots.square().sum(1, keepdim=True).sqrt()
+            signed = roots * drawn[rows]
+            signed.addcmul_(roots.square_(), signed.sum(1, keepdim=True), value=-1)
+            torch.mul(_balanced(signed, top), scales[rows], out=vectors[rows])
         return self._like(output, vectors)
 
     def _probabilities(self, output: Tensor) -> Tensor:
@@ -71,10 +80,10 @@ class Categorical:
         return moved.to(output.dtype)
 
 
-def _residuals(p: Tensor, labels: Tensor) -> Tensor:
-    """p minus the one-hot label. The label's entry is minus the others, as p − 1 cancels."""
-    others = p.scatter(-1, labels, 0)
-    return others.scatter(-1, labels, -others.sum(-1, keepdim=True))
+def _balanced(values: Tensor, places: Tensor) -> Tensor:
+    """With minus the sum of the others at `places`, where a difference such as p − 1 cancels."""
+    others = values.scatter(-1, places, 0)
+    return others.scatter_(-1, places, -others.sum(-1, keepdim=True))
 
 
 @dataclass
@@ -96,14 +105,9 @@ class Gaussian:
             root[:, index] = deviations[:, index]
             yield root.view(output.shape)
 
-    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
-        draws = uniforms(self.weights.reshape(len(output), -1) != 0)
-        noise = self._noise(output.double(), draws.view(output.shape))
-        return self.weights.sqrt() * noise.to(output.dtype)
-
-    def _noise(self, output: Tensor, uniforms: Tensor) -> Tensor:
-        noise: Tensor = torch.special.ndtri(uniforms)
-        return noise
+    def draw(self, output: Tensor, signs: Signs) -> Tensor:
+        drawn = signs(self.weights.reshape(len(output), -1) != 0, 1)
+        return self.diagonal(output).sqrt() * drawn.view(output.shape)
 
 
 class Bernoulli(Gaussian):
@@ -111,9 +115,6 @@ class Bernoulli(Gaussian):
 
     def diagonal(self, output: Tensor) -> Tensor:
         return self.weights * output.sigmoid() * (-output).sigmoid()
-
-    def _noise(self, output: Tensor, uniforms: Tensor) -> Tensor:
-        return torch.where(uniforms < output.sigmoid(), -(-output).sigmoid(), output.sigmoid())
 
 
 @dataclass
@@ -128,8 +129,8 @@ class OnProbabilities:
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         return (self._pushed(output, root) for root in self.on_logits.roots(output.logit()))
 
-    def draw(self, output: Tensor, uniforms: Uniforms) -> Tensor:
-        return self._pushed(output, self.on_logits.draw(output.logit(), uniforms))
+    def draw(self, output: Tensor, signs: Signs) -> Tensor:
+        return self._pushed(output, self.on_logits.draw(output.logit(), signs))
 
     @staticmethod
     def _pushed(output: Tensor, vector: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two Kronecker factors of each layer, gathered in one pass, and their eigenvectors."""
+"""The two Kronecker factors of a layer, and their eigenvectors."""
 
 import math
 from dataclasses import replace
@@ -9,13 +9,7 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.progress import Advance
 from gengap_fast.common.records import Tensors
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.classes import IGNORED_LABEL, is_labels
-from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.objectives import Objective
-from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.team import Team
 from gengap_fast.gradients.terms import Form, Outer
 from gengap_fast.kernels import Factor
@@ -42,14 +36,23 @@ class SecondMoment:
         self._sums: Tensor | None = None  # only the diagonal, if it is wide
         self.count = 0
 
-    def add(self, factor: Factor, may_be_thin: bool = True) -> None:
+    def add(self, factor: Factor) -> None:
         """`factor` is float64, and its example axes are `[n, groups]`."""
         examples, positions, _ = factor.shape
+        if not examples:
+            return
         self.count += examples // self._groups * positions
-        if self._rows is not None and may_be_thin and self.count <= self._size // 2:
+        if self._rows is not None and self.count <= self._size // 2:
             self._rows.append(factor.matrices().flatten(0, 1).clone())
         else:
             self._accumulate(self._as_sums(), factor)
+
+    def absorb(self, other: "SecondMoment") -> None:
+        if other._sums is not None:
+            self.count += other.count
+            self._as_sums().add_(other._sums)
+        for rows in other._rows or ():
+            self.add(Factor(rows[:, None, None]))
 
     def join(self, team: Team) -> None:
         """Takes in what the other ranks have gathered."""
@@ -131,24 +134,41 @@ class LayerMoments:
     def __init__(self, form: Form, device: torch.device) -> None:
         self.form = form
         groups, q, p = form.shape
-        self._a = SecondMoment(groups, p, form.bias is not None, True, device)
+        self._a, self._idle = (SecondMoment(groups, p, bool(form.bias), True, device) for _ in "ai")
         self._s = SecondMoment(groups, q, False, False, device)
+        self._is_sequence = False
+        self.is_selective = False  # whether A leaves out some examples or positions
 
-    def add(self, term: Outer, with_inputs: bool, masks: list[Tensor]) -> None:
-        """Each mask is false at padding, and applies to a linear layer over as many positions."""
-        masks = [m.to(term.inputs.device) for m in masks if m.shape[1:] == term.gradients.shape[3:]]
-        if masks:
-            # A row with a gradient is no padding. A decoder may be as long as its encoder's mask.
-            kept = torch.stack(masks).all(0) | term.gradients.flatten(1, 2).any(1)
-            inputs, gradients = (
-                tensor.movedim(3, 1)[kept][..., None] for tensor in (term.inputs, term.gradients)
-            )
-            term = replace(term, inputs=inputs, gradients=gradients)
-        if with_inputs:
-            self._a.add(replace(term, inputs=term.inputs.double()).a, may_be_thin=not masks)
+    def add_inputs(self, term: Outer) -> None:
+        """Positions of a sequence that have no gradient, as padding has none, do not count.
+
+        An example of one position does, unless others show that the layer takes sequences.
+        """
+        _, rows, *places = term.gradients.shape[2:]
+        is_long = sum(size > 1 for size in places) == 1  # a convolution along one axis
+        self._is_sequence |= rows > 1 or is_long
+        is_live = term.gradients.flatten(1, 2).any(1)
+        if not is_long:
+            is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
+        if is_live.all():
+            self._a.add(replace(term, inputs=term.inputs.double()).a)
+            return
+        self._a.add(_inputs_at(term, is_live))
+        if self._is_sequence:
+            self.is_selective = True
+        else:
+            self._idle.add(_inputs_at(term, ~is_live))
+
+    def add_gradients(self, term: Outer) -> None:
         self._s.add(replace(term, gradients=term.gradients.double()).s)
 
     def join(self, team: Team) -> None:
+        flags = team.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
+        is_sequence, self.is_selective, has_idle = map(any, zip(*flags, strict=True))
+        self.is_selective |= is_sequence and has_idle
+        if not is_sequence:
+            self._a.absorb(self._idle)
+        del self._idle
         self._a.join(team)
         self._s.join(team)
 
@@ -164,51 +184,12 @@ class LayerMoments:
         return found
 
 
-def gather_moments(
-    job: Job, examples: Examples, fisher: Objective, advance: Advance
-) -> dict[str, LayerMoments]:
-    """For the weights that come factored, in one way, on every batch, in the model's order.
-
-    An expert that only some examples reach looks regular in a batch of one. Its absence from other
-    batches keeps the blocks the same at any batch size.
-    """
-    moments: dict[str, LayerMoments] = {}
-    irregular: set[str | None] = set()
-    is_first = True
-    stream = Stream(job, examples, fisher, lambda gradients: gradients)
-    for batch, column, gradients in stream.batches(advance):
-        layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
-        irregular.update(gradients.dense, gradients.lookups, gradients.outer.keys() - layers.keys())
-        irregular.update(() if is_first else moments.keys() ^ layers.keys())
-        is_first, masks = False, _padding_masks(job, batch)
-        for name, term in layers.items():
-            if name not in moments:
-                moments[name] = LayerMoments(term.form, job.device)
-            if moments[name].form == term.form:
-                moments[name].add(term, column == 0, masks)
-            else:
-                irregular.update((name, term.bias))
-
-    own = None if is_first else ({name: m.form for name, m in moments.items()}, irregular)
-    forms, found = zip(*filter(None, job.team.gather(own)), strict=True)
-    irregular = set().union(*found) - {None}
-    regular = {}
-    for name in job.capture.parameters:
-        form = forms[0].get(name)
-        is_everywhere = form is not None and all(other.get(name) == form for other in forms)
-        if is_everywhere and irregular.isdisjoint((name, form.bias)):
-            regular[name] = moments.get(name) or LayerMoments(form, job.device)
-            regular[name].join(job.team)
-    return regular
-
-
-def _padding_masks(job: Job, batch: Batch) -> list[Tensor]:
-    """The attention masks, and the positions up to the last label."""
-    masks = [
-        mask != 0
-        for name, mask in job.capture.predictor.named_inputs(batch).items()
-        if str(name).endswith("attention_mask") and isinstance(mask, Tensor) and mask.ndim == 2
-    ]
-    if is_labels(batch.targets) and batch.targets.ndim == 2:
-        masks.append((batch.targets != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0)
-    return masks
+def _inputs_at(term: Outer, chosen: Tensor) -> Factor:
+    """In float64. The mask is over the examples and their rows, or all their positions."""
+    if chosen.ndim > 2:
+        patches = term.a.values.movedim(1, chosen.ndim)[chosen]
+        return Factor(patches.flatten(2).double()[:, :, None])
+    inputs, gradients = (
+        t.movedim(3, 1)[chosen].unsqueeze(3) for t in (term.inputs, term.gradients)
+    )
+    return replace(term, inputs=inputs.double(), gradients=gradients).a

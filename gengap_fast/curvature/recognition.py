@@ -43,8 +43,7 @@ def find_likelihood(losses: Losses, output: Tensor) -> Likelihood | None:
 
 
 def _class_axes(output: Tensor) -> list[int]:
-    axes = dict.fromkeys([output.ndim - 1, 1] if output.ndim > 1 else [])
-    return [axis for axis in axes if output.shape[axis] > 1]
+    return [axis for axis in reversed(range(1, output.ndim)) if output.shape[axis] > 1]
 
 
 def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor]:
@@ -55,9 +54,19 @@ def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor
     def times(vector: Tensor) -> Tensor:
         if not gradient.requires_grad:
             return torch.zeros_like(vector)
-        return torch.autograd.grad(
-            gradient, point, vector, retain_graph=True, materialize_grads=True
-        )[0].clone()
+        try:
+            (product,) = torch.autograd.grad(
+                gradient, point, vector, retain_graph=True, materialize_grads=True
+            )
+        except RuntimeError as error:
+            if "not implemented" not in str(error):
+                raise
+            raise ValueError(
+                f"torch has no second derivative of this loss ({error}), so its Hessian in the "
+                "outputs is not known. Pass curvature=fit_curvature(model, train, loss=loss, "
+                'fisher="empirical").'
+            ) from error
+        return product.clone()
 
     return times
 

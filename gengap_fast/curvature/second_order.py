@@ -36,6 +36,11 @@ class ExactCurvature:
         self.kind, self.size = kind, parameter_count(job)
         self._job, self._examples, self._loss = job, examples, loss
         self._losses = Stream(job, examples, Scalar("loss", loss))
+        self._size = max(1, self._losses.batch_size // 2)  # two derivatives hold twice the graph
+        for _ in self._losses.batches(lambda amount: None):
+            pass  # For its checks, as the products run plain autograd on whole batches.
+        if any(job.team.gather(job.capture.mixes_gradients)):
+            self._size = 1
         self._derivatives = SecondDerivatives(job, self._losses, loss, kind == "ggn")
         self._has_few_outputs = kind == "ggn" and self._losses.outputs <= self.size
 
@@ -54,8 +59,7 @@ class ExactCurvature:
     def times(self, vectors: Tensor, team: Team) -> Tensor:
         """Of each float64 row. The ranks of `team` share the data."""
         products = torch.zeros_like(vectors)
-        # Two derivatives hold twice the graph of one.
-        size = self._fisher.batch_size if self._fault else max(1, self._losses.batch_size // 2)
+        size = self._fisher.batch_size if self._fault else self._size
         for batch in team.share(self._examples.batches(size, parts=team.size)):
             if self._fault:
                 for gradients in self._fisher.columns(batch):

@@ -18,12 +18,17 @@ from gengap_fast.gradients.classes import require_labels_in_range
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.forward import Forward, Prediction, Predictor
-from gengap_fast.gradients.losses import Loss, as_plain_loss, example_losses, is_default_form
+from gengap_fast.gradients.losses import (
+    Loss,
+    as_plain_loss,
+    example_losses,
+    is_default_form,
+    on_batch,
+)
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
 from gengap_fast.gradients.state import evaluating, seed_all, use_plain_torch
-from gengap_fast.gradients.stock import StockChain, never_writes_to_inputs
-from gengap_fast.networks.layers import Layer, read_layers
+from gengap_fast.networks.layers import read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]
 MakeScheduler = Callable[[Any], Any]
@@ -88,9 +93,7 @@ class Run:
         self._recipe = recipe
         self.model = copy_of(model, memo)
         self._parameters = list(self.model.parameters())
-        self._predictor = Predictor(self.model, recipe.forward, guarded=False)
-        if recipe.forward is None and recipe.loss is None and never_writes_to_inputs(self.model):
-            self._predictor.copies_data = False
+        self._predictor = Predictor(self.model, recipe.forward, trains=True)
         self._optimizer = _own_optimizer(recipe.optimizer, self.model)
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
@@ -100,7 +103,6 @@ class Run:
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
         self._gives_probability: bool | None = None
-        self._fixed_layers: list[Layer] = []
 
     def fork(self) -> "Run":
         """A run that would go on exactly as this one does."""
@@ -165,16 +167,11 @@ class Run:
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
 
     def folded_weights(self, sample: Batch) -> list[Tensor]:
-        if self._fixed_layers:
-            return [layer.refolded_weight() for layer in self._fixed_layers]
         frozen = [p for p in self.parameters() if not p.requires_grad]
         for parameter in frozen:
             parameter.requires_grad = True
         with self._in_eval_mode():
             layers, _ = read_layers(self._predictor, {}, sample)
-            if StockChain(self.model, self._recipe.forward).vouches_for(sample):
-                # Such a model passes the same tensors in every call.
-                self._fixed_layers = layers
         for parameter in frozen:
             parameter.requires_grad = False
         return [layer.weight for layer in layers]
@@ -208,7 +205,7 @@ class Run:
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
         # The graph shows how the model's own loss splits, and what its output is.
         with torch.set_grad_enabled(with_labels or self._gives_probability is None):
-            output, _, own = prediction = self._predictor.predict(batch, with_labels)
+            output, _, own, _ = prediction = self._predictor.predict(batch, with_labels)
             if own is not None and as_plain_loss(own, batch) is None:
                 total = own.value.mean() * len(batch)
             else:
@@ -235,11 +232,11 @@ def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
 
 def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
     """What a plain training loop would compute."""
-    output, targets, own = prediction
+    output, targets, own, _ = prediction
     if own is not None:
         return own.value.mean()
     if loss is not None and not is_default_form(loss, prediction):
-        return loss(output, targets).mean()
+        return on_batch(loss, output, targets).mean()
     if not is_default_form(F.cross_entropy, prediction):
         return example_losses(None, prediction, batch).mean()
     require_labels_in_range(targets, output.shape[1], batch)

@@ -127,6 +127,10 @@ class Examples:
             for part in split_evenly(inside, size, parts if len(self.segments) < parts else 1):
                 yield segment.take(slice(part.start, part.stop))
 
+    def sample(self, most: int) -> "Examples":
+        """The same few each time."""
+        return self.subset(torch.from_numpy(np.random.RandomState(0).permutation(len(self)) < most))
+
     def subset(self, chosen: Tensor) -> "Examples":
         """The examples for which the mask `chosen` is true."""
         masks = chosen.split([len(segment) for segment in self.segments])

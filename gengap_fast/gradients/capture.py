@@ -1,5 +1,6 @@
 """From a batch to its per-example gradients: record, prove coverage, find owners, fall back."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,16 +10,15 @@ from torch import Tensor
 
 from gengap_fast.gradients.assembly import Assembly
 from gengap_fast.gradients.batches import Batch, leaves
-from gengap_fast.gradients.channels_last import with_channels_last
 from gengap_fast.gradients.coverage import Coverage
 from gengap_fast.gradients.fallback import looped_gradients
 from gengap_fast.gradients.forward import Predictor
 from gengap_fast.gradients.graph import is_routed_by_shape, prepare_backward
-from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.objectives import Column, Objective
 from gengap_fast.gradients.origins import Origins
 from gengap_fast.gradients.ownership import Finding, Layout, find_layouts
 from gengap_fast.gradients.recorder import Recorder
-from gengap_fast.gradients.stock import StockChain
+from gengap_fast.gradients.restarts import Lessons
 from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.trace import Trace
 from gengap_fast.gradients.uses import Use
@@ -26,6 +26,9 @@ from gengap_fast.gradients.uses import Use
 _NO_RULE = "it meets the data in a call of {} that no fast rule covers"
 _UNSEEN = "it is used out of sight: in TorchScript, a custom autograd function or the loss"
 _SHARED = "what its layer computes or looks up is shared between examples"
+_DIFFERS = (
+    "its rule differs from autograd on an example alone, as under a hook or a custom backward"
+)
 
 
 class _WrongGuessError(Exception):
@@ -35,29 +38,41 @@ class _WrongGuessError(Exception):
 class Capture:
     """Captures gradients for the length of one call, and keeps what it learns about the model."""
 
-    def __init__(self, predictor: Predictor, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, predictor: Predictor, parameters: Mapping[str, Tensor], lessons: Lessons
+    ) -> None:
         self.predictor = predictor
         self.parameters = parameters
         self.fallback: dict[str, str] = {}  # with the reason
-        self.chain = StockChain(predictor.model, predictor.forward)
+        self.lessons = lessons
         self.channels_last: set[torch.Size] = set()  # the shapes of example that run so
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
-        self._layouts: dict[Hashable, tuple[int, list[Finding]]] = {}
+        self._layouts: dict[Hashable, tuple[set[int], list[Finding]]] = {}
+
+    @property
+    def mixes_gradients(self) -> bool:
+        """Whether a batch's backward pass may be other than the sum of its examples'."""
+        return not {_SHARED, _DIFFERS}.isdisjoint(self.fallback.values())
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
+        self.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
+        return self.predictor.despite_squeeze(lambda: self._trace(batch, objective))
+
+    def _trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
-        inputs = self.predictor.inputs(batch, with_labels)
-        if type(inputs) is Tensor and inputs.shape[1:] in self.channels_last:
-            inputs = with_channels_last(inputs)
+        is_channels_last = not self.lessons.keeps_layout and (
+            type(batch.inputs) is Tensor and batch.inputs.shape[1:] in self.channels_last
+        )
+        inputs = self.predictor.inputs(batch, with_labels, is_channels_last)
         origins = Origins(self.parameters, set(self.fallback))
         for leaf in leaves(inputs):
             if isinstance(leaf, Tensor):
                 origins.mark_as_data(leaf)
         try:
             with Recorder(origins, len(batch), self._shared_sites, self._copy_inputs) as recorder:
-                result = self.predictor.call(inputs, with_labels)
+                result = self.predictor.call(inputs, with_labels, len(batch))
         except TypeError as error:
             if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
                 raise
@@ -74,24 +89,27 @@ class Capture:
             self._copy_inputs = True
             return self.trace(batch, objective)
         prediction = self.predictor.interpret(result, batch)
-        return Trace(batch, prediction, recorder, with_labels, self.predictor.model_dtype)
+        return Trace(batch, prediction, recorder, with_labels, self.predictor, is_channels_last)
 
-    def gradients(self, trace: Trace, objective: Objective) -> Iterator[Gradients]:
-        """One result for each of the objective's columns."""
+    def gradients(self, trace: Trace, objective: Objective) -> Iterator[tuple[Column, Gradients]]:
+        """Each of the objective's columns, with its gradients."""
         done = 0
         while True:
             try:
-                for gradients in self._columns(trace, objective, done):
+                for found in self._columns(trace, objective, done):
                     done += 1
-                    yield gradients
+                    yield found
                 return
             except _WrongGuessError:
                 trace = self.trace(trace.batch, objective)
 
-    def _columns(self, trace: Trace, objective: Objective, first: int) -> Iterator[Gradients]:
+    def _columns(
+        self, trace: Trace, objective: Objective, first: int
+    ) -> Iterator[tuple[Column, Gradients]]:
         prepare_backward(trace.prediction.output)
         coverage = Coverage(trace.recorder.uses, self.parameters)
         routings = (trace.batch.layout(), *coverage.walk(trace.prediction.output))
+        routings += (None,) * trace.recorder.has_hooks
         for column in itertools.islice(
             objective.columns(trace.prediction, trace.batch), first, None
         ):
@@ -113,23 +131,22 @@ class Capture:
             gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
-                run = functools.partial(self.trace, objective=objective)
-                gradients.dense |= looped_gradients(self.predictor, slow, trace, column, run)
+                gradients.dense |= looped_gradients(slow, trace, column)
             require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
-            yield gradients
+            yield column, gradients
 
     def _fast_gradients(
         self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], batch: Batch
     ) -> Gradients:
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
-        if len(batch) == 1 or not uses or self.chain.vouches_for(batch):
+        if len(batch) == 1 or not uses:
             findings = [Finding(Layout(1, use.rows // len(batch)), True) for use in uses]
         else:
             findings = self._find_layouts(scalars, uses, output_gradients, routings)
         self._learn(uses, findings)
         assembly = Assembly(len(scalars), self.parameters, self.fallback)
         device, dtype = self.predictor.device, self.predictor.dtype
-        for use, (layout, _) in zip(reversed(uses), reversed(findings), strict=True):
+        for use, (layout, *_) in zip(reversed(uses), reversed(findings), strict=True):
             # Popped, so that each is freed as soon as its terms are made.
             rows = output_gradients.pop()
             if layout is None:
@@ -141,16 +158,15 @@ class Capture:
         return assembly.gradients(self._routed)
 
     def _learn(self, uses: Sequence[Use], findings: Sequence[Finding]) -> None:
-        wrong = set()
-        for use, (layout, certain) in zip(uses, findings, strict=True):
-            if isinstance(layout, Layout):
-                use.known_layout = layout if certain else None
-            elif use.guessed_site:
-                wrong.add(use.guessed_site)
+        wrong = {
+            use.guessed_site
+            for use, finding in zip(uses, findings, strict=True)
+            if use.guessed_site and not isinstance(finding.layout, Layout)
+        }
         if wrong:
             self._shared_sites |= wrong
             raise _WrongGuessError
-        for use, (layout, _) in zip(uses, findings, strict=True):
+        for use, (layout, *_) in zip(uses, findings, strict=True):
             if layout is None:
                 self.fallback.update(
                     {name: _SHARED for name in use.names if name not in self.fallback}
@@ -167,13 +183,16 @@ class Capture:
     ) -> list[Finding]:
         count = len(scalars)
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
-        # Only another count shows that the rows grow with the batch. A table of three rows, one
-        # for each class, can look like those of three examples.
-        if graph in self._layouts and self._layouts[graph][0] != count:
-            return self._layouts[graph][1]
+        counts, known = self._layouts.get(graph, (set(), []))
+        # Only another count shows that the rows grow with the batch. A table of two rows, one for
+        # each class, can look like those of two examples.
+        if counts - {count} and all(map(Finding.holds_for, known, gradients)):
+            return known
         findings = find_layouts(count, gradients, lambda w: _backward(scalars, uses, w.to(scalars)))
         if is_routed_by_shape(routings) and all(finding.certain for finding in findings):
-            self._layouts[graph] = count, findings
+            if [one.layout for one in known] != [one.layout for one in findings]:
+                counts, known = set(), findings
+            self._layouts[graph] = counts | {count}, list(map(Finding.joined, findings, known))
         return findings
 
 
@@ -182,7 +201,17 @@ def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Ten
     if not uses:
         return []
     edges = [use.output for use in uses]
-    gradients = torch.autograd.grad(scalars, edges, weights, retain_graph=True, allow_unused=True)
+    # Where the pass goes on below an edge, autograd gives its gradient from before any hook.
+    hooked: dict[Use, Tensor | None] = {}
+
+    def keep(use: Use, gradients: tuple[Tensor | None, ...]) -> None:
+        hooked[use] = gradients[use.output.output_nr]
+
+    with contextlib.ExitStack() as stack:
+        for use in uses:
+            stack.enter_context(use.output.node.register_prehook(functools.partial(keep, use)))
+        found = torch.autograd.grad(scalars, edges, weights, retain_graph=True, allow_unused=True)
+    gradients = (hooked.pop(use, rows) for use, rows in zip(uses, found, strict=True))
     return [
         use.call.by_row(scalars.new_zeros(use.output_shape) if rows is None else rows)
         for use, rows in zip(uses, gradients, strict=True)
@@ -199,5 +228,6 @@ def require_finite(tensors: Sequence[tuple[str, Tensor]], what: str, batch: Batc
             example = batch.name(int((~finite).nonzero()[0]))
             raise ValueError(
                 f"The {what.format(name)} is not finite for {example}. "
-                "Check that example, and the weights, for NaN or infinity."
+                "Check that example, and the weights, for NaN or infinity. If it has no label, "
+                "the loss may divide by their number: use .clamp_min(1) on that."
             )

@@ -2,31 +2,26 @@
 
 That changes which of torch's kernels run, and some are wrong for rare shapes: with AVX-512, a
 convolution of one channel at stride (1, 2) onto one column (torch 2.14). So it is kept to the
-commonest convolutions, and tried against the user's own layout first.
+commonest convolutions, and every check runs in the user's own layout.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.forward import Predictor
+from gengap_fast.gradients.graph import nodes_under, operation
+from gengap_fast.gradients.trace import Trace
 
 
-def suits_channels_last(predictor: Predictor, sample: Batch) -> bool:
-    """For a stock chain, as other code may depend on the layout."""
-    modules = list(predictor.model.modules())
-    convolutions = [module for module in modules if isinstance(module, nn.Conv2d)]
-    if not (
-        predictor.device.type == "cpu"
-        and predictor.model_dtype == torch.float32
-        and any(isinstance(module, nn.MaxPool2d) for module in modules)
-        and {(*one.stride, *one.dilation, one.groups) for one in convolutions} == {(1, 1, 1, 1, 1)}
-    ):
+def may_gain_from_channels_last(trace: Trace) -> bool:
+    images, predictor = trace.batch.inputs, trace.predictor
+    if type(images) is not Tensor or images.ndim != 4 or not images.is_floating_point():
         return False
-    own, _ = predictor.call(predictor.inputs(sample, False), False)
-    other, _ = predictor.call(with_channels_last(predictor.inputs(sample, False)), False)
-    return isinstance(own, Tensor) and bool((other - own).abs().max() < 1e-4 * own.abs().max())
-
-
-def with_channels_last(images: Tensor) -> Tensor:
-    return images.to(memory_format=torch.channels_last)
+    if predictor.device.type != "cpu" or predictor.model_dtype != torch.float32:
+        return False
+    nodes = nodes_under([trace.prediction.output])
+    settings = {
+        (*node._saved_stride, *node._saved_dilation, node._saved_groups)
+        for node in nodes
+        if operation(node) == "Convolution"
+    }
+    return settings == {(1, 1, 1, 1, 1)} and "MaxPool2DWithIndices" in map(operation, nodes)

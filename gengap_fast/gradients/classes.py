@@ -13,8 +13,8 @@ IGNORED_LABEL = -100
 class Classified(NamedTuple):
     """Logits `[n, positions, classes]`, and a label and a weight for each position.
 
-    An example's weights add up to 1 over the positions that count. One class means one logit,
-    which stands for class 1 against class 0.
+    An example's weights add up to 1 over the positions that count, if any do. One class means one
+    logit, which stands for class 1 against class 0.
     """
 
     logits: Tensor
@@ -50,21 +50,40 @@ def is_labels(targets: Any) -> bool:
     return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
 
 
-def class_axis(output: Tensor, labels: Tensor) -> int:
-    """The last axis if the others match the labels' shape, and axis 1 otherwise."""
-    if labels.shape == output.shape[:-1]:
-        return output.ndim - 1
-    if labels.shape == output.shape[:1] + output.shape[2:] and output.ndim > 1:
-        return 1
+def class_axes(output: Tensor, labels: Tensor) -> list[int]:
+    """Those that could hold the classes: the last or axis 1, if the others match the labels."""
+    axes = [
+        axis
+        for axis in dict.fromkeys([output.ndim - 1, 1] if output.ndim > 1 else [])
+        if labels.shape == output.shape[:axis] + output.shape[axis + 1 :]
+    ]
     count = len(output)
+    if axes:
+        # With one value an example, they come to the same.
+        return axes[:1] if output.numel() == count else axes
     if labels.numel() == count and output.shape[1:] == (output.numel() // count,):
-        return 1  # labels in a column
+        return [1]  # labels in a column
     if labels.numel() == output.numel() == count:
-        return output.ndim  # a single logit with no axis of its own
-    raise ValueError(
-        f"Labels of shape {tuple(labels.shape)} do not fit an output of shape "
-        f"{tuple(output.shape)}. For one-hot or multi-label targets, pass loss=."
-    )
+        return [output.ndim]  # a single logit with no axis of its own
+    return []
+
+
+def _class_axis(output: Tensor, labels: Tensor, known: int | None) -> int:
+    axes = class_axes(output, labels)
+    shapes = f"Labels of shape {tuple(labels.shape)}", f"an output of shape {tuple(output.shape)}"
+    if not axes:
+        raise ValueError(
+            f"{shapes[0]} do not fit {shapes[1]}. For one-hot or multi-label targets, or those of "
+            "CTC, pass loss=."
+        )
+    if len(axes) > 1 and known not in axes:
+        raise ValueError(
+            f"{shapes[0]} fit {shapes[1]} in two ways, so the classes could lie on axis 1 or on "
+            "the last. Pass loss=F.cross_entropy for axis 1, or loss=lambda output, labels: "
+            "F.cross_entropy(output.movedim(-1, 1), labels). For a margin or a logit, pass a "
+            "function as of=."
+        )
+    return known if known is not None and known in axes else axes[0]
 
 
 def by_position(output: Tensor, axis: int) -> Tensor:
@@ -73,18 +92,25 @@ def by_position(output: Tensor, axis: int) -> Tensor:
     return moved.reshape(len(output), -1, moved.shape[-1])
 
 
-def classified(output: Tensor, labels: Tensor, batch: Batch) -> Classified:
-    axis = class_axis(output, labels)
+def classified(
+    output: Tensor,
+    labels: Tensor,
+    batch: Batch,
+    known_axis: int | None = None,
+    *,
+    needs_labels: bool = True,
+) -> Classified:
+    axis = _class_axis(output, labels, known_axis)
     logits = by_position(output, axis)
     labels = labels.long().reshape(logits.shape[:2])
     counted = labels != IGNORED_LABEL
     require_labels_in_range(labels, max(logits.shape[2], 2), batch)
-    if (unlabelled := ~counted.any(1)).any():
+    if needs_labels and (unlabelled := ~counted.any(1)).any():
         raise ValueError(
             f"Every label of {batch.name(int(unlabelled.nonzero()[0]))} is {IGNORED_LABEL}, "
-            "so it has no loss. Leave it out."
+            "so it has no class. Leave it out."
         )
-    weights = counted.to(output.dtype) / counted.sum(1, keepdim=True)
+    weights = counted.to(output.dtype) / counted.sum(1, keepdim=True).clamp_min(1)
     return Classified(logits, labels * counted, weights, axis)
 
 

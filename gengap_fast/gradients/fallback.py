@@ -5,31 +5,34 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.forward import Predictor
 from gengap_fast.gradients.graph import prepare_backward
-from gengap_fast.gradients.independence import Run, require_same_alone
 from gengap_fast.gradients.objectives import Column
 from gengap_fast.gradients.trace import Trace
 
 
 def looped_gradients(
-    predictor: Predictor, parameters: Mapping[str, Tensor], trace: Trace, column: Column, run: Run
+    parameters: Mapping[str, Tensor], trace: Trace, column: Column
 ) -> dict[str, Tensor]:
     """`[n, elements]` for each of `parameters`."""
-    batch = trace.batch
+    count, predictor = len(trace.batch), trace.predictor
     gradients = {
-        name: torch.zeros(len(batch), p.numel(), dtype=predictor.dtype, device=predictor.device)
+        name: torch.zeros(count, p.numel(), dtype=predictor.dtype, device=predictor.device)
         for name, p in parameters.items()
     }
-    for position in range(len(batch)):
-        rows = slice(position, position + 1)
-        prediction = predictor.predict(batch.take(rows), trace.with_labels)
-        require_same_alone(run, trace, position, prediction.output)
-        scalar = column(prediction, rows).sum()
+    wanted = list(parameters.values())
+    for position in range(count):
+        prediction = trace.again([position])
+        if prediction.output.shape[1:] != trace.prediction.output.shape[1:]:
+            raise ValueError(
+                f"Examples interact: the output for {trace.batch.name(position)} has another shape "
+                "alone than in its batch. Pass batch_size=1."
+            )
+        scalar = column(prediction, [position]).sum()
         if not scalar.requires_grad:
             continue
         prepare_backward(scalar)
-        parts = torch.autograd.grad(scalar, list(parameters.values()), allow_unused=True)
+        # A part of the graph may be one that the model keeps.
+        parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
         for out, part in zip(gradients.values(), parts, strict=True):
             if part is not None:
                 out[position] = part.to_dense().flatten()

@@ -2,9 +2,9 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -24,9 +24,15 @@ from gengap_fast.gradients.fingerprints import (
 )
 from gengap_fast.gradients.forward import Forward, Predictor
 from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.restarts import Lessons, until_settled
 from gengap_fast.gradients.resume import Checkpoints
 from gengap_fast.gradients.state import evaluating
 from gengap_fast.gradients.team import Team, joined
+from gengap_fast.gradients.verification import Verifier
+
+Result = TypeVar("Result")
+
+_SCRATCH_SHARE = 8
 
 
 class Options(NamedTuple):
@@ -43,6 +49,7 @@ class Options(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     capture: Capture
+    verifier: Verifier
     budget: int  # bytes of working memory
     batch_size: int | None
     progress: bool | None
@@ -60,7 +67,7 @@ class Job:
     @property
     def scratch_bytes(self) -> int:
         """The share of the budget for gradients that are formed a block at a time."""
-        return self.budget // 8
+        return self.budget // _SCRATCH_SHARE
 
     def alone(self) -> "Job":
         """For a piece of work that one rank does by itself, with no bar."""
@@ -72,10 +79,12 @@ class Job:
 
     def apart(self) -> "Job":
         """For passes that must have no say in how later ones capture gradients."""
-        return replace(self, capture=Capture(self.capture.predictor, self.capture.parameters))
+        own = self.capture
+        return replace(self, capture=Capture(own.predictor, own.parameters, own.lessons))
 
     def read(self, data: Data, name: str) -> Examples:
-        examples = read_examples(data, name)
+        read = self.capture.lessons.examples
+        examples = read[name] = read_examples(read.get(name, data), name)
         if self.team.size > 1:
             advice = "Pass all of it on each, and seed any random augmentation alike."
             self.team.require_same(f"data as {name}", data_fingerprint(examples), advice)
@@ -88,16 +97,27 @@ class Job:
             yield lambda amount: advance(amount * self.team.size)
 
 
-@contextlib.contextmanager
-def start_job(model: nn.Module, options: Options) -> Iterator[Job]:
-    """Arguments are best checked inside the block, where an error reaches the other ranks."""
-    with joined(model, options.distributed) as team, team_job(team, model, options) as job:
-        yield job
+def run_job(model: nn.Module, options: Options, work: Callable[[Job], Result]) -> Result:
+    """`work` starts again if a check changes how gradients are captured.
+
+    Arguments are best checked inside it, where an error reaches the other ranks.
+    """
+
+    def attempt(lessons: Lessons) -> Result:
+        with open_job(model, options, team, lessons) as job:
+            return work(job)
+
+    with joined(model, options.distributed) as team:
+        return until_settled(team, attempt)
 
 
 @contextlib.contextmanager
-def team_job(
-    team: Team, model: nn.Module, options: Options, original: nn.Module | None = None
+def open_job(
+    model: nn.Module,
+    options: Options,
+    team: Team,
+    lessons: Lessons,
+    original: nn.Module | None = None,
 ) -> Iterator[Job]:
     """Checks the shared keywords, and holds the model in eval mode. It may be a copy."""
     parameters = choose_parameters(model, options.params)
@@ -115,9 +135,13 @@ def team_job(
             if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
                 _take_first_buffers(team, model)
             _require_one_model(team, model)
+        weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        verifier = Verifier(parameters, weight_bytes, lessons, budget // _SCRATCH_SHARE)
+        capture = Capture(predictor, parameters, lessons)
         try:
-            yield Job(Capture(predictor, parameters), budget, batch_size, options.progress, team)
+            yield Job(capture, verifier, budget, batch_size, options.progress, team)
         finally:
+            predictor.caches.restore()
             predictor.write_guard.restore()
 
 

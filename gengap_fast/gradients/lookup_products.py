@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.gradients.cancellation import cancels
 from gengap_fast.gradients.terms import Lookup, Outer
 
 
@@ -15,7 +16,8 @@ def add_lookups(
     """By the table's rows that both sides use, or by pairs of positions, whichever are fewer."""
     used = x.indices.unique()
     used = used[torch.isin(used, y.indices)]
-    if weights is None and len(used) > x.indices.shape[1] * y.indices.shape[1]:
+    is_cheaper = weights is None and len(used) > x.indices.shape[1] * y.indices.shape[1]
+    if is_cheaper and not any(cancels(side, block_bytes) for side in (x, y)[upper:]):
         _add_by_position(
             out, x, y.gradients, lambda part: part[..., None, None] == y.indices, block_bytes
         )

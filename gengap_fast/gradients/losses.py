@@ -1,5 +1,6 @@
 """Each example's own loss: what the loss gives for a batch that holds that example alone."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,14 @@ from gengap_fast.gradients.batches import Batch, has_rows, map_leaves
 from gengap_fast.gradients.classes import (
     IGNORED_LABEL,
     Classified,
+    class_axes,
     classified,
     is_labels,
     require_labels_in_range,
 )
-from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.own_loss import OwnLoss
+from gengap_fast.gradients.forward import REFUSALS, Prediction
+from gengap_fast.gradients.squeezing import SqueezeGuard
+from gengap_fast.gradients.standard_losses import OwnLoss, StandardLosses
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -27,7 +30,7 @@ _PLAIN_CROSS_ENTROPY = {"ignore_index": IGNORED_LABEL, "reduction": "mean", "lab
 
 def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
     """`[n]`."""
-    output, targets, own_loss = prediction
+    output, targets, own_loss, _ = prediction
     if own_loss is not None:
         return split_own_loss(own_loss, batch).to(output.dtype)
     if is_default_form(loss, prediction):
@@ -50,7 +53,7 @@ def is_plain_cross_entropy(loss: Loss | None) -> bool:
 
 def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
     """Whether `loss` is the default, or is torch's cross-entropy where that means the same."""
-    output, targets, _ = prediction
+    output, targets, *_ = prediction
     one_label = is_labels(targets) and output.ndim == 2 and targets.ndim == 1
     return loss is None or (is_plain_cross_entropy(loss) and one_label and output.shape[1] > 1)
 
@@ -58,10 +61,10 @@ def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
     """The standard call again, on each example's share of its rows."""
     if plain := as_plain_loss(own, batch):
-        loss, (inputs, targets, _) = plain
+        loss, inner = plain
         if loss is None:
-            return cross_entropy(classified(inputs, targets, batch))
-        return for_each_example(loss, "The model's own loss", inputs, targets, batch)
+            return cross_entropy(default_classes(inner, batch))
+        return for_each_example(loss, "The model's own loss", inner.output, inner.targets, batch)
     if len(batch) > 1:
         raise ValueError(
             f"The model's own loss on the batch that starts with {batch.name(0)} is not made "
@@ -90,7 +93,7 @@ def as_plain_loss(own: OwnLoss, batch: Batch) -> tuple[Loss | None, Prediction] 
     def alone(rows: Tensor, target: Tensor) -> Tensor:
         return call.function(rows[0], target[0], **call.options)
 
-    return None if is_default else alone, Prediction(inputs, targets, None)
+    return None if is_default else alone, Prediction(inputs, targets, None, 2)
 
 
 def default_classes(prediction: Prediction, batch: Batch) -> Classified:
@@ -101,7 +104,8 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
             f"The targets of {batch.source} are not integer labels, so there is no default loss. "
             "Pass one, such as loss=torch.nn.MSELoss()."
         )
-    return classified(prediction.output, prediction.targets, batch)
+    output, labels, _, axis = prediction
+    return classified(output, labels, batch, axis, needs_labels=False)
 
 
 def cross_entropy(classes: Classified) -> Tensor:
@@ -139,13 +143,15 @@ class _WideCrossEntropy(torch.autograd.Function):
 
 def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
     """Whether the model's own loss is the cross-entropy over all the labels of the batch."""
-    own = prediction.own_loss.value if prediction.own_loss else None
-    if own is None or own.numel() != 1 or not is_labels(prediction.targets):
+    output, labels, own_loss, _ = prediction
+    if own_loss is None or own_loss.is_output or (own := own_loss.value).numel() != 1:
+        return False
+    if not is_labels(labels) or not class_axes(output, labels):
         return False
     with torch.no_grad():
         classes = default_classes(prediction, batch)
         counts = classes.weights.count_nonzero(1)
-        default = (cross_entropy(classes) * counts).sum() / counts.sum()
+        default = (cross_entropy(classes) * counts).sum() / counts.sum().clamp_min(1)
     tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps)
     return torch.allclose(default, own.detach().to(default), rtol=tolerance, atol=tolerance)
 
@@ -155,12 +161,12 @@ def for_each_example(
 ) -> Tensor:
     """`function(output, target)` on each example alone, as `[n]`."""
 
-    def alone(position: int) -> Tensor:
+    def alone(form: Loss, position: int) -> Tensor:
         def row(leaf: Any) -> Any:
             return leaf[position : position + 1] if has_rows(leaf) or type(leaf) is list else leaf
 
         try:
-            value = function(row(output), map_leaves(row, targets))
+            value = form(row(output), map_leaves(row, targets))
         except IndexError as error:
             raise ValueError(
                 f"{argument}= failed on {batch.name(position)}: {error} Is its label out of range?"
@@ -171,13 +177,14 @@ def for_each_example(
             raise ValueError(
                 f"{batch.source} has no targets, and {argument}= needs them."
             ) from error
-        return _one_value(value, f"{argument}=")
+        return _one_value(value, f"{argument}=").to(output.dtype)
+
+    form, first = _first_that_runs(function, functools.partial(alone, position=0))
 
     def mapped(row: Tensor, target: Any) -> Tensor:
         lifted = map_leaves(lambda leaf: None if leaf is None else leaf[None], target)
-        return function(row[None], lifted).reshape(())
+        return form(row[None], lifted).reshape(()).to(output.dtype)
 
-    first = alone(0)
     if len(output) == 1:
         return first[None]
     try:
@@ -189,7 +196,41 @@ def for_each_example(
             return values
     except (RuntimeError, ValueError, TypeError, IndexError):
         pass  # vmap is only a shortcut. The loop meets any real error again.
-    return torch.stack([first, *map(alone, range(1, len(output)))])
+    return torch.stack([first, *(alone(form, position) for position in range(1, len(output)))])
+
+
+def on_batch(function: Loss, output: Tensor, targets: Any) -> Tensor:
+    """As in a training loop, but the targets are rounded if it cannot take them as they are."""
+    try:
+        with StandardLosses(by_count=False):
+            return function(output, targets)
+    except RuntimeError:
+        return function(output, _rounded(targets, output))
+
+
+def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[Loss, Tensor]:
+    """As it would run on a batch, or else as written. Targets are rounded only if they must be."""
+
+    def form(output: Tensor, targets: Any, keeps_axis: bool, rounds: bool) -> Tensor:
+        with StandardLosses(), SqueezeGuard(keeps_axis):
+            return function(output, _rounded(targets, output) if rounds else targets)
+
+    errors = []
+    for keeps_axis, rounds in ((True, False), (True, True), (False, False), (False, True)):
+        chosen = functools.partial(form, keeps_axis=keeps_axis, rounds=rounds)
+        try:
+            return chosen, trial(chosen)
+        except REFUSALS as error:
+            errors.append(error)
+    raise errors[1]
+
+
+def _rounded(targets: Any, output: Tensor) -> Any:
+    def cast(leaf: Any) -> Any:
+        is_real = isinstance(leaf, Tensor) and leaf.is_floating_point()
+        return leaf.to(output.dtype) if is_real else leaf
+
+    return map_leaves(cast, targets)
 
 
 def _one_value(value: Any, what: str) -> Tensor:

@@ -22,8 +22,9 @@ from gengap_fast.gradients.losses import (
 )
 
 Of = str | int | Loss
+Rows = slice | list[int]
 # One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
-Column = Callable[[Prediction, slice], Tensor]
+Column = Callable[[Prediction, Rows], Tensor]
 
 _NAMES = ("loss", "output", "logit", "margin")
 
@@ -31,7 +32,7 @@ _NAMES = ("loss", "output", "logit", "margin")
 class Objective(Protocol):
     offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
     uses_own_loss: bool  # whether the loss that it then computes is differentiated
-    runs_users_code: bool  # which might draw random numbers
+    users_function: tuple[Loss, str] | None  # that it differentiates, and the argument that gave it
     example_bytes: int  # what its columns take beside the model's passes, once it has made some
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
@@ -55,11 +56,20 @@ class Scalar:
                 "kernelized_similarity also take 'trace' and 'all'."
             )
         self._of, self._loss, self.example_bytes = of, loss, 0
-        self.runs_users_code = loss is not None or callable(of)
+        self.users_function: tuple[Loss, str] | None = None
+        if callable(of):
+            self.users_function = of, "of"
+        elif of == "loss" and loss is not None:
+            self.users_function = loss, "loss"
         self.uses_own_loss = of == "loss" and loss is None
         self.offers_labels = self.uses_own_loss or of in (None, "logit", "margin")
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+        if prediction.own_loss and prediction.own_loss.is_output and self._of != "loss":
+            raise TypeError(
+                "The model returned a loss, but no .logits. Use of='loss', or pass "
+                "forward=lambda model, inputs: ... to pick the output."
+            )
         of = self._default(prediction) if self._of is None else self._of
         predicted = None
         if prediction.targets is None and of in ("logit", "margin"):
@@ -71,7 +81,7 @@ class Scalar:
 
     @staticmethod
     def _default(prediction: Prediction) -> str:
-        output, targets, _ = prediction
+        output, targets, *_ = prediction
         if output.numel() == len(output):
             return "output"
         if targets is None or is_labels(targets):
@@ -82,9 +92,9 @@ class Scalar:
         )
 
     def _values(
-        self, of: Of, batch: Batch, predicted: Tensor | None, prediction: Prediction, rows: slice
+        self, of: Of, batch: Batch, predicted: Tensor | None, prediction: Prediction, rows: Rows
     ) -> Tensor:
-        output, targets, _ = prediction
+        output, targets, *_ = prediction
         batch = batch.take(rows)
         if callable(of):
             return for_each_example(of, "of", output, targets, batch)
@@ -94,7 +104,7 @@ class Scalar:
             labels = targets if predicted is None else predicted[rows]
             if not is_labels(labels):
                 raise ValueError(f"of={of!r} needs integer labels, or no targets at all.")
-            classes = classified(output, labels, batch)
+            classes = classified(output, labels, batch, prediction.class_axis, needs_labels=False)
             return classes.mean(classes.margins() if of == "margin" else classes.label_logits())
         outputs = output.reshape(len(output), -1)
         count = outputs.shape[1]
@@ -133,7 +143,7 @@ class LossDirection(Scalar):
         scales = peaks.clamp_min(1e-30).reciprocal().masked_fill(peaks == 0, 1)
         return [lambda prediction, rows: losses(prediction, rows) * scales[rows]]
 
-    def _wide_losses(self, batch: Batch, prediction: Prediction, rows: slice) -> Tensor:
+    def _wide_losses(self, batch: Batch, prediction: Prediction, rows: Rows) -> Tensor:
         """A user's loss runs in float64, as its float32 gradient cancels on confident examples."""
         if self._loss is None:
             return self._values("loss", batch, None, prediction, rows)
@@ -145,7 +155,8 @@ class LossDirection(Scalar):
 class Outputs:
     """Some of the model's outputs, each a column."""
 
-    offers_labels = uses_own_loss = runs_users_code = False
+    offers_labels = uses_own_loss = False
+    users_function: tuple[Loss, str] | None = None
     example_bytes = 0
 
     def __init__(self, chosen: range, count: int) -> None:

@@ -42,6 +42,24 @@ class Routing(NamedTuple):
 class Finding(NamedTuple):
     layout: Layout | Routing | None  # None if rows are shared
     certain: bool  # whether the layout is regular, and the only one that fits
+    # `[outer, inner]`: the places that too few examples' gradients reached to show their owners.
+    untested: Tensor | None = None
+
+    def holds_for(self, gradients: Tensor) -> bool:
+        """On another batch with the same graph: no gradient may lie where it was not tested."""
+        if self.untested is None:
+            return True
+        outer, inner = self.untested.shape
+        by_place = gradients.unflatten(0, (outer, -1, inner)).transpose(1, 2)
+        return not by_place[self.untested].any()
+
+    def joined(self, earlier: "Finding") -> "Finding":
+        """With what an earlier batch has shown of the same layout."""
+        if self.untested is None or self.layout != earlier.layout:
+            return self
+        return self._replace(
+            untested=None if earlier.untested is None else self.untested & earlier.untested
+        )
 
 
 def find_layouts(
@@ -117,7 +135,10 @@ class _Owners:
             if torch.equal(clear // layout.inner % count, numbers)
         ]
         if layouts:
-            return Finding(layouts[0], len(layouts) == 1 and len(clear) > 0)
+            (outer, inner), is_clear = layouts[0], torch.zeros_like(self._peaks, dtype=torch.bool)
+            untested = is_clear.index_fill_(0, clear, True).view(outer, count, inner).sum(1) < 2
+            is_certain = len(layouts) == 1 and len(clear) > 0
+            return Finding(layouts[0], is_certain, untested if untested.any() else None)
         # With no pattern to vouch for it, a row is one example's only if it is so to rounding.
         if (
             self._error > 8 * rounding

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.gradients.cancellation import cancels
 from gengap_fast.gradients.lookup_products import add_lookup_and_outer, add_lookups
 from gengap_fast.gradients.terms import Gradients, Outer, factors_agree
 
@@ -45,7 +46,7 @@ class Products:
         factored = dict.fromkeys((*left.outer, *left.lookups))
         share = 1 / (len(factored) + 1)
         for name in factored:
-            if name in dense and factors_agree((left, right), name):
+            if name in dense and self._stays_factored(out, left, right, name):
                 del dense[name]
                 if (x := left.outer.get(name)) and (y := right.outer.get(name)):
                     self._add_outer(out, x, y, self._weights.get(name), upper)
@@ -68,6 +69,15 @@ class Products:
             rows, columns = (torch.cat(side, 1) for side in zip(*small, strict=True))
             kernels.dense_gram(out, rows, columns, upper=upper)
         advance(share)
+
+    def _stays_factored(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> bool:
+        size = self._block_bytes(out)
+        crossing = (
+            (x.lookups.get(name), y.outer.get(name)) for x, y in ((left, right), (right, left))
+        )
+        return factors_agree((left, right), name) and not any(
+            x and y and cancels(x, size) and cancels(y, size) for x, y in crossing
+        )
 
     def _add_lookups(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> None:
         x, y, size = left.lookups.get(name), right.lookups.get(name), self._block_bytes(out)
@@ -110,7 +120,8 @@ class Products:
             factored_cost = pairs * x.positions * y.positions * (p + q)
         else:
             factored_cost = pairs * p * q if single else math.inf
-        if groups * factored_cost + (groups - 1) * _CALL_COST > groups * dense_cost:
+        is_dearer = groups * factored_cost + (groups - 1) * _CALL_COST > groups * dense_cost
+        if is_dearer or any(cancels(side, self._block_bytes(out)) for side in (x, y)[upper:]):
             self._add_formed(out, x, y, weights, upper)
             return
         for group in range(groups):

@@ -15,6 +15,7 @@ from gengap_fast.gradients.origins import Origins
 from gengap_fast.gradients.rules import RULES
 from gengap_fast.gradients.rules.base import LayerCall
 from gengap_fast.gradients.rules.embedding import EmbeddingCall
+from gengap_fast.gradients.standard_losses import STANDARD_LOSSES
 from gengap_fast.gradients.uses import Operand, Use
 
 # These take only a shape, a dtype or a device from their other arguments.
@@ -22,6 +23,7 @@ _LIKE = frozenset([Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as,
 # And these from all of them.
 _CONSTANTS = frozenset([Tensor.new_ones, Tensor.new_zeros, Tensor.new_full, Tensor.new_tensor])
 _IN_PLACE = frozenset([Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_])
+_IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
 
 
 class Recorder(TorchFunctionMode):
@@ -43,6 +45,10 @@ class Recorder(TorchFunctionMode):
         self.uses: list[Use] = []
         self.unruled: dict[str, str] = {}  # parameters that met the data in another function
         self.output_bytes = 0  # of all the tensors that were made
+        self.signature = 0  # of the functions that met the data, in order
+        self.has_hooks = False  # which may do anything to a gradient
+        # Whether a call worked across the data's first axis. This only calls for more checks.
+        self.spans_examples = False
 
     def inputs_are_intact(self) -> bool:
         uses = (*self.uses, *self._origins.lookups.values())
@@ -83,6 +89,11 @@ class Recorder(TorchFunctionMode):
             output = func(*args, **kwargs)
         if operands and meets_data:
             self._note_unruled(func, call, operands)
+        if meets_data:
+            self.signature = hash((self.signature, func))
+            self.has_hooks |= func is Tensor.register_hook
+            if call is None and not self.spans_examples and self._origins.is_data(tensors[0]):
+                self.spans_examples = _spans_first_axis(func, tensors[0], args, kwargs, output)
 
         for tensor in _tensors((args[0] if func is Tensor.__setitem__ else output,)):
             if meets_data:
@@ -179,6 +190,26 @@ def _rule_call(
         return None
     is_covered = call is not None and (id(call.weight) in operands or id(call.bias) in operands)
     return call if is_covered else None
+
+
+def _spans_first_axis(
+    func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> bool:
+    """Whether a call reduces that axis, picks from it, puts it in order, or leaves torch."""
+    if func is Tensor.numpy or func is Tensor.__array__:
+        return True
+    if not source.ndim or func in STANDARD_LOSSES:
+        return False
+    if getattr(func, "__name__", None) in _IN_ORDER:
+        return (args[1] if len(args) > 1 else kwargs.get("dim", -1)) in (0, -source.ndim)
+    result = next(_tensors((output,)), None)
+    if result is None or not (_is_plain(source) and _is_plain(result)) or result._is_view():
+        return False
+    # A truth value leads to a branch, which shows in the signature.
+    is_branch = result.dtype == torch.bool and not result.ndim
+    return (
+        result.numel() < source.numel() and result.shape[:1] != source.shape[:1] and not is_branch
+    )
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

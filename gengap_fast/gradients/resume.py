@@ -15,7 +15,14 @@ from gengap_fast.common.records import Format, Record, Tensors
 from gengap_fast.gradients.fingerprints import are_same_loss_samples, weights_difference
 from gengap_fast.gradients.team import Team
 
-FORMAT = Format("gengap_fast resume", 1, "Delete that file, and its work is done again.")
+FORMAT = Format("gengap_fast resume", 2, "Delete that file, and its work is done again.")
+
+# How version 1 sampled the Fisher, and why its loss may not be today's.
+DRAWN_LABELS = "drawn labels"
+WEIGHTS_CANCELLED = (
+    "Version 0.1 let class weights cancel under a mean, so what it fitted with them serves the "
+    "unweighted loss."
+)
 
 _CALL = "call.safetensors"
 _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
@@ -44,8 +51,17 @@ class Call(NamedTuple):
 class Checkpoints:
     """Keeps nothing. It is what a call without `resume_dir` has."""
 
+    version = FORMAT.version  # of the call that started the folder
+
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
         return compute()
+
+    def kept(self, name: str) -> Record | None:
+        """A stage, if it is finished."""
+        return None
+
+    def discard(self) -> None:
+        """All stages and tiles."""
 
     def finished(self) -> list[Cell]:
         return []
@@ -62,14 +78,26 @@ class ResumeFolder(Checkpoints):
         self, path: Path, call: Call, team: Team, device: torch.device, model_dtype: torch.dtype
     ) -> None:
         self._path, self._team, self._device = path, team, device
-        self._owner = team.from_first(lambda: _claim(path, call, model_dtype))
+        self._owner, self.version = team.from_first(lambda: _claim(path, call, model_dtype))
 
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
-        file = self._path / f"stage-{name}.safetensors"
-        if kept := self._team.from_first(lambda: self._read(file) if file.exists() else None):
-            return kept.to(self._device)
-        self._write(file, record := compute())
+        if kept := self.kept(name):
+            return kept
+        self._write(self._stage(name), record := compute())
         return record
+
+    def kept(self, name: str) -> Record | None:
+        file = self._stage(name)
+        kept = self._team.from_first(lambda: self._read(file) if file.exists() else None)
+        return kept and kept.to(self._device)
+
+    def discard(self) -> None:
+        # Tiles first, so that none outlives the stages that it was made from.
+        for pattern in (
+            ("tile-*.safetensors", "stage-*.safetensors") if self._team.rank == 0 else ()
+        ):
+            for file in self._path.glob(pattern):
+                file.unlink()
 
     def finished(self) -> list[Cell]:
         names = self._team.from_first(lambda: [file.name for file in self._path.iterdir()])
@@ -82,15 +110,18 @@ class ResumeFolder(Checkpoints):
     def write(self, cell: Cell, tensors: Tensors) -> None:
         self._write(self._tile(cell), Record({}, tensors))
 
+    def _stage(self, name: str) -> Path:
+        return self._path / f"stage-{name}.safetensors"
+
     def _tile(self, cell: Cell) -> Path:
         bounds = "-".join(f"{span.start}-{span.stop}" for span in cell)
         return self._path / f"tile-{bounds}.safetensors"
 
     def _read(self, file: Path) -> Record:
-        fields, tensors = FORMAT.read(file)
+        fields, tensors, version = FORMAT.read(file)
         if (fields["call"], fields["name"]) != (self._owner, file.name):
             raise ValueError(f"{file} was written by another call, or renamed. {FORMAT.remedy}")
-        return Record(fields["contents"], tensors)
+        return Record(fields["contents"], tensors, version)
 
     def _write(self, file: Path, record: Record) -> None:
         if self._team.rank == 0:
@@ -112,8 +143,11 @@ def _disjoint(cells: list[Cell]) -> list[Cell]:
     return kept
 
 
-def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> str:
-    """Marks a new folder as this call's, or checks that an old one is. Gives the mark's digest."""
+def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> tuple[str, int]:
+    """Marks a new folder as this call's, or checks that an old one is.
+
+    Gives the mark's digest and version.
+    """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"resume_dir must be a folder, and {folder} is a file.")
     file = folder / _CALL
@@ -134,7 +168,8 @@ def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> str:
         FORMAT.write(file, mark := Record(fields, call.losses))
     for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
         shutil.rmtree(partial, ignore_errors=True)
-    return digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
+    owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
+    return owner, mark.version or FORMAT.version
 
 
 def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | None:
@@ -147,10 +182,13 @@ def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | Non
                 "random augmentation count"
             )
     settings = mark.fields["settings"]
+    if mark.version == 1 and settings.get("curvature fisher") == "sampled":
+        settings = {**settings, "curvature estimator": DRAWN_LABELS}
     for name in (*call.settings, *settings):
         if (before := settings.get(name)) != (now := call.settings.get(name)):
             return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
     for name, losses in call.losses.items():
         if not are_same_loss_samples(mark.tensors[name], losses, model_dtype):
-            return f"another loss or forward pass: the losses or gradients of {name} differ"
+            note = f". {WEIGHTS_CANCELLED[:-1]}" if mark.version == 1 else ""
+            return f"another loss or forward pass: the losses or gradients of {name} differ{note}"
     return None

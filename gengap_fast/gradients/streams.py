@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +20,8 @@ from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.fingerprints import are_same_values
 from gengap_fast.gradients.forward import Prediction
 from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.objectives import Objective, Scalar
-from gengap_fast.gradients.probe import probe
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.preflight import preflight
 from gengap_fast.gradients.team import Team
 from gengap_fast.gradients.terms import Gradients, compacted, concatenated
 
@@ -58,8 +57,7 @@ class Stream:
         self.examples, self.crossed = examples, crossed
         self._job, self._objective, self._prepare = job, objective, prepare
         self._width = width
-        if not self._plan_by_widths():
-            self._plan_by_probe()
+        self._plan()
         if job.team.size > 1:
             self._agree_with_team()
 
@@ -77,10 +75,23 @@ class Stream:
             advance(len(batch))
 
     def columns(self, batch: Batch) -> Iterator[Gradients]:
-        capture = self._job.capture
-        # The trace has no name here, so its graph is freed before the next one is made.
-        found = capture.gradients(capture.trace(batch, self._objective), self._objective)
-        return map(self._prepare, found)
+        capture, verifier = self._job.capture, self._job.verifier
+        trace = capture.trace(batch, self._objective)
+        if sample := verifier.choose(trace, type(self._objective)):
+            verifier.check_outputs(trace, sample.groups)
+        for number, (column, gradients) in enumerate(capture.gradients(trace, self._objective), 1):
+            if sample and number.bit_count() == 1:
+                verifier.check_gradients(trace, sample, column, gradients)
+            yield self._prepare(gradients)
+
+    def verify_outputs(self) -> None:
+        """For a caller that runs the model on these batches itself, and captures nothing."""
+        capture, verifier = self._job.capture, self._job.verifier
+        for batch in self.examples.batches(self.batch_size):
+            trace = capture.trace(batch, self._objective)
+            if sample := verifier.choose(trace, None):
+                alone = [[position] for position in sample.differentiated]
+                verifier.check_outputs(trace, [*alone, *sample.groups])
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
         """One entry for each column."""
@@ -100,50 +111,34 @@ class Stream:
         """The objective's first column."""
         return next(iter(self._objective.columns(prediction, batch)))(prediction, slice(None))
 
-    def _plan_by_widths(self) -> bool:
-        """A plain MLP needs no probe if all its examples fit at once, as its widths show."""
-        objective, (first, *others) = self._objective, self.examples.segments
-        if others or self._prepare is not compacted or not isinstance(objective, Scalar):
-            return False
-        if objective.runs_users_code or not (widths := self._job.capture.chain.widths(first)):
-            return False
-        # A layer leaves at most its input and the gradient at its output.
-        held = 2 * sum(widths) * self._job.dtype.itemsize
-        self.outputs = widths[-1]
-        self._plan(held, 2 * held)
-        return min(self.batch_size, self.panel_size) >= max(len(first), 2)
-
-    def _plan_by_probe(self) -> None:
+    def _plan(self) -> None:
+        """Sizes batches and panels by what one example takes."""
         job = self._job
-        sample = probe(job.capture, self.examples, self._objective, job.batch_size)
-        prepared = self._prepare(sample.gradients)
-        held = sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
-        if (needed := self._plan(held, sample.pass_bytes)) > job.budget:
+        sample = preflight(
+            job.capture, self.examples, self._objective, job.batch_size, job.budget // 4
+        )
+        self.outputs, prepared = sample.outputs, self._prepare(sample.gradients)
+        column_bytes = sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
+        held = self._width * max(1, column_bytes)
+        passing = sample.pass_bytes + self._objective.example_bytes + held
+        if (needed := passing + 2 * held) > job.budget:
             raise ValueError(
                 f"One example needs about {size_text(needed)}, and max_memory allows "
                 f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
             )
-        self.outputs = sample.outputs
-        if sample.one_at_a_time:
-            self.batch_size = 1
-
-    def _plan(self, column_bytes: int, pass_bytes: int) -> int:
-        """Sizes batches and panels by what one example takes, and gives the least budget."""
-        job, held = self._job, self._width * max(1, column_bytes)
-        passing = pass_bytes + self._objective.example_bytes + held
         fitting = preferred = job.budget // 4 // passing
         if job.device.type == "cpu":
             preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
         self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
+        if sample.one_at_a_time:
+            self.batch_size = 1
         widest_tile = math.isqrt(job.budget // 16 // _BYTES_A_PAIR)
         widest_tile //= self._width if self.crossed else 1
         self.panel_size = max(1, min(job.budget // 6 // held, widest_tile, _LARGEST_PANEL))
-        return passing + 2 * held
 
     def _sampled_scalars(self) -> Tensor:
         """Those of the same few examples each time, in float64 on the CPU."""
-        order = np.random.RandomState(0).permutation(len(self.examples))
-        batches = self.examples.subset(torch.from_numpy(order < _COMPARED)).batches(self.batch_size)
+        batches = self.examples.sample(_COMPARED).batches(self.batch_size)
         values = []
         for batch in batches:
             values.append(self.scalars(self.predict(batch), batch).detach())

@@ -21,6 +21,14 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
+class Restart(Exception):
+    """Asks for the call to start again, on all ranks."""
+
+    def __init__(self, is_known_to_all: bool = False) -> None:
+        super().__init__()
+        self.is_known_to_all = is_known_to_all
+
+
 class Team:
     """With no `device` to exchange tensors on, it is one process, and exchanges nothing."""
 
@@ -88,9 +96,12 @@ class Team:
         failed, highest, lowest = marks.tolist()
         if failed:
             texts: list[str | None] = [None] * self.size
-            own = None if error is None else f"{type(error).__name__}: {error}"
-            dist.all_gather_object(texts, own)
-            if error is None:
+            is_sound = error is None or isinstance(error, Restart)
+            dist.all_gather_object(texts, None if is_sound else f"{type(error).__name__}: {error}")
+            if not any(texts):
+                self._is_over = False
+                raise Restart(is_known_to_all=True)
+            if is_sound:
                 rank = next(rank for rank, text in enumerate(texts) if text)
                 raise ValueError(f"The call failed on rank {rank}, with {texts[rank]}")
         elif highest != -lowest:

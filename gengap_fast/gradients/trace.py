@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.forward import REFUSALS, Prediction, Predictor
 from gengap_fast.gradients.recorder import Recorder
 
 
@@ -16,7 +16,22 @@ class Trace:
     prediction: Prediction
     recorder: Recorder
     with_labels: bool  # whether the model was given the batch's labels
-    model_dtype: torch.dtype
+    predictor: Predictor
+    is_channels_last: bool
+
+    def again(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
+        """A plain pass over some of the batch's examples, which records nothing."""
+        part = self.batch.take(positions)
+        try:
+            return self.predictor.predict(part, self.with_labels, is_channels_last)
+        except REFUSALS as error:
+            if len(part) > 1 or len(self.batch) == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"Examples interact, or need company: the model runs on a batch, but not on "
+                f"{part.name(0)} alone ({type(error).__name__}: {error}). Look for batch norm "
+                "with track_running_stats=False, or other code that needs several examples."
+            ) from error
 
     @functools.cached_property
     def largest_input(self) -> float:

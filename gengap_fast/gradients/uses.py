@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gengap_fast.gradients.ownership import Layout
 from gengap_fast.gradients.rules.base import LayerCall
 
 
@@ -49,7 +48,6 @@ class Use:
     input_version: int | None
     # For a call on constants whose rows are taken to be the examples', until that is tested.
     guessed_site: Hashable = None
-    known_layout: Layout | None = None  # once it is certain
 
     @property
     def names(self) -> list[str]:

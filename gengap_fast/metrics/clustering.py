@@ -17,7 +17,7 @@ from gengap_fast.gradients.forward import Forward
 from gengap_fast.gradients.job import Job, Options
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.pairs import Sides, empty_result, gram_matrix
-from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
+from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_on_float64_copy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,26 +71,28 @@ def elasticity_clustering(
     tensor([0, 1, 0, 1])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with stepping_job(model, options) as (job, dtype):
-        rate, seed = checked_rate(lr), require_integer("seed", seed, 0)
-        n_clusters = require_integer("n_clusters", n_clusters, 1)
-        is_relative = require_choice("similarity", similarity, _SIMILARITIES) == "relative"
-        job.team.require_same("seed and restart", (seed, restart))
+
+    def work(job: Job, dtype: torch.dtype) -> tuple[Tensor, Tensor, torch.dtype]:
+        rate, first = checked_rate(lr), require_integer("seed", seed, 0)
+        require_integer("n_clusters", n_clusters, 1)
+        require_choice("similarity", similarity, _SIMILARITIES)
+        job.team.require_same("seed and restart", (first, restart))
         wanted = _labelled(job, job.read(primary, "primary"), 1)
         others = _labelled(job, job.read(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1)
         if n_clusters > len(wanted):
             raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
-        order = np.random.default_rng(seed).permutation(len(wanted) + len(others))
+        order = np.random.default_rng(first).permutation(len(wanted) + len(others))
         changes = _one_pass(
             job, wanted, others, order.tolist(), loss or nn.MSELoss(), rate, restart
         )
-        if is_relative:
+        if similarity == "relative":
             changes = relative(changes, changes.diagonal().clone(), wanted)
-    symmetric = (changes + changes.T) / 2
-    labels = _k_means(symmetric if is_relative else _embedded(symmetric), n_clusters, seed)
-    return Clustering(
-        labels.to(job.device), symmetric.to(dtype), torch.from_numpy(order).to(job.device)
-    )
+        return (changes + changes.T) / 2, torch.from_numpy(order).to(job.device), dtype
+
+    symmetric, order, dtype = run_on_float64_copy(model, options, work)
+    points = symmetric if similarity == "relative" else _embedded(symmetric)
+    labels = _k_means(points, int(n_clusters), int(seed))
+    return Clustering(labels.to(order.device), symmetric.to(dtype), order)
 
 
 def _is_binary(loss: Loss | None) -> bool:

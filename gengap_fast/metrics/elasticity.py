@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from gengap_fast.common.naming import Selector
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options, start_job
+from gengap_fast.gradients.job import Job, Options, run_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Of, Scalar
 from gengap_fast.metrics.gram import gradient_gram
 from gengap_fast.metrics.pairs import Sides, empty_result, gram_with_norms, read_sides
-from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, stepping_job
+from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_on_float64_copy
 
 
 def kernelized_similarity(
@@ -84,9 +84,12 @@ def relative_similarity(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
     if lr is not None:
         return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=True)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> Tensor:
         sides = read_sides(job, data, other)
         return relative(*gram_with_norms(job, Scalar(of, loss), sides), sides.rows)
+
+    return run_job(model, options, work)
 
 
 def _by_real_steps(
@@ -100,7 +103,8 @@ def _by_real_steps(
     *,
     is_relative: bool,
 ) -> Tensor:
-    with stepping_job(model, options) as (job, dtype):
+
+    def work(job: Job, dtype: torch.dtype) -> Tensor:
         sides = read_sides(job, data, other)
         changes = empty_result(job, sides)
         own = changes.new_zeros(len(changes))
@@ -123,4 +127,6 @@ def _by_real_steps(
             )
             changes[negligible], own[negligible] = gram_with_norms(job, stepper.scalar, some)
         result = relative(changes, own, sides.rows) if is_relative else changes
-    return result.to(dtype)
+        return result.to(dtype)
+
+    return run_on_float64_copy(model, options, work)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from gengap_fast.common.naming import Selector
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options, start_job
+from gengap_fast.gradients.job import Job, Options, run_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Of, Scalar
 from gengap_fast.gradients.streams import Stream
@@ -40,13 +40,16 @@ def gradient_gram(
             [2., 6.]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> Tensor:
         objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
         job.team.require_same("of", of if isinstance(of, str) else None)
         sides = read_sides(job, data, other)
         if objective is None:
             return outputs_gram(job, sides, every_pair=of == "all")
         return gram_matrix(job, objective, sides)
+
+    return run_job(model, options, work)
 
 
 def fallback_parameters(
@@ -73,10 +76,13 @@ def fallback_parameters(
     'it meets the data in a call of lstm that no fast rule covers'
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> dict[str, str]:
         stream = Stream(job, job.read(data, "data"), Scalar(of, loss))
         with job.progress_bar("Gradients", len(stream.examples)) as advance:
             for _ in stream.batches(advance):
                 pass
         reasons = dict(ChainMap(*job.team.gather(job.capture.fallback)))
-    return {name: reasons[name] for name in job.capture.parameters if name in reasons}
+        return {name: reasons[name] for name in job.capture.parameters if name in reasons}
+
+    return run_job(model, options, work)

@@ -21,7 +21,7 @@ from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.tiling import example_values
 from gengap_fast.metrics.reductions import TopOfColumns, WholeMatrix
-from gengap_fast.metrics.scoring import Folder, Scorer, start_request
+from gengap_fast.metrics.scoring import Folder, Request, Scorer, run_request
 
 _PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
 
@@ -71,7 +71,8 @@ def influence_scores(
     torch.Size([30, 5])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+
+    def work(request: Request) -> Tensor:
         job = request.job
         rows, columns = job.read(train, "train"), job.read(test, "test")
         shape = [len(rows), len(columns)]
@@ -82,6 +83,8 @@ def influence_scores(
         scores = torch.zeros(shape, dtype=job.dtype, device=job.device)
         scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, len(rows)))
         return scores
+
+    return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
 def top_influences(
@@ -112,19 +115,22 @@ def top_influences(
             [3]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
-        job, k = request.job, require_integer("k", k, 1)
+
+    def work(request: Request) -> TopInfluences:
+        job, count = request.job, require_integer("k", k, 1)
         if not isinstance(largest, bool):
             raise TypeError(f"largest must be True or False, not {largest!r}.")
         rows, columns = job.read(train, "train"), job.read(test, "test")
-        if k > len(rows):
+        if count > len(rows):
             raise ValueError(f"k is {k}, and train has {len(rows)} examples.")
-        what = f"The {[len(columns), k]} result"
-        require_room(what, 32 * len(columns) * k, job.device, "Use a smaller k.")
-        scorer = request.scorer("top_influences", rows, columns, k=k, largest=largest)
-        top = TopOfColumns(len(columns), k, largest, job.device)
+        what = f"The {[len(columns), count]} result"
+        require_room(what, 32 * len(columns) * count, job.device, "Use a smaller k.")
+        scorer = request.scorer("top_influences", rows, columns, k=count, largest=largest)
+        top = TopOfColumns(len(columns), count, largest, job.device)
         scorer.reduce_pairs("Top influences", rows, columns, top)
         return TopInfluences(top.rows, top.values.div_(len(rows)).to(job.dtype))
+
+    return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
 def mean_influence(
@@ -150,7 +156,8 @@ def mean_influence(
     torch.Size([30])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+
+    def work(request: Request) -> Tensor:
         rows, columns = request.job.read(train, "train"), request.job.read(test, "test")
         scorer = request.scorer("mean_influence", rows, columns)
         job, vector = scorer.job, _preconditioned_mean(scorer, columns)
@@ -160,6 +167,8 @@ def mean_influence(
 
         products = example_values(job, "Mean influence", scorer.stream(rows), measure)
         return products.div_(len(rows)).to(job.dtype)
+
+    return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
 def self_influence(
@@ -184,10 +193,11 @@ def self_influence(
     True
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_request(model, options, curvature, damping, loss, resume_dir) as request:
+
+    def work(request: Request) -> Tensor:
         rows = request.job.read(train, "train")
         scorer = request.scorer("self_influence", rows)
-        job, (_, weights, solver) = scorer.job, scorer.inverse
+        job, (_, weights, solver, _) = scorer.job, scorer.inverse
 
         def measure(gradients: Gradients) -> Tensor:
             if solver is None:
@@ -200,10 +210,12 @@ def self_influence(
         products = example_values(job, "Self-influence", scorer.stream(rows), measure, most)
         return products.div_(len(rows)).to(job.dtype)
 
+    return run_request(work, model, options, curvature, damping, loss, resume_dir)
+
 
 def _preconditioned_mean(scorer: Scorer, test: Examples) -> Tensors:
     """The vector whose product with a prepared gradient g is gᵀ(H + λI)⁻¹ times the mean one."""
-    job, (prepare, weights, solver) = scorer.job, scorer.inverse
+    job, (prepare, weights, solver, _) = scorer.job, scorer.inverse
 
     def mean_gradient() -> Record:
         sums = {

@@ -6,8 +6,8 @@ The change is a difference of nearly equal outputs, so all of it happens on a fl
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +17,19 @@ from gengap_fast.gradients.classes import predicted_labels
 from gengap_fast.gradients.float64 import InFloat64, float64_copy
 from gengap_fast.gradients.forward import Prediction, Predictor
 from gengap_fast.gradients.graph import prepare_backward
-from gengap_fast.gradients.job import Job, Options, team_job
+from gengap_fast.gradients.job import Job, Options, open_job
 from gengap_fast.gradients.losses import Loss, example_losses
 from gengap_fast.gradients.objectives import Column, Of, Scalar
 from gengap_fast.gradients.parameters import choose_parameters
+from gengap_fast.gradients.restarts import Lessons, until_settled
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.team import joined
 from gengap_fast.metrics.pairs import Sides
 
 # A step that moves f by less than this share of it is lost in rounding, and is at its limit.
 _NEGLIGIBLE = 1e-8
+
+Result = TypeVar("Result")
 
 
 def checked_rate(lr: Any) -> float:
@@ -36,16 +39,22 @@ def checked_rate(lr: Any) -> float:
     return float(lr)
 
 
-@contextlib.contextmanager
-def stepping_job(model: nn.Module, options: Options) -> Iterator[tuple[Job, torch.dtype]]:
-    """A job on a float64 copy of the model, and the dtype that results for the model take."""
+def run_on_float64_copy(
+    model: nn.Module, options: Options, work: Callable[[Job, torch.dtype], Result]
+) -> Result:
+    """As `run_job`. `work` also gets the dtype that results for the model take."""
     with joined(model, options.distributed) as team:
         originals = choose_parameters(model, options.params)
         dtype = Predictor(model, options.forward).dtype
         options = options._replace(params=lambda name, _: name in originals)
+
+        def attempt(lessons: Lessons) -> Result:
+            copy = float64_copy(model)
+            with open_job(copy, options, team, lessons, model) as job, InFloat64(originals):
+                return work(job, dtype)
+
         try:
-            with team_job(team, float64_copy(model), options, model) as job, InFloat64(originals):
-                yield job, dtype
+            return until_settled(team, attempt)
         except RuntimeError as error:
             raise ValueError(
                 f"Real steps run a float64 copy of the model, and that failed: {error}\n"
@@ -80,11 +89,11 @@ class Stepper:
         self._predictor = job.capture.predictor
         self._parameters = list(job.capture.parameters.values())
         self._loss, self._rate, self._of = loss, rate, of
-        # Making a stream checks that the examples do not interact.
-        size = Stream(job, sides.columns, self.scalar).batch_size
+        stream = Stream(job, sides.columns, self.scalar)
+        stream.verify_outputs()
         # Each example keeps the class that it has now.
         self._columns: list[tuple[Batch, Column]] = []
-        for batch in sides.columns.batches(size):
+        for batch in sides.columns.batches(stream.batch_size):
             (column,) = self.scalar.columns(self._predict(batch), batch)
             self._columns.append((batch, column))
         self._values: Tensor | None = None

@@ -1,10 +1,9 @@
 """What the influence calls share: their checks, the curvature, and the loop over pairs."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -13,18 +12,20 @@ from gengap_fast.curvature import kinds
 from gengap_fast.curvature.base import Inverse
 from gengap_fast.curvature.calls import resumable
 from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
+from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.fingerprints import weights_fingerprint
-from gengap_fast.gradients.job import Job, Options, team_job
+from gengap_fast.gradients.job import Job, Options, open_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import choose_parameters
-from gengap_fast.gradients.probe import probe
+from gengap_fast.gradients.restarts import Lessons, until_settled
 from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.team import joined
 from gengap_fast.gradients.tiling import Reduction, reduce_tiles
 
 Folder = str | os.PathLike[str]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Scorer:
         return Stream(self.job, examples, self.objective, self.inverse.prepare)
 
     def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
-        _, weights, solver = self.inverse
+        _, weights, solver, _ = self.inverse
         reduce_tiles(self.job, label, self.stream(train), self.stream(test), into, weights, solver)
 
 
@@ -73,16 +74,17 @@ class Request:
             kind, examples = self.curvature, train
             if test is not None:
                 # Bad test data should not wait for the fit to end, nor have a say in it.
-                probe(job.apart().capture, test, objective, job.batch_size)
+                Stream(job.alone().apart(), test, objective)
             settings["curvature"] = kind
             job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss)
             record = kinds.fit(job, train, kinds.Recipe.of(kind, seed=self.seed), self.loss)
         inverse = kinds.operator(job, record, kind, examples, self.loss).inverse(self.damping)
+        require_above_rounding(job, inverse, objective, train, train if test is None else test)
         return Scorer(job, objective, inverse, kinds.diagonal(record))
 
 
-@contextlib.contextmanager
-def start_request(
+def run_request(
+    work: Callable[[Request], Result],
     model: nn.Module,
     options: Options,
     curvature: str | Curvature,
@@ -90,7 +92,8 @@ def start_request(
     loss: Loss | None,
     resume_dir: Folder | None,
     seed: int = 0,
-) -> Iterator[Request]:
+) -> Result:
+    """As `run_job`."""
     with joined(model, options.distributed) as team:
         damping = None if damping is None else require_number("damping", damping)
         seed = require_integer("seed", seed, 0)
@@ -104,9 +107,13 @@ def start_request(
             raise ValueError("curvature is a path. Open it with load_curvature(path, model).")
         else:
             require_choice("curvature", curvature, kinds.KINDS)
-        with team_job(team, model, options) as job:
-            # Before any pass, which may write to the weights.
-            weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
-            if isinstance(curvature, Curvature):
-                require_own_model(curvature, model, weights, params)
-            yield Request(job, curvature, damping, seed, loss, resume_dir, weights)
+
+        def attempt(lessons: Lessons) -> Result:
+            with open_job(model, options, team, lessons) as job:
+                # Before any pass, which may write to the weights.
+                weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
+                if isinstance(curvature, Curvature):
+                    require_own_model(curvature, model, weights, params)
+                return work(Request(job, curvature, damping, seed, loss, resume_dir, weights))
+
+        return until_settled(team, attempt)

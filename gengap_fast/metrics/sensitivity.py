@@ -21,7 +21,7 @@ from gengap_fast.gradients.job import Options
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.class_sums import ClassSums
 from gengap_fast.metrics.groups import Groups, class_table, read_groups
-from gengap_fast.metrics.scoring import Folder, start_request
+from gengap_fast.metrics.scoring import Folder, Request, run_request
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -96,11 +96,11 @@ def class_sensitivity(
     torch.Size([3, 3])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_request(model, options, curvature, damping, loss, resume_dir, seed) as request:
+
+    def work(request: Request) -> ClassSensitivity:
         job = request.job
-        if per_class is not None:
-            # A standard error needs two.
-            per_class = require_integer("per_class", per_class, 2)
+        # A standard error needs two.
+        most = None if per_class is None else require_integer("per_class", per_class, 2)
         train_examples, test_examples = job.read(train, "train"), job.read(test, "test")
         train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
         test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
@@ -109,8 +109,8 @@ def class_sensitivity(
         require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
 
         generator = np.random.default_rng(request.seed)
-        rows, row_classes = _sample(train_examples, train_classes, per_class, generator)
-        columns, column_classes = _sample(test_examples, test_classes, per_class, generator)
+        rows, row_classes = _sample(train_examples, train_classes, most, generator)
+        columns, column_classes = _sample(test_examples, test_classes, most, generator)
         sampled = len(rows) < len(train_examples) or len(columns) < len(test_examples)
         sums = ClassSums(row_classes, column_classes, with_spread=sampled)
         scorer = request.scorer(
@@ -118,7 +118,7 @@ def class_sensitivity(
             train_examples,
             test_examples,
             seed=request.seed,
-            per_class=per_class,
+            per_class=most,
             train_groups=train_classes.fingerprint(),
             test_groups=test_classes.fingerprint(),
         )
@@ -143,6 +143,8 @@ def class_sensitivity(
             suprema_are_underestimates=sampled,
             diagonal=scorer.diagonal,
         )
+
+    return run_request(work, model, options, curvature, damping, loss, resume_dir, seed)
 
 
 def _sample(

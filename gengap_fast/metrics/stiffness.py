@@ -14,7 +14,7 @@ from gengap_fast.common.records import Tensors
 from gengap_fast.common.results import Result
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options, start_job
+from gengap_fast.gradients.job import Job, Options, run_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import LossDirection
 from gengap_fast.gradients.resume import Cell
@@ -70,7 +70,8 @@ def stiffness(
             [-0.6000,  1.0000]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> Tensor:
         job.team.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
         sides = read_sides(job, data, other)
@@ -82,6 +83,8 @@ def stiffness(
         for block, squares in zip(gram.split(256), rows.split(256), strict=True):
             block.copy_(_cosines(block, squares, columns))
         return gram
+
+    return run_job(model, options, work)
 
 
 def class_stiffness(
@@ -110,7 +113,8 @@ def class_stiffness(
     1      -0.500   1.000
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
-    with start_job(model, options) as job:
+
+    def work(job: Job) -> ClassStiffness:
         job.team.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
         examples = job.read(data, "data")
@@ -121,9 +125,11 @@ def class_stiffness(
         stream = Stream(job, examples, objective)
         totals = _ClassTotals(classes, squared_norms(job, stream) if kind == "cosine" else None)
         reduce_tiles(job, "Class stiffness", stream, stream, totals)
-    pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
-    means = (totals.sums + totals.sums.T) / pairs
-    return ClassStiffness(means.to(job.device, job.dtype), classes.names_on(job.device))
+        pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
+        means = (totals.sums + totals.sums.T) / pairs
+        return ClassStiffness(means.to(job.device, job.dtype), classes.names_on(job.device))
+
+    return run_job(model, options, work)
 
 
 class _ClassTotals:

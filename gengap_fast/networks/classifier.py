@@ -33,7 +33,7 @@ class Logits(NamedTuple):
 
 def read_logits(predictions: Iterable[tuple[Batch, Prediction, float]]) -> Logits:
     parts, radius = [], 0.0
-    for batch, (output, labels, _), largest in predictions:
+    for batch, (output, labels, *_), largest in predictions:
         if not is_labels(labels) or labels.numel() != len(batch):
             raise NotAClassifierError(
                 f"The bounds are on a classifier's test error, so {batch.source} needs one integer "

@@ -40,20 +40,8 @@ class Layer:
     weight: Tensor
     bias: Tensor | None
     input_shape: tuple[int, ...]
-    origin: Tensor  # the weight as the model passed it
     output_shape: tuple[int, ...] = ()
-    batch_norms: tuple["Call", ...] = ()
-
-    @property
-    def has_batch_norm(self) -> bool:
-        return bool(self.batch_norms)
-
-    def refolded_weight(self) -> Tensor:
-        """From today's values of the tensors that the model passed when it was read."""
-        weight = self.origin.detach().double()
-        for call in self.batch_norms:
-            weight = _scaled_rows(weight, _batch_norm_scale(call))
-        return weight
+    has_batch_norm: bool = False
 
     @property
     def kernel_area(self) -> int:
@@ -101,6 +89,8 @@ def read_layers(
     predictor: Predictor, parameters: Mapping[str, Tensor], batch: Batch
 ) -> tuple[list[Layer], Prediction]:
     """The model must be in eval mode, and all its weights require gradients."""
+    # The first call may run the model to find its inputs' dtypes, which the chain must not see.
+    predictor.inputs(batch, False)
     with InFloat64(), _Chain(parameters, None, None, perform_plainly) as chain:
         prediction = predictor.predict(batch)
     return chain.layers, prediction
@@ -178,7 +168,7 @@ class _Chain(TorchFunctionMode):
         else:
             wide = weight.detach().double()
             bias = None if bias is None else bias.detach().double()
-            self.layers.append(Layer(name, function, wide, bias, tuple(inputs.shape), weight))
+            self.layers.append(Layer(name, function, wide, bias, tuple(inputs.shape)))
             output = function(inputs, wide, bias)
         self.layers[-1] = replace(self.layers[-1], output_shape=tuple(output.shape))
         return output
@@ -187,9 +177,9 @@ class _Chain(TorchFunctionMode):
         layer, (scale, shift) = self.layers[-1], affine
         by_channel = -1, *(1,) * (output.ndim - layer.channel_axis - 1)
         if scale is not None:
-            weight = _scaled_rows(layer.weight, scale)
+            weight = layer.weight * scale.view(-1, *(1,) * (layer.weight.ndim - 1))
             bias = None if layer.bias is None else layer.bias * scale
-            layer = replace(layer, weight=weight, bias=bias, batch_norms=(*layer.batch_norms, call))
+            layer = replace(layer, weight=weight, bias=bias, has_batch_norm=True)
             output = output * scale.view(by_channel)
         self.layers[-1] = replace(layer, bias=shift if layer.bias is None else layer.bias + shift)
         shift = shift.view(by_channel)
@@ -253,10 +243,6 @@ def _batch_norm_scale(call: Call) -> Tensor:
     scale: Tensor = (variance + call.argument(7, "eps", 1e-5)).rsqrt()
     gain: Tensor | None = call.argument(3, "weight")
     return scale if gain is None else scale * gain.detach().double()
-
-
-def _scaled_rows(weight: Tensor, scale: Tensor) -> Tensor:
-    return weight * scale.view(-1, *(1,) * (weight.ndim - 1))
 
 
 def _is_parameter(value: Any) -> bool:

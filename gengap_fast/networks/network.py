@@ -15,7 +15,9 @@ from gengap_fast.common.messages import listed, require_number
 from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.forward import Forward, Prediction
-from gengap_fast.gradients.job import Job, Options, start_job
+from gengap_fast.gradients.job import Job, Options, open_job
+from gengap_fast.gradients.restarts import Lessons
+from gengap_fast.gradients.team import Team
 from gengap_fast.networks.layers import (
     Layer,
     NotHomogeneousError,
@@ -45,7 +47,7 @@ def whole_model_job(
     options = Options(
         forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False
     )
-    with start_job(model, options) as job:
+    with open_job(model, options, Team(), Lessons()) as job:
         yield job
 
 

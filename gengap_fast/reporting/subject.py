@@ -16,12 +16,14 @@ from gengap_fast.experiments.binary import as_classes, gives_probability, with_i
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.data import Data, read_sample
-from gengap_fast.gradients.job import Job, Options, start_job
+from gengap_fast.gradients.job import Job, Options, open_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Scalar
 from gengap_fast.gradients.parameters import require_module
+from gengap_fast.gradients.restarts import Lessons
 from gengap_fast.gradients.state import seed_all
 from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.team import joined
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.training.monitor import Monitor
@@ -105,7 +107,12 @@ class Subject:
         self.model, self.settings = model, settings
         self.outcomes: dict[object, Any] = {}
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
-        with start_job(model, settings.options) as job:
+        # In the user's layout, and with no gradients to check, nothing can ask for a restart.
+        options, lessons = settings.options, Lessons(keeps_layout=True)
+        with (
+            joined(model, options.distributed) as team,
+            open_job(model, options, team, lessons) as job,
+        ):
             _require_own_monitor(settings.monitor, model)
             self.geometry = _geometry(model, settings)
             self.differentiated = sum(p.numel() for p in job.capture.parameters.values())
@@ -182,6 +189,7 @@ def _read_side(job: Job, data: Data, name: str, settings: Settings) -> Side:
     losses, parts = [], []
     try:
         stream = Stream(job.apart(), examples, objective)
+        stream.verify_outputs()
         for batch in examples.batches(stream.batch_size):
             prediction = stream.predict(batch)
             losses.append(stream.scalars(prediction, batch).detach().cpu().double())

@@ -8,9 +8,9 @@ def looped(monkeypatch):
     """The names of the parameters that take the fallback."""
     names, loop = set(), capture.looped_gradients
 
-    def spy(predictor, parameters, *rest):
+    def spy(parameters, *rest):
         names.update(parameters)
-        return loop(predictor, parameters, *rest)
+        return loop(parameters, *rest)
 
     monkeypatch.setattr(capture, "looped_gradients", spy)
     return names
@@ -18,7 +18,7 @@ def looped(monkeypatch):
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    def refuse(predictor, parameters, *rest):
+    def refuse(parameters, *rest):
         raise AssertionError(f"on the fallback: {list(parameters)}")
 
     monkeypatch.setattr(capture, "looped_gradients", refuse)

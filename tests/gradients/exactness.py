@@ -1,6 +1,13 @@
+from dataclasses import replace
+
 import torch
 
 from gengap_fast import gradient_gram
+from gengap_fast.gradients.job import Options, run_job
+from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.gradients.products import Products
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients
 from tests.oracles import assert_close, call, gram_of, loop_gradients
 
 
@@ -14,16 +21,44 @@ def assert_exact(model, x, y, tolerance=1e-11, **options):
     )
 
 
+def captured(model, data, of="loss", loss=None, forward=None, batch_size=None):
+    """The gradients of all of `data`, in the form that the kernels get."""
+
+    def work(job):
+        stream = Stream(job, job.read(data, "data"), Scalar(of, loss))
+        return stream.panel(range(len(stream.examples)), lambda amount: None)[0]
+
+    return run_job(model, Options(forward, None, batch_size, None, False, False), work)
+
+
+def parameter_grams(model, data, names, **options):
+    """Each parameter's share of the Gram matrix, from one capture."""
+    whole, device = captured(model, data, **options), next(model.parameters()).device
+    for name in names:
+        part = Gradients(whole.count)
+        if name in whole.outer:
+            part.outer[name] = replace(whole.outer[name], bias=None)
+        if name in whole.lookups:
+            part.lookups[name] = whole.lookups[name]
+        if not part.names() and (rows := whole.formed(name)) is not None:
+            part.dense[name] = rows
+        gram = torch.zeros(whole.count, whole.count, dtype=torch.float64, device=device)
+        Products(1 << 28).add(gram, part, part, lambda share: None)
+        yield name, (gram.triu() + gram.triu(1).T).cpu()
+
+
 def assert_matches(model, data, expected, tolerance, **options):
     """Parameter by parameter, and then all together. `expected` is `[n, elements]` by name."""
     whole = gram_of(expected)
-    for name, rows in expected.items():
-        if rows.any():
-            own = rows @ rows.T
-            # Some, such as the bias of attention's keys, are zero but for rounding.
-            allowed = tolerance * (own.norm() + tolerance * whole.norm())
-            error = (gradient_gram(model, data, params=name, **options) - own).norm()
-            assert error <= allowed, f"{name} is off by {error:.2e}, of {own.norm():.2e}"
+    names = [name for name, rows in expected.items() if rows.any()]
+    # Chosen alone, a weight is captured without its bias, and a bias without its weight.
+    alone = [(k, gradient_gram(model, data, params=k, **options)) for k in names[:2]]
+    for name, gram in (*parameter_grams(model, data, names, **options), *alone):
+        own = expected[name] @ expected[name].T
+        # Some, such as the bias of attention's keys, are zero but for rounding.
+        allowed = tolerance * (own.norm() + tolerance * whole.norm())
+        error = (gram - own).norm()
+        assert error <= allowed, f"{name} is off by {error:.2e}, of {own.norm():.2e}"
     assert_close(gradient_gram(model, data, **options), whole, tolerance)
 
 

@@ -11,14 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gengap_fast import gradient_gram, kernelized_similarity
 from tests import zoo
+from tests.gradients.exactness import parameter_grams
 from tests.oracles import as_float64, assert_close, gram_of, loop_gradients, loop_gram, margin
 
 
 def assert_matches_the_loop(model, x, y, device, tolerance):
     expected = loop_gradients(model, x, y)
     model, data = model.to(device), (x, y)
-    for name, rows in expected.items():
-        assert_close(gradient_gram(model, data, params=name), rows @ rows.T, tolerance)
+    for name, gram in parameter_grams(model, data, expected):
+        assert_close(gram, expected[name] @ expected[name].T, tolerance)
     assert_close(gradient_gram(model, data), gram_of(expected), tolerance)
 
 

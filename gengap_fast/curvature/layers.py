@@ -1,0 +1,104 @@
+"""Which weights are Kronecker blocks, and the pass that gathers their factors.
+
+A block is a weight that is one call of a layer whenever an example runs alone. So it depends on the
+model, and not on how a batch happened to be sorted, cut into chunks or routed.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gengap_fast.common.progress import Advance
+from gengap_fast.curvature.moments import LayerMoments
+from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.gradients.capture import Capture
+from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.restarts import Lessons
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients, Outer
+
+
+def gather_moments(
+    job: Job, examples: Examples, fisher: Objective, has_lead: bool, advance: Advance
+) -> dict[str, LayerMoments]:
+    """By weight, in the model's order. A lead column only shows which rows have a gradient."""
+    gatherer = _Gatherer(job, fisher, has_lead)
+    stream = Stream(job, examples, fisher, lambda gradients: gradients)
+    for batch in job.team.share(examples.batches(stream.batch_size, parts=job.team.size)):
+        gatherer.add(batch, stream.columns(batch))
+        advance(len(batch))
+    return gatherer.joined()
+
+
+class _Gatherer:
+    def __init__(self, job: Job, fisher: Objective, has_lead: bool) -> None:
+        self._job, self._fisher, self._has_lead = job, fisher, has_lead
+        self._alone = Capture(job.capture.predictor, job.capture.parameters, Lessons())
+        self._moments: dict[str, LayerMoments] = {}
+        self._irregular: set[str] = set()
+
+    def add(self, batch: Batch, columns: Iterator[Gradients]) -> None:
+        first = next(columns)
+        layers, others = _sorted_out(first)
+        doubtful = others - self._irregular
+        for position in range(len(batch)):
+            # One example settles those that are no layers at all, such as a norm's gain.
+            if doubtful <= self._irregular:
+                break
+            self._add_alone(batch.take([position]), doubtful)
+        self._add_columns({k: v for k, v in layers.items() if k not in doubtful}, columns)
+
+    def joined(self) -> dict[str, LayerMoments]:
+        """Over all ranks."""
+        job, irregular = self._job, set()
+        forms = {name: moments.form for name, moments in self._moments.items()}
+        for others, found in job.team.gather((dict(forms), self._irregular)):
+            irregular |= found | {
+                k for k, form in others.items() if forms.setdefault(k, form) != form
+            }
+        owners = Counter(form.bias for form in forms.values() if form.bias)
+        irregular |= {bias for bias, count in owners.items() if count > 1}
+        regular = {}
+        for name in job.capture.parameters:
+            if name in forms and irregular.isdisjoint((name, forms[name].bias)):
+                regular[name] = self._moments.get(name) or LayerMoments(forms[name], job.device)
+                regular[name].join(job.team)
+        return regular
+
+    def _add_alone(self, example: Batch, doubtful: set[str]) -> None:
+        found = self._alone.gradients(self._alone.trace(example, self._fisher), self._fisher)
+        columns = (gradients for _, gradients in found)
+        layers, others = _sorted_out(next(columns))
+        self._irregular |= others
+        layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
+        doubtful.update(layers)
+        self._add_columns(layers, columns)
+        for name in layers.keys() & self._moments.keys():
+            self._moments[name].is_selective = True
+
+    def _add_columns(self, layers: dict[str, Outer], later: Iterator[Gradients]) -> None:
+        """`layers` are from the first column."""
+        layers = {name: term for name, term in layers.items() if name not in self._irregular}
+        for name, term in layers.items():
+            if name not in self._moments:
+                self._moments[name] = LayerMoments(term.form, self._job.device)
+            if self._is_in_form(name, term):
+                self._moments[name].add_inputs(term)
+                if not self._has_lead:
+                    self._moments[name].add_gradients(term)
+        for gradients in later if layers else ():
+            for name in layers:
+                if self._is_in_form(name, found := gradients.outer.get(name)):
+                    assert found is not None
+                    self._moments[name].add_gradients(found)
+
+    def _is_in_form(self, name: str, term: Outer | None) -> bool:
+        if term is None or term.form != self._moments[name].form:
+            self._irregular.add(name)
+        return name not in self._irregular
+
+
+def _sorted_out(gradients: Gradients) -> tuple[dict[str, Outer], set[str]]:
+    """The terms of layers, and the parameters that are in none of them."""
+    layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
+    return layers, set(gradients.names()).difference(layers, (t.bias for t in layers.values()))

@@ -1,0 +1,63 @@
+"""Refuses a damping so small that the scores would be the gradients' rounding, magnified.
+
+The eigenvalues alone cannot tell: where one is zero, the gradients are often exactly zero too. So a
+few scores are worked out twice, the second time from gradients that are moved by a rounding error.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.gradients.batches import Examples
+from gengap_fast.gradients.job import Job
+from gengap_fast.gradients.objectives import Objective
+from gengap_fast.gradients.products import Products
+from gengap_fast.gradients.streams import Stream
+from gengap_fast.gradients.terms import Gradients, concatenated
+
+_EXAMPLES = 16
+_HARMLESS = 1e-2  # of the condition number times the rounding
+_MOST_ERROR = 2e-3
+
+
+def require_above_rounding(
+    job: Job, inverse: Inverse, objective: Objective, train: Examples, test: Examples
+) -> None:
+    job, dtype = job.alone().apart(), job.capture.predictor.model_dtype
+    rounding, generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
+    if inverse.condition * rounding < _HARMLESS:
+        return
+
+    def moved(values: Tensor) -> Tensor:
+        noise = torch.randn(values.shape, generator=generator, dtype=values.dtype, device="cpu")
+        return values.addcmul(values, noise.to(values.device), value=rounding)
+
+    def twice(gradients: Gradients) -> Gradients:
+        outer = {
+            name: replace(term, inputs=moved(term.inputs), gradients=moved(term.gradients))
+            for name, term in gradients.outer.items()
+        }
+        dense = {name: moved(rows) for name, rows in gradients.dense.items()}
+        other = replace(gradients, outer=outer, dense=dense)
+        return concatenated([inverse.prepare(gradients), inverse.prepare(other)])
+
+    def sample(examples: Examples) -> tuple[Gradients, Tensor]:
+        """The gradients, and which of them are moved."""
+        stream = Stream(job, examples.sample(_EXAMPLES), objective, twice)
+        span = range(min(len(stream.examples), stream.panel_size))
+        parts = [gradients for _, _, gradients in stream.batches(lambda amount: None, span)]
+        marks = [torch.arange(part.count, device=job.device) >= part.count // 2 for part in parts]
+        return concatenated(parts), torch.cat(marks)
+
+    (left, rows), (right, columns) = sample(train), sample(test)
+    scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=job.device)
+    Products(job.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)
+    plain, other = scores[~rows][:, ~columns], scores[rows][:, columns]
+    if not (error := (other - plain).norm()) <= max(_MOST_ERROR, 16 * rounding) * plain.norm():
+        precision = "" if dtype == torch.float64 else ", or use model.double()"
+        raise ValueError(
+            f"At this damping the curvature is singular to rounding: in {dtype}, rounding alone "
+            f"moves the scores by {error / plain.norm():.1%}. Raise damping{precision}."
+        )

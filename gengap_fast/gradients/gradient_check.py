@@ -1,0 +1,158 @@
+"""Whether captured gradients are those that plain autograd gives for an example alone."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.graph import prepare_backward
+from gengap_fast.gradients.objectives import Column
+from gengap_fast.gradients.terms import Gradients
+from gengap_fast.gradients.trace import Trace
+
+
+class _Tolerance(NamedTuple):
+    """An error is judged against its parameter's gradient, with a floor from the whole one's.
+
+    Some, such as the bias of attention's keys, are zero but for rounding.
+    """
+
+    own: float
+    whole: float
+
+
+# What is surely rounding, and what rounding can explain when it takes a unit across a kink.
+_TOLERANCES = {
+    torch.float64: (_Tolerance(1e-6, 1e-8), _Tolerance(1e-3, 1e-6)),
+    torch.float32: (_Tolerance(3e-4, 3e-6), _Tolerance(0.1, 1e-3)),
+    torch.float16: (_Tolerance(1e-2, 1e-3), _Tolerance(0.25, 1e-2)),
+    torch.bfloat16: (_Tolerance(5e-2, 5e-3), _Tolerance(0.5, 5e-2)),
+}
+
+
+class Verdict(NamedTuple):
+    differing: set[str]
+    outputs: list[tuple[list[int], Tensor]]  # of the examples that ran alone
+
+
+class _Errors(NamedTuple):
+    names: list[str]
+    errors: Tensor
+    sizes: Tensor  # of autograd's gradients
+
+    def beyond(self, tolerance: _Tolerance) -> set[str]:
+        # Subnormal gradients have no precision to compare.
+        allowed = tolerance.own * self.sizes + tolerance.whole * self.sizes.norm() + 1e-30
+        within = (self.errors <= allowed).tolist()
+        return {name for name, is_within in zip(self.names, within, strict=True) if not is_within}
+
+
+class GradientCheck:
+    def __init__(self, parameters: Mapping[str, Tensor], scratch_bytes: int) -> None:
+        self._parameters, self._scratch_bytes = parameters, scratch_bytes
+
+    def run(
+        self,
+        trace: Trace,
+        column: Column,
+        gradients: Gradients,
+        positions: list[int],
+        spares: list[int],
+    ) -> Verdict:
+        """`spares` stand in for an example with no gradient, and give second opinions."""
+        close, far = _TOLERANCES[trace.predictor.model_dtype]
+        outputs, others = [], iter(spares)
+
+        def measured(rows: list[int], at: int = 0) -> _Errors:
+            prediction = trace.again(rows, trace.is_channels_last and len(rows) > 1)
+            if len(rows) == 1:
+                outputs.append((rows, prediction.output.detach()))
+                prediction = _pinned(prediction, trace.prediction, rows[0])
+            own = gradients.part(slice(rows[0], rows[0] + 1))
+            return self._errors(own, column(prediction, rows)[at])
+
+        def differing(position: int) -> set[str]:
+            alone = measured([position])
+            if not alone.sizes.any() and not alone.errors.any():
+                return set() if (other := next(others, None)) is None else differing(other)
+            if not (suspects := alone.beyond(close)):
+                return suspects
+            if not alone.beyond(far):
+                # A kink is met by chance, and a fault by other examples too.
+                if any(not suspects & measured([other]).beyond(close) for other in others):
+                    return set()
+                # At the batch's own size and place, the example is rounded as it was.
+                if not measured([position] * len(trace.batch), position).beyond(close):
+                    return set()
+            changes = (measured([position]).errors - alone.errors).abs()
+            if alone._replace(errors=changes).beyond(close):
+                raise ValueError(
+                    f"The gradient of {trace.batch.name(position)} has another value each time, "
+                    "even in eval mode. Look for F.dropout without training=self.training, or "
+                    "other random draws in the model or the loss, and turn them off."
+                )
+            return suspects
+
+        return Verdict(set().union(*map(differing, positions)), outputs)
+
+    def _errors(self, captured: Gradients, scalar: Tensor) -> _Errors:
+        prepare_backward(scalar)
+        norms = []
+        for names in self._groups():
+            parts: tuple[Tensor | None, ...] = (None,) * len(names)
+            if scalar.requires_grad:
+                wanted = [self._parameters[name] for name in names]
+                parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
+            norms += [
+                _norms(captured.formed(n), part) for n, part in zip(names, parts, strict=True)
+            ]
+            del parts
+        errors, sizes = torch.stack([pair.to(scalar.device) for pair in norms]).cpu().T
+        return _Errors(list(self._parameters), errors, sizes)
+
+    def _groups(self) -> Iterator[list[str]]:
+        """Runs of parameters whose gradients fit in the scratch memory."""
+        names: list[str] = []
+        size = 0
+        for name, parameter in self._parameters.items():
+            if names and size + parameter.nbytes > self._scratch_bytes:
+                yield names
+                names, size = [], 0
+            names.append(name)
+            size += parameter.nbytes
+        yield names
+
+
+def _norms(captured: Tensor | None, true: Tensor | None) -> Tensor:
+    """Of the difference, and of `true`. None is zero."""
+    if true is None:
+        error = torch.zeros(()) if captured is None else _norm(captured)
+        return torch.stack([error, 0 * error]).double()
+    true = true.to_dense().reshape(1, -1)
+    size = _norm(true)
+    return torch.stack([size if captured is None else _norm(captured - true.to(captured)), size])
+
+
+def _norm(values: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float64)
+    return norm
+
+
+def _pinned(alone: Prediction, whole: Prediction, position: int) -> Prediction:
+    """With the values that the example had in its batch, whose rounding a loss would magnify."""
+
+    def pin(own: Tensor, values: Tensor) -> Tensor:
+        count = len(whole.output)
+        if own.numel() * count != values.numel():
+            return own
+        own = own.clone()
+        own.detach().copy_(values.detach().reshape(count, *own.shape)[position])
+        return own
+
+    own_loss = alone.own_loss
+    if own_loss and own_loss.call and whole.own_loss and whole.own_loss.call:
+        pinned = pin(own_loss.call.input, whole.own_loss.call.input)
+        own_loss = own_loss._replace(call=own_loss.call._replace(input=pinned))
+    return alone._replace(output=pin(alone.output, whole.output), own_loss=own_loss)

@@ -1,0 +1,33 @@
+"""`squeeze()` on a batch of one drops the axis of examples, which code for batches needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class SqueezeGuard(TorchFunctionMode):
+    """Notes whether a first axis is squeezed away unasked. With `keeps_axis`, it stays."""
+
+    def __init__(self, keeps_axis: bool) -> None:
+        super().__init__()
+        self._keeps_axis = keeps_axis
+        self.was_needed = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.squeeze, torch.squeeze) and args and args[0].shape[:1] == (1,):
+            tensor, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
+            if axis in (None, -tensor.ndim):
+                self.was_needed = True
+                if self._keeps_axis:
+                    return tensor.squeeze(tuple(range(1, tensor.ndim)) if axis is None else ())
+        return func(*args, **kwargs)

@@ -1,0 +1,123 @@
+"""Checks real batches against plain autograd on examples that run alone.
+
+What is compared is in `output_check.py` and `gradient_check.py`. This chooses when, and on which
+examples, by seed and by size and never by the clock, so that a call always makes the same checks.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from torch import Tensor
+
+from gengap_fast.gradients.gradient_check import GradientCheck
+from gengap_fast.gradients.objectives import Column
+from gengap_fast.gradients.output_check import interaction
+from gengap_fast.gradients.restarts import Lessons
+from gengap_fast.gradients.team import Restart
+from gengap_fast.gradients.terms import Gradients
+from gengap_fast.gradients.trace import Trace
+
+# Passes are priced in the bytes that they read and write. Up to this many are too cheap to save, so
+# a small call is checked on every example.
+_ALLOWANCE = 16 << 20
+_PASS_OVERHEAD = 128 << 10
+# How much further the allowance goes for a pass that is likely to mix its examples.
+_SUSPECT_DISCOUNT = 8
+_FIRST_INTERVAL, _INTERVAL_GROWTH = 8, 4
+_FEW = 3
+
+
+class Sample(NamedTuple):
+    """Positions in a batch."""
+
+    groups: list[list[int]]  # each runs again as a batch, for its outputs
+    differentiated: list[int]  # each runs alone, for its output and its gradient
+    spares: list[int]  # for a second opinion on a gradient
+    is_cheap: bool
+
+
+class Verifier:
+    """One for each call."""
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], weight_bytes: int, lessons: Lessons, scratch: int
+    ) -> None:
+        self._check = GradientCheck(parameters, scratch)
+        self._lessons, self._pass_cost = lessons, weight_bytes + _PASS_OVERHEAD
+        self._allowance = _ALLOWANCE
+        self._batches, self._next, self._interval = 0, 0, _FIRST_INTERVAL
+        self._largest: dict[Hashable, int] = {}  # the largest batch checked, for each structure
+        self._compared: set[Hashable] = set()
+
+    def choose(self, trace: Trace, purpose: Hashable) -> Sample | None:
+        """None if this batch goes unchecked."""
+        batch, recorder, count = trace.batch, trace.recorder, len(trace.batch)
+        is_due = self._is_due((recorder.signature, purpose), count * batch.example_size())
+        first, last = batch.rows[[0, -1]].tolist()
+        identity = batch.source, first, last, count
+        is_new = count > 1 and identity not in self._compared
+        is_cheap = (is_due or is_new) and self._spend(2 * self._pass_cost + recorder.output_bytes)
+        is_suspect = recorder.spans_examples
+        if not (is_due or is_cheap or (is_new and is_suspect)):
+            return None
+        self._compared.add(identity)
+
+        each = self._pass_cost + recorder.output_bytes // count
+        each //= _SUSPECT_DISCOUNT if is_suspect else 1
+        alone = min(count, self._allowance // 2 // each)
+        self._spend(alone * each)
+        differentiated = alone if is_suspect else min(alone, _FEW) * is_due
+        differentiated = max(differentiated, is_due)
+        alone = max(alone, differentiated)
+        order = np.random.default_rng([self._batches, first]).permutation(count).tolist()
+        # A limit on capacity meets the last example first.
+        order.remove(count - 1)
+        order.insert(1, count - 1)
+        rest = order[alone:]
+        parts = [rest[::2], rest[1::2]] if is_cheap or is_suspect else [rest[: -(-count // 4)]]
+        groups = [*([position] for position in order[differentiated:alone]), *filter(None, parts)]
+        return Sample(groups, order[:differentiated], order[differentiated:][:_FEW], is_cheap)
+
+    def check_outputs(self, trace: Trace, groups: list[list[int]]) -> None:
+        if fault := interaction(trace, ((rows, trace.again(rows).output) for rows in groups)):
+            self._reject(trace, fault)
+
+    def check_gradients(
+        self, trace: Trace, sample: Sample, column: Column, gradients: Gradients
+    ) -> None:
+        spares = [] if sample.is_cheap else sample.spares
+        verdict = self._check.run(trace, column, gradients, sample.differentiated, spares)
+        if fault := interaction(trace, verdict.outputs):
+            self._reject(trace, fault)
+        if verdict.differing:
+            self._reject(trace, verdict.differing)
+
+    def _reject(self, trace: Trace, fault: ValueError | set[str]) -> NoReturn:
+        if trace.is_channels_last:
+            self._lessons.keeps_layout = True
+        elif isinstance(fault, ValueError):
+            raise fault
+        elif fault <= self._lessons.looped:
+            raise ValueError(
+                f"The gradient of {min(fault)!r} is not the same twice for one example. Look for "
+                "a hook or a backward pass that keeps state."
+            )
+        else:
+            self._lessons.looped |= fault
+        raise Restart
+
+    def _is_due(self, structure: Hashable, size: int) -> bool:
+        """At growing intervals, and for a batch that is made otherwise or is much larger."""
+        self._batches += 1
+        if is_time := self._batches > self._next:
+            self._next += self._interval
+            self._interval *= _INTERVAL_GROWTH
+        if is_novel := size >= 2 * self._largest.get(structure, 0):
+            self._largest[structure] = max(size, 1)
+        return is_time or is_novel
+
+    def _spend(self, cost: int) -> bool:
+        if is_affordable := cost <= self._allowance:
+            self._allowance -= cost
+        return is_affordable
