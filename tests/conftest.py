@@ -28,6 +28,19 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--odd-models", type=int, default=150, help="how many models to generate")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Downloads are slow, and so are whole models in Triton's interpreter."""
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if item.get_closest_marker("pretrained") or backend == "triton":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

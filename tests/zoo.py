@@ -107,6 +107,23 @@ class _Square(torch.autograd.Function):
         return gradient @ weight**2, 2 * weight * (gradient.T @ x)
 
 
+def _late_fault(net, x):
+    hidden = net.a(x)
+    if hidden.requires_grad and (x[:, 0] > 50).any():
+        hidden.grad_fn.register_hook(
+            lambda found, _: tuple(g if g is None else 3 * g for g in found)
+        )
+    return net.b((hidden / 50).tanh())
+
+
+def with_a_late_fault():
+    """A model and its data, of which the last four examples take a path that no rule can see."""
+    torch.manual_seed(0)
+    x, y = labelled(24, 4)
+    x[20:, 0] += 60
+    return _two(_late_fault).double(), (x, y)
+
+
 # Each is how to build it, the shape of an example, and the parameters that take the fallback.
 AWKWARD = {
     "in-place ReLU on a sequence": (

@@ -41,3 +41,10 @@ def require_own_values(name: str, tensor: Tensor) -> None:
 def row_peaks(values: Tensor) -> Tensor:
     """The largest magnitude under each index of the first axis."""
     return values.reshape(len(values), -1).abs().amax(1)
+
+
+def random_directions(size: int, count: int, like: Tensor, seed: int = 0) -> Tensor:
+    """`[size, count]`, the same each time. A product with them keeps a norm, on average."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(size, count, generator=generator, dtype=torch.float32, device="cpu")
+    return drawn.div_(count**0.5).to(like)

@@ -4,9 +4,9 @@ A product by pairs of positions squares that cancellation, and a formed gradient
 norms are estimated from a few random directions on each side, which costs little.
 """
 
-import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import random_directions
 from gengap_fast.gradients.terms import Lookup, Outer
 
 _DIRECTIONS = 8
@@ -16,20 +16,17 @@ _MOST_MAGNIFICATION = 100
 
 def cancels(term: Outer | Lookup, block_bytes: int) -> bool:
     """For any of its examples."""
-    generator = torch.Generator().manual_seed(0)
 
-    def directions(size: int) -> Tensor:
-        shape = size, _DIRECTIONS
-        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return drawn.to(term.gradients)
+    def directions(size: int, seed: int) -> Tensor:
+        return random_directions(size, _DIRECTIONS, term.gradients, seed)
 
     if isinstance(term, Lookup):
         rows, width = term.matrix_shape
-        return _cancels(directions(rows)[term.indices], term.gradients @ directions(width))
+        return _cancels(directions(rows, 0)[term.indices], term.gradients @ directions(width, 1))
     if term.positions == 1:
         return False
     groups, q, p = term.shape
-    left, right = directions(p + 1), directions(q)
+    left, right = directions(p + 1, 0), directions(q, 1)
     step = max(1, block_bytes // (groups * term.positions * (p + q) * left.element_size()))
     parts = (term.part(slice(first, first + step)) for first in range(0, len(term.inputs), step))
     ones = left[p] if term.bias else 0

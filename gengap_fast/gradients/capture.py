@@ -58,7 +58,7 @@ class Capture:
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         self.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
-        return self.predictor.despite_squeeze(lambda: self._trace(batch, objective))
+        return self.predictor.despite_squeeze(len(batch), lambda: self._trace(batch, objective))
 
     def _trace(self, batch: Batch, objective: Objective) -> Trace:
         with_labels = objective.offers_labels and self.predictor.takes_labels(batch)

@@ -51,9 +51,7 @@ def require_separable(
 
     def gradient(loss: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
         point = point.clone().requires_grad_()
-        found: Tensor
-        (found,) = torch.autograd.grad(loss(point.clone()).sum(), point, materialize_grads=True)
-        return found
+        return _gradient(loss(point.clone()), point)
 
     def together(changed: Tensor) -> Tensor:
         with StandardLosses():
@@ -74,8 +72,7 @@ def require_separable_own_loss(predictor: Predictor, batch: Batch) -> None:
             _, own = predictor.call(inputs, True, len(part))
         assert own is not None
         assert first.offset is not None
-        (found,) = torch.autograd.grad(own.value.sum(), first.offset, retain_graph=True)
-        return found
+        return _gradient(own.value, first.offset)
 
     def alone() -> Tensor:
         unchanged = torch.zeros(1, dtype=torch.bool)
@@ -121,6 +118,13 @@ def _judge(
             "sum of their weights, and for one example alone that weight cancels. Use fixed "
             f"weights, and divide by the number of examples. {_WAY_OUT}"
         )
+
+
+def _gradient(loss: Tensor, point: Tensor) -> Tensor:
+    found: Tensor = torch.autograd.grad(
+        loss.sum(), point, retain_graph=True, materialize_grads=True
+    )[0]
+    return found
 
 
 def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:

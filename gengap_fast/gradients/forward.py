@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.gradients.batches import Batch, leaves, map_leaves
@@ -48,7 +49,7 @@ class Predictor:
         self.write_guard, self.caches = WriteGuard(model), Caches()
         self._trains = trains
         self._class_axis: int | None = None
-        self._keeps_example_axis = self._has_squeezed = False
+        self._squeezes: SqueezeGuard | None = None
         self._unrounded: dict[Hashable, list[int]] = {}
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
         inner: Any = getattr(model, "_orig_mod", model)
@@ -95,12 +96,16 @@ class Predictor:
     def call(self, inputs: Any, with_labels: bool, count: int) -> tuple[Any, OwnLoss | None]:
         """What the model returns for `count` examples, and the loss in it."""
         self.caches.clear()
-        losses, squeezes = StandardLosses(not self._trains), SqueezeGuard(self._keeps_example_axis)
-        modes = (losses, with_labels), (squeezes, count == 1), (self.write_guard, not self._trains)
+        losses = StandardLosses(by_count=not self._trains)
+        modes = (
+            with_labels and losses,
+            count == 1 and self._squeezes,
+            not self._trains and self.write_guard,
+        )
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: setattr(self, "_has_squeezed", squeezes.was_needed))
-            for mode in (mode for mode, is_wanted in modes if is_wanted):
-                stack.enter_context(mode)
+            for mode in modes:
+                if isinstance(mode, TorchFunctionMode):
+                    stack.enter_context(mode)
             if self.forward is not None:
                 result = self.forward(self.model, inputs)
             elif isinstance(inputs, dict):
@@ -111,15 +116,20 @@ class Predictor:
             return result, None
         return result, OwnLoss(loss, losses.call_behind(loss))
 
-    def despite_squeeze(self, run: Callable[[], Result]) -> Result:
-        """If a pass fails after squeezing away its one example's axis, that is kept from now on."""
+    def despite_squeeze(self, count: int, run: Callable[[], Result]) -> Result:
+        """If a pass fails by squeezing away its one example's axis, that is kept from now on."""
         try:
             return run()
         except REFUSALS:
-            if self._keeps_example_axis or not self._has_squeezed:
+            if count > 1 or self._squeezes:
                 raise
-        self._keeps_example_axis = True
-        return run()
+            self._squeezes = SqueezeGuard()
+            with contextlib.suppress(*REFUSALS):
+                result = run()
+                if self._squeezes.was_needed:
+                    return result
+            self._squeezes = None
+            raise
 
     def interpret(self, called: tuple[Any, OwnLoss | None], batch: Batch) -> Prediction:
         result, own_loss = called
@@ -162,7 +172,7 @@ class Predictor:
             inputs = self.inputs(batch, with_labels, is_channels_last)
             return self.call(inputs, with_labels, len(batch))
 
-        return self.interpret(self.despite_squeeze(run), batch)
+        return self.interpret(self.despite_squeeze(len(batch), run), batch)
 
     def _taken_as_they_are(
         self, batch: Batch, with_labels: bool, wide: Collection[int]

@@ -1,11 +1,12 @@
 """Whether captured gradients are those that plain autograd gives for an example alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import random_directions
 from gengap_fast.gradients.forward import Prediction
 from gengap_fast.gradients.graph import prepare_backward
 from gengap_fast.gradients.objectives import Column
@@ -30,6 +31,7 @@ _TOLERANCES = {
     torch.float16: (_Tolerance(1e-2, 1e-3), _Tolerance(0.25, 1e-2)),
     torch.bfloat16: (_Tolerance(5e-2, 5e-3), _Tolerance(0.5, 5e-2)),
 }
+_DIRECTIONS = 8
 
 
 class Verdict(NamedTuple):
@@ -43,8 +45,8 @@ class _Errors(NamedTuple):
     sizes: Tensor  # of autograd's gradients
 
     def beyond(self, tolerance: _Tolerance) -> set[str]:
-        # Subnormal gradients have no precision to compare.
-        allowed = tolerance.own * self.sizes + tolerance.whole * self.sizes.norm() + 1e-30
+        # The squares of smaller gradients underflow.
+        allowed = tolerance.own * self.sizes + tolerance.whole * self.sizes.norm() + 1e-18
         within = (self.errors <= allowed).tolist()
         return {name for name, is_within in zip(self.names, within, strict=True) if not is_within}
 
@@ -60,8 +62,12 @@ class GradientCheck:
         gradients: Gradients,
         positions: list[int],
         spares: list[int],
+        looped: Collection[str],
     ) -> Verdict:
-        """`spares` stand in for an example with no gradient, and give second opinions."""
+        """`spares` stand in for an example with no gradient, and give second opinions.
+
+        The `looped` parameters come from autograd already, which only has to repeat itself.
+        """
         close, far = _TOLERANCES[trace.predictor.model_dtype]
         outputs, others = [], iter(spares)
 
@@ -79,7 +85,7 @@ class GradientCheck:
                 return set() if (other := next(others, None)) is None else differing(other)
             if not (suspects := alone.beyond(close)):
                 return suspects
-            if not alone.beyond(far):
+            if suspects.difference(looped) and not alone.beyond(far):
                 # A kink is met by chance, and a fault by other examples too.
                 if any(not suspects & measured([other]).beyond(close) for other in others):
                     return set()
@@ -93,23 +99,29 @@ class GradientCheck:
                     "even in eval mode. Look for F.dropout without training=self.training, or "
                     "other random draws in the model or the loss, and turn them off."
                 )
-            return suspects
+            return suspects.difference(looped)
 
         return Verdict(set().union(*map(differing, positions)), outputs)
 
     def _errors(self, captured: Gradients, scalar: Tensor) -> _Errors:
         prepare_backward(scalar)
-        norms = []
+        norms: dict[str, Tensor] = {}
+        present = set(captured.names())
         for names in self._groups():
             parts: tuple[Tensor | None, ...] = (None,) * len(names)
             if scalar.requires_grad:
                 wanted = [self._parameters[name] for name in names]
                 parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
-            norms += [
-                _norms(captured.formed(n), part) for n, part in zip(names, parts, strict=True)
-            ]
+            norms |= {
+                name: _norms(captured, name, part).to(scalar.device)
+                for name, part in zip(names, parts, strict=True)
+                if part is not None or name in present
+            }
             del parts
-        errors, sizes = torch.stack([pair.to(scalar.device) for pair in norms]).cpu().T
+        zeros = scalar.new_zeros(2)
+        errors, sizes = (
+            torch.stack([norms.get(k, zeros) for k in self._parameters]).cpu().double().T
+        )
         return _Errors(list(self._parameters), errors, sizes)
 
     def _groups(self) -> Iterator[list[str]]:
@@ -125,19 +137,40 @@ class GradientCheck:
         yield names
 
 
-def _norms(captured: Tensor | None, true: Tensor | None) -> Tensor:
-    """Of the difference, and of `true`. None is zero."""
+def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
+    """Of the difference, and of `true`, for which None is zero."""
+    sketched = _sketch(captured, name)
+    found = captured.formed(name) if sketched is None else sketched[0]
     if true is None:
-        error = torch.zeros(()) if captured is None else _norm(captured)
-        return torch.stack([error, 0 * error]).double()
-    true = true.to_dense().reshape(1, -1)
-    size = _norm(true)
-    return torch.stack([size if captured is None else _norm(captured - true.to(captured)), size])
+        error = torch.zeros(()) if found is None else found.norm()
+        return torch.stack([error, 0 * error])
+    true = true.to_dense().to(torch.promote_types(true.dtype, torch.float32))
+    if found is None:
+        return true.norm().repeat(2)  # type: ignore[no-any-return]
+    true = true.to(found)
+    true = (
+        true.reshape(found.shape)
+        if sketched is None
+        else true.reshape(len(found), -1) @ sketched[1]
+    )
+    return torch.stack([torch.dist(found, true), true.norm()])
 
 
-def _norm(values: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.float64)
-    return norm
+def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:
+    """A factored matrix times a few random directions, and those. It need not be formed then."""
+    outer, lookup = captured.outer.get(name), captured.lookups.get(name)
+    if (term := outer or lookup) is None or (outer and not outer.is_linear):
+        return None
+    rows, columns = term.matrix_shape
+    directions = random_directions(columns, _DIRECTIONS, term.gradients)
+    sketch = directions.new_zeros(rows, _DIRECTIONS)
+    if outer:
+        sides = outer.gradients[0, 0], outer.inputs[0, 0]
+        by_row, by_column = sides[::-1] if outer.transposed else sides
+        sketch += by_row @ (by_column.T @ directions)
+    if lookup:
+        sketch.index_add_(0, lookup.indices[0], lookup.gradients[0] @ directions)
+    return sketch, directions
 
 
 def _pinned(alone: Prediction, whole: Prediction, position: int) -> Prediction:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
 
@@ -91,6 +92,10 @@ def nodes_under(roots: Iterable[Tensor]) -> set[Any]:
             seen.add(node)
             pending += [below for below, _ in node.next_functions]
     return seen
+
+
+def has_custom_backward(root: Tensor) -> bool:
+    return any(isinstance(node, BackwardCFunction) for node in nodes_under([root]))
 
 
 def prepare_backward(root: Tensor) -> None:

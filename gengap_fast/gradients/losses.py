@@ -1,5 +1,6 @@
 """Each example's own loss: what the loss gives for a batch that holds that example alone."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -212,7 +213,7 @@ def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[L
     """As it would run on a batch, or else as written. Targets are rounded only if they must be."""
 
     def form(output: Tensor, targets: Any, keeps_axis: bool, rounds: bool) -> Tensor:
-        with StandardLosses(), SqueezeGuard(keeps_axis):
+        with StandardLosses(), SqueezeGuard() if keeps_axis else contextlib.nullcontext():
             return function(output, _rounded(targets, output) if rounds else targets)
 
     errors = []

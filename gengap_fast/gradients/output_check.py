@@ -37,20 +37,20 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Val
     whole = trace.prediction.output.detach()
     worst, compared, distant = None, 0, 0
     for company, output in reruns:
-        for position, row in zip(company, output.detach(), strict=True):
-            compared += 1
-            if (gap := _gap(row, whole[position])) <= close:
-                continue
-            distant += _gap(row, whole[position], _floor(trace)) > far
-            if worst is None or gap > worst.gap:
-                worst = _Difference(gap, position, company, row.clone())
+        gaps, compared = _gaps(output, whole[company]), compared + len(company)
+        if (gap := float(gaps.max())) <= close:
+            continue
+        distant += int((_gaps(output, whole[company], _floor(trace)) > far).sum())
+        if worst is None or gap > worst.gap:
+            place = int(gaps.argmax())
+            worst = _Difference(gap, company[place], company, output[place].detach().clone())
     if worst is None:
         return None
 
     position, example = worst.position, trace.batch.name(worst.position)
     everyone = list(range(len(whole)))
     repeated = trace.again(everyone, trace.is_channels_last).output.detach()
-    if _gap(repeated, whole) > close:
+    if _gaps(repeated, whole).max() > close:
         return ValueError(
             f"The model gives {example} another result each time, even in eval mode. Look for "
             "F.dropout without training=self.training, or other sampling, and turn it off."
@@ -78,9 +78,9 @@ def _needs_company(
         return False
     close, far = _TOLERANCES[trace.predictor.model_dtype]
     copies = trace.again([position] * len(company), is_channels_last).output.detach()
-    if _gap(copies[company.index(position)], output) > close:
-        return True
-    return any(_gap(copy, output, _floor(trace)) > far for copy in copies)
+    expected = output.expand(len(company), *output.shape)
+    is_other = _gaps(copies, expected)[company.index(position)] > close
+    return bool(is_other or _gaps(copies, expected, _floor(trace)).max() > far)
 
 
 def _way_out(trace: Trace, position: int) -> str:
@@ -94,12 +94,17 @@ def _floor(trace: Trace) -> float:
     return 1e-3 * trace.largest_input
 
 
-def _gap(found: Tensor, expected: Tensor, floor: float = 0) -> float:
-    """What is not finite in `expected` is reported elsewhere."""
+def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
+    """For each example. What is not finite in `expected` is reported elsewhere."""
     if found.shape != expected.shape:
-        return math.inf
-    error, size = torch.dist(found, expected), expected.norm()
-    if not error.isfinite() or (expected.numel() and expected.min() < _MASKED):
-        kept = expected.isfinite() & ((expected >= _MASKED) | (found != expected))
-        error, size = (found - expected)[kept].norm().nan_to_num(math.inf), expected[kept].norm()
-    return float(error) / max(float(size), floor * math.sqrt(expected.numel()), 1e-30)
+        return torch.full((len(found),), math.inf, device="cpu")
+    found, expected = (side.detach().reshape(len(side), -1) for side in (found, expected))
+    errors, sizes = (found - expected).norm(dim=1), expected.norm(dim=1)
+    if not errors.isfinite().all() or (expected.numel() and expected.min() < _MASKED):
+        ignored = ~expected.isfinite() | ((expected < _MASKED) & (found == expected))
+        errors, sizes = (
+            x.masked_fill(ignored, 0).norm(dim=1) for x in (found - expected, expected)
+        )
+    least = max(floor * math.sqrt(expected.shape[1]), 1e-30)
+    gaps: Tensor = (errors / sizes.clamp_min(least)).nan_to_num(math.inf)
+    return gaps

@@ -100,7 +100,8 @@ def _floor(values: Tensor) -> float:
 
 
 def _weights(digits: Tensor) -> Tensor:
-    weights: Tensor = (1 - 2 * (digits % 2)) * 2 ** (digits // 2)
+    """None is ±1, which a backward pass that clips by a norm would let through."""
+    weights: Tensor = (2 - 4 * (digits % 2)) * 2 ** (digits // 2)
     return weights
 
 
@@ -114,8 +115,8 @@ class _Owners:
 
     def read_digit(self, weighted: Tensor, place: int, base: int) -> None:
         weighted, at = weighted.reshape(self._plain.shape), self._peak_at[:, None]
-        ratios = (weighted.gather(1, at).double() / self._plain.gather(1, at))[:, 0].nan_to_num(1)
-        digits = 2 * ratios.abs().log2().round().clamp(0, base // 2 - 1).long() + (ratios < 0)
+        ratios = (weighted.gather(1, at).double() / self._plain.gather(1, at))[:, 0].nan_to_num(2)
+        digits = 2 * (ratios.abs().log2().round().clamp(1, base // 2).long() - 1) + (ratios < 0)
         self._numbers += place * digits
         weights = _weights(digits).to(weighted)[:, None]
         errors = row_peaks(torch.addcdiv(self._plain, weighted, weights, value=-1)) - self._floor

@@ -49,6 +49,8 @@ def preflight(
         trace = capture.trace(trace.batch, objective)
     has_own_loss = objective.uses_own_loss and trace.prediction.own_loss is not None
     one_at_a_time = has_own_loss and not _splits_by_example(trace)
+    if batch_size != 1:
+        _require_separable(trace, largest, objective, one_at_a_time, batch_size, memory)
     if one_at_a_time and len(trace.batch) > 1:
         trace = capture.trace(trace.batch.take([0]), objective)
     gradients = _in_channels_last(capture, trace, objective) or _first(capture, trace, objective)
@@ -56,17 +58,29 @@ def preflight(
     stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
     # Activations, their gradients, and the terms that are made of them.
     pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
-    output = trace.prediction.output
-    if batch_size != 1 and objective.users_function:
+    return Preflight(gradients, pass_bytes, one_at_a_time, trace.prediction.output[0].numel())
+
+
+def _require_separable(
+    trace: Trace,
+    segment: Batch,
+    objective: Objective,
+    one_at_a_time: bool,
+    batch_size: int | None,
+    memory: int,
+) -> None:
+    predictor, output = trace.predictor, trace.prediction.output
+    if objective.users_function:
+        # With room for its intermediate values.
         fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
-        batch = varied_batch(largest, min(fitting, _TRIED_ON_A_LOSS))
+        batch = varied_batch(segment, min(fitting, _TRIED_ON_A_LOSS))
         require_separable(
             *objective.users_function, output, batch, predictor.targets(batch, output)
         )
-    elif batch_size != 1 and one_at_a_time:
-        most = min(memory // max(1, pass_bytes), batch_size or _TRIED_ON_A_MODEL, _TRIED_ON_A_MODEL)
-        require_separable_own_loss(predictor, varied_batch(largest, most))
-    return Preflight(gradients, pass_bytes, one_at_a_time, output[0].numel())
+    elif one_at_a_time:
+        fitting = memory * len(output) // max(1, 2 * trace.recorder.output_bytes)
+        most = min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL)
+        require_separable_own_loss(predictor, varied_batch(segment, most))
 
 
 def _first(capture: Capture, trace: Trace, objective: Objective) -> Gradients:

@@ -41,7 +41,7 @@ class Recorder(TorchFunctionMode):
         self._origins = origins
         self._examples = examples
         self._shared_sites = shared_sites
-        self._copy_inputs = copy_inputs
+        self.copies_inputs = copy_inputs
         self.uses: list[Use] = []
         self.unruled: dict[str, str] = {}  # parameters that met the data in another function
         self.output_bytes = 0  # of all the tensors that were made
@@ -148,7 +148,7 @@ class Recorder(TorchFunctionMode):
                 # Once only: in `w * w`, the other use is still to be accounted for.
                 del others[[id(tensor) for tensor in others].index(id(own))]
         upstream = [get_gradient_edge(tensor) for tensor in others if tensor.requires_grad]
-        if call.input is not None and (self._copy_inputs or func in _IN_PLACE):
+        if call.input is not None and (self.copies_inputs or func in _IN_PLACE):
             original, call.input = call.input, call.input.clone()
             if func not in _IN_PLACE:
                 # So that autograd saves the copy too.

@@ -9,11 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 
 class SqueezeGuard(TorchFunctionMode):
-    """Notes whether a first axis is squeezed away unasked. With `keeps_axis`, it stays."""
+    """Keeps a first axis of size 1, unless it is squeezed by name."""
 
-    def __init__(self, keeps_axis: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._keeps_axis = keeps_axis
         self.was_needed = False
 
     def __torch_function__(
@@ -28,6 +27,5 @@ class SqueezeGuard(TorchFunctionMode):
             tensor, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
             if axis in (None, -tensor.ndim):
                 self.was_needed = True
-                if self._keeps_axis:
-                    return tensor.squeeze(tuple(range(1, tensor.ndim)) if axis is None else ())
+                return tensor.squeeze(tuple(range(1, tensor.ndim)) if axis is None else ())
         return func(*args, **kwargs)

@@ -81,7 +81,7 @@ class Stream:
             verifier.check_outputs(trace, sample.groups)
         for number, (column, gradients) in enumerate(capture.gradients(trace, self._objective), 1):
             if sample and number.bit_count() == 1:
-                verifier.check_gradients(trace, sample, column, gradients)
+                verifier.check_gradients(trace, sample, column, gradients, capture.fallback)
             yield self._prepare(gradients)
 
     def verify_outputs(self) -> None:

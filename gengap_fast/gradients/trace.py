@@ -1,5 +1,6 @@
 """One recorded forward pass."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -23,7 +24,8 @@ class Trace:
         """A plain pass over some of the batch's examples, which records nothing."""
         part = self.batch.take(positions)
         try:
-            return self.predictor.predict(part, self.with_labels, is_channels_last)
+            with _saving_copies() if self.recorder.copies_inputs else contextlib.nullcontext():
+                return self.predictor.predict(part, self.with_labels, is_channels_last)
         except REFUSALS as error:
             if len(part) > 1 or len(self.batch) == 1 or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -41,3 +43,11 @@ class Trace:
             (x for x in inputs if x is not None and x.is_floating_point() and x.numel()), None
         )
         return 1.0 if last is None else float(last.detach().abs().max())
+
+
+def _saving_copies() -> contextlib.AbstractContextManager[None]:
+    """For a model that overwrites a layer's input, which autograd needs for the weight."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved if isinstance(saved, torch.nn.Parameter) else saved.detach().clone(),
+        lambda saved: saved,
+    )

@@ -4,13 +4,14 @@ What is compared is in `output_check.py` and `gradient_check.py`. This chooses w
 examples, by seed and by size and never by the clock, so that a call always makes the same checks.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 from torch import Tensor
 
 from gengap_fast.gradients.gradient_check import GradientCheck
+from gengap_fast.gradients.graph import has_custom_backward
 from gengap_fast.gradients.objectives import Column
 from gengap_fast.gradients.output_check import interaction
 from gengap_fast.gradients.restarts import Lessons
@@ -25,7 +26,8 @@ _PASS_OVERHEAD = 128 << 10
 # How much further the allowance goes for a pass that is likely to mix its examples.
 _SUSPECT_DISCOUNT = 8
 _FIRST_INTERVAL, _INTERVAL_GROWTH = 8, 4
-_FEW = 3
+# How many examples' gradients a check takes, and a whole call adds where the backward pass is odd.
+_FEW, _MANY = 3, 64
 
 
 class Sample(NamedTuple):
@@ -45,7 +47,7 @@ class Verifier:
     ) -> None:
         self._check = GradientCheck(parameters, scratch)
         self._lessons, self._pass_cost = lessons, weight_bytes + _PASS_OVERHEAD
-        self._allowance = _ALLOWANCE
+        self._allowance, self._extra_gradients = _ALLOWANCE, _MANY
         self._batches, self._next, self._interval = 0, 0, _FIRST_INTERVAL
         self._largest: dict[Hashable, int] = {}  # the largest batch checked, for each structure
         self._compared: set[Hashable] = set()
@@ -67,8 +69,11 @@ class Verifier:
         each //= _SUSPECT_DISCOUNT if is_suspect else 1
         alone = min(count, self._allowance // 2 // each)
         self._spend(alone * each)
-        differentiated = alone if is_suspect else min(alone, _FEW) * is_due
-        differentiated = max(differentiated, is_due)
+        differentiated = max(1, min(alone, _FEW)) if is_due else 0
+        if is_suspect or recorder.has_hooks or has_custom_backward(trace.prediction.output):
+            extra = max(0, min(alone - differentiated, self._extra_gradients))
+            self._extra_gradients -= extra
+            differentiated += extra
         alone = max(alone, differentiated)
         order = np.random.default_rng([self._batches, first]).permutation(count).tolist()
         # A limit on capacity meets the last example first.
@@ -84,10 +89,15 @@ class Verifier:
             self._reject(trace, fault)
 
     def check_gradients(
-        self, trace: Trace, sample: Sample, column: Column, gradients: Gradients
+        self,
+        trace: Trace,
+        sample: Sample,
+        column: Column,
+        gradients: Gradients,
+        looped: Collection[str],
     ) -> None:
         spares = [] if sample.is_cheap else sample.spares
-        verdict = self._check.run(trace, column, gradients, sample.differentiated, spares)
+        verdict = self._check.run(trace, column, gradients, sample.differentiated, spares, looped)
         if fault := interaction(trace, verdict.outputs):
             self._reject(trace, fault)
         if verdict.differing:
@@ -98,11 +108,6 @@ class Verifier:
             self._lessons.keeps_layout = True
         elif isinstance(fault, ValueError):
             raise fault
-        elif fault <= self._lessons.looped:
-            raise ValueError(
-                f"The gradient of {min(fault)!r} is not the same twice for one example. Look for "
-                "a hook or a backward pass that keeps state."
-            )
         else:
             self._lessons.looped |= fault
         raise Restart

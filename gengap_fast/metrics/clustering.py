@@ -72,7 +72,7 @@ def elasticity_clustering(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job, dtype: torch.dtype) -> tuple[Tensor, Tensor, torch.dtype]:
+    def work(job: Job) -> tuple[Tensor, Tensor]:
         rate, first = checked_rate(lr), require_integer("seed", seed, 0)
         require_integer("n_clusters", n_clusters, 1)
         require_choice("similarity", similarity, _SIMILARITIES)
@@ -87,9 +87,9 @@ def elasticity_clustering(
         )
         if similarity == "relative":
             changes = relative(changes, changes.diagonal().clone(), wanted)
-        return (changes + changes.T) / 2, torch.from_numpy(order).to(job.device), dtype
+        return (changes + changes.T) / 2, torch.from_numpy(order).to(job.device)
 
-    symmetric, order, dtype = run_on_float64_copy(model, options, work)
+    (symmetric, order), dtype = run_on_float64_copy(model, options, work)
     points = symmetric if similarity == "relative" else _embedded(symmetric)
     labels = _k_means(points, int(n_clusters), int(seed))
     return Clustering(labels.to(order.device), symmetric.to(dtype), order)

@@ -103,8 +103,7 @@ def _by_real_steps(
     *,
     is_relative: bool,
 ) -> Tensor:
-
-    def work(job: Job, dtype: torch.dtype) -> Tensor:
+    def work(job: Job) -> Tensor:
         sides = read_sides(job, data, other)
         changes = empty_result(job, sides)
         own = changes.new_zeros(len(changes))
@@ -126,7 +125,7 @@ def _by_real_steps(
                 sides if negligible.all() else Sides(sides.rows.subset(negligible), sides.columns)
             )
             changes[negligible], own[negligible] = gram_with_norms(job, stepper.scalar, some)
-        result = relative(changes, own, sides.rows) if is_relative else changes
-        return result.to(dtype)
+        return relative(changes, own, sides.rows) if is_relative else changes
 
-    return run_on_float64_copy(model, options, work)
+    result, dtype = run_on_float64_copy(model, options, work)
+    return result.to(dtype)

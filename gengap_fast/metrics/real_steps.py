@@ -40,9 +40,9 @@ def checked_rate(lr: Any) -> float:
 
 
 def run_on_float64_copy(
-    model: nn.Module, options: Options, work: Callable[[Job, torch.dtype], Result]
-) -> Result:
-    """As `run_job`. `work` also gets the dtype that results for the model take."""
+    model: nn.Module, options: Options, work: Callable[[Job], Result]
+) -> tuple[Result, torch.dtype]:
+    """As `run_job`. It also gives the dtype that results for the model take."""
     with joined(model, options.distributed) as team:
         originals = choose_parameters(model, options.params)
         dtype = Predictor(model, options.forward).dtype
@@ -51,10 +51,10 @@ def run_on_float64_copy(
         def attempt(lessons: Lessons) -> Result:
             copy = float64_copy(model)
             with open_job(copy, options, team, lessons, model) as job, InFloat64(originals):
-                return work(job, dtype)
+                return work(job)
 
         try:
-            return until_settled(team, attempt)
+            return until_settled(team, attempt), dtype
         except RuntimeError as error:
             raise ValueError(
                 f"Real steps run a float64 copy of the model, and that failed: {error}\n"

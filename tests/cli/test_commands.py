@@ -9,6 +9,7 @@ from gengap_fast.cli.main import main
 from gengap_fast.kernels import cpu, selfcheck
 
 
+@pytest.mark.slow
 def test_the_demo_runs_all_three_kernels_on_real_digits(tmp_path, capsys):
     out = tmp_path / "new" / "folder"
     assert main(["demo", "--out", str(out)]) == 0

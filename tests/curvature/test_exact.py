@@ -127,6 +127,7 @@ MODELS = {name: (build, shape) for name, (build, shape, _) in zoo.AWKWARD.items(
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ORACLES)
 @pytest.mark.parametrize("name", MODELS)
 def test_awkward_models(name, kind):

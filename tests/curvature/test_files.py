@@ -47,15 +47,47 @@ def test_a_loaded_curvature_gives_the_same_bits(form, tmp_path):
     assert os.listdir(tmp_path / "new folder") == ["é.safetensors"]
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_version_1_opens(form):
+@pytest.mark.parametrize(
+    ("version", "form"), [(v, k) for v in (1, 2) for k in FORMS if (v, k) != (1, "ekfac")]
+)
+def test_a_stored_file_opens(version, form):
     model, train, test = stored.problem()
-    loaded = load_curvature(stored.FOLDER / f"curvature-1-{form}.safetensors", model)
+    loaded = load_curvature(stored.FOLDER / f"curvature-{version}-{form}.safetensors", model)
     fitted = fit_curvature(model, train, **FORMS[form])
     assert loaded.to_dict() == fitted.to_dict()
     assert_close(
         *(influence_scores(model, train, test, curvature=c) for c in (loaded, fitted)), 1e-8
     )
+
+
+def _fields(path):
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["fields"])
+
+
+def test_drawn_labels_serve_as_they_were_stored_with_one_warning(tmp_path):
+    (model, train, test), path = stored.problem(), stored.FOLDER / "curvature-1-ekfac.safetensors"
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="drawn labels.*Fit it again") as caught:
+            loaded = load_curvature(path, model)
+        assert len(caught) == 1
+        scores = influence_scores(model, train, test, curvature=loaded)
+        assert_close(scores, stored.results()["curvature-1-ekfac"], 1e-10)
+        loaded.save(path := tmp_path / "again")
+        assert _fields(path)["estimator"] == "drawn labels"
+    fit_curvature(model, train).save(path)
+    assert _fields(path)["estimator"] == "random signs"
+
+
+def test_class_weights_that_cancelled_in_version_1_serve_the_unweighted_loss():
+    model, train, test = stored.problem()
+    loaded = load_curvature(stored.FOLDER / "curvature-1-weighted.safetensors", model)
+    fitted = fit_curvature(model, train, fisher="exact")
+    assert_close(
+        *(influence_scores(model, train, test, curvature=c) for c in (loaded, fitted)), 1e-8
+    )
+    with pytest.raises(ValueError, match=r"class weights cancel.*unweighted loss"):
+        influence_scores(model, train, test, curvature=loaded, loss=stored.WEIGHTED)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +160,7 @@ def _flip_a_bit(path):
         (lambda path: save_file({"x": torch.ones(1)}, path), "is not a gengap_fast curvature"),
         (_flip_a_bit, "is damaged"),
         (lambda path: _with_header(path, fields="{}"), "is damaged"),
-        (lambda path: _with_header(path, version="2"), "has format version 2, which is newer"),
+        (lambda path: _with_header(path, version="3"), "has format version 3, which is newer"),
         (os.remove, "no file"),
     ],
 )

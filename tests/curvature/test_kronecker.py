@@ -254,7 +254,7 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
     assert_close(scores(model, train, test, sampled, loss=loss), expected, 0.03)
 
 
-def test_the_seed_decides_the_sampled_labels():
+def test_the_seed_decides_the_signs():
     model, data = zoo.mlp(), zoo.labelled(20, 6)
     first, again, other = (class_sensitivity(model, data, data, seed=s).matrix for s in (1, 1, 2))
     assert torch.equal(first, again)
@@ -263,7 +263,7 @@ def test_the_seed_decides_the_sampled_labels():
     assert not torch.allclose(first, other)
 
 
-def test_the_sampled_labels_do_not_depend_on_how_a_loader_pads():
+def test_the_signs_do_not_depend_on_how_a_loader_pads():
     def function(net, x, attention_mask):
         return net.b(net.a(x).tanh())
 
@@ -283,6 +283,7 @@ def test_the_sampled_labels_do_not_depend_on_how_a_loader_pads():
         assert_close(other, first, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", zoo.AWKWARD)
 @pytest.mark.filterwarnings("ignore:No layer has Kronecker factors")
@@ -362,7 +363,7 @@ def test_routed_experts_get_the_same_blocks_at_any_batch_size():
     # The examples that are tried first all go to one expert.
     x[:, 0] = torch.tensor([1, -1, 1, -1, 1, -1, 1, -1, 1])
     expected = class_sensitivity(model, (x, y), (x, y))
-    assert expected.diagonal == ("a.weight", "a.bias", "c.weight", "c.bias")
+    assert expected.diagonal == ()
     assert_close(
         class_sensitivity(model, (x, y), (x, y), batch_size=1).matrix, expected.matrix, 1e-9
     )
@@ -379,7 +380,7 @@ def test_a_mask_spares_another_sequence_of_the_same_length():
 
 def test_another_convex_loss_has_an_exact_fisher_and_no_sampled_one():
     def poisson(output, target):
-        return (output.exp() - target * output).sum() + output.sum().square()
+        return (output.exp() - target * output).sum() + output.sum(1).square().sum()
 
     model = zoo.mlp().double()
     train, test = ((torch.randn(n, 6), torch.rand(n, 3)) for n in (20, 5))

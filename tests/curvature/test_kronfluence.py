@@ -14,6 +14,7 @@ def cnn():
     return nn.Sequential(*first, *second, nn.Linear(24, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_accelerate")
 @pytest.mark.filterwarnings("ignore::FutureWarning:kronfluence")
 @pytest.mark.parametrize(("fisher", "damping"), [("empirical", 1e-3), ("sampled", None)])

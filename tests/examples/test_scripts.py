@@ -20,6 +20,7 @@ SOURCES = {
 EXPERIMENTS = sorted(name for name, text in SOURCES.items() if "= Experiment(" in text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_quick_mode_prints_a_table_and_draws(name, tmp_path, capsys):
     results = importlib.import_module(f"examples.{name}").main(["--quick", "--out", str(tmp_path)])

@@ -107,21 +107,25 @@ def _batch_statistics(net, x):
         (lambda net, x: checkpoint(net.b, net.a(x), use_reentrant=True), "use_reentrant=False"),
     ],
 )
-@pytest.mark.parametrize("batch_size", [None, 1])
-def test_models_with_no_gradient_of_one_example_are_refused(function, message, batch_size):
-    model = zoo.Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 3))
-    with pytest.raises(ValueError, match=message):
-        gradient_gram(model, zoo.labelled(6, 4), batch_size=batch_size)
+def test_models_with_no_gradient_of_one_example_are_refused(function, message):
+    model, data = zoo.Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 3)), zoo.labelled(6, 4)
+    with pytest.raises(ValueError, match=message) as caught:
+        gradient_gram(model, data)
+    if "batch_size=1" in str(caught.value):
+        assert_close(gradient_gram(model, data, batch_size=1), loop_gram(model, *data), 1e-5)
+    else:
+        with pytest.raises(ValueError, match=f"{message}|more than 1 value per channel"):
+            gradient_gram(model, data, batch_size=1)
 
 
-@pytest.mark.parametrize(
-    ("step", "message"), [(lambda h: h - h.mean(0).detach(), "interact"), (F.dropout, "each time")]
-)
-def test_a_head_of_zeros_hides_nothing(step, message):
-    model = zoo.Net(lambda net, x: net.b(step(net.a(x))), a=nn.Linear(4, 20), b=nn.Linear(20, 3))
+def test_a_head_of_zeros_hides_nothing():
+    model = zoo.Net(lambda n, x: n.b(n.step(n.a(x))), a=nn.Linear(4, 20), b=nn.Linear(20, 3))
     nn.init.zeros_(model.b.weight)
-    with pytest.raises(ValueError, match=message):
-        gradient_gram(model, zoo.labelled(6, 4))
+    model.step, data = lambda h: h - 0.5 * h.mean(0).detach(), zoo.labelled(6, 4)
+    assert_exact(model.double(), *data)
+    model.step = F.dropout
+    with pytest.raises(ValueError, match="each time"):
+        gradient_gram(model, data)
 
 
 def test_interaction_shows_although_the_largest_example_has_no_company():

@@ -193,6 +193,16 @@ def balancing(labels):
 
 
 CLASS_WEIGHTS = torch.arange(1.0, 4).double()
+# Under a mean, class weights count: it is over the number of labels.
+DEFINITIONS = {
+    name: lambda n, z, y, weights=weights: (
+        by_token(z, y, weight=weights(y), reduction="sum") / (y >= 0).sum()
+    )
+    for name, weights in [
+        ("weighted", lambda y: CLASS_WEIGHTS),
+        ("balanced in each batch", balancing),
+    ]
+}
 # With whether the loss can be split by example.
 OWN_LOSSES = {
     "smoothed": (lambda n, z, y: by_token(z, y, label_smoothing=0.1), True),
@@ -215,15 +225,17 @@ def test_a_models_own_loss_is_split_or_taken_one_example_at_a_time(name, zero_he
     def forward(n, x, labels):
         sizes.append(len(x))
         logits = n.b(n.a(x).tanh())
-        return types.SimpleNamespace(logits=logits, loss=loss(n, logits, labels))
+        return types.SimpleNamespace(logits=logits, loss=n.loss(n, logits, labels))
 
-    model, labels = net(forward)().double(), torch.randint(3, (8, 3))
+    model, labels = net(forward)().double(), torch.randint(3, (10, 3))
     labels[[1, 2, 5], 0] = -100
     for parameter in model.b.parameters() if zero_head else ():
         parameter.data.zero_()
-    data = {"x": torch.randn(8, 3, 4).double(), "labels": labels}
-    assert_matches(model, data, own_loss_gradients(model, [data]), 1e-11)
-    assert (max(sizes) == 8) == splits
+    data = {"x": torch.randn(10, 3, 4).double(), "labels": labels}
+    model.loss = DEFINITIONS.get(name, loss)
+    expected, model.loss = own_loss_gradients(model, [data]), loss
+    assert_matches(model, data, expected, 1e-11)
+    assert (max(sizes) == 10) == splits
 
 
 @pytest.mark.parametrize("scale", [1, 40])

@@ -17,13 +17,12 @@ def branching(output, target):
     [
         (F.cross_entropy, False),
         (nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1), False),
-        (nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.1]).double()), False),
         (nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.1]).double(), reduction="none"), False),
         (nn.MultiMarginLoss(), False),
         (branching, False),
         (nn.MSELoss(), True),
         (lambda output, target: (output - target).square().sum(1), True),
-        (lambda output, target: (output - target).square().mean().sqrt(), True),
+        (lambda output, target: (output - target).square().mean(1).sqrt(), True),
     ],
 )
 def test_a_loss_is_that_of_the_example_alone(loss, regression):

@@ -204,8 +204,28 @@ def test_a_transformers_rows_are_traced_to_their_examples_once(monkeypatch):
         capture, "find_layouts", lambda n, *rest: counts.append(n) or find(n, *rest)
     )
     for build in (gpt2, llama, lora):
-        gradient_gram(shaken(build()), padded_text(16, 5, token_labels), batch_size=4)
-    assert counts == [3, 3, 3]
+        ids = torch.randint(VOCABULARY, (16, 5))
+        gradient_gram(shaken(build()), {"input_ids": ids, "labels": ids}, batch_size=4)
+    assert counts == [2, 2, 2]
+
+
+def resnet18():
+    from torchvision.models import resnet18
+
+    return zoo.with_statistics(resnet18(num_classes=3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["ResNet-18", "ViT", "BERT, classes", "GPT-2", "Llama", "LoRA"])
+def test_rounding_sends_nothing_to_the_fallback(name, dtype):
+    if name in TEXT_MODELS:
+        build, labels = TEXT_MODELS[name]
+        model, data = shaken(build()), padded_text(20, 9, labels)
+    elif name == "ViT":
+        model, data = shaken(vit()), zoo.labelled(20, 3, 8, 8)
+    else:
+        model, data = resnet18(), zoo.labelled(4, 3, 32, 32)
+    assert fallback_parameters(model.to(dtype), data) == {}
 
 
 @pytest.mark.pretrained

@@ -9,6 +9,7 @@ from tests.integrations.trainers import LIGHTNING_CHATTER, fit_mlp
 from tests.training.runs import assert_same_bits, run_on_two_ranks
 
 
+@pytest.mark.slow
 @LIGHTNING_CHATTER
 def test_lightning_and_transformers_on_two_ranks(tmp_path):
     alone = fit_mlp(tmp_path / "alone")

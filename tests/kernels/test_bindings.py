@@ -109,6 +109,7 @@ def test_storage_stays_resizable():
     assert weight.untyped_storage().resizable()
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_values():
     values = torch.ones(2**31 + 70, dtype=torch.bfloat16)
     values[-1] = 3

@@ -17,6 +17,7 @@ MATRIX_KERNELS = {
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
 def test_every_kernel_compiles(capability):
     script = Path(__file__).with_name("compile_for_gpu.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0"}

@@ -213,6 +213,7 @@ def test_pair_scores_across_blocks(kernel_device, n, p, q):
     )
 
 
+@pytest.mark.slow
 def test_long_float32_sums_do_not_drift(kernel_device):
     """A float32 running sum of these products would be off by 1e-4."""
     rows = torch.full((2, 40_000), 0.1, device=kernel_device)

@@ -48,6 +48,12 @@ def _clustering(restart, **options):
     return gf.elasticity_clustering(model, primary, auxiliary, n_clusters=2, lr=0.01, **options)
 
 
+def _restarted(**options):
+    """Only the last examples, which rank 1 gets, show that a rule is wrong for this model."""
+    model, data = zoo.with_a_late_fault()
+    return gf.influence_scores(model, data, data, batch_size=4, **options)
+
+
 SMALL = {"max_memory": 100_000}
 CALLS = {
     "gram": lambda **k: gf.gradient_gram(*_problem()[:2], **k),
@@ -68,6 +74,7 @@ CALLS = {
     "thin on each rank only": lambda **k: gf.influence_scores(*_problem("thin", (60, 2)), **k),
     "one example": lambda **k: gf.influence_scores(*_problem(sizes=(1, 1)), **k),
     "experts": _experts,
+    "restarted": _restarted,
     "top": lambda **k: gf.top_influences(*_problem(), 4, **SMALL, **k).indices,
     "mean": lambda **k: gf.mean_influence(*_problem(), **k),
     "self": lambda **k: gf.self_influence(*_problem()[:2], **SMALL, **k),

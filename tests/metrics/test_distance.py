@@ -47,6 +47,7 @@ def test_models_match_float64_layer_by_layer(device, build, dtype):
     assert_layers_match(build().to(device, dtype), build().to(device, dtype))
 
 
+@pytest.mark.slow
 def test_resnet18_matches_float64_layer_by_layer(device):
     from torchvision.models import resnet18
 

@@ -13,6 +13,7 @@ from gengap_fast import (
     self_influence,
     top_influences,
 )
+from gengap_fast.gradients.capture import Capture
 from gengap_fast.gradients.products import Products
 from tests import zoo
 from tests.oracles import assert_close, class_means, dense_ggn, dense_scores, flat_gradients
@@ -100,7 +101,8 @@ def test_on_each_back_end(device, dtype, tolerance):
 def test_mean_influence_takes_each_gradient_once_and_scores_no_pair(monkeypatch):
     model, train, test = zoo.mlp(), zoo.labelled(300, 6), zoo.labelled(200, 6)
     curvature, seen = fit_curvature(model, train), []
-    model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    trace = Capture.trace
+    monkeypatch.setattr(Capture, "trace", lambda c, b, of: seen.append(len(b)) or trace(c, b, of))
     monkeypatch.delattr(Products, "add")
     mean_influence(model, train, test, curvature=curvature, max_memory=200_000)
     assert 500 < sum(seen) < 600

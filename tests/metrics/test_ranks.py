@@ -9,7 +9,7 @@ from tests.metrics import ranks
 from tests.oracles import assert_close
 from tests.training.runs import run_on_two_ranks
 
-pytestmark = pytest.mark.xdist_group("metric ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("metric ranks")]
 
 
 @pytest.fixture(scope="module")

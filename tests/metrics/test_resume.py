@@ -78,6 +78,7 @@ def _stamps(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("killed")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_killed_process_resumes_to_the_same_bits(name, tmp_path):
@@ -119,9 +120,46 @@ def test_resuming_with_other_tiles(name, first, second, tmp_path):
         assert_close(_counted(name, resume_dir=tmp_path, max_memory=second)[0], expected, 1e-12)
 
 
-@pytest.mark.parametrize("name", ["class_sensitivity", "top_influences", "mean_influence"])
-def test_version_1_opens(name, tmp_path):
+STORED = ["class_sensitivity", "top_influences", "mean_influence"]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_version_1_goes_on_with_its_finished_fit(name, tmp_path):
     folder = shutil.copytree(stored.FOLDER / f"resume-1-{name}", tmp_path / "copy")
+    kept = _stamps(folder)
+    with pytest.warns(UserWarning, match="drawn labels") as caught:
+        result, _ = _counted(name, resume_dir=folder)
+    assert len(caught) == 1
+    assert_close(result, stored.results()[f"resume-1-{name}"], 1e-9)
+    assert kept.items() < _stamps(folder).items()
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_an_unfinished_fit_of_version_1_starts_again(name, tmp_path):
+    folder = shutil.copytree(stored.FOLDER / f"resume-1-{name}", tmp_path / "copy")
+    (folder / "stage-curvature.safetensors").unlink()
+    for _ in range(2):
+        assert torch.equal(_counted(name, resume_dir=folder)[0], _counted(name)[0])
+    stage = resume.FORMAT.read(folder / "stage-curvature.safetensors")
+    assert stage.fields["contents"]["estimator"] == "random signs"
+
+
+def test_version_1_goes_on_with_its_own_curvature_and_not_with_a_new_one(tmp_path):
+    (model, train, test), name = stored.problem(), "resume-1-fitted"
+    options = {"resume_dir": shutil.copytree(stored.FOLDER / name, tmp_path / name)}
+    with pytest.raises(ValueError, match="estimator was 'drawn labels', and is now 'random signs'"):
+        gf.influence_scores(
+            model, train, test, curvature=gf.fit_curvature(model, train, seed=3), **options
+        )
+    with pytest.warns(UserWarning, match="drawn labels"):
+        old = gf.load_curvature(stored.FOLDER / "curvature-1-ekfac.safetensors", model)
+    scores = gf.influence_scores(model, train, test, curvature=old, **options)
+    assert_close(scores, stored.results()["curvature-1-ekfac"], 1e-10)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_version_2_opens(name, tmp_path):
+    folder = shutil.copytree(stored.FOLDER / f"resume-2-{name}", tmp_path / "copy")
     kept = _stamps(folder)
     assert_close(_counted(name, resume_dir=folder)[0], _counted(name)[0], 1e-9)
     assert kept.items() < _stamps(folder).items()
@@ -210,9 +248,9 @@ def test_damaged_and_foreign_files_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"but not the call\.safetensors"):
         scores("own")
     with monkeypatch.context() as patch:
-        patch.setattr(resume, "FORMAT", resume.FORMAT._replace(version=2))
+        patch.setattr(resume, "FORMAT", resume.FORMAT._replace(version=3))
         scores("newer")
-    with pytest.raises(ValueError, match="format version 2, which is newer"):
+    with pytest.raises(ValueError, match="format version 3, which is newer"):
         scores("newer")
 
 

@@ -48,6 +48,7 @@ def test_every_field(device, kind):
     assert_fields(result, scores, train[1], test[1])
 
 
+@pytest.mark.slow
 def test_resnet18_matches_the_loop_parameter_by_parameter():
     from torchvision.models import resnet18
 

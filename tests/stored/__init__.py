@@ -3,9 +3,16 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 FOLDER = Path(__file__).parent
+WEIGHTED = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 8.0], dtype=torch.float64))
+
+
+def results():
+    """What version 0.1 gave with its files, by their names."""
+    return load_file(FOLDER / "results-1.safetensors")
 
 
 def problem():

@@ -9,7 +9,7 @@ from gengap_fast import Monitor, layer_angle_distance
 from tests.training import ranks
 from tests.training.runs import Witness, assert_same_bits, assert_zetas, run_on_two_ranks
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")

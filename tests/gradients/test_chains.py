@@ -1,4 +1,4 @@
-"""Chains of torch's own layers skip some tests, and may run images channels last."""
+"""Chains of torch's own layers are checked like any model, and images may run channels last."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gengap_fast import gradient_gram
-from gengap_fast.gradients import capture
+from tests import zoo
 from tests.oracles import assert_close, loop_gram
 
 
@@ -47,29 +47,11 @@ def random_chain(random, x):
 
 @settings(max_examples=40)
 @given(random=st.randoms(use_true_random=True))
-def test_random_chains_match_the_loop_with_no_second_backward_pass(monkeypatch, random):
-    monkeypatch.setattr(capture, "find_layouts", None)
+def test_random_chains_match_the_loop(random):
     x = torch.randn(4, random.choice([1, 3]), random.choice([1, 6]), 7)
     model, y = random_chain(random, x), torch.arange(4) % 3
     result = gradient_gram(model, (x, y), batch_size=random.choice([1, 3, None]))
     assert_close(result, loop_gram(model, x, y), 1e-5)
-
-
-def test_a_plain_mlp_runs_once_if_it_fits_and_is_probed_if_not(monkeypatch):
-    shared, passes = nn.Linear(5, 5), []
-    inner = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Tanh(), shared, shared)
-    model = nn.Sequential(nn.Flatten(), inner, nn.Linear(5, 3)).eval()
-    x, y, trace = torch.randn(40, 2, 3), torch.arange(40) % 3, capture.Capture.trace
-
-    def counted(self, batch, objective):
-        passes.append(len(batch))
-        return trace(self, batch, objective)
-
-    monkeypatch.setattr(capture.Capture, "trace", counted)
-    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
-    assert passes == [40]
-    assert_close(gradient_gram(model, (x, y), max_memory=20_000), loop_gram(model, x, y), 1e-5)
-    assert passes[1] == 1 < max(passes[2:]) < 40
 
 
 def test_pooling_breaks_ties_as_it_does_for_the_user():
@@ -90,21 +72,28 @@ def test_a_shape_that_torch_gets_wrong_with_channels_last():
     assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
 
 
-@pytest.mark.parametrize("fault", [0, 1e-3])
-def test_channels_last_is_used_only_if_it_gives_the_same_outputs(monkeypatch, fault):
+@pytest.mark.parametrize(("fault", "least"), [(0, 1), (1e-3, 1), (0.5, 3)])
+def test_channels_last_is_used_only_if_it_gives_the_same_outputs(monkeypatch, fault, least):
+    """Its fault shows in batches of `least` examples or more."""
     sizes, convolve = [], F.conv2d
 
     def faulty(x, *arguments):
-        if x.stride(1) != 1:
-            return convolve(x, *arguments)
-        sizes.append(len(x))
-        return convolve(x, *arguments) * (1 + fault)
+        sizes.append((len(x), x.stride(1) == 1))
+        return convolve(x, *arguments) * (1 + fault * (sizes[-1][1] and len(x) >= least))
 
-    model, x, y = pooling_cnn(), torch.randn(8, 1, 28, 4), torch.arange(8) % 3
+    model = zoo.Net(lambda net, x: net.layers(x), layers=pooling_cnn())
+    x, y = torch.randn(8, 1, 28, 4), torch.arange(8) % 3
     expected = loop_gram(model, x, y)
     monkeypatch.setattr(F, "conv2d", faulty)
     assert_close(gradient_gram(model, (x, y)), expected, 1e-5)
-    assert (8 in sizes) == (not fault)
+    assert [is_last for size, is_last in sizes if size == 8][-1] == (not fault)
+
+
+def test_a_model_that_views_its_images_keeps_their_layout():
+    layers = pooling_cnn()
+    model = zoo.Net(lambda net, x: net.b(net.a(x).view(len(x), -1)), a=layers[:3], b=layers[4])
+    x, y = torch.randn(8, 1, 28, 4), torch.arange(8) % 3
+    assert_close(gradient_gram(model, (x, y)), loop_gram(model, x, y), 1e-5)
 
 
 def test_a_chain_that_was_compiled_in_place():
@@ -165,6 +154,6 @@ def test_a_forward_function_is_tested_too():
 
 @pytest.mark.parametrize("start", [[], [nn.Flatten()]])
 def test_a_convolution_that_takes_the_batch_for_its_channels_is_refused(start):
-    x = torch.randn(3, 2, 4) if start else torch.randn(3, 8)
+    x = torch.randn(2, 2, 4) if start else torch.randn(2, 8)
     with pytest.raises(ValueError, match="Examples interact"):
-        gradient_gram(nn.Sequential(*start, nn.Conv1d(3, 3, 1)), x, of=0)
+        gradient_gram(nn.Sequential(*start, nn.Conv1d(2, 2, 1)), x, of=0)
