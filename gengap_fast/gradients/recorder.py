@@ -195,7 +195,7 @@ def _rule_call(
 def _spans_first_axis(
     func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> bool:
-    """Whether a call reduces that axis, picks from it, puts it in order, or leaves torch."""
+    """Whether a call reduces that axis, picks from it, orders or pairs it, or leaves torch."""
     if func is Tensor.numpy or func is Tensor.__array__:
         return True
     if not source.ndim or func in STANDARD_LOSSES:
@@ -205,6 +205,8 @@ def _spans_first_axis(
     result = next(_tensors((output,)), None)
     if result is None or not (_is_plain(source) and _is_plain(result)) or result._is_view():
         return False
+    if result.shape[:2] == source.shape[:1] * 2 != source.shape[:2]:
+        return True
     # A truth value leads to a branch, which shows in the signature.
     is_branch = result.dtype == torch.bool and not result.ndim
     return (

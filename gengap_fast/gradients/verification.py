@@ -20,10 +20,11 @@ from gengap_fast.gradients.terms import Gradients
 from gengap_fast.gradients.trace import Trace
 
 # Passes are priced in the bytes that they read and write. Up to this many are too cheap to save, so
-# a small call is checked on every example.
+# a small call has every output checked.
 _ALLOWANCE = 16 << 20
 _PASS_OVERHEAD = 128 << 10
-# How much further the allowance goes for a pass that is likely to mix its examples.
+# How much further the allowance goes for a pass that is likely to mix its examples. Such a pass has
+# as many of them run alone as that pays for, and any other a few.
 _SUSPECT_DISCOUNT = 8
 _FIRST_INTERVAL, _INTERVAL_GROWTH = 8, 4
 # How many examples' gradients a check takes, and a whole call adds where the backward pass is odd.
@@ -65,12 +66,13 @@ class Verifier:
             return None
         self._compared.add(identity)
 
+        is_odd = is_suspect or recorder.has_hooks or has_custom_backward(trace.prediction.output)
         each = self._pass_cost + recorder.output_bytes // count
         each //= _SUSPECT_DISCOUNT if is_suspect else 1
-        alone = min(count, self._allowance // 2 // each)
+        alone = min(count if is_odd else _FEW, count, self._allowance // 2 // each)
         self._spend(alone * each)
         differentiated = max(1, min(alone, _FEW)) if is_due else 0
-        if is_suspect or recorder.has_hooks or has_custom_backward(trace.prediction.output):
+        if is_odd:
             extra = max(0, min(alone - differentiated, self._extra_gradients))
             self._extra_gradients -= extra
             differentiated += extra
