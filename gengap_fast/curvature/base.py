@@ -17,8 +17,9 @@ class Inverse(NamedTuple):
 
     prepare: Prepare
     weights: Mapping[str, Tensor]  # 1 where there is no entry
-    solver: Solver | None = None
-    condition: float = 1  # the largest condition number of a block that is damped below its default
+    solver: Solver | None
+    # The largest condition number of a block whose damping is below its default, or else 1.
+    condition: float
 
 
 class Operator(Protocol):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.common.records import Record, Tensors
-from gengap_fast.curvature.base import Inverse, exact_default_damping
+from gengap_fast.curvature.base import Inverse, default_damping, exact_default_damping
 from gengap_fast.curvature.flat import as_gradients, as_rows, flattened, parameter_count
 from gengap_fast.curvature.second_order import ExactCurvature
 from gengap_fast.gradients.job import Job
@@ -41,7 +41,9 @@ class Dense:
         # Each example takes three rows in float64.
         most = max(1, self._job.scratch_bytes // (24 * len(damped)))
         solver = Solver(functools.partial(self._solve, damped), most)
-        return Inverse(functools.partial(flattened, self._job), {}, solver)
+        is_light = damping is not None and damping < default_damping(self._values.mean().abs())
+        condition = float(damped.abs().max()) / least if is_light else 1
+        return Inverse(functools.partial(flattened, self._job), {}, solver, condition)
 
     def _solve(self, damped: Tensor, job: Job, gradients: Gradients) -> Gradients:
         rotated = as_rows(gradients).double() @ self._vectors

@@ -6,4 +6,4 @@ from gengap_fast.gradients.terms import compacted
 
 class Identity:
     def inverse(self, damping: float | None) -> Inverse:
-        return Inverse(compacted, {})
+        return Inverse(compacted, {}, None, 1)

@@ -42,7 +42,8 @@ class Iterative:
         if damping is None:
             damping = self._job.checkpoints.stage("damping", self._default_damping).fields["value"]
         solver = Solver(functools.partial(self._solve, damping), self._together)
-        return Inverse(functools.partial(flattened, self._job), {}, solver)
+        # Each solve checks its own residual, which rounding would spoil first.
+        return Inverse(functools.partial(flattened, self._job), {}, solver, 1)
 
     def _default_damping(self) -> Record:
         curvature = self._curvature

@@ -10,12 +10,15 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.records import Tensors
+from gengap_fast.common.tensors import row_peaks
 from gengap_fast.gradients.team import Team
 from gengap_fast.gradients.terms import Form, Outer
 from gengap_fast.kernels import Factor
 
 # A wider side, such as a vocabulary, takes the identity for its basis.
 WIDEST_FACTOR = 8192
+# As a share of the largest of an example's positions.
+_ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 
 class SecondMoment:
@@ -147,7 +150,10 @@ class LayerMoments:
         _, rows, *places = term.gradients.shape[2:]
         is_long = sum(size > 1 for size in places) == 1  # a convolution along one axis
         self._is_sequence |= rows > 1 or is_long
-        is_live = term.gradients.flatten(1, 2).any(1)
+        peaks = term.gradients.abs().amax((1, 2))
+        # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
+        floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
+        is_live = peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
         if not is_long:
             is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
         if is_live.all():

@@ -52,6 +52,7 @@ def require_above_rounding(
         return concatenated(parts), torch.cat(marks)
 
     (left, rows), (right, columns) = sample(train), sample(test)
+    right = inverse.solver.solve(job, right) if inverse.solver else right
     scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=job.device)
     Products(job.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)
     plain, other = scores[~rows][:, ~columns], scores[rows][:, columns]

@@ -4,16 +4,15 @@ One that was made under `no_grad` hides those weights from autograd, and any wou
 moved. A module's tensor counts as a cache if the module fills it again once it is cleared.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gengap_fast.common.messages import listed
+from gengap_fast.gradients.graph import nodes_under
+from gengap_fast.gradients.hidden_weights import Reads, refusal, require_none_hidden
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 # What a module raises for an attribute that it cannot do without.
@@ -28,21 +27,21 @@ class _Slot(NamedTuple):
     name: str
     value: Any
 
-    def tensors(self) -> list[Tensor]:
-        value = self.holder.get(self.name)
-        values = tree_leaves(value) if isinstance(value, dict | list | tuple) else [value]
-        return [
-            tensor
-            for tensor in values
-            if type(tensor) is Tensor and tensor.is_floating_point() and tensor.numel()
-        ]
+    def is_filled(self, with_graph: bool = False) -> bool:
+        return any(t.requires_grad or not with_graph for t in _floats(self.holder.get(self.name)))
 
     def clear(self) -> None:
-        if hasattr(getattr(type(self.module), self.name, None), "attrname"):  # a cached_property
+        if isinstance(self.value, bool):  # a flag that says whether the cache is ready
+            self.holder[self.name] = not self.value
+        elif hasattr(getattr(type(self.module), self.name, None), "attrname"):  # a cached_property
             self.holder.pop(self.name, None)
         else:
             is_container = type(self.value) in (dict, list)
             self.holder[self.name] = type(self.value)() if is_container else None
+
+    def flags(self) -> list["_Slot"]:
+        slots = (_Slot(self.module, holder, k, holder[k]) for holder, k in _entries(self.module))
+        return [slot for slot in slots if type(slot.value) is bool]
 
     def restore(self) -> None:
         self.holder[self.name] = self.value
@@ -51,6 +50,7 @@ class _Slot(NamedTuple):
 class Caches:
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
+        self._before: dict[nn.Module, dict[str, Any]] = {}
         self._searched = False
 
     def clear(self) -> None:
@@ -60,107 +60,104 @@ class Caches:
 
     def restore(self) -> None:
         for slot in self._slots:
-            # One with a graph was filled during the call, and would stop the model being copied.
-            had_graph = any(getattr(v, "requires_grad", False) for v in tree_leaves(slot.value))
-            slot.clear() if had_graph else slot.restore()
+            slot.holder.pop(slot.name, None)
+            if slot.name in (before := self._before.get(slot.module, {})):
+                slot.holder[slot.name] = before[slot.name]
+
+    def note(self, model: nn.Module) -> None:
+        """Before the first pass, which may fill them."""
+        for module in () if self._before else model.modules():
+            values = {name: holder[name] for holder, name in _entries(module)}
+            self._before[module] = {
+                k: v.copy() if type(v) in (dict, list) else v for k, v in values.items()
+            }
 
     def search(
-        self, model: nn.Module, parameters: Mapping[str, Tensor], run: Callable[[], Tensor]
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        output: Tensor,
+        run: Callable[[], Tensor],
     ) -> bool:
-        """Once, after a first pass. `run` makes another, and gives its output.
+        """Once, after the pass that gave `output`. `run` makes another.
 
-        True if there are caches. Raises for one that cannot be made to show its weights.
+        True if there are caches. Raises for weights that cannot be made to show.
         """
         if self._searched:
             return False
         self._searched = True
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        if not (slots := list(_held(model, names))):
-            return False
-        with _Reads() as before:
-            expected = run()
+        chosen = set(map(id, parameters.values()))
+        slots = [s for s in _held(model) if not chosen.isdisjoint(map(id, s.module.parameters()))]
+        reached = {id(getattr(node, "variable", None)) for node in nodes_under([output])}
+        if chosen <= reached:
+            slots = [slot for slot in slots if slot.holder is not slot.module._buffers]
+            if not slots:
+                return False
+        with Reads() as before:
+            expected = run().detach()
+        unread = {name: p for name, p in parameters.items() if p not in before}
         for slot in slots:
-            if not any(tensor in before for tensor in slot.tensors()):
+            if not any(tensor in before for tensor in _floats(slot.value)):
                 continue
-            unread = [p for p in slot.module.parameters() if id(p) in names and p not in before]
-            if slot.holder is slot.module._buffers and not unread:
-                continue
-            if hidden := self._hidden(slot, unread, run, expected):
-                raise ValueError(
-                    f"{listed(names[id(p)] for p in hidden)} reaches the output only through "
-                    f"{type(slot.module).__name__}.{slot.name}, which was computed earlier, or "
-                    "with no gradient. Have forward compute that from the weights, or leave them "
-                    "out with params=."
-                )
+            own = set(map(id, slot.module.parameters()))
+            flags = slot.flags() if not own.isdisjoint(map(id, unread.values())) else []
+            for group in ([slot], *([slot, flag] for flag in flags)):
+                if (shown := self._refresh(group, unread, run, expected)) is not None:
+                    unread = {name: p for name, p in unread.items() if name not in shown}
+                    break
+        require_none_hidden(model, unread, before)
         return bool(self._slots)
 
-    def _hidden(
-        self, slot: _Slot, unread: list[nn.Parameter], run: Callable[[], Tensor], expected: Tensor
-    ) -> list[nn.Parameter]:
-        """The weights behind `slot`, unless it is no cache or can be refreshed."""
-        held, is_fresh, read = slot.tensors(), False, []
-        slot.clear()
-        try:
-            with contextlib.suppress(*_NEEDED), _Reads() as after:
-                output = run()
-                read = [parameter for parameter in unread if parameter in after]
-                # Other outputs mean that the weights have moved since it was filled.
-                is_fresh = any(tensor.requires_grad for tensor in slot.tensors()) and bool(
-                    torch.dist(output.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0))
-                    <= 100 * torch.finfo(output.dtype).eps * expected.nan_to_num(0, 0, 0).norm()
-                )
-            is_refilled = bool(slot.tensors())
-        finally:
-            slot.restore()
-        if is_fresh:
-            self._slots.append(slot)
-            return []
-        if is_refilled:
-            return read
-        if any(tensor.requires_grad for tensor in held):
-            return []
-        # It is filled elsewhere: by eval(), or once and for all.
-        own = [p for p in unread if any(p is q for q in slot.module.parameters(recurse=False))]
-        if type(slot.module).train is not nn.Module.train:
-            return own
-        return [p for p in own if any(p.numel() == tensor.numel() > 1 for tensor in held)]
-
-
-def _held(model: nn.Module, chosen: Mapping[int, str]) -> Iterator[_Slot]:
-    """The floating-point tensors of modules that have a chosen parameter in or under them."""
-    for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
-        entries = [(vars(module), name) for name in vars(module) if name not in _MODULE_ATTRIBUTES]
-        # torch's own buffers are statistics.
-        if not type(module).__module__.startswith("torch.nn."):
-            entries += [(module._buffers, name) for name in module._buffers]
-        for holder, name in entries:
-            slot = _Slot(module, holder, name, holder[name])
-            if slot.tensors() and any(id(p) in chosen for p in module.parameters()):
-                yield slot
-
-
-class _Reads(TorchFunctionMode):
-    """Holds the tensors whose values a pass has read."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        # They are kept alive, as an id may be given out again.
-        self._read: dict[int, Tensor] = {}
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._read
-
-    def __torch_function__(
+    def _refresh(
         self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-            values = tree_leaves((args, kwargs))
-            self._read |= {id(value): value for value in values if isinstance(value, Tensor)}
-        return result
+        group: list[_Slot],
+        unread: Mapping[str, Tensor],
+        run: Callable[[], Tensor],
+        expected: Tensor,
+    ) -> list[str] | None:
+        """The weights that show once a slot is cleared, with its flag. None if it is no cache."""
+        slot = group[0]
+        for member in group:
+            member.clear()
+        try:
+            with Reads() as after:
+                output = run().detach()
+            is_refilled, has_graph = slot.is_filled(), slot.is_filled(with_graph=True)
+        except _NEEDED:
+            return None
+        finally:
+            for member in group:
+                member.restore()
+        shown = [name for name, parameter in unread.items() if parameter in after]
+        output, expected = (side.nan_to_num(0, 0, 0) for side in (output, expected))
+        # Other outputs mean that the weights have moved since it was filled.
+        tolerance = 100 * torch.finfo(output.dtype).eps * expected.norm()
+        if has_graph and output.shape == expected.shape and output.dist(expected) <= tolerance:
+            self._slots += group
+            return shown
+        if is_refilled and shown:
+            raise refusal(shown, f"{type(slot.module).__name__}.{slot.name}")
+        return None
+
+
+def _floats(value: Any) -> list[Tensor]:
+    values = tree_leaves(value) if isinstance(value, dict | list | tuple) else [value]
+    return [v for v in values if type(v) is Tensor and v.is_floating_point() and v.numel()]
+
+
+def _entries(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Its own attributes and buffers. torch's own buffers are statistics."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    entries = [(vars(module), name) for name in vars(module) if name not in _MODULE_ATTRIBUTES]
+    if not type(module).__module__.startswith("torch.nn."):
+        entries += [(module._buffers, name) for name in module._buffers]
+    return entries
+
+
+def _held(model: nn.Module) -> Iterator[_Slot]:
+    """The attributes and buffers that hold floating-point tensors."""
+    for module in model.modules():
+        for holder, name in _entries(module):
+            if _floats(holder[name]):
+                yield _Slot(module, holder, name, holder[name])

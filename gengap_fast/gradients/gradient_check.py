@@ -68,7 +68,7 @@ class GradientCheck:
 
         The `looped` parameters come from autograd already, which only has to repeat itself.
         """
-        close, far = _TOLERANCES[trace.predictor.model_dtype]
+        close, far = _TOLERANCES[trace.precision]
         outputs, others = [], iter(spares)
 
         def measured(rows: list[int], at: int = 0) -> _Errors:
@@ -77,7 +77,7 @@ class GradientCheck:
                 outputs.append((rows, prediction.output.detach()))
                 prediction = _pinned(prediction, trace.prediction, rows[0])
             own = gradients.part(slice(rows[0], rows[0] + 1))
-            return self._errors(own, column(prediction, rows)[at])
+            return self._errors(own, column(prediction, rows)[at], trace.precision)
 
         def differing(position: int) -> set[str]:
             alone = measured([position])
@@ -103,7 +103,7 @@ class GradientCheck:
 
         return Verdict(set().union(*map(differing, positions)), outputs)
 
-    def _errors(self, captured: Gradients, scalar: Tensor) -> _Errors:
+    def _errors(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> _Errors:
         prepare_backward(scalar)
         norms: dict[str, Tensor] = {}
         present = set(captured.names())
@@ -122,7 +122,14 @@ class GradientCheck:
         errors, sizes = (
             torch.stack([norms.get(k, zeros) for k in self._parameters]).cpu().double().T
         )
-        return _Errors(list(self._parameters), errors, sizes)
+        # In float16, autograd's gradient underflows or overflows where the captured one does not.
+        limits = torch.finfo(precision)
+        counts = errors.new_tensor([parameter.numel() for parameter in self._parameters.values()])
+        errors = (errors - limits.smallest_normal * limits.eps * counts.sqrt()).clamp_min(0)
+        lost = ~sizes.isfinite()
+        return _Errors(
+            list(self._parameters), errors.masked_fill(lost, 0), sizes.masked_fill(lost, 0)
+        )
 
     def _groups(self) -> Iterator[list[str]]:
         """Runs of parameters whose gradients fit in the scratch memory."""

@@ -210,20 +210,38 @@ def on_batch(function: Loss, output: Tensor, targets: Any) -> Tensor:
 
 
 def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[Loss, Tensor]:
-    """As it would run on a batch, or else as written. Targets are rounded only if they must be."""
+    """As written, or keeping the axis that it squeezes. Targets are rounded only if need be."""
 
-    def form(output: Tensor, targets: Any, keeps_axis: bool, rounds: bool) -> Tensor:
-        with StandardLosses(), SqueezeGuard() if keeps_axis else contextlib.nullcontext():
+    def form(output: Tensor, targets: Any, guard: SqueezeGuard | None, rounds: bool) -> Tensor:
+        with StandardLosses(), guard or contextlib.nullcontext():
             return function(output, _rounded(targets, output) if rounds else targets)
 
-    errors = []
-    for keeps_axis, rounds in ((True, False), (True, True), (False, False), (False, True)):
-        chosen = functools.partial(form, keeps_axis=keeps_axis, rounds=rounds)
-        try:
-            return chosen, trial(chosen)
-        except REFUSALS as error:
-            errors.append(error)
-    raise errors[1]
+    def tried(guard: SqueezeGuard | None) -> tuple[Loss, Tensor]:
+        with contextlib.suppress(*REFUSALS):
+            return (plain := functools.partial(form, guard=guard, rounds=False)), trial(plain)
+        return (rounded := functools.partial(form, guard=guard, rounds=True)), trial(rounded)
+
+    guard = SqueezeGuard()
+    try:
+        kept = tried(guard)
+    except REFUSALS:
+        if not guard.was_needed:
+            raise
+        return tried(None)
+    if not guard.was_needed:
+        return kept
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using a target size")
+            _, written = tried(None)
+    except REFUSALS:
+        return kept
+    if not torch.isclose(written, kept[1], rtol=1e-4, equal_nan=True):
+        raise ValueError(
+            "The loss calls squeeze(), which on one example also drops the axis of examples, and "
+            "that changes its value. Name the axis: squeeze(1), or squeeze(0) if that is meant."
+        )
+    return kept
 
 
 def _rounded(targets: Any, output: Tensor) -> Any:

@@ -33,7 +33,7 @@ class _Difference(NamedTuple):
 
 def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> ValueError | None:
     """`reruns` are positions in the batch, each with the output for a batch of those alone."""
-    close, far = _TOLERANCES[trace.predictor.model_dtype]
+    close, far = _TOLERANCES[trace.precision]
     whole = trace.prediction.output.detach()
     worst, compared, distant = None, 0, 0
     for company, output in reruns:
@@ -56,7 +56,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Val
             "F.dropout without training=self.training, or other sampling, and turn it off."
         )
     # Where a model routes or quantizes, rounding can take a rare example far.
-    is_systematic = distant > (0 if trace.predictor.model_dtype == torch.float64 else compared // 4)
+    is_systematic = distant > (0 if trace.precision == torch.float64 else compared // 4)
     if (
         is_systematic
         or _needs_company(trace, everyone, position, whole[position], trace.is_channels_last)
@@ -76,7 +76,7 @@ def _needs_company(
 ) -> bool:
     if len(company) == 1:
         return False
-    close, far = _TOLERANCES[trace.predictor.model_dtype]
+    close, far = _TOLERANCES[trace.precision]
     copies = trace.again([position] * len(company), is_channels_last).output.detach()
     expected = output.expand(len(company), *output.shape)
     is_other = _gaps(copies, expected)[company.index(position)] > close

@@ -11,13 +11,10 @@ from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.capture import Capture
 from gengap_fast.gradients.channels_last import may_gain_from_channels_last
 from gengap_fast.gradients.classes import class_axes, is_labels
-from gengap_fast.gradients.coupling import (
-    require_separable,
-    require_separable_own_loss,
-    varied_batch,
-)
+from gengap_fast.gradients.coupling import is_torchs_own, require_separable
 from gengap_fast.gradients.forward import REFUSALS
 from gengap_fast.gradients.graph import operation
+from gengap_fast.gradients.loss_trials import ModelsOwnLoss, UsersLoss, varied_batch
 from gengap_fast.gradients.losses import split_own_loss
 from gengap_fast.gradients.objectives import Objective
 from gengap_fast.gradients.terms import Gradients
@@ -40,9 +37,13 @@ def preflight(
 ) -> Preflight:
     """On the largest examples, which bound the memory that the others need."""
     predictor, largest = capture.predictor, max(examples.segments, key=Batch.example_size)
+    predictor.caches.note(predictor.model)
     trace = _first_trace(capture, largest, objective, batch_size)
     if predictor.caches.search(
-        predictor.model, capture.parameters, lambda: trace.again([0]).output.detach()
+        predictor.model,
+        capture.parameters,
+        trace.prediction.output,
+        lambda: trace.again([0]).output,
     ):
         trace = capture.trace(trace.batch, objective)
     if _settle_class_axis(trace, examples):
@@ -70,17 +71,25 @@ def _require_separable(
     memory: int,
 ) -> None:
     predictor, output = trace.predictor, trace.prediction.output
-    if objective.users_function:
+    if objective.users_function and not is_torchs_own(objective.users_function[0]):
         # With room for its intermediate values.
         fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
         batch = varied_batch(segment, min(fitting, _TRIED_ON_A_LOSS))
         require_separable(
-            *objective.users_function, output, batch, predictor.targets(batch, output)
+            UsersLoss(*objective.users_function, predictor, output, batch), output.dtype
         )
-    elif one_at_a_time:
+    elif one_at_a_time and not _is_standard_on_own_rows(trace):
         fitting = memory * len(output) // max(1, 2 * trace.recorder.output_bytes)
-        most = min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL)
-        require_separable_own_loss(predictor, varied_batch(segment, most))
+        batch = varied_batch(segment, min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL))
+        require_separable(ModelsOwnLoss(predictor, batch), trace.precision)
+
+
+def _is_standard_on_own_rows(trace: Trace) -> bool:
+    """One call of torch's, on logits that do not widen with the batch as InfoNCE's do."""
+    own, single = trace.prediction.own_loss, trace.again([0]).own_loss
+    if not (own and own.call and single and single.call) or len(trace.batch) == 1:
+        return False
+    return own.call.input.numel() == len(trace.batch) * single.call.input.numel()
 
 
 def _first(capture: Capture, trace: Trace, objective: Objective) -> Gradients:
@@ -163,7 +172,7 @@ def _splits_by_example(trace: Trace) -> bool:
         (slopes,) = torch.autograd.grad(rows, source, torch.ones_like(rows), retain_graph=True)
     except REFUSALS:
         return False
-    tolerance = max(1e-4, 16 * torch.finfo(trace.predictor.model_dtype).eps)
+    tolerance = max(1e-4, 16 * torch.finfo(trace.precision).eps)
     return not slopes[0].any() and torch.allclose(
         losses[1], single.value.to(losses), tolerance, tolerance
     )

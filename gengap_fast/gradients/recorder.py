@@ -45,6 +45,7 @@ class Recorder(TorchFunctionMode):
         self.uses: list[Use] = []
         self.unruled: dict[str, str] = {}  # parameters that met the data in another function
         self.output_bytes = 0  # of all the tensors that were made
+        self.dtypes: set[torch.dtype] = set()  # of those that come from the data
         self.signature = 0  # of the functions that met the data, in order
         self.has_hooks = False  # which may do anything to a gradient
         # Whether a call worked across the data's first axis. This only calls for more checks.
@@ -98,6 +99,7 @@ class Recorder(TorchFunctionMode):
         for tensor in _tensors((args[0] if func is Tensor.__setitem__ else output,)):
             if meets_data:
                 self._origins.mark_as_data(tensor)
+                self.dtypes.add(tensor.dtype)
             if type(tensor) is Tensor and _is_plain(tensor) and not tensor._is_view():
                 self.output_bytes += tensor.nbytes
         return output

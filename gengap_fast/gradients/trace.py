@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gengap_fast.common.tensors import FLOATS
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.forward import REFUSALS, Prediction, Predictor
 from gengap_fast.gradients.recorder import Recorder
@@ -19,6 +20,12 @@ class Trace:
     with_labels: bool  # whether the model was given the batch's labels
     predictor: Predictor
     is_channels_last: bool
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest dtype that the pass computed in, as under the model's own autocast."""
+        dtypes = self.recorder.dtypes | {self.predictor.model_dtype}
+        return max(dtypes & FLOATS, key=lambda dtype: torch.finfo(dtype).eps)
 
     def again(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
         """A plain pass over some of the batch's examples, which records nothing."""

@@ -36,8 +36,7 @@ class Sample(NamedTuple):
 
     groups: list[list[int]]  # each runs again as a batch, for its outputs
     differentiated: list[int]  # each runs alone, for its output and its gradient
-    spares: list[int]  # for a second opinion on a gradient
-    is_cheap: bool
+    spares: list[int]  # for a second opinion on a gradient, where a whole batch is too dear
 
 
 class Verifier:
@@ -60,31 +59,24 @@ class Verifier:
         first, last = batch.rows[[0, -1]].tolist()
         identity = batch.source, first, last, count
         is_new = count > 1 and identity not in self._compared
-        is_cheap = (is_due or is_new) and self._spend(2 * self._pass_cost + recorder.output_bytes)
-        is_suspect = recorder.spans_examples
-        if not (is_due or is_cheap or (is_new and is_suspect)):
+        cost = 2 * self._pass_cost + recorder.output_bytes
+        is_cheap = cost <= self._allowance
+        is_thorough = is_cheap or recorder.spans_examples
+        if not (is_due or (is_new and is_thorough)):
             return None
         self._compared.add(identity)
+        self._allowance -= cost if is_cheap else 0
+        alone, differentiated = self._take_singles(trace, is_due)
 
-        is_odd = is_suspect or recorder.has_hooks or has_custom_backward(trace.prediction.output)
-        each = self._pass_cost + recorder.output_bytes // count
-        each //= _SUSPECT_DISCOUNT if is_suspect else 1
-        alone = min(count if is_odd else _FEW, count, self._allowance // 2 // each)
-        self._spend(alone * each)
-        differentiated = max(1, min(alone, _FEW)) if is_due else 0
-        if is_odd:
-            extra = max(0, min(alone - differentiated, self._extra_gradients))
-            self._extra_gradients -= extra
-            differentiated += extra
-        alone = max(alone, differentiated)
         order = np.random.default_rng([self._batches, first]).permutation(count).tolist()
         # A limit on capacity meets the last example first.
         order.remove(count - 1)
         order.insert(1, count - 1)
         rest = order[alone:]
-        parts = [rest[::2], rest[1::2]] if is_cheap or is_suspect else [rest[: -(-count // 4)]]
+        parts = [rest[::2], rest[1::2]] if is_thorough else [rest[: -(-count // 4)]]
         groups = [*([position] for position in order[differentiated:alone]), *filter(None, parts)]
-        return Sample(groups, order[:differentiated], order[differentiated:][:_FEW], is_cheap)
+        spares = [] if is_cheap else order[differentiated:][:_FEW]
+        return Sample(groups, order[:differentiated], spares)
 
     def check_outputs(self, trace: Trace, groups: list[list[int]]) -> None:
         if fault := interaction(trace, ((rows, trace.again(rows).output) for rows in groups)):
@@ -98,8 +90,9 @@ class Verifier:
         gradients: Gradients,
         looped: Collection[str],
     ) -> None:
-        spares = [] if sample.is_cheap else sample.spares
-        verdict = self._check.run(trace, column, gradients, sample.differentiated, spares, looped)
+        verdict = self._check.run(
+            trace, column, gradients, sample.differentiated, sample.spares, looped
+        )
         if fault := interaction(trace, verdict.outputs):
             self._reject(trace, fault)
         if verdict.differing:
@@ -124,7 +117,16 @@ class Verifier:
             self._largest[structure] = max(size, 1)
         return is_time or is_novel
 
-    def _spend(self, cost: int) -> bool:
-        if is_affordable := cost <= self._allowance:
-            self._allowance -= cost
-        return is_affordable
+    def _take_singles(self, trace: Trace, is_due: bool) -> tuple[int, int]:
+        """How many examples run alone, and how many of those are differentiated. Pays for them."""
+        recorder, count = trace.recorder, len(trace.batch)
+        is_odd = recorder.spans_examples or recorder.has_hooks
+        is_odd = is_odd or has_custom_backward(trace.prediction.output)
+        each = self._pass_cost + recorder.output_bytes // count
+        each //= _SUSPECT_DISCOUNT if recorder.spans_examples else 1
+        alone = min(count if is_odd else _FEW, count, self._allowance // 2 // each)
+        self._allowance -= alone * each
+        differentiated = max(1, min(alone, _FEW)) if is_due else 0
+        extra = max(0, min(alone - differentiated, self._extra_gradients)) if is_odd else 0
+        self._extra_gradients -= extra
+        return max(alone, differentiated), differentiated + extra

@@ -1,6 +1,7 @@
 """Default influence on models that are trained, padded, sorted or hardly damped."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from gengap_fast import fit_curvature, influence_scores, mean_influence, self_in
 from gengap_fast.curvature.likelihoods import Categorical
 from tests import zoo
 from tests.gradients.odd_models import hooked
+from tests.gradients.test_real_models import lora, shaken
 from tests.oracles import assert_close, exact_roots, kronecker_scores
 
 
@@ -99,6 +101,21 @@ def test_padding_that_the_model_masks_itself_changes_nothing(name, kind, fisher)
         assert_close(scores(*padding), scores(0, 0), 1e-9)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-6)])
+def test_a_first_query_has_no_gradient_whatever_rounding_leaves_there(dtype, tolerance):
+    model, ids = shaken(lora()).to(dtype), torch.randint(1, 50, (12, 10))
+
+    def scores(padding):
+        data = {
+            "input_ids": F.pad(ids, (0, padding)),
+            "labels": F.pad(ids, (0, padding), value=-100),
+        }
+        data["attention_mask"] = (data["input_ids"] != 0).long()
+        return influence_scores(model, data, data)
+
+    assert_close(scores(5), scores(0), tolerance)
+
+
 def in_order(layer, x):
     order = x.flatten(1)[:, 0].argsort()
     return layer(x[order])[order.argsort()]
@@ -128,14 +145,18 @@ def test_a_layer_is_a_block_whichever_path_captured_it(name, is_convolution, bat
     assert_close(default, influence_scores(plain, train, test), 1e-9)
 
 
-@pytest.mark.parametrize("kind", ["kfac", "ekfac"])
-@pytest.mark.parametrize("width", [6, 300])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "width", "kind"),
+    [
+        *itertools.product([torch.float32, torch.bfloat16], [6, 300], ["kfac", "ekfac"]),
+        (torch.float32, 6, "ggn"),
+    ],
+)
 def test_a_tiny_damping_is_right_or_refused(dtype, width, kind):
     model = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 3)).to(dtype)
     train, test = ((x.to(dtype), y) for x, y in (zoo.labelled(n, width) for n in (100, 20)))
     wide, refused = copy.deepcopy(model).double(), []
-    for damping in (1e-2, 1e-5, 1e-8, 1e-11, 1e-16):
+    for damping in (1e-2, 1e-5, 1e-8, 1e-10, 1e-16):
         options = {"curvature": kind, "damping": damping}
         try:
             scores = influence_scores(model, train, test, **options)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from gengap_fast import (
     fallback_parameters,
@@ -228,7 +229,7 @@ class Cosine(nn.Linear):
 
     def __init__(self, store):
         super().__init__(8, 3)
-        self.store, self.cache, self.caches = store, None, {}
+        self.store, self.cache, self.caches, self.is_ready = store, None, {}, False
 
     @functools.cached_property
     def lazily(self):
@@ -246,6 +247,10 @@ class Cosine(nn.Linear):
             if device not in self.caches:
                 self.caches[device] = F.normalize(self.weight)
             return self.caches[device]
+        if self.store == "flag":
+            if not self.is_ready:
+                self.cache, self.is_ready = F.normalize(self.weight), True
+            return self.cache
         if self.cache is None and self.store != "once":
             self.cache = F.normalize(
                 self.weight.detach() if self.store == "no_grad" else self.weight
@@ -254,7 +259,7 @@ class Cosine(nn.Linear):
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
-@pytest.mark.parametrize("store", ["attribute", "dict", "property"])
+@pytest.mark.parametrize("store", ["attribute", "dict", "property", "flag"])
 def test_a_cached_weight_gets_its_true_gradient(store, is_warm):
     model, plain, data = Cosine(store).double(), Cosine("none").double(), zoo.labelled(9, 8)
     plain.load_state_dict(model.state_dict())
@@ -266,6 +271,7 @@ def test_a_cached_weight_gets_its_true_gradient(store, is_warm):
     steps = (kernelized_similarity(net, data, lr=0.1) for net in (model, plain))
     assert_close(*steps, 1e-9)
     assert model.cache is kept
+    assert model.is_ready == (is_warm and store == "flag")
     copy.deepcopy(model)
 
 
@@ -273,16 +279,65 @@ def test_a_cached_weight_gets_its_true_gradient(store, is_warm):
 def test_a_cache_that_cannot_show_its_weight_is_refused_by_name(store):
     model, data = Cosine(store), zoo.labelled(9, 8)
     model.cache = F.normalize(model.weight.detach() + (store == "attribute"))
-    with pytest.raises(ValueError, match=r"'weight' reaches the output only through Cosine\.cache"):
+    with pytest.raises(
+        ValueError, match=r"'weight' reaches the output only through (Cosine\.cache|a stored)"
+    ):
         gradient_gram(model, data)
     slopes = model(data[0]).softmax(1).detach() - F.one_hot(data[1])
     assert_close(gradient_gram(model, data, params="bias"), slopes @ slopes.T, 1e-5)
 
 
 def test_constants_beside_an_unused_parameter_are_no_cache():
-    model = two(lambda net, x: net.b(net.a(x - net.mean)))
-    model.mean, model.unused = torch.randn(6).double(), nn.Linear(6, 1).double()
-    assert_exact(model, *zoo.labelled(5, 6))
+    model = two(lambda net, x: net.b(net.a(x - net.mean)), 20)
+    model.mean, model.unused = torch.randn(20).double(), nn.Linear(20, 1).double()
+    assert_exact(model, *zoo.labelled(5, 20))
+
+
+def test_a_weight_that_is_computed_in_each_pass_stays_on_its_module():
+    model = zoo.mlp()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    gradient_gram(model, zoo.labelled(5, 6))
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    assert (model[0].weight == 0).sum() == 27
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_weights_that_eval_fuses_are_refused(is_training):
+    class Fusing(nn.Sequential):
+        @torch.no_grad()
+        def train(self, mode=True):
+            self.fused = None if mode else self[1].weight @ self[0].weight
+            return super().train(mode)
+
+        def forward(self, x):
+            return self[2](x @ self.fused.T)
+
+    model = Fusing(nn.Linear(6, 5, False), nn.Linear(5, 4, False), nn.Linear(4, 3)).train(
+        is_training
+    )
+    with pytest.raises(ValueError, match=r"'0.weight', '1.weight' reaches.*eval\(\) makes"):
+        gradient_gram(model, zoo.labelled(5, 6))
+    assert (model.training, model.fused is None) == (is_training, is_training)
+
+
+def test_a_merged_adapter_is_refused():
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["0"], modules_to_save=["4"], init_lora_weights=False)
+    model, data = get_peft_model(zoo.mlp(), config).double(), zoo.labelled(5, 6)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match=r"lora_A.*merged weight.*unmerge"):
+        gradient_gram(model, data)
+    model.unmerge_adapter()
+    assert_close(gradient_gram(model, data), loop_gram(model, *data), 1e-12)
+
+
+def test_a_models_own_autocast_is_judged_at_its_precision():
+    def forward(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    assert fallback_parameters(zoo.mlp(), zoo.labelled(20, 6), forward=forward) == {}
 
 
 def test_levit_after_a_validation_pass():

@@ -109,11 +109,7 @@ SQUEEZED = {
     "probabilities": (lambda o, t: F.binary_cross_entropy(o.sigmoid().squeeze(), t), 1, ()),
     "logits": (lambda o, t: F.binary_cross_entropy_with_logits(torch.squeeze(o), t), 1, ()),
     "twice": (lambda o, t: F.mse_loss(o.squeeze(-1).squeeze(-1), t), 1, ()),
-    "by the batch": (
-        lambda o, t: F.kl_div(o.squeeze().log_softmax(-1), t, reduction="batchmean"),
-        3,
-        (3,),
-    ),
+    "several outputs": (lambda o, t: F.binary_cross_entropy(o.squeeze().sigmoid(), t), 3, (3,)),
 }
 
 
@@ -126,6 +122,27 @@ def test_a_loss_that_squeezes(name):
     )
     assert_close(gradient_gram(model, (x, y), loss=loss), expected, 1e-12)
     assert_scores_tend_to(expected, model, (x, y), loss=loss)
+
+
+@pytest.mark.parametrize(
+    ("loss", "axis"),
+    [
+        (
+            lambda o, t, *axis: F.kl_div(
+                o.squeeze(*axis).log_softmax(-1), t, reduction="batchmean"
+            ),
+            1,
+        ),
+        (lambda o, t, *axis: -(o.squeeze(*axis).log_softmax(0) * t[0]).sum(), 0),
+    ],
+)
+def test_a_squeeze_that_changes_the_value_must_name_its_axis(loss, axis):
+    model, data = nn.Linear(4, 3).double(), (torch.randn(8, 4), torch.rand(8, 3))
+    with pytest.raises(ValueError, match="Name the axis"):
+        gradient_gram(model, data, loss=loss, batch_size=1)
+    expected = loop_gram(model, *data, scalar=lambda o, t: loss(o, t, axis))
+    gram = gradient_gram(model, data, loss=lambda o, t: loss(o, t, axis), batch_size=1)
+    assert_close(gram, expected, 1e-12)
 
 
 @pytest.mark.parametrize("batch_size", [None, 1])
@@ -148,6 +165,7 @@ def triplets(output, labels):
 
 COUPLED = {
     "InfoNCE": info_nce,
+    "the targets as negatives": lambda o, y: F.cross_entropy(o[:, 0, y], torch.arange(len(y))),
     "triplets": triplets,
     "Cox": lambda output, _: (output[:, 0, 0].logcumsumexp(0) - output[:, 0, 0]).mean(),
     "root mean square": lambda output, _: output.square().mean().sqrt(),
@@ -167,6 +185,45 @@ def test_a_loss_that_couples_examples_is_refused_unless_they_are_asked_for_alone
             call(model, data, **options)
     expected = loop_gram(layer, x, y, scalar=loss)
     assert_close(gradient_gram(model, data, batch_size=1, **options), expected, 1e-12)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_two_towers_under_a_contrastive_loss_of_their_own(is_joined):
+    def function(net, query, passage):
+        if is_joined:
+            left, right = net.a(torch.cat([query, passage])).chunk(2)
+        else:
+            left, right = net.a(query), net.b(passage)
+        return {"loss": F.cross_entropy(left @ right.T, torch.arange(len(left)))}
+
+    model = zoo.Net(function, a=nn.Linear(5, 4), b=nn.Linear(5, 4))
+    with pytest.raises(ValueError, match="own loss couples"):
+        gradient_gram(model, {"query": torch.randn(6, 5), "passage": torch.randn(6, 5)})
+
+
+def by_pixel(output, labels):
+    return F.cross_entropy(output, labels.clamp_min(0), reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_sound"),
+    [
+        (lambda o, y: (by_pixel(o, y) * (y >= 0)).sum() / (y >= 0).sum(), True),
+        (lambda o, y: by_pixel(o, y).sum() / (y > 0).sum().clamp_min(1), True),
+        (lambda o, y: F.cross_entropy(o, y) + o.square().sum(), True),
+        (lambda o, y: (by_pixel(o, y) * (w := WEIGHTS[y.clamp_min(0)])).sum() / w.sum(), False),
+    ],
+)
+def test_over_several_labels_a_loss_may_divide_by_a_count_and_not_by_weights(loss, is_sound):
+    model, x, y = nn.Conv1d(2, 3, 1).double(), torch.randn(9, 2, 7), torch.randint(3, (9, 7))
+    y[:, 1:][torch.rand(9, 6) < 0.3] = -100
+    if is_sound:
+        assert_close(
+            gradient_gram(model, (x, y), loss=loss), loop_gram(model, x, y, scalar=loss), 1e-12
+        )
+    else:
+        with pytest.raises(ValueError, match="weight cancels"):
+            gradient_gram(model, (x, y), loss=loss)
 
 
 def test_coupling_shows_where_no_two_examples_share_a_batch():
