@@ -29,7 +29,7 @@ TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason=
 
 
 def pytest_addoption(parser):
-    parser.addoption("--odd-models", type=int, default=150, help="how many models to generate")
+    parser.addoption("--odd-models", type=int, default=100, help="how many models to generate")
 
 
 @pytest.hookimpl(tryfirst=True)

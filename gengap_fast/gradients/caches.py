@@ -60,9 +60,10 @@ class Caches:
 
     def restore(self) -> None:
         for slot in self._slots:
-            slot.holder.pop(slot.name, None)
             if slot.name in (before := self._before.get(slot.module, {})):
                 slot.holder[slot.name] = before[slot.name]
+            else:
+                slot.holder.pop(slot.name, None)
 
     def note(self, model: nn.Module) -> None:
         """Before the first pass, which may fill them."""

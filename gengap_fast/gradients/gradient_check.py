@@ -152,15 +152,12 @@ def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
         error = torch.zeros(()) if found is None else found.norm()
         return torch.stack([error, 0 * error])
     true = true.to_dense().to(torch.promote_types(true.dtype, torch.float32))
+    size: Tensor = true.norm()
     if found is None:
-        return true.norm().repeat(2)  # type: ignore[no-any-return]
-    true = true.to(found)
-    true = (
-        true.reshape(found.shape)
-        if sketched is None
-        else true.reshape(len(found), -1) @ sketched[1]
-    )
-    return torch.stack([torch.dist(found, true), true.norm()])
+        return size.repeat(2)
+    true = true.to(found).reshape(len(found), -1)
+    true = true if sketched is None else true @ sketched[1]
+    return torch.stack([torch.dist(found, true), size.to(found)])
 
 
 def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:

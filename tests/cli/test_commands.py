@@ -31,6 +31,7 @@ def test_the_demo_runs_all_three_kernels_on_real_digits(tmp_path, capsys):
     assert all(f">{name}.weight<" in page for name in ("conv1", "conv2", "hidden", "head"))
 
 
+@pytest.mark.slow
 def test_the_doctor_as_a_module():
     printed = subprocess.check_output([sys.executable, "-m", "gengap_fast", "doctor"], text=True)
     assert re.search(rf"instruction set: +{cpu.instruction_set()}\n", printed)

@@ -84,6 +84,7 @@ PADDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "fisher"), [("ekfac", "sampled"), ("kfac", "exact")])
 @pytest.mark.parametrize("name", PADDED)
 def test_padding_that_the_model_masks_itself_changes_nothing(name, kind, fisher):

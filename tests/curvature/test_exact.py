@@ -36,6 +36,7 @@ def around(function, **parts):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damping", [None, 0.01])
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("kind", ORACLES)

@@ -88,6 +88,7 @@ def test_on_each_back_end(device, name, dtype, tolerance):
     assert_matches(build().to(device, dtype), train, test, "empirical", tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{"batch_size": 1}, {"batch_size": 7}, {"max_memory": 50_000}])
 @pytest.mark.parametrize("name", ["cnn", "short sequences", "thin, over positions"])
 def test_batches_and_tiles_change_nothing(name, limits):
@@ -237,6 +238,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
     loss, definition, shape, targets = LOSSES[name]

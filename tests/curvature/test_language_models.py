@@ -37,6 +37,7 @@ def with_labels(data):
     return {**data[0], "labels": data[1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "oracle"), [("ggn", dense_ggn), ("hessian", dense_hessian)])
 def test_the_exact_kinds_of_a_causal_model(kind, oracle):
     model, data = tiny_gpt2(), tokens(2)
@@ -49,6 +50,7 @@ def test_the_exact_kinds_of_a_causal_model(kind, oracle):
         assert_close(result, expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kfac", "ekfac"])
 def test_a_causal_models_sampled_fisher_tends_to_the_exact_one(kind):
     model, data = tiny_gpt2(), tokens(4)
@@ -134,5 +136,9 @@ def test_top_influences_on_pretrained_distilbert():
     harmful = top_influences(model, train, test, 1, largest=False, **options)
     matches = helpful.indices == torch.tensor([review for _, _, review in QUERIES])[:, None]
     assert matches.any(1).all()
-    assert matches[:, 0].sum() >= 4
+    # Only a review that the model gets wrong, and so has a large gradient, may come before it.
+    (batch,) = train
+    is_wrong = model(**batch).logits.argmax(1) != batch["labels"]
+    assert is_wrong.sum() == 2
+    assert is_wrong[helpful.indices][matches.cumsum(1) == 0].all()
     assert (harmful.indices == len(REVIEWS) - 1).sum() >= 4

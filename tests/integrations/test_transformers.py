@@ -44,6 +44,7 @@ def test_zeta_is_that_of_the_gradient_stepped_on_and_reaches_tensorboard(tmp_pat
     assert logged(trainer, "gengap/lr") == pytest.approx(logged(trainer, "learning_rate"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_training_and_its_logs_are_bit_identical_with_probes(tmp_path, setting):
     callback = MonitorCallback(reference="start", probes=PROBES, probe_every=3)

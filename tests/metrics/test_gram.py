@@ -132,6 +132,7 @@ def jacobians(model, x):
     return torch.stack([torch.cat(list(row.values()), 1) for row in rows], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{}, {"batch_size": 2, "max_memory": "300kB"}])
 @pytest.mark.parametrize("outputs", [(1,), (3,), (6, 3)])
 def test_the_whole_tangent_kernel_and_its_trace(outputs, limits):

@@ -79,6 +79,7 @@ MODELS = {name: (build, shape) for name, (build, shape, _) in zoo.AWKWARD.items(
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["identity", "ekfac"])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.filterwarnings("ignore:No layer has Kronecker factors")

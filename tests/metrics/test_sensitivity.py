@@ -88,6 +88,7 @@ def test_groups_may_be_text():
     assert f"{result.matrix[2, 0]:.2e}" in repr(result).splitlines()[4]
 
 
+@pytest.mark.slow
 def test_per_class_is_unbiased_and_its_standard_error_is_the_real_spread():
     model = nn.Linear(4, 3).double()
     train, test = zoo.labelled(90, 4), zoo.labelled(45, 4)

@@ -98,6 +98,7 @@ def test_names_stay_text(written):
     assert all(set(shown) <= set(texts) for texts in page.pictures[1:])
 
 
+@pytest.mark.slow
 def test_each_of_100_classes_and_150_layers_is_named(written, monkeypatch):
     monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_PARAMETERS", 1000)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(149)), nn.Linear(2, 100))

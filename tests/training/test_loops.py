@@ -102,6 +102,7 @@ def test_zeta_is_that_of_the_gradient_stepped_on(loop):
     assert_zetas(monitor, optimizer.zetas)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_training_is_bit_identical_with_probes(loop):
