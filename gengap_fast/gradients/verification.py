@@ -26,6 +26,7 @@ _PASS_OVERHEAD = 128 << 10
 # How much further the allowance goes for a pass that is likely to mix its examples. Such a pass has
 # as many of them run alone as that pays for, and any other a few.
 _SUSPECT_DISCOUNT = 8
+_LARGEST_PART = 32
 _FIRST_INTERVAL, _INTERVAL_GROWTH = 8, 4
 # How many examples' gradients a check takes, and a whole call adds where the backward pass is odd.
 _FEW, _MANY = 3, 64
@@ -73,7 +74,9 @@ class Verifier:
         order.remove(count - 1)
         order.insert(1, count - 1)
         rest = order[alone:]
-        parts = [rest[::2], rest[1::2]] if is_thorough else [rest[: -(-count // 4)]]
+        parts = (
+            [rest[::2], rest[1::2]] if is_thorough else [rest[: min(-(-count // 4), _LARGEST_PART)]]
+        )
         groups = [*([position] for position in order[differentiated:alone]), *filter(None, parts)]
         spares = [] if is_cheap else order[differentiated:][:_FEW]
         return Sample(groups, order[:differentiated], spares)
