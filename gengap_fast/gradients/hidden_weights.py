@@ -20,12 +20,13 @@ _LEAST_SIZE, _LIKENESS = 16, 0.8
 
 
 class Reads(TorchFunctionMode):
-    """Holds the tensors whose values have been read."""
+    """Holds the tensors whose values have been read, and those that were made meanwhile."""
 
     def __init__(self) -> None:
         super().__init__()
         # They are kept alive, as an id may be given out again.
         self.tensors: dict[int, Tensor] = {}
+        self.made: dict[int, Tensor] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self.tensors
@@ -42,6 +43,8 @@ class Reads(TorchFunctionMode):
         if is_read and func is not Tensor.requires_grad_:
             values = tree_leaves((args, kwargs))
             self.tensors |= {id(value): value for value in values if isinstance(value, Tensor)}
+            results = result if isinstance(result, tuple) else (result,)
+            self.made |= {id(one): one for one in results if id(one) not in self.tensors}
         return result
 
 
@@ -75,6 +78,7 @@ def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Re
     constants = [
         tensor
         for tensor in read.tensors.values()
+        if id(tensor) not in read.made
         if type(tensor) is Tensor and tensor.is_floating_point() and not tensor.requires_grad
         if tensor.layout == torch.strided and not tensor.is_nested
         if torch._C._has_storage(tensor) and tensor.data_ptr() not in weights

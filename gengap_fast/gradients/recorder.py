@@ -50,6 +50,7 @@ class Recorder(TorchFunctionMode):
         self.has_hooks = False  # which may do anything to a gradient
         # Whether a call worked across the data's first axis. This only calls for more checks.
         self.spans_examples = False
+        self._has_compared_floats = False
 
     def inputs_are_intact(self) -> bool:
         uses = (*self.uses, *self._origins.lookups.values())
@@ -94,7 +95,7 @@ class Recorder(TorchFunctionMode):
             self.signature = hash((self.signature, func))
             self.has_hooks |= func is Tensor.register_hook
             if call is None and not self.spans_examples and self._origins.is_data(tensors[0]):
-                self.spans_examples = _spans_first_axis(func, tensors[0], args, kwargs, output)
+                self._note_spanning(func, tensors[0], args, kwargs, output)
 
         for tensor in _tensors((args[0] if func is Tensor.__setitem__ else output,)):
             if meets_data:
@@ -103,6 +104,16 @@ class Recorder(TorchFunctionMode):
             if type(tensor) is Tensor and _is_plain(tensor) and not tensor._is_view():
                 self.output_bytes += tensor.nbytes
         return output
+
+    def _note_spanning(
+        self, func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        if isinstance(output, Tensor) and torch.bool in (source.dtype, output.dtype):
+            self._has_compared_floats |= source.is_floating_point()
+            # transformers asks such questions of every mask, only to skip work.
+            if not output.ndim and not self._has_compared_floats:
+                return
+        self.spans_examples = _spans_first_axis(func, source, args, kwargs, output)
 
     def _with_mask_by_example(
         self,
@@ -209,11 +220,7 @@ def _spans_first_axis(
         return False
     if result.shape[:2] == source.shape[:1] * 2 != source.shape[:2]:
         return True
-    # A truth value leads to a branch, which shows in the signature.
-    is_branch = result.dtype == torch.bool and not result.ndim
-    return (
-        result.numel() < source.numel() and result.shape[:1] != source.shape[:1] and not is_branch
-    )
+    return result.numel() < source.numel() and result.shape[:1] != source.shape[:1]
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -13,7 +13,8 @@ def test_no_generated_model_is_silently_wrong(pytestconfig):
     counts = Counter((one.is_independent, one.verdict) for one in outcomes)
     for (is_independent, verdict), count in sorted(counts.items()):
         print(f"{'independent' if is_independent else 'interacting'}, {verdict}: {count}")
-    assert [one.description for one in outcomes if one.verdict == "wrong"] == []
     refused = [one.description for one in outcomes if one[:2] == (True, "refused")]
+    print(*refused, sep="\n")
+    assert [one.description for one in outcomes if one.verdict == "wrong"] == []
     assert len(refused) < 0.01 * counts[True, "right"], refused
     assert counts[False, "refused"] > 0

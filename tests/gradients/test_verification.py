@@ -74,6 +74,13 @@ def test_interaction_in_one_late_batch(scaled):
         gradient_gram(model, data, batch_size=8)
 
 
+def test_a_branch_that_every_batch_takes_and_one_example_would_not():
+    model, (x, y) = two(lambda n, x: n.b(n.a(x / 2 if (x > 9).any() else x))), zoo.labelled(150, 6)
+    x[torch.arange(150) != 77, 0] = 10
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(model, (x, y))
+
+
 @pytest.mark.parametrize(
     "call",
     [
