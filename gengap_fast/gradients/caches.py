@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from gengap_fast.gradients.graph import nodes_under
 from gengap_fast.gradients.hidden_weights import Reads, refusal, require_none_hidden
+from gengap_fast.gradients.state import MODULE_ATTRIBUTES
 
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 # What a module raises for an attribute that it cannot do without.
 _NEEDED = (TypeError, AttributeError, LookupError, RuntimeError, ValueError, AssertionError)
 
@@ -150,7 +150,7 @@ def _entries(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Its own attributes and buffers. torch's own buffers are statistics."""
     if isinstance(module, torch.jit.ScriptModule):
         return []
-    entries = [(vars(module), name) for name in vars(module) if name not in _MODULE_ATTRIBUTES]
+    entries = [(vars(module), name) for name in vars(module) if name not in MODULE_ATTRIBUTES]
     if not type(module).__module__.startswith("torch.nn."):
         entries += [(module._buffers, name) for name in module._buffers]
     return entries

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @contextlib.contextmanager
@@ -105,7 +105,7 @@ def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.
         if overrides_train:
             stack.callback(vars(module).update, dict(vars(module)))
             for name, value in vars(module).items():
-                if type(value) is dict and name not in _MODULE_ATTRIBUTES:
+                if type(value) is dict and name not in MODULE_ATTRIBUTES:
                     keep_entries(stack, value)
         if overrides_train or getattr(module, "max_norm", None) is not None:
             copied += module.parameters(recurse=False)
