@@ -20,7 +20,9 @@ _WAY_OUT = "If each example's loss alone is what you mean, pass batch_size=1."
 
 
 def is_torchs_own(function: Loss) -> bool:
-    return function in STANDARD_LOSSES or type(function).__module__ == nn.MSELoss.__module__
+    # By identity, as a user's loss need not be hashable.
+    is_function = any(function is standard for standard in STANDARD_LOSSES)
+    return is_function or type(function).__module__ == nn.MSELoss.__module__
 
 
 def require_separable(trial: LossTrial, precision: torch.dtype) -> None:

@@ -1,5 +1,7 @@
 """Losses as people write them. Each is right, or its error has a way out that works."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,6 +69,18 @@ def test_class_weights_count_and_a_row_with_no_label_is_zero(name, positions, is
     assert_scores_tend_to(gram, model, data, **options)
     expected = dense_scores(dense_ggn(layer, (x, y), definition), rows, rows)
     assert_close(influence_scores(model, data, data, curvature="ggn", **options), expected, 1e-9)
+
+
+def test_a_loss_that_cannot_be_hashed():
+    @dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, output, labels):
+            return self.factor * F.cross_entropy(output, labels)
+
+    model, data = zoo.mlp().double(), zoo.labelled(6, 6)
+    assert_close(gradient_gram(model, data, loss=Scaled(2)), 4 * loop_gram(model, *data), 1e-12)
 
 
 def test_a_sum_stays_a_sum():
