@@ -3,8 +3,9 @@
 from torch import nn
 
 from gengap_fast.gradients.copies import copy_of
+from gengap_fast.weights.deferred import identity, values_of
 from gengap_fast.weights.layers import paired_layers
-from gengap_fast.weights.sources import Source, Weights, identity, read_source
+from gengap_fast.weights.sources import Source, Weights, read_source
 
 UNMOVED = "start must not depend on the data, and it equals the model's present weights."
 
@@ -25,7 +26,7 @@ def model_at(model: nn.Module, start: Weights) -> nn.Module:
     """A copy of `model` with the parameters and buffers of `start`."""
     copy = copy_of(model)
     sources = [read_source(copy.state_dict(), "the model"), read_start(model, start)]
-    for layer in paired_layers(sources, "*"):
+    for layer in paired_layers(sources, "*", as_stored=True):
         own, given = layer.tensors
-        own.copy_(given.detach())
+        own.copy_(values_of(given))
     return copy

@@ -52,15 +52,19 @@ class Selection:
 
     def chooses(self, name: str, spellings: Collection[str], tensor: Tensor) -> bool:
         """Whether the tensor is chosen. A pattern may match `name` or any other spelling of it."""
-        matches = {
-            pattern
-            for pattern in self._patterns
-            if any(text == pattern or fnmatchcase(text, pattern) for text in (name, *spellings))
-        }
+        matches = self.matches([name, *spellings])
         self._used |= matches
         chosen = bool(self._predicate(name, tensor) if self._predicate else matches)
         self._chose_any |= chosen
         return chosen
+
+    def matches(self, names: Collection[str]) -> set[str]:
+        """The patterns that match any of the names."""
+        return {
+            pattern
+            for pattern in self._patterns
+            if any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        }
 
     def require_matches(self, names: Iterable[str]) -> None:
         """Raises if a pattern has matched nothing, or nothing has been chosen."""

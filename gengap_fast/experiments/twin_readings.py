@@ -23,7 +23,9 @@ def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[F
     """From `run` to each of the others. With a `sample`, between the folded layers."""
 
     def weights(one: Run) -> list[Tensor]:
-        return default_layers(one) if sample is None else one.folded_weights(sample)
+        return (
+            default_layers(one, as_stored=False) if sample is None else one.folded_weights(sample)
+        )
 
     own = weights(run)
     return [
@@ -32,8 +34,9 @@ def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[F
     ]
 
 
-def default_layers(run: Run) -> list[Tensor]:
-    return [layer.tensors[0] for layer in paired_layers([read_source(run.model, "model")], None)]
+def default_layers(run: Run, *, as_stored: bool) -> list[Tensor]:
+    layers = paired_layers([read_source(run.model, "model")], None, as_stored=as_stored)
+    return [layer.tensors[0] for layer in layers]
 
 
 def euclidean_distance(a: Run, b: Run) -> float:
@@ -48,7 +51,7 @@ class StepWatch:
 
     def __init__(self, run: Run, is_classifier: bool) -> None:
         self._is_classifier = is_classifier
-        self._layers = default_layers(run)
+        self._layers = default_layers(run, as_stored=True)
         chosen = set(map(id, self._layers))
         self._others = [p for p in run.parameters() if id(p) not in chosen]
         self._norms: list[tuple[int, Callable[[], Floats]]] = []

@@ -1,6 +1,5 @@
 """Normalized distances between networks, and the gradient-to-weight ratio ζ."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +22,8 @@ from gengap_fast.metrics.ratios import (
     stored_values,
     zero_layers_message,
 )
-from gengap_fast.weights.layers import Layer, paired_layers, warn_if_unordered
+from gengap_fast.weights.layers import Layer, paired_layers, stored_layers, warn_if_unordered
+from gengap_fast.weights.readable import require_readable
 from gengap_fast.weights.sources import Source, Weights, read_source
 
 if TYPE_CHECKING:
@@ -86,6 +86,17 @@ def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) ->
     """
     paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
     distance, *others = _compare(paired)
+    if unscaled := [
+        index
+        for index, layer in enumerate(paired)
+        if not all(getattr(tensor, "has_scale", True) for tensor in layer.tensors)
+    ]:
+        warn(
+            "A state dict does not hold LoRA's scaling, so the norms and Euclidean distances of "
+            "its products are NaN. Pass the folders that save_pretrained wrote to get them."
+        )
+        for values in others:
+            values[unscaled] = np.nan
     fields = (distance, 2 * np.arcsin(distance / 2), *others)
     names = tuple(layer.name for layer in paired)
     return LayerGeometry(names, *(_result(values, paired) for values in fields))
@@ -111,12 +122,14 @@ def pairwise_angle_distance(
     require_room(f"The [{depth}, {count}, {count}] result", 8 * depth * count**2, _CPU, alternative)
     terms = np.zeros((depth, count, count))
     taus = _taus(tau, sources, paired)
-    # Layer by layer, so that a mapped file is read from disk once.
     for index, (layer, weight) in enumerate(zip(paired, taus, strict=True)):
-        for i, tensor in enumerate(layer.tensors):
+        # The rows of a block share one reading of each file.
+        for first in range(0, count, _ROWS_IN_A_BLOCK):
             # The diagonal is computed too: it is NaN for a model that holds NaN.
-            row = compare_layers([tensor] * (count - i), layer.tensors[i:]).distance
-            terms[index if per_layer else 0, i, i:] += weight * row
+            i, j = np.triu_indices(min(_ROWS_IN_A_BLOCK, count - first), m=count - first)
+            i, j = first + i, first + j
+            a, b = ([layer.tensors[model] for model in side.tolist()] for side in (i, j))
+            terms[index if per_layer else 0, i, j] += weight * compare_layers(a, b).distance
     terms += np.triu(terms, 1).transpose(0, 2, 1)
     return _result(terms if per_layer else terms[0], paired)
 
@@ -132,7 +145,7 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
     >>> zeta(weight)
     tensor(0.2000, dtype=torch.float64)
     """
-    chosen = paired_layers([read_source(model, "the model")], layers)
+    chosen = stored_layers(read_source(model, "the model"), layers)
     taus = layer_taus(tau, chosen)
     gradients = {
         index: stored_values(layer.name, layer.tensors[0].grad)
@@ -146,6 +159,8 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
         )
     indices = np.array(list(gradients))
     weights = [chosen[index].tensors[0] for index in gradients]
+    for index, weight in zip(gradients, weights, strict=True):
+        require_readable(chosen[index].name, weight, "the model")
     weight_norms, gradient_norms = layer_norms([*weights, *gradients.values()]).reshape(2, -1)
     if zero := [chosen[index].name for index in indices[weight_norms == 0]]:
         warn(zero_layers_message(zero))
@@ -153,6 +168,7 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
 
 
 _CPU = torch.device("cpu")
+_ROWS_IN_A_BLOCK = 32
 
 
 def _compare(paired: Sequence[Layer]) -> Comparison:
@@ -177,7 +193,7 @@ def _read_models(models: Iterable[Weights]) -> list[Source]:
         source = read_source(model, f"model {index}")
         if is_generated and not isinstance(model, str | os.PathLike):
             # A generator may load the next checkpoint into the same module. Copies keep ties.
-            source.tensors = copy.deepcopy({k: t.detach() for k, t in source.tensors.items()})
+            source.copy_values()
         elif is_generated and any(source.label == earlier.label for earlier in sources):
             raise ValueError(
                 f"models yields {source.label} twice. Files are read in place, so give each "

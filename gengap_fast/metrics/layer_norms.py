@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.metrics.moments import Floats, dense, start_moments
-from gengap_fast.weights.shards import whole
+from gengap_fast.metrics.moments import Floats, start_moments
+from gengap_fast.weights.deferred import slabs, values_of
 
 # A bound on the relative error of the kernels' float64 sums.
 _SUM_ERROR = 1e-11
@@ -18,6 +18,7 @@ _SUM_ERROR = 1e-11
 _ABSOLUTE_ERROR, _RELATIVE_ERROR = 5e-13, 5e-7
 # Outside these, the squares of float64 values may have overflowed or underflowed.
 _LEAST_SUM, _GREATEST_SUM = 1e-200, 1e200
+_SAFE_EXPONENT = 200
 
 
 class Comparison(NamedTuple):
@@ -86,7 +87,8 @@ def _redo_in_range(result: Comparison, layer: int, a: Tensor, b: Tensor) -> None
     if torch.float64 not in (a.dtype, b.dtype):
         return
     exponent_a, exponent_b = _exponent(a), _exponent(b)
-    if not exponent_a and not exponent_b:
+    # A layer of zeros is out of range too, and is right as it is.
+    if max(abs(exponent_a), abs(exponent_b)) < _SAFE_EXPONENT:
         return
     scaled = compare_layers([_shifted(a, -exponent_a)], [_shifted(b, -exponent_b)])
     result.distance[layer] = scaled.distance[0]
@@ -106,11 +108,11 @@ def roots(sums: Floats) -> Floats:
 
 def _exponent(tensor: Tensor) -> int:
     """The power of two of the largest value. 0 if that is zero or not finite."""
-    values = dense(whole(tensor)).detach()
-    return math.frexp(float(values.abs().max()))[1] if values.numel() else 0
+    peaks = [float(slab.abs().max()) for (slab,) in slabs(tensor) if slab.numel()]
+    return math.frexp(np.max(peaks, initial=0))[1]
 
 
 def _shifted(tensor: Tensor, exponent: int) -> Tensor:
     # Two factors, as one could overflow.
     half = exponent // 2
-    return dense(whole(tensor)).detach().double() * 2.0**half * 2.0 ** (exponent - half)
+    return values_of(tensor).double() * 2.0**half * 2.0 ** (exponent - half)

@@ -1,4 +1,4 @@
-"""Runs the moments kernel on layers wherever they are: on several devices, or sharded."""
+"""Runs the moments kernel on layers wherever they are: on several devices, sharded, or deferred."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.common.tensors import is_plain_on_cpu
+from gengap_fast.weights.deferred import Deferred, slabs
 from gengap_fast.weights.shards import Spread, is_sharded, local_parts, sum_over_shards
 
 Floats = NDArray[np.float64]
@@ -41,14 +42,18 @@ def start_moments(
         return Moments([(list(range(len(a))), kernels.layer_moments(a, b, scales))])
     pairs = [[tensor] for tensor in a] if b is None else list(map(list, zip(a, b, strict=True)))
     calls: dict[Hashable, dict[Spread | None, list[int]]] = defaultdict(lambda: defaultdict(list))
+    deferred = []
     for layer, pair in enumerate(pairs):
+        if any(isinstance(tensor, Deferred) for tensor in pair):
+            deferred.append(layer)
+            continue
         spread = None
         if any(map(is_sharded, pair)):
             pair[:], spread = local_parts(pair)
         device = pair[0].device
         calls[device if pair[-1].device == device else layer][spread].append(layer)
 
-    parts = []
+    parts = [_by_slabs(pairs, layers, scales) for layers in _sharing_tensors(pairs, deferred)]
     for by_spread in calls.values():
         layers = [layer for group in by_spread.values() for layer in group]
         device = pairs[layers[0]][0].device
@@ -64,6 +69,34 @@ def start_moments(
         for (spread, group), part in zip(by_spread.items(), rows, strict=True):
             parts.append((group, part if spread is None else sum_over_shards(part, spread)))
     return Moments(parts)
+
+
+def _sharing_tensors(pairs: list[list[Tensor]], layers: list[int]) -> list[list[int]]:
+    """Neighbours that share a tensor go together, so that it is read or formed once."""
+    groups: list[list[int]] = []
+    held: set[int] = set()
+    for layer in layers:
+        if held.isdisjoint(map(id, pairs[layer])):
+            groups.append([])
+            held = set()
+        groups[-1].append(layer)
+        held.update(map(id, pairs[layer]))
+    return groups
+
+
+def _by_slabs(
+    pairs: list[list[Tensor]], layers: list[int], scales: Sequence[tuple[float, float]] | None
+) -> tuple[list[int], Tensor]:
+    tensors = {id(tensor): tensor for layer in layers for tensor in pairs[layer]}
+    device = next((t.device for t in tensors.values() if not t.is_cpu), torch.device("cpu"))
+    sides = list(zip(*([id(tensor) for tensor in pairs[layer]] for layer in layers), strict=True))
+    own_scales = None if scales is None else [scales[layer] for layer in layers]
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for rows in slabs(*tensors.values()):
+        slab = {key: part.to(device) for key, part in zip(tensors, rows, strict=True)}
+        a, *b = ([slab[key] for key in side] for side in sides)
+        total = total + kernels.layer_moments(a, b[0] if b else None, own_scales)
+    return layers, total
 
 
 def dense(tensor: Tensor) -> Tensor:

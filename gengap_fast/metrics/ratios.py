@@ -10,7 +10,7 @@ from torch import Tensor
 from gengap_fast.common.messages import listed
 from gengap_fast.metrics.moments import Floats
 from gengap_fast.weights.layers import Layer
-from gengap_fast.weights.sources import require_readable
+from gengap_fast.weights.readable import require_readable
 
 Tau = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any, Any]
 
@@ -34,15 +34,17 @@ def stored_values(name: str, gradient: Tensor) -> Tensor:
 def layer_taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
     values: Any = tau
     if isinstance(tau, Mapping):
-        keys = [min(layer.spellings & tau.keys(), default=None) for layer in layers]
-        missing = [layer.name for layer, key in zip(layers, keys, strict=True) if key is None]
+        missing = [layer.name for layer in layers if layer.spellings.isdisjoint(tau)]
         unknown = tau.keys() - frozenset().union(*(layer.spellings for layer in layers))
         if missing or unknown:
             raise ValueError(
                 f"tau needs one entry for each layer. Layers with no entry: {listed(missing)}. "
                 f"Entries with no layer: {listed(sorted(unknown, key=str))}."
             )
-        values = [tau[key] for key in keys if key is not None]
+        values = [
+            agreed(layer.name, {k: tau[k] for k in layer.spellings & tau.keys()})
+            for layer in layers
+        ]
     try:
         taus = torch.as_tensor(values, dtype=torch.float64, device="cpu").tolist()
     except (TypeError, ValueError) as error:
@@ -56,3 +58,14 @@ def layer_taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
     if not np.all((array >= 0) & (array < np.inf)):
         raise ValueError(f"tau must be finite and not negative, but is {tau!r}.")
     return np.broadcast_to(array, len(layers))
+
+
+def agreed(name: str, taus: Mapping[str, float]) -> float:
+    """The τ of a layer that has several names or parts, from theirs."""
+    first, *others = taus.values()
+    if any(other != first for other in others):
+        raise ValueError(
+            f"{listed(sorted(taus))} are one weight, {name!r}, so they need the same tau. "
+            "To count parts apart, choose only some of them with layers=, as '*lora_*' does."
+        )
+    return first

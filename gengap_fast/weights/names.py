@@ -2,47 +2,70 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from gengap_fast.weights.sources import Source, identity
+from gengap_fast.weights.deferred import identity
+from gengap_fast.weights.sources import Source
+from gengap_fast.weights.wholes import Whole
 
 _DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
+_PEFT_PREFIX = "base_model.model."
+
+Keys = dict[str, str]
 
 
-def common_keys(sources: Sequence[Source]) -> list[dict[str, str]]:
-    """For each source, a map from its names, buffers included, to keys that all sources share."""
-    names = [[*source.tensors, *source.buffers] for source in sources]
+def common_keys(sources: Sequence[Source], wholes: Sequence[Mapping[str, Whole]]) -> list[Keys]:
+    """For each source, a map from its names to keys that all sources share.
+
+    The names are those of its tensors, its buffers, its weights in parts, and their absent bases.
+    """
+    weights = [[*source.tensors, *own] for source, own in zip(sources, wholes, strict=True)]
+    names = [
+        [*held, *source.buffers, *(name for whole in own.values() for name in whole.used())]
+        for held, source, own in zip(weights, sources, wholes, strict=True)
+    ]
     first, *others = (source.tensors.keys() for source in sources)
     if all(own == first for own in others) and not any(map(_may_be_wrapped, map(" ".join, names))):
         return [dict(zip(own, own, strict=True)) for own in names]
     # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
-    keys = [{name: _without_wrappers(name) for name in own} for own in names]
-    if any(len(set(own.values())) < len(own) for own in keys):
+    keys = [{name: without_wrappers(name) for name in own} for own in names]
+    if not all(map(_are_distinct, keys)):
         keys = [{name: name for name in own} for own in names]
+    if not all(any(_PEFT_PREFIX in name for name in own) for own in names):
+        plain = [{name: key.replace(_PEFT_PREFIX, "", 1) for name, key in k.items()} for k in keys]
+        keys = plain if all(map(_are_distinct, plain)) else keys
 
-    held = [
-        {own[name] for name in source.tensors} for own, source in zip(keys, sources, strict=True)
-    ]
+    held = [{own[name] for name in listed} for own, listed in zip(keys, weights, strict=True)]
     if all(own == held[0] for own in held):
         return keys
     prefixes = [_shared_prefix(source, own) for source, own in zip(sources, keys, strict=True)]
-    innermost = held[min(range(len(sources)), key=lambda side: len(prefixes[side]))]
-    return [_unprefixed(own, prefix, innermost) for own, prefix in zip(keys, prefixes, strict=True)]
+    # The side with the shortest prefix is usually the innermost. An adapter's is long regardless.
+    for side in sorted(range(len(sources)), key=lambda side: len(prefixes[side]))[:2]:
+        found = [_unprefixed(own, p, held[side]) for own, p in zip(keys, prefixes, strict=True)]
+        if not any(held[side].isdisjoint(own.values()) for own in found):
+            return found
+    return keys
+
+
+def _are_distinct(keys: Keys) -> bool:
+    return len(set(keys.values())) == len(keys)
 
 
 def _may_be_wrapped(name: str) -> bool:
-    return "module." in name or ".default" in name
+    return "module." in name or ".default" in name or "lora_magnitude_vector" in name
 
 
-def _without_wrappers(name: str) -> str:
+def without_wrappers(name: str) -> str:
     if not _may_be_wrapped(name):
         return name
     # peft leaves the name of its default adapter out of the files that it saves.
     *path, last = _DEFAULT_ADAPTER.sub(r"\1", name).split(".")
+    if last == "lora_magnitude_vector":
+        path, last = [*path, last], "weight"
     return ".".join([*(part for part in path if part != "module"), last])
 
 
-def _shared_prefix(source: Source, keys: dict[str, str]) -> Sequence[str]:
+def _shared_prefix(source: Source, keys: Keys) -> Sequence[str]:
     """What the names of a source's matrices start with.
 
     A loss's class weights may lie outside it, and so may a head that is tied to an embedding.
@@ -54,13 +77,13 @@ def _shared_prefix(source: Source, keys: dict[str, str]) -> Sequence[str]:
     return os.path.commonprefix(paths)  # noqa: RUF071
 
 
-def _unprefixed(keys: dict[str, str], prefix: Sequence[str], wanted: set[str]) -> dict[str, str]:
+def _unprefixed(keys: Keys, prefix: Sequence[str], wanted: set[str]) -> Keys:
     """Drops as much of the prefix as makes the most keys match."""
 
-    def drop(parts: Iterable[str]) -> dict[str, str]:
+    def drop(parts: Iterable[str]) -> Keys:
         start = "".join(f"{part}." for part in parts)
         return {name: key.removeprefix(start) for name, key in keys.items()}
 
     options = [drop(prefix[:depth]) for depth in range(len(prefix) + 1)]
-    distinct = [option for option in options if len(set(option.values())) == len(option)]
+    distinct = filter(_are_distinct, options)
     return max(distinct, key=lambda option: len(wanted.intersection(option.values())))

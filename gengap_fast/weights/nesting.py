@@ -1,7 +1,7 @@
 """Finds a model's weights among the other things that a checkpoint holds."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,15 +10,26 @@ from gengap_fast.common.messages import listed, warn
 from gengap_fast.weights.shards import DEEPSPEED_FILE
 
 MONITOR_FORMAT = "gengap_fast.Monitor"
-_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+DEEPEST = 64
 
 
 def find_weights(checkpoint: Any, label: str) -> Any:
-    """The entry that holds the weights, at any depth. That may be `checkpoint` itself."""
-    if isinstance(checkpoint, list | tuple) and any(isinstance(v, Mapping) for v in checkpoint):
-        checkpoint = dict(enumerate(checkpoint))
-    if not isinstance(checkpoint, Mapping):
-        return checkpoint
+    """The entry that holds the weights. That may be `checkpoint` itself."""
+    survey = _Survey(label)
+    for _ in range(DEEPEST + 1):
+        if isinstance(checkpoint, list | tuple) and any(isinstance(v, Mapping) for v in checkpoint):
+            checkpoint = dict(enumerate(checkpoint))
+        if not isinstance(checkpoint, Mapping):
+            return checkpoint
+        if not (keys := _key_of_weights(checkpoint, label, survey)):
+            return checkpoint
+        checkpoint = checkpoint[keys[0]]
+    raise survey.too_deep()
+
+
+def _key_of_weights(checkpoint: Mapping[Any, Any], label: str, survey: "_Survey") -> list[Any]:
+    """One key, or none if the weights are at this level."""
     if "mp_world_size" in checkpoint:
         raise ValueError(f"Cannot read {label}: {DEEPSPEED_FILE}")
     if _is_training_state(checkpoint):
@@ -26,19 +37,20 @@ def find_weights(checkpoint: Any, label: str) -> Any:
     containers = [
         key
         for key, value in checkpoint.items()
-        if isinstance(value, Mapping | list | tuple | nn.Module)
-        and _holds_tensors(value, least_axes=0 if key in _USUAL_KEYS else 2)
+        if not isinstance(value, Tensor)
+        and isinstance(value, Mapping | list | tuple | nn.Module)
+        and survey.contents(value).most_axes >= (0 if key in USUAL_KEYS else 2)
         and not str(key).endswith(("_extra_state", "_packed_params"))
     ]
     if not containers:
-        return checkpoint
+        return []
     matrices = [
         key
         for key, value in checkpoint.items()
         if isinstance(value, Tensor | np.ndarray) and value.ndim >= 2
     ]
     found = containers + matrices
-    likely = [key for key in containers if key in _USUAL_KEYS] or found
+    likely = [key for key in containers if key in USUAL_KEYS] or found
     way_out = "pass that entry itself, or save it to a file of its own"
     if len(likely) > 1:
         raise ValueError(
@@ -49,20 +61,48 @@ def find_weights(checkpoint: Any, label: str) -> Any:
             f"Reading the weights under {likely[0]!r} in {label}, which also has "
             f"{listed(others)}. For another, {way_out}."
         )
-    return find_weights(checkpoint[likely[0]], label)
+    return likely
 
 
-def _holds_tensors(value: Any, least_axes: int, parents: tuple[int, ...] = ()) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.ndim >= least_axes
-    if isinstance(value, nn.Module):
-        return _holds_tensors(list(value.parameters()), least_axes)
-    if id(value) in parents or not isinstance(value, Mapping | list | tuple):
-        return False
-    if isinstance(value, Mapping) and _is_training_state(value):
-        return False
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(_holds_tensors(item, least_axes, (*parents, id(value))) for item in items)
+class _Contents(NamedTuple):
+    most_axes: int  # of any tensor, or -1
+    levels: int
+
+
+class _Survey:
+    """Looks into each container once, however many others share it."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        # Holding each container keeps its id from being used again.
+        self._seen: dict[int, tuple[Any, _Contents]] = {}
+
+    def contents(self, value: Any, depth: int = 1) -> _Contents:
+        if isinstance(value, Tensor | np.ndarray):
+            return _Contents(value.ndim, 0)
+        if isinstance(value, nn.Module):
+            return _Contents(max((p.ndim for p in value.parameters()), default=-1), 0)
+        if not isinstance(value, Mapping | list | tuple):
+            return _NOTHING
+        if isinstance(value, Mapping) and _is_training_state(value):
+            return _NOTHING
+        if id(value) not in self._seen and depth < DEEPEST:
+            # This is what a container that holds itself finds there.
+            self._seen[id(value)] = value, _NOTHING
+            items = value.values() if isinstance(value, Mapping) else value
+            axes, levels = zip(_NOTHING, *{self.contents(i, depth + 1) for i in items}, strict=True)
+            self._seen[id(value)] = value, _Contents(max(axes), max(levels) + 1)
+        if id(value) not in self._seen or depth + self._seen[id(value)][1].levels > DEEPEST:
+            raise self.too_deep()
+        return self._seen[id(value)][1]
+
+    def too_deep(self) -> ValueError:
+        return ValueError(
+            f"{self._label} is nested more than {DEEPEST} levels deep. Pass the state dict alone."
+        )
+
+
+_NOTHING = _Contents(-1, 0)
 
 
 def _is_training_state(entries: Mapping[Any, Any]) -> bool:

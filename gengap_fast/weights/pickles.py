@@ -4,15 +4,14 @@ import contextlib
 import re
 import threading
 import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
+from gengap_fast.weights.disk import File
 from gengap_fast.weights.shards import SHARDS_FILE
 
 
@@ -75,16 +74,12 @@ _ALLOWED: list[Any] = [
 _LOCK = threading.Lock()
 
 
-def load_pickled(path: Path, is_archive: bool) -> Any:
+def load_pickled(file: File, is_archive: bool, device: str) -> Any:
     """Raises ValueError with the cause alone. The caller names the file."""
-    mappable = is_archive and _is_mappable(path)
     try:
-        with _LOCK, _allowing_stand_ins(), warnings.catch_warnings():
+        with _LOCK, _allowing_stand_ins(), warnings.catch_warnings(), file.opened() as stream:
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            if mappable:
-                return torch.load(path, "cpu", weights_only=True, mmap=True)
-            with path.open("rb") as file:
-                return torch.load(file, "cpu", weights_only=True, mmap=False)
+            return torch.load(stream, device, weights_only=True, mmap=False)
     except UnpicklingError as error:
         raise ValueError(_why_refused(str(error), is_archive)) from None
 
@@ -108,22 +103,6 @@ def _allowing_stand_ins() -> Iterator[None]:
     finally:
         serialization.clear_safe_globals()
         serialization.add_safe_globals(before)
-
-
-def _is_mappable(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    names = {member.filename.rpartition("/")[2] for member in members}
-    if "constants.pkl" in names:
-        raise ValueError(
-            "it is a TorchScript archive, which holds code. If you trust it, pass "
-            "torch.jit.load of it."
-        )
-    if "data.pkl" not in names:
-        raise ValueError("it is a zip archive, but not one that torch.save wrote.")
-    # A map of a compressed member would be read as numbers. And torch.load goes by the suffix.
-    stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-    return stored and path.suffix != ".safetensors"
 
 
 def _why_refused(message: str, is_archive: bool) -> str:

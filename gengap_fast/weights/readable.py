@@ -1,0 +1,82 @@
+"""Which tensors are weights, and whether their values are plain numbers."""
+
+import re
+from collections.abc import Collection
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gengap_fast.common.tensors import FLOATS, is_plain_on_cpu, require_own_values
+from gengap_fast.weights.deferred import Deferred
+from gengap_fast.weights.shards import local_part
+
+# Where the libraries that quantize put a weight's integers.
+_INTEGER_WEIGHT = re.compile(r"(weight(_packed|_qdata|\._data)?|_blocks|\bW_q|\bcodes)$")
+# Names that show a weight to be packed even if it is stored as floats: its own, or those of the
+# statistics that bitsandbytes and HQQ keep beside it.
+_PACKED = re.compile(
+    r"(?P<own>.*(?:\bqweight|weight_packed|weight_qdata))"
+    r"|(?P<beside>.*)\.(?:absmax|quant_map|quant_state(?:\..*)?)"
+    r"|(?P<hqq>(?:.*\.)?)nbits"
+)
+_PACKED_HINTS = ("qweight", "weight_packed", "qdata", ".absmax", ".quant_", "nbits")
+
+
+def is_weight(name: str, tensor: Tensor) -> bool:
+    """Not a counter, an index or a mask, which no pattern chooses."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized:
+        return True
+    return bool(_INTEGER_WEIGHT.search(name))
+
+
+def is_layer_by_default(name: str, tensor: Tensor) -> bool:
+    """Quantized weights count here, so that they are refused and not passed over."""
+    if is_packed_parameter(tensor) or is_lazy(tensor):
+        return True
+    is_matrix = tensor.ndim >= 2 or (tensor.itemsize == 1 and name.endswith("weight"))
+    return is_matrix and is_weight(name, tensor)
+
+
+def packed_names(names: Collection[str]) -> set[str]:
+    text = " ".join(names)
+    if not any(hint in text for hint in _PACKED_HINTS):
+        return set()
+    matches = filter(None, map(_PACKED.fullmatch, names))
+    return {m["own"] or m["beside"] or f"{m['hqq']}W_q" for m in matches}.intersection(names)
+
+
+def is_packed_parameter(tensor: Tensor) -> bool:
+    """bitsandbytes may keep 4-bit weights in any dtype."""
+    return vars(tensor).get("quant_state") is not None
+
+
+def fault_of(name: str, tensor: Tensor, label: str) -> str | None:
+    """Why `require_readable` would raise."""
+    try:
+        require_readable(name, tensor, label)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def require_readable(name: str, tensor: Tensor, label: str) -> None:
+    if isinstance(tensor, Deferred):
+        if tensor.refusal:
+            raise TypeError(tensor.refusal)
+    elif is_packed_parameter(tensor):
+        raise TypeError(quantized_message(name, label))
+    elif is_plain_on_cpu(tensor) and tensor.dtype in FLOATS and tensor.untyped_storage().nbytes():
+        return
+    else:
+        require_own_values(name, local_part(tensor))
+    if tensor.is_complex():
+        raise TypeError(f"{name!r} of {label} is complex. Pass torch.view_as_real of it.")
+    if tensor.dtype not in FLOATS:
+        raise TypeError(quantized_message(name, label, f" ({tensor.dtype})"))
+
+
+def quantized_message(name: str, label: str, detail: str = "") -> str:
+    return (
+        f"{name!r} of {label} is quantized or not floating-point{detail}. "
+        "Dequantize it to float64, float32, bfloat16 or float16 first."
+    )
