@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,28 @@ def checked_path(name: str, path: Any) -> Path:
     return Path(path).expanduser()
 
 
+def require_replaceable(path: Path) -> None:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Give the path of a file.")
+    if path.exists() and not path.is_file():
+        raise ValueError(
+            f"{path} is a device, a pipe or a socket. Give the path of a regular file."
+        )
+
+
+def require_not_among(inputs: Iterable[Path], path: Path, name: str, input_name: str) -> None:
+    """Under whatever name or link."""
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise ValueError(
+            f"{name} is {str(path)!r}, which holds {input_name}. Writing there would destroy it, "
+            "so give another path."
+        )
+
+
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
     """A file to write, which then takes the place of `path`. `failure` is the writer's error."""
+    require_replaceable(path)
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,11 +50,26 @@ def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
             partial.touch()
             mode = partial.stat().st_mode
             yield partial
-            partial.chmod(mode)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
+            partial.chmod(mode)
+            if path.exists():
+                _copy_permissions(path, partial)
             partial.replace(path)
     except (failure, OSError) as error:
         raise OSError(
             f"{path} could not be written, and what was stored before is intact: {error}"
         ) from error
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """The mode, the access lists, and the owner and group as far as this user may give them."""
+    status = old.stat()
+    shutil.copystat(old, new)
+    os.utime(new)
+    for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(new, *owners)
+    if new.stat().st_gid != status.st_gid:
+        # Another group must not gain what that one had.
+        new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)

@@ -9,6 +9,7 @@ from torch import nn
 from gengap_fast.common.messages import listed, warn
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.results import scalars
+from gengap_fast.training.watched import DefaultLayers
 
 PREFIX = "gengap/"
 
@@ -55,7 +56,7 @@ class MonitoredRun:
         self._rows = {}
 
     def checkpoint_state(self) -> dict[str, Any]:
-        """Every rank must call this. Rank 0's result serves them all."""
+        """Every rank must call this. The result of a node's first rank serves them all."""
         return self.monitor._state(gather=True)
 
     def latest(self) -> dict[str, float]:
@@ -110,7 +111,7 @@ def _resumed(
         added = listed(name for name in monitor.layer_names if name not in stored)
         warn(f"The run began without these layers, so zeta still leaves them out: {added}.")
         monitor.close()
-        monitor = Monitor(model, optimizers, **{**options, "layers": stored})
+        monitor = Monitor(model, optimizers, **{**options, "layers": DefaultLayers(stored)})
     try:
         monitor.load_state_dict(state)
     except ValueError:

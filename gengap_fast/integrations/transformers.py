@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import torch
 
+from gengap_fast.common.files import replacing
 from gengap_fast.integrations.base import MonitoredRun, checked_options
 from gengap_fast.training.monitor import Monitor
-from gengap_fast.weights.files import load_checkpoint
+from gengap_fast.weights.files import load_whole
 
 try:
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
@@ -31,6 +32,7 @@ class MonitorCallback(TrainerCallback):
         self._options = checked_options(monitor_options)
         self._run: MonitoredRun | None = None
         self._run_folder = Path()
+        self._saved: Path | None = None
 
     @property
     def monitor(self) -> Monitor | None:
@@ -56,11 +58,13 @@ class MonitorCallback(TrainerCallback):
         call = _training_call()
         trainer = call["self"]
         self.attach(trainer)
+        if not isinstance(trainer.save_model, _SaveModel):
+            trainer.save_model = _SaveModel(trainer)
         self._run_folder = Path(trainer._get_output_dir(call.get("trial")))
         stored = None
         if folder := call["resume_from_checkpoint"]:
             path = Path(folder, _STATE_FILE)
-            stored = load_checkpoint(path) if path.exists() else None
+            stored = load_whole(path) if path.exists() else None
         self._run = MonitoredRun(
             kwargs["model"],
             [kwargs["optimizer"]],
@@ -81,12 +85,19 @@ class MonitorCallback(TrainerCallback):
             state.log_history[-1].update(values)
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # For a subclass that writes its checkpoints without `save_model`.
+        folder = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        if self._saved != folder:
+            self._save(folder, args)
+        self._saved = None
+
+    def _save(self, folder: Path, args: Any) -> None:
+        """Every rank must call this."""
         if self._run:
-            stored = self._run.checkpoint_state()
-            path = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}" / _STATE_FILE
+            stored, self._saved = self._run.checkpoint_state(), folder
             # Rotation may have deleted the folder already.
-            if state.is_world_process_zero and path.parent.is_dir():
-                self._run.attempt("Saving the monitor's state", lambda: _save(stored, path))
+            if args.should_save and folder.is_dir():
+                self._run.attempt("Saving the monitor's state", lambda: _store(stored, folder))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close()
@@ -94,6 +105,26 @@ class MonitorCallback(TrainerCallback):
     def _close(self) -> None:
         if self._run:
             self._run.monitor.close()
+
+
+class _SaveModel:
+    """Takes the place of a trainer's `save_model`, with which it starts every checkpoint.
+
+    Callbacks hear of a checkpoint only after it has been uploaded, and not at all of the one
+    that is written on SIGTERM or for Ray Tune.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._save_model = trainer, trainer.save_model
+
+    def __call__(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        result = self._save_model(output_dir, *args, **kwargs)
+        # The folder of a finished model is often published, so the state stays out of it.
+        if Path(output_dir or "").name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
+            for callback in self._trainer.callback_handler.callbacks:
+                if isinstance(callback, MonitorCallback):
+                    callback._save(Path(output_dir), self._trainer.args)
+        return result
 
 
 def _training_call() -> Mapping[str, Any]:
@@ -114,10 +145,6 @@ def _write(trainer: Trainer, values: dict[str, float]) -> None:
     trainer.control.should_log = should_log
 
 
-def _save(state: Mapping[str, Any], path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    try:
+def _store(state: Mapping[str, Any], folder: Path) -> None:
+    with replacing(folder / _STATE_FILE, RuntimeError) as partial:
         torch.save(state, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """A monitor's records, as flat columns of numbers."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ class History:
                 "step": step,
                 "lr": float(lr),
                 "zeta": self._taus @ gradient_ratios(gradient_norms, weight_norms),
-                "distance": None if reading.distance is None else self._taus @ reading.distance,
+                "distance": reading.distance,
                 "grad_norm": gradient_norms,
                 "weight_norm": weight_norms,
             }
@@ -80,24 +80,23 @@ class History:
                 values = array("d", np.float64(row[name]).tobytes())
                 column[self._settled * len(values) :] = values
             self._settled, self._waiting = self._settled + 1, self._waiting[1:]
-            self._warn_of_zeros(weight_norms, reading.reference_norms)
+            self._warn_of_zeros(weight_norms, reading.zero_references)
 
-    def _warn_of_zeros(self, weight_norms: Floats, reference_norms: Floats | None) -> None:
+    def _warn_of_zeros(self, weight_norms: Floats, zero_references: Sequence[str]) -> None:
         messages = []
-        if names := self._newly_zero(reference_norms, self._zero_references):
+        if names := _new(zero_references, self._zero_references):
             messages.append(
                 "The distance says nothing for layers that are all zero in the reference, as it "
                 f"is 1 for any change: {listed(names, 20)}."
             )
-        if names := self._newly_zero(weight_norms, self._zero_weights):
+        zero_weights = [self._names[index] for index in np.flatnonzero(weight_norms == 0)]
+        if names := _new(zero_weights, self._zero_weights):
             messages.append(zero_layers_message(names))
         if messages:
             warn(" ".join(messages))
 
-    def _newly_zero(self, norms: Floats | None, known: set[str]) -> list[str]:
-        if norms is None or norms.all():
-            return []
-        zero = (self._names[index] for index in np.flatnonzero(norms == 0))
-        names = [name for name in zero if name not in known]
-        known.update(names)
-        return names
+
+def _new(names: Sequence[str], known: set[str]) -> list[str]:
+    new = [name for name in names if name not in known]
+    known.update(new)
+    return new

@@ -1,12 +1,15 @@
 """Records ζ, norms and distances at each optimizer step of a training run."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gengap_fast.common.files import require_not_among
 from gengap_fast.common.messages import listed, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.metrics.ratios import Tau
@@ -18,14 +21,16 @@ from gengap_fast.training.probes import Probe, Probes
 from gengap_fast.training.reference import Reference
 from gengap_fast.training.results import scalars
 from gengap_fast.training.step_hooks import StepHooks
-from gengap_fast.training.watched import WatchedLayers
+from gengap_fast.training.terms import Terms
+from gengap_fast.training.watched import DefaultLayers, WatchedLayers
+from gengap_fast.weights.files import checkpoint_files
 from gengap_fast.weights.nesting import MONITOR_FORMAT
 from gengap_fast.weights.sources import Weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class _Step(NamedTuple):
@@ -75,10 +80,21 @@ class Monitor:
         self._every = require_integer("every", every, 1)
         self._step = 0
         self._faults = Faults()
+        if isinstance(layers, Iterator):
+            layers = list(layers)
         self._watched = watched = WatchedLayers(model, optimizers, layers, tau)
         self._history = History(watched.names, watched.taus, reference is not None)
         self._probes = Probes(probes, probe_every, ("step", *self._history.scalars), self._faults)
-        self._reference = None if reference is None else Reference(reference, model, watched.layers)
+        self._reference = None
+        if reference is not None:
+            choice = None if isinstance(layers, DefaultLayers) else layers
+            terms = Terms(model, watched.layers, watched.taus, choice)
+            self._reference = Reference(reference, model, terms, watched.weights)
+        is_start = self._reference is not None and self._reference.is_start
+        self._files = [] if is_start else [path.absolute() for path in checkpoint_files(reference)]
+        if isinstance(log, str | os.PathLike):
+            require_not_among(self._files, path := Path(log).expanduser(), "log", "the reference")
+            self._files.append(path.absolute())
         self._log = log
         self._writer = None if log is None else writer_for(log)
         # For a trainer's callback: which optimizer has a new record, and the probes' results.
@@ -148,10 +164,21 @@ class Monitor:
             step, probe_history = int(state["step"]), self._probes.decode(state["probe_history"])
             history.replace(state["history"])
             if self._reference is not None:
-                self._reference.load(state["reference"], self._watched.weights)
+                self._reference.load(state["reference"], self._watched.weights, state["version"])
         except KeyError as error:
             raise ValueError(f"The monitor's state is damaged: it lacks {error}.") from error
         self._step, self._history, self._probes.history = step, history, probe_history
+        if (
+            state["version"] == 1
+            and step
+            and self._reference
+            and self._reference.terms.are_in_parts
+        ):
+            warn(
+                f"The state's distances, before step {step}, are between the stored parts of "
+                "weights, such as LoRA's factors. From here on they are between the weights that "
+                "the network uses, so the two do not compare."
+            )
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         self._detach()
@@ -169,6 +196,7 @@ class Monitor:
             "version": _STATE_VERSION,
             "step": self._step,
             "layer_names": self.layer_names,
+            "distance_names": self._distance_names(),
             "tau": self._watched.taus.tolist(),
             "history": self.history,
             "probe_history": self._probes.state(),
@@ -178,10 +206,10 @@ class Monitor:
     def _require_compatible(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != MONITOR_FORMAT:
             raise ValueError("This is no monitor's state. Pass what Monitor.state_dict() returned.")
-        if state.get("version") != _STATE_VERSION:
+        if state.get("version") not in (1, _STATE_VERSION):
             raise ValueError(
                 f"The monitor's state has version {state.get('version')!r}, and this gengap_fast "
-                f"reads version {_STATE_VERSION}. Upgrade gengap_fast."
+                f"reads versions up to {_STATE_VERSION}. Upgrade gengap_fast."
             )
         names, stored = self._watched.names, state.get("layer_names", [])
         if stored != names:
@@ -196,6 +224,15 @@ class Monitor:
         if (state.get("reference") is None) != (self._reference is None):
             had = "no" if state.get("reference") is None else "a"
             raise ValueError(f"The state was recorded with {had} reference. Pass the same one.")
+        if state["version"] > 1 and state.get("distance_names") != self._distance_names():
+            raise ValueError(
+                f"The state's distance is over {listed(state.get('distance_names', []), 2)}, and "
+                f"this monitor's over {listed(self._distance_names(), 2)}. Pass the same layers= "
+                "as then."
+            )
+
+    def _distance_names(self) -> list[str]:
+        return [] if self._reference is None else list(self._reference.terms.names)
 
     def _read(self, optimizer: Optimizer, scale: float) -> _Step:
         record = None

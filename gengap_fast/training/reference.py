@@ -1,9 +1,11 @@
 """The weights that a monitor measures its distance from."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,92 +13,166 @@ from torch import Tensor, nn
 from gengap_fast.common.messages import MissingFileError
 from gengap_fast.metrics.layer_norms import layer_norms
 from gengap_fast.metrics.moments import dense
-from gengap_fast.weights.layers import Layer, paired_layers
+from gengap_fast.training.terms import Terms
+from gengap_fast.weights.deferred import (
+    Deferred,
+    same_values,
+    stored_parts,
+    values_of,
+    with_stored_parts,
+)
+from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.shards import cut_like, is_sharded, local_part, whole, with_local_part
 from gengap_fast.weights.sources import Weights, read_source
 
 
 class Reference:
-    """Keeps its own copy, as training may change the tensors or overwrite the file."""
+    """Keeps its own copy, as training may change the tensors or overwrite the file.
 
-    def __init__(self, weights: Weights, model: nn.Module, layers: Sequence[Layer]) -> None:
+    It shares a frozen part with the model, such as the base of an adapter. The methods take
+    `watched`, the tensors that the monitor watches, as they are now.
+    """
+
+    def __init__(
+        self, weights: Weights, model: nn.Module, terms: Terms, watched: Sequence[Tensor]
+    ) -> None:
         self.is_start = isinstance(weights, str) and weights == "start"
-        self._tensors: list[Tensor] = []
+        self.terms = terms
+        self._weights: list[Tensor] = []  # one for each term
+        self._shared: set[int] = set()
         if not self.is_start:
             if isinstance(weights, str) and not Path(weights).expanduser().exists():
                 raise MissingFileError(
                     f'reference is {weights!r}: there is no such file. Pass "start", or weights.'
                 )
-            given = _partners(weights, model, layers)
-            self._keep(given, [layer.tensors[0] for layer in layers])
-            self._norms = torch.from_numpy(layer_norms(self._tensors))
+            self._keep(_partners(weights, model, terms), watched)
+            self._norms = torch.from_numpy(layer_norms(self._weights))
 
-    def beside(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """The copy, placed as the weights are now. "start" is the weights at the first call."""
-        if not self._tensors:
-            self._keep(weights, weights)
-        for index, (tensor, weight) in enumerate(zip(self._tensors, weights, strict=True)):
-            if tensor.device != weight.device or is_sharded(tensor) != is_sharded(weight):
-                self._tensors[index] = _copy_beside(tensor, weight)
-        return self._tensors
+    def beside(self, weights: Sequence[Tensor], watched: Sequence[Tensor]) -> list[Tensor]:
+        """The copy, placed as the terms' `weights` are. "start" is those at the first call."""
+        if not self._weights:
+            self._keep(weights, watched)
+        for index, (own, weight) in enumerate(zip(self._weights, weights, strict=True)):
+            is_moved = own.device != weight.device or is_sharded(own) != is_sharded(weight)
+            if is_moved and not isinstance(own, Deferred) and not isinstance(weight, Deferred):
+                self._weights[index] = _copy_beside(own, weight)
+        return self._weights
 
     def state(self, *, gather: bool) -> dict[str, Any]:
         """Weights that the user gave are not stored, only recognized by their norms."""
         if not self.is_start:
             return {"norms": self._norms.clone()}
-        if not any(map(is_sharded, self._tensors)):
-            return {"weights": [tensor.cpu() for tensor in self._tensors], "rank": None}
+        parts = [None if id(p) in self._shared else p for p in _parts(self._weights)]
+        if not any(part is not None and is_sharded(part) for part in parts):
+            return {"weights": [p if p is None else p.cpu() for p in parts], "rank": None}
         if not gather:
-            shards = [local_part(tensor).cpu() for tensor in self._tensors]
+            shards = [p if p is None else local_part(p).cpu() for p in parts]
             return {"weights": shards, "rank": _rank()}
-        # A trainer saves the state of rank 0 alone. A layer at a time, so that no device fills.
-        layers = (whole(tensor) for tensor in self._tensors)
-        return {"weights": [layer.cpu() for layer in layers if not dist.get_rank()], "rank": None}
+        # A layer at a time, so that no device fills. Only a node's first rank may have to save.
+        gathered = (p if p is None else whole(p) for p in parts)
+        kept = [p if p is None else p.cpu() for p in gathered if _is_first_on_its_node()]
+        return {"weights": kept, "rank": None}
 
-    def load(self, state: Mapping[str, Any], weights: Sequence[Tensor]) -> None:
+    def load(self, state: Mapping[str, Any], watched: Sequence[Tensor], version: int) -> None:
         if self.is_start != ("weights" in state):
             stored = '"start"' if "weights" in state else "weights that were passed in"
             raise ValueError(f"The state's reference is {stored}, and this monitor's is not.")
         if not self.is_start:
-            norms = state["norms"].cpu()
-            if not torch.allclose(norms, self._norms, rtol=1e-9, atol=0, equal_nan=True):
-                raise ValueError(
-                    "The state was recorded against other reference weights. Pass the same "
-                    'ones again, or use reference="start", which the state keeps.'
-                )
-            return
-        stored_weights = state["weights"]
-        if state["rank"] is not None:
-            if state["rank"] != _rank() or not any(map(is_sharded, weights)):
-                raise ValueError(
-                    "The state holds the shards of rank {} of {}. ".format(*state["rank"])
-                    + "Under FSDP2, each rank must save and load its own monitor state."
-                )
-            pairs = zip(weights, stored_weights, strict=True)
-            stored_weights = [with_local_part(w, part.to(w.device)) for w, part in pairs]
-        self._keep(stored_weights, weights[: len(stored_weights)])
+            return self._require_norms(state["norms"].cpu().numpy(), version)
+        if not state["weights"]:
+            self._weights = []
+            return None
+        if state["rank"] is not None and (
+            state["rank"] != _rank() or not any(map(is_sharded, watched))
+        ):
+            raise ValueError(
+                "The state holds the shards of rank {} of {}. ".format(*state["rank"])
+                + "Under FSDP2, each rank must save and load its own monitor state."
+            )
+        weights = self.terms.weights(watched)
+        # Version 1 has the watched tensors alone. Any other part starts as it is now.
+        guides = list(watched) if version == 1 else _parts(weights)
+        if len(guides) != len(state["weights"]):
+            raise ValueError(
+                "The state's reference is made of other parts than the model's weights. Prune or "
+                "adapt the model as it was when the run began."
+            )
+        stored_for = {
+            id(guide): part
+            if state["rank"] is None
+            else with_local_part(guide, part.to(guide.device))
+            for guide, part in zip(guides, state["weights"], strict=True)
+            if part is not None
+        }
+        return self._keep(weights, watched, stored_for)
 
-    def _keep(self, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        self._tensors = [_copy_beside(*pair) for pair in zip(tensors, weights, strict=True)]
+    def _require_norms(self, stored: np.ndarray[Any, Any], version: int) -> None:
+        own = self._norms.numpy()
+        if version == 1 and (self.terms.are_in_parts or len(stored) != len(own)):
+            # Those are the norms of the parts.
+            own = layer_norms(_parts(self._weights))
+            is_same = all(np.isclose(norm, own, 1e-9, 0, equal_nan=True).any() for norm in stored)
+        else:
+            is_same = np.allclose(stored, own, 1e-9, 0, equal_nan=True)
+        if not is_same:
+            raise ValueError(
+                "The state was recorded against other reference weights. Pass the same "
+                'ones again, or use reference="start", which the state keeps.'
+            )
+
+    def _keep(
+        self,
+        weights: Sequence[Tensor],
+        watched: Sequence[Tensor],
+        stored_for: Mapping[int, Tensor] = {},
+    ) -> None:
+        trained = set(map(id, watched))
+        copies: dict[int, Tensor] = {}
+        self._shared, self._weights = set(), []
+        for weight, live in zip(weights, self.terms.weights(watched), strict=True):
+            guides = stored_parts(live)
+            frozen = [
+                part
+                for part in guides
+                if isinstance(part, nn.Parameter)
+                and not (part.requires_grad or id(part) in trained)
+            ]
+            self._shared.update(map(id, frozen))
+            for part in stored_parts(weight):
+                values = stored_for.get(id(part), part)
+                if id(part) not in copies:
+                    equal = next((own for own in frozen if same_values(own, values)), None)
+                    alike = (own for own in guides if own.shape == part.shape)
+                    guide = part if any(part is own for own in guides) else next(alike, guides[0])
+                    copies[id(part)] = _copy_beside(values, guide) if equal is None else equal
+            self._weights.append(with_stored_parts(weight, lambda part: copies[id(part)]))
 
 
-def _partners(reference: Weights, model: nn.Module, layers: Sequence[Layer]) -> list[Tensor]:
-    watched = {id(layer.tensors[0]) for layer in layers}
+def _parts(weights: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(part): part for weight in weights for part in stored_parts(weight)}.values())
+
+
+def _partners(reference: Weights, model: nn.Module, terms: Terms) -> list[Tensor]:
+    own = [layer.tensors[0] for layer in terms.layers]
+    chosen = set(map(id, _parts(own)))
     sources = [read_source(model, "the model"), read_source(reference, "the reference")]
-    paired = paired_layers(sources, lambda _, tensor: id(tensor) in watched)
-    if len(paired) > len(layers):
+    paired = paired_layers(sources, lambda _, tensor: id(tensor) in chosen)
+    uses = Counter(id(layer.tensors[0]) for layer in paired)
+    if any(uses[id(weight)] > 1 for weight in own):
         raise ValueError(
             "The reference gives different values to names that are one tied weight in the "
             "model. Pass a state dict with only one of those names."
         )
     by_name = {name: layer.tensors[1] for layer in paired for name in layer.spellings}
-    return [by_name[layer.name] for layer in layers]
+    return [by_name[name] for name in terms.names]
 
 
 def _copy_beside(tensor: Tensor, weight: Tensor) -> Tensor:
     """In its own dtype, and the weight's memory format, so that the kernel streams both."""
+    if isinstance(tensor, Deferred):
+        tensor = values_of(tensor)
     if tensor.shape != weight.shape:
-        return whole(tensor).detach().clone()
+        return whole(tensor).detach().to(weight.device, copy=True)
     like = dense(local_part(weight).detach())
     copy = torch.empty_like(like, dtype=tensor.dtype)
     return with_local_part(weight, copy.copy_(dense(cut_like(tensor, weight).detach())))
@@ -104,3 +180,7 @@ def _copy_beside(tensor: Tensor, weight: Tensor) -> Tensor:
 
 def _rank() -> list[int]:
     return [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
+
+
+def _is_first_on_its_node() -> bool:
+    return dist.get_rank() == 0 or dist.get_node_local_rank(fallback_rank=dist.get_rank()) == 0

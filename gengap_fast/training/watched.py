@@ -1,5 +1,6 @@
 """The layers that a monitor watches, and one reading of them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from gengap_fast.metrics.ratios import Tau, layer_taus, stored_values
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.reference import Reference
 from gengap_fast.weights.layers import paired_layers
-from gengap_fast.weights.sources import Source, is_layer_by_default, read_source
+from gengap_fast.weights.readable import fault_of, is_layer_by_default
+from gengap_fast.weights.sources import Source, read_source
 
 
 class Reading(NamedTuple):
@@ -25,8 +27,8 @@ class Reading(NamedTuple):
     norms: Moments | Floats
     with_gradient: list[int]
     scale: float
-    distance: Floats | None = None
-    reference_norms: Floats | None = None
+    distance: float | None = None
+    zero_references: Sequence[str] = ()
 
     @property
     def is_ready(self) -> bool:
@@ -41,6 +43,10 @@ class Reading(NamedTuple):
         gradient_norms = np.zeros(count)
         gradient_norms[self.with_gradient] = norms[count:] / self.scale
         return gradient_norms, norms[:count]
+
+
+class DefaultLayers(list[str]):
+    """The names that the default choice gave earlier, when the optimizer held fewer layers."""
 
 
 class WatchedLayers:
@@ -62,8 +68,12 @@ class WatchedLayers:
             )
         if selector is None:
             _warn_of_outsiders(self._held, source)
-            source.tensors, source.label = held, "What the optimizer holds"
-        self.layers = paired_layers([source], selector)
+            # An optimizer may hold a frozen base that is quantized.
+            source.tensors = {
+                name: t for name, t in held.items() if t.requires_grad or not fault_of(name, t, "")
+            }
+            source.label = "What the optimizer holds"
+        self.layers = paired_layers([source], selector, as_stored=True)
         self.names = [layer.name for layer in self.layers]
         self.weights = [layer.tensors[0] for layer in self.layers]
         self.taus = layer_taus(tau, self.layers)
@@ -81,22 +91,36 @@ class WatchedLayers:
         }
         tensors, indices = [*self.weights, *gradients.values()], list(gradients)
         if reference is not None:
-            # A gradient is paired with itself, so that it can share the call.
-            others = [*reference.beside(self.weights), *gradients.values()]
-            count = len(self.weights)
-            resized = [i for i in range(count) if others[i].shape != tensors[i].shape]
-            for index in resized:
-                others[index] = tensors[index]
-            distance, _, norms, other_norms = compare_layers(tensors, others)
-            distance[resized] = np.nan
-            if names := {self.names[index] for index in resized} - self._resized:
-                self._resized |= names
-                warn(f"The distance is NaN, as layers have changed shape: {listed(sorted(names))}.")
-            return Reading(norms, indices, scale, distance[:count], other_norms[:count])
+            return self._read_with_distance(tensors, indices, scale, reference)
         if any(weight.dtype == torch.float64 for weight in self.weights):
             # Its squares can leave the range, which only the host can see and put right.
             return Reading(layer_norms(tensors), indices, scale)
         return Reading(start_moments(tensors), indices, scale)
+
+    def _read_with_distance(
+        self, tensors: list[Tensor], indices: list[int], scale: float, reference: Reference
+    ) -> Reading:
+        terms = reference.terms
+        weights = terms.weights(self.weights)
+        others = reference.beside(weights, self.weights)
+        # A tensor whose norm alone is needed is paired with itself, so that it can share the call.
+        a, b = list(tensors), list(tensors)
+        places = {id(weight): place for place, weight in enumerate(self.weights)}
+        rows, lost = [], set()
+        for name, weight, other in zip(terms.names, weights, others, strict=True):
+            if weight.shape != other.shape or getattr(weight, "refusal", None):
+                lost.add(name)
+                continue
+            rows.append(places.pop(id(weight), len(a)))
+            a[rows[-1] : rows[-1] + 1], b[rows[-1] : rows[-1] + 1] = [weight], [other]
+        distances, _, norms, other_norms = compare_layers(a, b)
+        if lost:
+            if names := lost - self._resized:
+                self._resized |= names
+                warn(f"The distance is NaN, as layers have changed shape: {listed(sorted(names))}.")
+            return Reading(norms[: len(tensors)], indices, scale, math.nan)
+        zero = [terms.names[term] for term in np.flatnonzero(other_norms[rows] == 0)]
+        return Reading(norms[: len(tensors)], indices, scale, terms.taus @ distances[rows], zero)
 
     def _follow(self, held: dict[int, Tensor]) -> None:
         """The optimizer's parameters have been replaced, as sharding does, or added to."""
@@ -128,7 +152,5 @@ def _default_layers(source: Source, among: set[int]) -> list[str]:
     return [
         name
         for name, tensor in source.tensors.items()
-        if id(tensor) in among
-        and name not in source.gains
-        and is_layer_by_default(name, tensor, source)
+        if id(tensor) in among and name not in source.gains and is_layer_by_default(name, tensor)
     ]

@@ -161,8 +161,7 @@ def test_a_quantized_layer_that_is_not_trained_is_no_obstacle():
     model = zoo.Net(None, base=nn.Linear(2, 2), adapter=nn.Linear(2, 2))
     model.base.weight = nn.Parameter(torch.ones(2, 2, dtype=torch.uint8), requires_grad=False)
     assert Monitor(model, Witness(model.adapter.parameters())).layer_names == ["adapter.weight"]
-    with pytest.raises(TypeError, match=r"'base.weight'.*quantized"):
-        Monitor(model, Witness(model.parameters()))
+    assert Monitor(model, Witness(model.parameters())).layer_names == ["adapter.weight"]
 
 
 def test_a_tied_weight_counts_once():
