@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
+from gengap_fast.common.files import replacing
 from gengap_fast.kernels.dispatch import active_backend
 from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry
 from gengap_fast.metrics.elasticity import kernelized_similarity
@@ -63,7 +64,8 @@ def run_demo(out: Path) -> int:
     for name, draw in pictures.items():
         figure = Figure(figsize=(6, 5), layout="constrained")
         draw(figure.subplots())
-        figure.savefig(out / name, dpi=130)
+        with replacing(out / name) as partial:
+            figure.savefig(partial, format="png", dpi=130)
         print(f"Saved {out / name}")
     page = report(
         model,

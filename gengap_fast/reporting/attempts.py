@@ -1,20 +1,33 @@
-"""One part of a report may fail, and the rest is still written."""
+"""A part of a report may not apply, or may fail. Either way, the rest is still written."""
 
+import dis
 from collections.abc import Callable
-from typing import TypeVar
-
-from gengap_fast.common.messages import warn
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 
-def attempted(name: str, measure: Callable[[], T]) -> T | str:
-    """The result, or why there is none. Anything but a refusal warns too."""
+class Missing(NamedTuple):
+    reason: str
+    fault: Exception | None  # None if the part does not apply
+
+
+def attempted(measure: Callable[[], T]) -> T | Missing:
     try:
         return measure()
-    except ValueError as error:
-        return str(error)
     except Exception as error:
-        reason = f"It failed with {type(error).__name__}: {error}"
-        warn(f"The report leaves out {name!r}. {reason}")
-        return reason
+        if is_refusal(error):
+            return Missing(str(error), None)
+        # Its text may quote the data, so it stays out of the page.
+        return Missing(f"It met an unexpected {type(error).__name__}.", error)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether a raise statement of this library made it. NumPy raises ValueError for bugs too."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    if place is None or not isinstance(error, ValueError | TypeError):
+        return False
+    is_ours = place.tb_frame.f_globals.get("__name__", "").startswith("gengap_fast.")
+    return is_ours and dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS"

@@ -10,12 +10,15 @@ from gengap_fast.bounds import (
     spectral_margin_bound,
     vc_bound,
 )
-from gengap_fast.reporting.attempts import attempted
+from gengap_fast.bounds.constants import Chain
+from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.page import Block, Table
 from gengap_fast.reporting.subject import Subject
 from gengap_fast.training.stability import monitored_bound
 
-_MOST_NOISY_PARAMETERS = 1_000_000
+# Parameters times examples.
+_MOST_NOISY_WORK = 10**9
 _NOISY_SAMPLES = 50
 
 
@@ -26,9 +29,9 @@ def bounds(subject: Subject) -> list[Block]:
     options: dict[str, Any] = {name: subject.shared[name] for name in ("forward", "batch_size")}
 
     def noisy() -> Bound:
-        if sum(p.numel() for p in subject.model.parameters()) > _MOST_NOISY_PARAMETERS:
+        if sum(p.numel() for p in subject.model.parameters()) * len(data[1]) > _MOST_NOISY_WORK:
             raise ValueError(
-                "It takes hundreds of passes over the data, and this model is large. "
+                "It takes hundreds of passes over the data, and this model or train is large. "
                 "Call bounds.pac_bayes_bound."
             )
         draws = {"samples": _NOISY_SAMPLES, "seed": settings.seed, **options}
@@ -52,29 +55,28 @@ def bounds(subject: Subject) -> list[Block]:
         ("Locally elastic, η = 0.01", "gap in loss"): lambda: from_influence().locally_elastic,
         ("Uniform stability", "gap in loss"): lambda: from_influence().uniform,
     }
-    rows = []
+    rows: list[list[Any]] = []
     for (name, bounded), compute in kinds.items():
-        if isinstance(found := attempted(name, compute), str):
-            rows.append([name, None, "left out", bounded, found])
+        if isinstance(found := subject.attempt(compute), Missing):
+            rows.append(
+                [name, None, "failed" if found.fault else "left out", bounded, found.reason]
+            )
         else:
             verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
-            rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])  # type: ignore[list-item]
+            rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])
     header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]
     notes = ["The last two take the largest loss that was seen as the most that a loss can be."]
-    if subject.train.is_sampled:
-        notes.append("The margin, VC and PAC-Bayes bounds are the sample's, and so are looser.")
-    if subject.train.is_sampled or subject.test.is_sampled:
-        notes.append(
-            "The last two rest on the sample's largest scores, and may be too low or high."
-        )
+    if subject.is_sampled:
+        notes.append("The last two rest on the sample's largest scores, and may be too low.")
     return [Table("Upper bounds", header, rows), " ".join(notes)]
 
 
 def _monitored(subject: Subject) -> Bound:
     monitor, batch_size = subject.settings.monitor, subject.settings.train_batch_size
-    if monitor is None or batch_size is None:
-        raise ValueError("Pass the run's monitor= and train_batch_size=.")
-    if subject.train.is_sampled:
-        raise ValueError("It needs all of train. Call monitored_bound, or raise max_examples.")
     forward, train = subject.settings.options.forward, subject.train.labelled(subject.settings.loss)
+    if monitor is None or batch_size is None:
+        # Ask for them only if they would help.
+        with whole_model_job(subject.model, forward) as job:
+            Chain.of(Network(job, train))
+        raise ValueError("Pass the run's monitor= and train_batch_size=.")
     return monitored_bound(monitor, train, batch_size=batch_size, forward=forward)

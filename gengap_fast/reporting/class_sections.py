@@ -4,39 +4,57 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from gengap_fast.metrics.distributional import feature_calibration
 from gengap_fast.metrics.elasticity import kernelized_similarity
 from gengap_fast.reporting.axes import shortened
 from gengap_fast.reporting.page import Block, Table, drawn
 from gengap_fast.reporting.plots import plot_similarity_by_class
-from gengap_fast.reporting.subject import Subject
+from gengap_fast.reporting.subject import Side, Subject
 
 _MOST_UNFOLDED_CLASSES = 20
 _LONGEST_TICK = 21
+_ROWS_AT_ONCE = 64
+
+RANKS_ONLY = (
+    "The scores come from EK-FAC, an approximation. They rank examples, and do not give the size "
+    "of an effect: the real change in loss can be far smaller or larger."
+)
 
 
 def elasticity(subject: Subject) -> list[Block]:
-    labels, _ = subject.test.require_classes()
+    labels, _ = subject.test_sample.require_classes()
     # The margin, also for one logit, so that signs mean the same under any head.
-    examples = subject.test.labelled(subject.settings.loss)
+    examples = subject.test_sample.labelled(subject.settings.loss)
     options = subject.settings.options._asdict()
     similarity = kernelized_similarity(subject.model, examples, of="margin", **options).cpu()
-    classes, same = labels.unique(), labels[:, None] == labels
-    ticks = _ticks(subject, classes)
+    ticks = _ticks(subject, labels.unique())
     picture = drawn(
         lambda ax: plot_similarity_by_class(similarity, labels, ticks, ax),
         "S_ker between test examples, in the order of their classes",
         _square(ticks),
     )
-    means = {
-        "within classes": similarity[same.clone().fill_diagonal_(False)],
-        "between classes": similarity[~same],
-    }
-    rows = [[name, values.double().mean()] for name, values in means.items() if len(values)]
+    rows = _pair_means(similarity, labels)
     return [
         picture,
         *[Table("Pairs of different examples", ["pairs", "mean S_ker"], rows)] * bool(rows),
+        *_sampling_notes(subject, test=subject.test_sample),
     ]
+
+
+def _pair_means(similarity: Tensor, labels: Tensor) -> list[list[Any]]:
+    within, between = -float(similarity.diagonal().double().sum()), 0.0
+    for rows, own in zip(similarity.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
+        same = own[:, None] == labels
+        within += float(rows[same].double().sum())
+        between += float(rows[~same].double().sum())
+    alike = int(labels.bincount().square().sum())
+    kinds = {
+        "within classes": (within, alike - len(labels)),
+        "between classes": (between, len(labels) ** 2 - alike),
+    }
+    return [[name, total / count] for name, (total, count) in kinds.items() if count]
 
 
 def sensitivity(subject: Subject) -> list[Block]:
@@ -70,7 +88,8 @@ def sensitivity(subject: Subject) -> list[Block]:
         f"The largest score, sup β, is {found.sup_beta:.3g}. The largest mean of one training "
         f"example's, sup E β, is {found.ratio:.3g} times smaller.",
         Table("Each class", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
-        *sampling_caveat(subject),
+        RANKS_ONLY,
+        *_sampling_notes(subject, train=subject.train_sample, test=subject.test_sample),
     ]
 
 
@@ -90,13 +109,13 @@ def calibration(subject: Subject) -> list[Block]:
     ]
 
 
-def sampling_caveat(subject: Subject) -> list[Block]:
-    caveat = (
-        "These scores are rough. Only the sample is scored, and the curvature fitted on it. They "
-        f"are scaled to a training set of {subject.train.total:,}, and can still be several times "
-        "the whole set's."
-    )
-    return [caveat] if subject.train.is_sampled else []
+def _sampling_notes(subject: Subject, **samples: Side) -> list[Block]:
+    return [
+        f"Pairs take a random sample of {len(sample.examples):,} of the {total:,} examples of "
+        f"{name}, drawn with seed {subject.settings.seed}. Raise max_examples to use more."
+        for name, sample in samples.items()
+        if len(sample.examples) < (total := len(getattr(subject, name).examples))
+    ]
 
 
 def _ticks(subject: Subject, classes: Any) -> tuple[str, ...]:

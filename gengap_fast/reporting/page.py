@@ -49,7 +49,8 @@ class Section(NamedTuple):
     title: str
     reading: str  # how to read it
     blocks: Sequence[Block]
-    reason: str | None = None  # why it is left out
+    reason: str | None = None  # why it is missing
+    has_failed: bool = False
 
 
 def drawn(draw: Callable[[Axes], object], description: str, size: tuple[float, float]) -> Picture:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from torch import Tensor
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from gengap_fast.metrics.distance import LayerGeometry
     from gengap_fast.metrics.sensitivity import ClassSensitivity
     from gengap_fast.metrics.stiffness import ClassStiffness
+
+# Matplotlib takes over 50 bytes for each cell that it draws.
+_MOST_CELLS, _ROWS_AT_ONCE = 400, 64
 
 
 def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
@@ -78,11 +82,10 @@ def plot_similarity_by_class(
 ) -> Axes:
     """Among one set of examples, in the order of their labels. `classes` names those present."""
     ax = axes_or_new(ax, 6, 5)
-    order = labels.argsort(stable=True).to(similarity.device)
-    values = similarity[order][:, order].cpu().numpy()
+    values, edge = _cell_means(similarity, labels.argsort(stable=True)).numpy(), len(labels) - 0.5
     # The diagonal would take up the whole scale.
     norm = CenteredNorm(halfrange=float(np.quantile(np.abs(values), 0.99)))
-    image = ax.imshow(values, cmap="RdBu_r", norm=norm)
+    image = ax.imshow(values, cmap="RdBu_r", norm=norm, extent=(-0.5, edge, edge, -0.5))
     ax.figure.colorbar(image, ax=ax, label=name, extend="both")
     _, counts = labels.unique(return_counts=True)
     centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
@@ -92,3 +95,14 @@ def plot_similarity_by_class(
     ax.set(xlabel="class of the example affected", ylabel="class of the example stepped on")
     ax.set_title("Local elasticity")
     return ax
+
+
+def _cell_means(matrix: Tensor, order: Tensor) -> Tensor:
+    """With rows and columns in `order`, and neighbours averaged if there are more than pixels."""
+    count, side = len(order), min(len(order), _MOST_CELLS)
+    cells = (order.cpu().argsort() * side // count).to(matrix.device)
+    sums = matrix.new_zeros(side, side, dtype=torch.float64)
+    for rows, own in zip(matrix.split(_ROWS_AT_ONCE), cells.split(_ROWS_AT_ONCE), strict=True):
+        sums.index_add_(0, own, sums.new_zeros(len(rows), side).index_add_(1, cells, rows.double()))
+    sizes = cells.bincount()
+    return (sums / sizes / sizes[:, None]).cpu()

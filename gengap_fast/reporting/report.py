@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from gengap_fast.common.files import checked_path, replacing
+from gengap_fast.common.files import checked_path, replacing, require_not_among, require_replaceable
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
@@ -18,6 +20,7 @@ from gengap_fast.gradients.job import Options
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.reporting.subject import Settings, Subject
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.weights.files import checkpoint_files
 from gengap_fast.weights.sources import Weights
 
 
@@ -41,7 +44,7 @@ def report(
     train_batch_size: int | None = None,
     layers: Selector | None = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
-    show_inputs: bool = True,
+    show_inputs: bool = False,
     max_examples: int = 1000,
     damping: float | None = None,
     seed: int = 0,
@@ -55,8 +58,9 @@ def report(
     """Writes what this library can measure of `model` to one self-contained HTML file.
 
     `start` holds the weights before training, and `monitor` the record of the run, which took
-    batches of `train_batch_size`. Each side of the data is cut to `max_examples` random examples.
-    A section that does not apply says why.
+    batches of `train_batch_size`. What takes pairs of examples uses `max_examples` random ones of
+    each side, and the rest uses them all. The page shows no input unless `show_inputs`. A section
+    that does not apply says why. If one fails, the rest is written and its error is then raised.
 
     >>> import tempfile, torch
     >>> data = torch.randn(30, 4), torch.arange(30) % 3
@@ -67,8 +71,14 @@ def report(
     from gengap_fast.reporting.page import render
     from gengap_fast.reporting.sections import sections
 
-    if (path := checked_path("path", path)).is_dir():
-        raise ValueError(f"{path} is a folder. Give the path of a file, such as report.html.")
+    require_replaceable(path := checked_path("path", path))
+    arrays = (leaf for leaf in tree_leaves((train, test)) if isinstance(leaf, np.memmap))
+    require_not_among((Path(a.filename) for a in arrays if a.filename), path, "path", "the data")
+    require_not_among(checkpoint_files(start), path, "path", "start")
+    if isinstance(monitor, Monitor):
+        require_not_among(monitor._files, path, "path", "the monitor's log or reference")
+    if not isinstance(show_inputs, bool):
+        raise TypeError(f"show_inputs must be True or False, not {show_inputs!r}.")
     if train_batch_size is not None:
         train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
     settings = Settings(
@@ -91,6 +101,9 @@ def report(
     page = render(type(model).__name__, found)
     with replacing(path) as partial:
         partial.write_text(page, "utf-8")
+    if subject.faults:
+        subject.faults[0].add_note(f"A part of the report failed. The rest is in {path}.")
+        raise subject.faults[0]
     return Report(path, {part.title: part.reason for part in found if part.reason is not None})
 
 

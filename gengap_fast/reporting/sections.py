@@ -11,8 +11,9 @@ from gengap_fast.common.messages import listed
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.metrics.influence import mean_influence, self_influence
 from gengap_fast.reporting import class_sections
-from gengap_fast.reporting.attempts import attempted
+from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.bounds_section import bounds
+from gengap_fast.reporting.intervals import gap_in_means, gap_in_shares
 from gengap_fast.reporting.page import Bar, Block, Section, Table, drawn, thumbnail
 from gengap_fast.reporting.subject import Subject
 
@@ -22,37 +23,40 @@ _MOST_UNFOLDED_LAYERS = 30
 
 def summary(subject: Subject) -> list[Block]:
     rows: list[list[Any]] = []
-    notes = [_loss_note(subject.settings.loss)]
+    notes: list[Block] = [_loss_note(subject.settings.loss)]
+    losses, errors = [], []
     for name, side in (("train", subject.train), ("test", subject.test)):
-        loss = error = None
+        rows.append([name, len(side.examples), None, None])
         if isinstance(side.losses, ValueError):
             notes.append(f"There is no loss on {name}. {side.losses}")
         else:
-            loss = side.losses.mean()
+            losses.append(side.losses)
+            rows[-1][2] = losses[-1].mean()
         if side.labels is not None and side.predictions is not None:
-            error = (side.labels != side.predictions).double().mean()
-        rows.append([name, side.total, used := len(side.examples), loss, error])
-        if side.is_sampled:
-            notes.append(
-                f"Every figure for {name} comes from a random sample of {used:,} of its "
-                f"{side.total:,} examples, drawn with seed {subject.settings.seed}. That can "
-                f"move an error rate by {used**-0.5:.2g}. Raise max_examples to use more."
-            )
-    gaps = (
-        None if None in pair else pair[1] - pair[0] for pair in list(zip(*rows, strict=True))[3:]
-    )
-    rows.append(["test − train", None, None, *gaps])
+            errors.append((side.labels != side.predictions).double())
+            rows[-1][3] = errors[-1].mean()
+    gaps = [
+        pair[1].mean() - pair[0].mean() if len(pair) == 2 else None for pair in (losses, errors)
+    ]
+    rows.append(["test − train", None, *gaps])
+    intervals = [
+        [name, *interval]
+        for name, pair, rule in (("loss", losses, gap_in_means), ("error", errors, gap_in_shares))
+        if len(pair) == 2 and (interval := rule(*pair))
+    ]
+    if intervals:
+        notes.insert(0, Table("The gap's 95% interval", ["gap in", "from", "to"], intervals))
     count = sum(parameter.numel() for parameter in subject.model.parameters())
     if subject.differentiated < count:
         notes.append(f"S_ker and influence use {subject.differentiated:,} of the parameters.")
     caption = f"{type(subject.model).__name__}, with {count:,} parameters"
-    return [Table(caption, ["data", "examples", "used", "loss", "error"], rows), *notes]
+    return [Table(caption, ["data", "examples", "loss", "error"], rows), *notes]
 
 
 def _loss_note(loss: Loss | None) -> str:
     name = getattr(loss, "__name__", type(loss).__name__)
     name = "the model's own, or else cross-entropy" if loss is None else name
-    return f"The loss is {name}. On each example alone, class weights cancel in a mean."
+    return f"The loss is {name}."
 
 
 def distances(subject: Subject) -> list[Block]:
@@ -93,7 +97,7 @@ def influential_examples(subject: Subject) -> list[Block]:
     subject.test.require_losses()
     means = mean_influence(subject.model, train.examples, subject.test.examples, **options).cpu()
     selves = self_influence(subject.model, train.examples, **options).cpu()
-    scores = torch.stack([means, selves], 1) * subject.score_scale
+    scores = torch.stack([means, selves], 1)
 
     def row(position: int) -> dict[str, object]:
         example = next(train.examples.batches(1, range(position, position + 1)))
@@ -116,22 +120,26 @@ def influential_examples(subject: Subject) -> list[Block]:
         else:
             blocks.append(f"{caption}: no example has such a score.")
     damping = subject.settings.damping
+    empirical = subject.curvature().fisher == "empirical"
     blocks.append(
-        "For a network, scores rank examples and can be far larger than any real change. They use "
-        "EK-FAC, an approximation, with damping "
-        f"{'at a tenth of each mean eigenvalue' if damping is None else damping}."
+        f"{class_sections.RANKS_ONLY} The damping is "
+        f"{'a tenth of each mean eigenvalue' if damping is None else damping}."
+        + " The Fisher matrix is the empirical one, as this loss is no likelihood."
+        * empirical
     )
     if diagonal := subject.curvature().diagonal:
         blocks.append(f"The curvature is diagonal for {listed(diagonal, 3)}.")
-    return blocks + class_sections.sampling_caveat(subject)
+    return blocks
 
 
 _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Summary",
         summary,
-        "The last row is the generalization gap. The model is in eval mode, and each example is "
-        "read once, with any random augmentation that its data set applies.",
+        "The last row is the generalization gap, over all the data. Its interval is for examples "
+        "that are independent draws, and leaves out how training varies. The model is in eval "
+        "mode, and each example is read once, with any random augmentation that its data set "
+        "applies.",
     ),
     (
         "Distance by layer",
@@ -154,13 +162,13 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Class sensitivity",
         class_sections.sensitivity,
-        "A cell is how much removing one training example of a class changes the loss of one test "
-        "example of another, on average. Bright cells off the diagonal are classes that interfere.",
+        "A cell is the mean size of the influence score of one class's training examples on "
+        "another's test examples. Bright cells off the diagonal are classes that interfere.",
     ),
     (
         "Most influential examples",
         influential_examples,
-        "The mean score estimates the rise in test loss if that training example were removed. "
+        "A high mean score says that the test loss would rise without that training example. "
         "Harmful ones, and those that sway their own loss most, may have wrong labels. "
         "Numbers count from 0 within train: for a subset, they are not the whole set's indices.",
     ),
@@ -183,10 +191,9 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
 def sections(subject: Subject) -> list[Section]:
     found = []
     for title, build, reading in _SECTIONS:
-        blocks = attempted(title, functools.partial(build, subject))
-        found.append(
-            Section(title, reading, [], blocks)
-            if isinstance(blocks, str)
-            else Section(title, reading, blocks)
-        )
+        blocks = subject.attempt(functools.partial(build, subject))
+        if isinstance(blocks, Missing):
+            found.append(Section(title, reading, [], blocks.reason, blocks.fault is not None))
+        else:
+            found.append(Section(title, reading, blocks))
     return found

@@ -1,10 +1,11 @@
 """The model and data of a report, and the measurements that several sections share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,10 +13,12 @@ from gengap_fast.bounds.starts import read_start
 from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature.fitted import Curvature, fit_curvature
-from gengap_fast.experiments.binary import as_classes, gives_probability, with_integer_labels
+from gengap_fast.curvature.likelihoods import NoLikelihoodError
+from gengap_fast.experiments.binary import as_classes, with_integer_labels
 from gengap_fast.gradients.batches import Examples
 from gengap_fast.gradients.capture import require_finite
-from gengap_fast.gradients.data import Data, read_sample
+from gengap_fast.gradients.classes import Classified, predicted_labels
+from gengap_fast.gradients.data import Data, read_examples
 from gengap_fast.gradients.job import Job, Options, open_job
 from gengap_fast.gradients.losses import Loss
 from gengap_fast.gradients.objectives import Scalar
@@ -26,6 +29,7 @@ from gengap_fast.gradients.streams import Stream
 from gengap_fast.gradients.team import joined
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
+from gengap_fast.reporting.attempts import Missing, attempted, is_refusal
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.sources import Weights
 
@@ -47,17 +51,18 @@ class Settings(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The sample of train or of test. The tensors are on the CPU, with one entry an example."""
+    """Train or test. The tensors are on the CPU, with one entry an example."""
 
     examples: Examples
-    total: int  # before sampling
     losses: Tensor | ValueError  # or why there are none
     labels: Tensor | None = None
     predictions: Tensor | None = None
 
-    @property
-    def is_sampled(self) -> bool:
-        return len(self.examples) < self.total
+    def sample(self, most: int, seed: Sequence[int]) -> "Side":
+        count = len(self.examples)
+        kept = torch.from_numpy(np.random.default_rng(seed).permutation(count) < most)
+        parts: list[Any] = [x[kept] if isinstance(x, Tensor) else x for x in self[1:]]
+        return Side(self.examples.subset(kept), *parts) if count > most else self
 
     def labelled(self, loss: Loss | None) -> Examples:
         """With integer labels in place of the floats of a binary loss."""
@@ -106,6 +111,7 @@ class Subject:
             settings = settings._replace(options=every)
         self.model, self.settings = model, settings
         self.outcomes: dict[object, Any] = {}
+        self.faults: list[Exception] = []
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
         # In the user's layout, and with no gradients to check, nothing can ask for a restart.
         options, lessons = settings.options, Lessons(keeps_layout=True)
@@ -120,6 +126,9 @@ class Subject:
             seed_all(settings.seed % 2**32, job.device)
             self.train = _read_side(job, train, "train", settings)
             self.test = _read_side(job, test, "test", settings)
+        # For what takes pairs of examples.
+        self.train_sample = self.train.sample(settings.max_examples, (settings.seed, 0))
+        self.test_sample = self.test.sample(settings.max_examples, (settings.seed, 1))
         for side in (self.train, self.test):
             for labels in (side.labels, side.predictions):
                 self.names([] if labels is None else labels.unique())
@@ -133,30 +142,41 @@ class Subject:
             raise ValueError(f"class_names has no name for the label {missing[0]}.")
         return tuple(given[label] for label in labels)
 
+    def attempt(self, measure: Callable[[], T]) -> T | Missing:
+        found = attempted(measure)
+        if isinstance(found, Missing) and found.fault:
+            self.faults.append(found.fault)
+        return found
+
     @_once
     def curvature(self) -> Curvature:
         self.train.require_losses()
-        return fit_curvature(
-            self.model, self.train.examples, seed=self.settings.seed, **self.shared
-        )
+        fit = functools.partial(fit_curvature, self.model, self.train.examples, **self.shared)
+        try:
+            return fit(seed=self.settings.seed)
+        except NoLikelihoodError:
+            return fit(fisher="empirical")
 
     def influence_options(self) -> dict[str, Any]:
         return self.shared | {"curvature": self.curvature(), "damping": self.settings.damping}
 
     @property
-    def score_scale(self) -> float:
-        """A score holds 1/n, which should be that of the whole training set."""
-        return len(self.train.examples) / self.train.total
+    def is_sampled(self) -> bool:
+        return self.train_sample is not self.train or self.test_sample is not self.test
 
     @_once
     def sensitivity(self) -> ClassSensitivity:
         for side in (self.train, self.test):
             side.require_classes()
-        sides = self.train.examples, self.test.examples
+        sides, count = (
+            (self.train_sample.examples, self.test_sample.examples),
+            len(self.train.examples),
+        )
         found = class_sensitivity(self.model, *sides, **self.influence_options())
+        # A score holds 1/n, which should be that of the whole training set.
         scores = "matrix", "signed", "sup_beta", "sup_mean_beta"
-        scaled = {name: getattr(found, name).cpu() * self.score_scale for name in scores}
-        return replace(found, n_train=self.train.total, **scaled)
+        scaled = {name: getattr(found, name).cpu() * (len(sides[0]) / count) for name in scores}
+        return replace(found, n_train=count, **scaled)
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
@@ -184,8 +204,7 @@ def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
 
 
 def _read_side(job: Job, data: Data, name: str, settings: Settings) -> Side:
-    seed, objective = (settings.seed, name == "test"), Scalar("loss", settings.loss)
-    examples, total = read_sample(data, name, settings.max_examples, seed)
+    examples, objective = read_examples(data, name), Scalar("loss", settings.loss)
     losses, parts = [], []
     try:
         stream = Stream(job.apart(), examples, objective)
@@ -194,16 +213,20 @@ def _read_side(job: Job, data: Data, name: str, settings: Settings) -> Side:
             prediction = stream.predict(batch)
             losses.append(stream.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
-            is_probable = gives_probability(prediction.output, settings.loss)
-            parts.append(as_classes(prediction, batch, settings.loss, is_probable))
+            parts.append(_labels_and_predictions(as_classes(prediction, batch, settings.loss)))
     except ValueError as error:
+        if not is_refusal(error):
+            raise
         warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
-        return Side(examples, total, error)
-    side = Side(examples, total, torch.cat(losses))
+        return Side(examples, error)
+    side = Side(examples, torch.cat(losses))
     if len(classes := [part for part in parts if part is not None]) < len(parts):
         return side
-    logits = torch.cat([part.logits[:, 0] for part in classes]).cpu()
-    return side._replace(
-        labels=torch.cat([part.labels[:, 0] for part in classes]).cpu(),
-        predictions=logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long(),
-    )
+    labels, predictions = torch.cat(classes, 1)
+    return side._replace(labels=labels, predictions=predictions)
+
+
+def _labels_and_predictions(classes: Classified | None) -> Tensor | None:
+    if classes is None:
+        return None
+    return torch.stack([classes.labels[:, 0], predicted_labels(classes.logits[:, 0])]).cpu()

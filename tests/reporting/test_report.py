@@ -1,15 +1,16 @@
 import copy
 from collections import OrderedDict
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import ttest_ind
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import gengap_fast as gf
-from gengap_fast.gradients.data import read_sample
 from tests import zoo
 from tests.reporting.pages import Page
 
@@ -100,14 +101,14 @@ def test_names_stay_text(written):
 
 @pytest.mark.slow
 def test_each_of_100_classes_and_150_layers_is_named(written, monkeypatch):
-    monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_PARAMETERS", 1000)
+    monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_WORK", 1000)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(149)), nn.Linear(2, 100))
     data, names = (torch.randn(100, 2), torch.arange(100)), [f"kind {c}" for c in range(100)]
     options = {"class_names": names, "start": copy.deepcopy(model), "params": "149.*"}
     page = written(model.append(nn.Tanh()), data, data, **options)
     assert page.column("All 150", "layer", str) == [f"{layer}.weight" for layer in range(150)]
     assert [set(names) <= set(texts) for texts in page.pictures] == [False, True, True, True]
-    assert "this model is large" in page.tables["Upper bounds"][4][-1]
+    assert "is large" in page.tables["Upper bounds"][4][-1]
 
 
 class Counted(Dataset):
@@ -122,28 +123,66 @@ class Counted(Dataset):
         return self.x[index], self.y[index]
 
 
-def test_a_sample_is_the_same_for_each_form_of_data_and_reads_no_more():
-    x, y = zoo.labelled(50, 4)
-    forms = (x, y), Counted(x, y), DataLoader(Counted(x, y), 3, True), iter([(x, y)])
-    samples = [read_sample(data, "data", 7, [1]) for data in forms]
-    rows = samples[0][0].segments[0].rows
-    for examples, total in samples:
-        (batch,) = examples.segments
-        assert (total, batch.rows.tolist()) == (50, rows.tolist())
-        assert torch.equal(batch.inputs, x[rows])
-    assert forms[1].read == forms[2].dataset.read == rows.tolist() != list(range(7))
+def test_only_pairs_are_sampled(written):
+    model, train, test = nn.Linear(4, 3), zoo.labelled(300, 4), zoo.labelled(90, 4)
+    run = trained(model, train)
+    whole, page = (written(model, train, test, max_examples=n, **run) for n in (300, 20))
+    for title in ("Summary", "Most influential examples", "Calibration of class shares"):
+        assert page.sections[title] == whole.sections[title]
+    assert page.column("bounds", "value")[:4] == whole.column("bounds", "value")[:4]
+    helpful = gf.mean_influence(model, train, test).topk(8)
+    assert page.column("helpful", "example", int) == helpful.indices.tolist()
+    assert page.column("helpful", "mean score") == about(helpful.values)
+    assert "sample of 20 of the 300 examples of train" in page.sections["Class sensitivity"]
+    assert "sample of 20 of the 90 examples of test" in page.sections["Local elasticity"]
+    assert "sample" not in whole.sections["Class sensitivity"]
+    expected = whole.column("Each class", "from itself")
+    assert page.column("Each class", "from itself") == pytest.approx(expected, rel=0.7)
+    for title in ("Class sensitivity", "Most influential examples"):
+        assert "rank examples, and do not give the size" in page.sections[title]
 
 
-def test_large_data_is_sampled_and_keeps_its_numbers(written):
-    model, (x, y), test = nn.Linear(4, 3), zoo.labelled(300, 4), zoo.labelled(9, 4)
-    # Damping this high leaves plain gradient products, whatever the sample's curvature.
-    page = written(model, (x, y), test, max_examples=20, damping=1e6, **trained(model, (x, y)))
-    assert "sample of 20 of its 300" in page.sections["Summary"]
-    assert "for test" not in page.sections["Summary"]
-    expected = gf.mean_influence(model, (x, y), test, curvature="identity") / 1e6
-    rows = page.column("helpful", "example", int)
-    assert page.column("helpful", "mean score") == about(expected[rows])
-    assert page.column("bounds", "verdict", str)[0] == "left out"
+def test_the_gap_has_a_95_percent_interval(written):
+    # Newcombe's own example: 56 of 70 against 48 of 80 gives 0.0524 to 0.3339.
+    def side(wrong, count):
+        return torch.rand(count, 1) + 0.1, (torch.arange(count) >= wrong).long()
+
+    model, train, test = nn.Linear(1, 1, bias=False), side(48, 80), side(56, 70)
+    nn.init.ones_(model.weight)
+    page = written(model, train, test, max_examples=5)
+    losses = [
+        F.binary_cross_entropy_with_logits(model(x)[:, 0], y.float(), reduction="none").detach()
+        for x, y in (test, train)
+    ]
+    low, high = ttest_ind(*losses, equal_var=False).confidence_interval()
+    assert page.column("95%", "from") == about([low, 0.05243])
+    assert page.column("95%", "to") == about([high, 0.3339])
+
+
+def test_inputs_are_shown_only_when_asked_for(written):
+    model, data = network(), zoo.labelled(12, 1, 2, 2)
+    for options in ({}, {"show_inputs": True}):
+        addresses = written(model, data, data, **options).addresses
+        assert any(address.startswith("data:image/png") for address in addresses) == bool(options)
+
+
+def test_it_asks_only_for_what_would_help(written):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return self[1](x + self[0](x).relu())
+
+    data = zoo.labelled(30, 4)
+    page = written(Residual(nn.Linear(4, 4), nn.Linear(4, 3)), data, data)
+    assert "monitor=" not in page.tables["Upper bounds"][1][-1]
+    assert "monitor=" in written(model := nn.Linear(4, 3), data, data).tables["Upper bounds"][1][-1]
+    page = written(model, data, data, max_examples=5, **trained(model, data))
+    assert page.column("bounds", "verdict", str)[0] != "left out"
+    # The report takes no curvature=, which the refusal of a sampled Fisher would ask for.
+    data = data[0], torch.randn(30, 3)
+    page = written(model, data, data, loss=F.l1_loss)
+    curvature = gf.fit_curvature(model, data, fisher="empirical", loss=F.l1_loss)
+    expected = gf.self_influence(model, data, curvature=curvature, loss=F.l1_loss).topk(8)
+    assert page.column("Highest", "self-influence") == about(expected.values)
 
 
 def test_a_regression_gets_what_applies(written):
@@ -187,7 +226,7 @@ def test_a_frozen_model_with_a_new_head_and_augmented_data(tmp_path):
     names = pd.Series(
         {2: "two", 0: "Aircraft Boeing 737 passenger", 1: "Aircraft Boeing 747 passenger"}
     )
-    options = {"start": start, "layers": "1.weight", "class_names": names, "show_inputs": False}
+    options = {"start": start, "layers": "1.weight", "class_names": names}
     first = gf.report(model, data, data, path=tmp_path / "a.html", **options)
     torch.rand(1)
     second = gf.report(model, data, data, path=tmp_path / "b.html", **options)
@@ -218,17 +257,44 @@ def test_a_probability_is_read_at_one_half(written):
     ]
 
 
-def test_a_section_that_breaks_warns_and_the_rest_is_written(written, monkeypatch):
-    monkeypatch.setattr(
-        "gengap_fast.reporting.class_sections.kernelized_similarity", lambda *a, **k: 1 / 0
-    )
-    data = zoo.labelled(9, 6)
-    with pytest.warns(UserWarning, match="Local elasticity.*ZeroDivisionError"):
-        page = written(nn.Sequential(nn.Linear(6, 4), nn.GELU(), nn.Linear(4, 3)), data, data)
-    assert page.left_out.keys() == {"Distance by layer", "Training history", "Local elasticity"}
-    assert [verdict == "left out" for verdict in page.column("bounds", "verdict", str)] == [
-        True
-    ] * 3 + [False] * 3
+@pytest.mark.parametrize(
+    ("name", "bug", "kind"),
+    [
+        ("class_sections.kernelized_similarity", lambda *a, **k: 1 / 0, ZeroDivisionError),
+        ("class_sections.kernelized_similarity", lambda *a, **k: int("x"), ValueError),
+        ("bounds_section.sensitivity_bounds", lambda *a, **k: [].index(1), ValueError),
+    ],
+)
+def test_a_bug_is_raised_once_the_rest_is_written(tmp_path, monkeypatch, name, bug, kind):
+    monkeypatch.setattr(f"gengap_fast.reporting.{name}", bug)
+    model, data = nn.Sequential(nn.Linear(6, 4), nn.GELU(), nn.Linear(4, 3)), zoo.labelled(9, 6)
+    with pytest.raises(kind, match="The rest is in"):
+        gf.report(model, data, data, path=tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    assert page.left_out.keys() == {"Distance by layer", "Training history"}
+    assert "".join(page.sections.values()).count(f"unexpected {kind.__name__}")
+    assert page.column("bounds", "verdict", str).count("left out") == 3
+
+
+def test_it_overwrites_none_of_its_inputs(tmp_path):
+    model, (x, y) = nn.Linear(4, 3), zoo.labelled(9, 4)
+    (folder := tmp_path / "start").mkdir()
+    torch.save(nn.Linear(4, 3).state_dict(), weights := folder / "pytorch_model.bin")
+    (tmp_path / "link.html").symlink_to(weights)
+    np.save(tmp_path / "x.npy", x)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor = gf.Monitor(model, optimizer, log=tmp_path / "log")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    data = np.load(tmp_path / "x.npy", mmap_mode="r"), y
+    for path in before:
+        with pytest.raises(ValueError, match="would destroy it"):
+            gf.report(model, data, data, path=path, start=folder, monitor=monitor)
+    with pytest.raises(ValueError, match="holds the reference"):
+        gf.Monitor(model, optimizer, reference=folder, log=weights)
+    assert len(before) == 4
+    assert before == {path: path.read_bytes() for path in before}
+    for _ in range(2):
+        gf.report(model, data, data, path=folder / "report.html", start=folder)
 
 
 def test_a_failed_write_leaves_the_earlier_report(tmp_path, full_disk):
