@@ -14,7 +14,6 @@ from gengap_fast.gradients.batches import Batch, Examples
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data
 from gengap_fast.gradients.forward import Forward, Prediction
-from gengap_fast.gradients.graph import is_probability
 from gengap_fast.gradients.job import Job
 from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import whole_model_job
@@ -67,10 +66,7 @@ def pac_bayes_bound(
     with whole_model_job(noisy, forward, batch_size, progress) as job:
         examples = job.read(data, "data")
         count = require_integer("The size of data", len(examples), 2)
-        require_independent(
-            output := job.capture.predictor.predict(next(examples.batches(2))).output, model
-        )
-        threshold = 0.5 * is_probability(output)
+        require_independent(job.capture.predictor.predict(next(examples.batches(2))).output, model)
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:
@@ -78,7 +74,7 @@ def pac_bayes_bound(
             capacity = math.sqrt((kl + math.log(count) + confidence) / (2 * (count - 1)))
             if best and capacity + sampling >= value:
                 break  # Narrower ones cost more still.
-            error = _noisy_error(job, examples, moved, width, samples, seed, threshold)
+            error = _noisy_error(job, examples, moved, width, samples, seed)
             if not best or error + sampling + capacity < value:
                 value = error + sampling + capacity
                 best = {"noisy_error": error, "sampling": sampling, "capacity": capacity}
@@ -120,12 +116,10 @@ def _noisy_error(
     width: float,
     samples: int,
     seed: int,
-    threshold: float,
 ) -> float:
     def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
         for batch in examples.batches(job.batch_size or _BATCH_SIZE):
-            prediction = job.capture.predictor.predict(batch)
-            yield batch, prediction._replace(output=prediction.output - threshold), 0.0
+            yield batch, job.capture.predictor.predict(batch), 0.0
 
     centres, generator, errors = [p.data for p in moved], torch.Generator().manual_seed(seed), 0
     with job.progress_bar(f"σ = {width:.3g}", samples) as advance:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gengap_fast.common.messages import require_number
-from gengap_fast.common.results import Result
+from gengap_fast.common.results import Result, printable
 from gengap_fast.metrics.moments import Floats
 
 # A list, an array or a tensor, with one entry for each step.
@@ -29,7 +29,8 @@ class Bound(Result):
     def __repr__(self) -> str:
         lines = [f"{self.name}: {self.value:.4g}{' (vacuous)' if self.vacuous else ''}"]
         lines += [f"  {name} = {value:.4g}" for name, value in self.terms.items()]
-        return "\n".join([*lines, *(f"  unmet: {assumption}" for assumption in self.unmet)])
+        lines += [f"  unmet: {assumption}" for assumption in self.unmet]
+        return "\n".join(map(printable, lines))
 
 
 def bound(

@@ -2,8 +2,9 @@
 
 import itertools
 import numbers
+import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.messages import listed
+from gengap_fast.common.tensors import require_unmasked
 
 Names = Tensor | tuple[str, ...]
 Codes = NDArray[np.int64]
+
+# What NumPy and pandas make of a missing value among text.
+_MISSING_AS_TEXT = ("", "nan", "NaN", "<NA>")
 
 
 class Column(NamedTuple):
@@ -22,18 +27,40 @@ class Column(NamedTuple):
     codes: Codes  # each entry's index into them
 
 
-def as_array(values: Any) -> NDArray[Any]:
+def as_array(values: Any, name: str) -> NDArray[Any]:
     """A list's entries stay objects, as NumPy would turn numbers beside text into text."""
+    require_unmasked(values, name)
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         return np.asarray(values.double() if values.is_floating_point() else values)
     return np.asarray(values) if hasattr(values, "__array__") else np.array(values, dtype=object)
 
 
+def joined_batches(labels: Any, name: str) -> Any:
+    """Labels that were collected batch by batch, as one column. Others stay as they are."""
+    if not isinstance(labels, list | tuple) or not labels:
+        return labels
+    if not all(isinstance(part, Tensor | np.ndarray) for part in labels):
+        return labels
+    parts = [np.atleast_1d(as_array(part, name)) for part in labels]
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"{name} is a list of batches, and their examples differ in shape.")
+    if len({part.dtype.kind in "biuf" for part in parts}) > 1:
+        raise ValueError(f"{name} must be all integers or all text, and has both.")
+    is_table = len({part.shape for part in parts}) == 1 and parts[0].dtype.kind in "biuf"
+    return np.stack(parts) if is_table and is_one_hot(np.stack(parts)) else np.concatenate(parts)
+
+
+def is_one_hot(rows: Any) -> bool:
+    """For a tensor or an array."""
+    is_table = rows.ndim == 2 and min(rows.shape) > 1
+    return is_table and bool(((rows != 0).sum(1) == 1).all() and (rows.sum(1) == 1).all())
+
+
 def read_column(labels: Any, name: str) -> Column:
     if type(labels) is list and labels and isinstance(labels[0], str):
         values, codes = _hashed(labels, name)
-    elif (array := _flat(as_array(labels), name)).dtype.kind in "biuf":
+    elif (array := _flat(as_array(joined_batches(labels, name), name), name)).dtype.kind in "biuf":
         values, codes = _counted(array)
     else:
         values, codes = _hashed(array.tolist(), name)
@@ -52,10 +79,31 @@ def shared_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
             f"There is text in {listed(text)}, and there are integers in "
             f"{listed(name for name in read if name not in text)}. Name the classes alike in all."
         )
+    require_one_spelling({name: column.values for name, column in read.items()})
     names = sorted({value for column in read.values() for value in column.values})
     places = {value: place for place, value in enumerate(names)}
     codes = [np.array([places[v] for v in column.values])[column.codes] for column in read.values()]
     return tuple(names) if text else torch.tensor(names, device="cpu"), codes
+
+
+def require_one_spelling(sides: Mapping[str, Iterable[Any]]) -> None:
+    """Labels such as "Cat" and "cat " are two classes only if some side has both."""
+    spellings: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for side, labels in sides.items():
+        for label in labels:
+            if isinstance(label, str):
+                spellings[_folded(label)][label].add(side)
+    for homes in spellings.values():
+        for (first, here), (second, there) in itertools.combinations(homes.items(), 2):
+            if here.isdisjoint(there):
+                raise ValueError(
+                    f"{min(here)} has the label {first!a} and {min(there)} has {second!a}, which "
+                    "differ only in case, outer spaces or Unicode form. Spell a class alike in all."
+                )
+
+
+def _folded(label: str) -> str:
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", label).casefold()).strip()
 
 
 def require_paired(columns: Mapping[str, Any]) -> None:
@@ -115,7 +163,13 @@ def _plain(value: Any, name: str) -> int | str:
         value = value.item()
     # The intervals are those of pandas.cut.
     if isinstance(value, str | bytes) or type(value).__name__ == "Interval":
-        return value.decode() if isinstance(value, bytes) else str(value)
+        value = value.decode() if isinstance(value, bytes) else str(value)
+        if value.strip() in _MISSING_AS_TEXT:
+            raise ValueError(
+                f"{name} holds {value!r}, which is a missing value. Leave those examples out, or "
+                "give them a class with another name."
+            )
+        return value  # type: ignore[no-any-return]
     if isinstance(value, numbers.Real) and abs(value) < 1 << 63 and value % 1 == 0:  # type: ignore[operator]
         return int(value)  # type: ignore[call-overload, no-any-return]
     raise ValueError(

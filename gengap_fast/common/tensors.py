@@ -18,6 +18,19 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
     return torch.from_numpy(array)
 
 
+def require_unmasked(values: Any, name: str) -> None:
+    """Conversion would drop the mask, and count whatever lies under it."""
+    if isinstance(values, np.ma.MaskedArray):
+        has_missing = np.ma.is_masked(values)
+    else:
+        has_missing = type(values).__name__ == "MaskedTensor" and not values.get_mask().all()
+    if has_missing:
+        raise ValueError(
+            f"{name} has masked entries, which are missing values. Leave those examples out, or "
+            "fill them in."
+        )
+
+
 def is_plain_on_cpu(tensor: Tensor) -> bool:
     """The usual case, which needs none of the care for subclasses, layouts and devices."""
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided

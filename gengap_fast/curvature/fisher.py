@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.curvature.likelihoods import Likelihood, default_likelihood
+from gengap_fast.curvature.likelihoods import Likelihood, NoLikelihoodError, default_likelihood
 from gengap_fast.curvature.recognition import find_likelihood, hessian_product
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.forward import Prediction
@@ -24,6 +25,9 @@ from gengap_fast.gradients.objectives import Column, Rows
 
 FISHERS = ("sampled", "exact", "empirical")
 RANDOM_SIGNS = "random signs"
+
+# Picks the tensor that a loss reads.
+Read = Callable[[Prediction], Tensor]
 
 # Between examples' streams: 2^128 over the golden ratio, as in NumPy's own jumps.
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
@@ -49,9 +53,9 @@ class ModelFisher:
             # No simple sum of these factors is zero.
             parts = (math.cos(k) * v for k, v in enumerate(self._vectors(curved, batch), 1))
             mixed = functools.reduce(torch.add, parts)
-            yield functools.partial(_projection, mixed, curved.is_inside_model)
+            yield functools.partial(_projection, mixed, curved.read)
         for vector in self._vectors(curved, batch):
-            yield functools.partial(_projection, vector, curved.is_inside_model)
+            yield functools.partial(_projection, vector, curved.read)
 
     def _vectors(self, curved: "_Curved", batch: Batch) -> Iterable[Tensor]:
         output, likelihood = curved.output.detach(), curved.likelihood
@@ -59,7 +63,7 @@ class ModelFisher:
             if not self._sampled:
                 self.example_bytes = max(self.example_bytes, _ROOT_BYTES * output[0].numel() ** 2)
                 return _hessian_roots(hessian_product(curved.losses, output), output, batch)
-            raise ValueError(
+            raise NoLikelihoodError(
                 'fisher="sampled" needs cross-entropy, binary cross-entropy or squared error, and '
                 "this loss is none of them. Pass curvature=fit_curvature(...) with "
                 'fisher="exact" or fisher="empirical".'
@@ -102,36 +106,31 @@ class _Curved:
     """A batch's loss as a function of the output that it reads.
 
     For a model's own loss that is the input of its standard call, after any shift of the labels.
+    For the default loss it is the logits.
     """
 
     def __init__(self, loss: Loss | None, prediction: Prediction, batch: Batch) -> None:
         plain = prediction.own_loss and as_plain_loss(prediction.own_loss, batch)
-        self.is_inside_model = bool(plain)
+        self.read: Read = operator.attrgetter("logits" if loss is None else "output")
         if plain:
+            self.read = operator.attrgetter("own_loss.call.input")
             loss, inner = plain
             output = inner.output if loss else inner.output.to(prediction.output.dtype)
             prediction = inner._replace(output=output)
         self._loss, self._targets, self._batch = loss, prediction.targets, batch
-        self.output = prediction.output
-        point = self.output.detach()
+        self.output = prediction.logits if loss is None else prediction.output
         self.likelihood = (
-            _default(prediction._replace(output=point), batch)
+            _default(prediction, batch)
             if loss is None
-            else find_likelihood(self.losses, point)
+            else find_likelihood(self.losses, self.output.detach())
         )
 
     def losses(self, output: Tensor) -> Tensor:
         return example_losses(self._loss, Prediction(output, self._targets, None), self._batch)
 
 
-def _projection(
-    vector: Tensor, is_inside_model: bool, prediction: Prediction, rows: Rows
-) -> Tensor:
-    part, output = vector[rows], prediction.output
-    if is_inside_model:
-        assert prediction.own_loss
-        assert prediction.own_loss.call
-        output = prediction.own_loss.call.input
+def _projection(vector: Tensor, read: Read, prediction: Prediction, rows: Rows) -> Tensor:
+    part, output = vector[rows], read(prediction)
     # A masked logit is -inf, and its weight 0.
     output = output.reshape(part.shape).masked_fill(part == 0, 0)
     return (output * part).reshape(len(part), -1).sum(1).to(prediction.output.dtype)
@@ -139,7 +138,7 @@ def _projection(
 
 def _default(prediction: Prediction, batch: Batch) -> Likelihood:
     if prediction.own_loss is not None and not is_default_loss(prediction, batch):
-        raise ValueError(
+        raise NoLikelihoodError(
             "The model's own loss is not one standard loss on its output, so its Hessian there is "
             'not known. Pass curvature=fit_curvature(model, train, fisher="empirical").'
         )

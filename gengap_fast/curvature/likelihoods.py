@@ -18,6 +18,10 @@ Signs = Callable[[Tensor, int], Tensor]
 _BLOCK = 1 << 19
 
 
+class NoLikelihoodError(ValueError):
+    """The loss gives the model no Fisher matrix to draw from. The empirical one still serves."""
+
+
 class Likelihood(Protocol):
     """All tensors have the shape of the model's output, unless stated."""
 

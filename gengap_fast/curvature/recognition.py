@@ -12,6 +12,7 @@ from gengap_fast.curvature.likelihoods import (
     Categorical,
     Gaussian,
     Likelihood,
+    NoLikelihoodError,
     OnProbabilities,
 )
 from gengap_fast.gradients.classes import by_position
@@ -35,7 +36,7 @@ def find_likelihood(losses: Losses, output: Tensor) -> Likelihood | None:
         return _with_same_hessian(lambda z: losses(z.log_softmax(axes[0])), output)
     point = output.clone().requires_grad_()
     if torch.autograd.grad(losses(point).sum(), point)[0].any():
-        raise ValueError(
+        raise NoLikelihoodError(
             "The loss is linear in the model's output, so its sampled and exact Fisher matrices "
             'are zero. Use fit_curvature with fisher="empirical".'
         )
@@ -61,7 +62,7 @@ def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor
         except RuntimeError as error:
             if "not implemented" not in str(error):
                 raise
-            raise ValueError(
+            raise NoLikelihoodError(
                 f"torch has no second derivative of this loss ({error}), so its Hessian in the "
                 "outputs is not known. Pass curvature=fit_curvature(model, train, loss=loss, "
                 'fisher="empirical").'

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from gengap_fast.gradients.batches import Batch
 from gengap_fast.gradients.classes import Classified, classified, is_labels
 from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.graph import is_probability
-from gengap_fast.gradients.losses import Loss, example_losses, is_plain_cross_entropy
-
-
-def takes_probabilities(loss: Loss | None) -> bool:
-    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy
+from gengap_fast.gradients.losses import (
+    Loss,
+    as_read_by,
+    example_losses,
+    is_plain_cross_entropy,
+    takes_probabilities,
+)
 
 
 def is_cross_entropy(loss: Loss | None) -> bool:
@@ -37,25 +38,19 @@ def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
     return batch
 
 
-def gives_probability(output: Tensor, loss: Loss | None) -> bool:
-    """`output` must have its graph."""
-    return is_probability(output) or takes_probabilities(loss)
-
-
-def as_classes(
-    prediction: Prediction, batch: Batch, loss: Loss | None, is_probable: bool
-) -> Classified | None:
-    """None unless each example has one class label. `is_probable` is `gives_probability`."""
-    output = prediction.output.detach()
+def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Classified | None:
+    """None unless each example has one class label."""
+    prediction = as_read_by(loss, prediction)
+    output = prediction.logits.detach()
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
     if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
         return None
     if output[0].numel() == 1 and not (
         ((labels == 0) | (labels == 1)).all()
-        and (is_probable or _takes_logits(loss, prediction, batch))
+        and (prediction.probabilities or _takes_logits(loss, prediction, batch))
     ):
         return None
-    return classified(output - 0.5 * is_probable, labels, batch)
+    return classified(output, labels, batch)
 
 
 def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bool:

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.labels import is_one_hot, joined_batches
 from gengap_fast.common.messages import listed, require_integer, require_number
-from gengap_fast.common.tensors import from_array
+from gengap_fast.common.tensors import from_array, require_unmasked
 from gengap_fast.gradients.classes import IGNORED_LABEL
 
 Integers = NDArray[np.int64]
@@ -68,6 +69,12 @@ def corrupt_labels(
 
 
 def _whole_numbers(labels: Any) -> Tensor:
+    require_unmasked(labels, "labels")
+    parts = labels if isinstance(labels, list | tuple) else ()
+    if any(isinstance(part, Tensor | np.ndarray) for part in parts):
+        # Rows of one shape keep it.
+        shapes, joined = {np.shape(part) for part in parts}, joined_batches(labels, "labels")
+        labels = np.reshape(joined, (len(parts), *shapes.pop())) if len(shapes) == 1 else joined
     if not isinstance(labels, Tensor):
         array = np.asarray(labels)
         if array.dtype.kind not in "biuf":
@@ -79,8 +86,7 @@ def _whole_numbers(labels: Any) -> Tensor:
     found: Tensor = labels.detach()
     if found.is_complex() or (found.is_floating_point() and not (found.frac() == 0).all()):
         raise ValueError("labels must be whole numbers, with none missing.")
-    is_table = found.ndim == 2 and len(found) > 1 and found.shape[1] > 1
-    if is_table and (found.count_nonzero(1) == 1).all() and (found.sum(1) == 1).all():
+    if is_one_hot(found):
         raise ValueError(
             "labels is one-hot. Pass labels.argmax(1), or labels.flatten() if it is not."
         )

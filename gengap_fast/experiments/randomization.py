@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PIXELS = ("shuffled", "random", "gaussian")
+_MOST_PADDED_EPOCHS = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +112,8 @@ def randomization_test(
         if not cases and not draws:
             raise ValueError("There is nothing to train: give rates, pixels or rademacher_draws.")
         # Found now, a fault in test costs no training.
-        _error(Run(recipe, start), spare)
+        _error(trial := Run(recipe, start), spare)
+        trial.require_usable(rows)
         curves, test_errors = [], []
         with progress_bar("Randomization test", (len(cases) + draws) * epochs, progress) as advance:
             for case in cases:
@@ -123,6 +125,9 @@ def randomization_test(
                 for flips in (_coin_flips(rows, seed, draw) for draw in range(draws))
             ]
 
+    # Many epochs mean "until fitted".
+    width = epochs if epochs <= _MOST_PADDED_EPOCHS else max(map(len, curves), default=1)
+
     def tensor(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.float64, device="cpu")
 
@@ -131,7 +136,7 @@ def randomization_test(
         epochs_to_fit=tensor([len(c) if c[-1] <= fit_error else math.nan for c in curves]),
         train_error=tensor([curve[-1] for curve in curves]),
         test_error=tensor(test_errors),
-        curve=tensor([c + [math.nan] * (epochs - len(c)) for c in curves]).view(-1, epochs),
+        curve=tensor([c + [math.nan] * (width - len(c)) for c in curves]).view(-1, width),
         rademacher=tensor(1 - 2 * sum(least) / draws) if draws else None,
     )
 

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from gengap_fast.experiments.binary import as_classes, gives_probability
-from gengap_fast.gradients.batches import Batch, Examples
+from gengap_fast.experiments.binary import as_classes
+from gengap_fast.gradients.batches import Batch, Examples, leaves
+from gengap_fast.gradients.capture import require_finite
 from gengap_fast.gradients.classes import require_labels_in_range
 from gengap_fast.gradients.copies import copy_of, require_independent
 from gengap_fast.gradients.data import Data, read_examples
@@ -98,11 +99,12 @@ class Run:
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
             raise ValueError("scheduler must return a scheduler of the optimizer that it is given.")
+        self._steps_by_batch = _steps_by_batch(self._scheduler)
         closure = inspect.signature(type(self._optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
-        self._gives_probability: bool | None = None
+        self._has_scored = False
 
     def fork(self) -> "Run":
         """A run that would go on exactly as this one does."""
@@ -122,16 +124,19 @@ class Run:
         self, batch: Batch, seed: int, observe: Callable[[Prediction], None] | None = None
     ) -> None:
         """`observe` is called between the backward pass and the update."""
+        # For the batch before, so that a schedule is never stepped past the end of the run.
+        if self._steps and self._steps_by_batch:
+            self._step_scheduler()
         prediction, loss = self._backward(batch, seed)
         self._losses.append(loss)
         self._steps += 1
         if observe:
             observe(prediction)
-        if not self._needs_closure:
+        if self._needs_closure:
+            known = [loss]
+            self._optimizer.step(lambda: known.pop() if known else self._backward(batch, seed)[1])  # type: ignore[arg-type, return-value]
+        else:
             self._optimizer.step()
-            return
-        known = [loss]
-        self._optimizer.step(lambda: known.pop() if known else self._backward(batch, seed)[1])  # type: ignore[arg-type, return-value]
 
     def end_epoch(self) -> None:
         mean, self._losses = torch.stack(self._losses).mean(), []
@@ -147,7 +152,7 @@ class Run:
             )
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(float(mean))
-        elif self._scheduler is not None:
+        elif self._scheduler is not None and not self._steps_by_batch:
             self._scheduler.step()
 
     @property
@@ -165,6 +170,15 @@ class Run:
         errors = [error for _, error in sums if error is not None]
         error = sum(errors) / len(examples) if len(errors) == len(sums) else None
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
+
+    def require_usable(self, data: Batch) -> None:
+        """Scores the examples that hold NaN or infinity, which a model may take, as in a mask."""
+        is_odd = torch.zeros(len(data), dtype=torch.bool, device="cpu")
+        for leaf in leaves((data.inputs, data.targets)):
+            if isinstance(leaf, Tensor) and leaf.ndim and not leaf.sum().isfinite():
+                is_odd |= ~leaf.isfinite().reshape(len(data), -1).all(1).cpu()
+        if is_odd.any():
+            self.score(Examples([data]).subset(is_odd))
 
     def folded_weights(self, sample: Batch) -> list[Tensor]:
         frozen = [p for p in self.parameters() if not p.requires_grad]
@@ -186,6 +200,18 @@ class Run:
             if module.training != flag:
                 module.training = flag
 
+    def _step_scheduler(self) -> None:
+        assert self._scheduler is not None
+        self._scheduler.step()
+        for part in _schedulers_in(self._scheduler):
+            # torch raises one step later, and first takes the rate up again.
+            if isinstance(part, OneCycleLR) and part.last_epoch >= part.total_steps:
+                raise ValueError(
+                    f"OneCycleLR ends after {part.total_steps} steps, and the run goes on. It "
+                    "steps after each batch, so give it epochs= and "
+                    "steps_per_epoch=math.ceil(len(train) / batch_size)."
+                )
+
     def _takes_labels(self, batch: Batch) -> bool:
         return self._recipe.loss is None and self._predictor.takes_labels(batch)
 
@@ -204,17 +230,30 @@ class Run:
     def _sums(self, batch: Batch) -> tuple[float, float | None]:
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
         # The graph shows how the model's own loss splits, and what its output is.
-        with torch.set_grad_enabled(with_labels or self._gives_probability is None):
-            output, _, own, _ = prediction = self._predictor.predict(batch, with_labels)
-            if own is not None and as_plain_loss(own, batch) is None:
-                total = own.value.mean() * len(batch)
+        with torch.set_grad_enabled(with_labels or not self._has_scored):
+            prediction = self._predictor.predict(batch, with_labels)
+            if (own := prediction.own_loss) is not None and as_plain_loss(own, batch) is None:
+                losses = own.value.mean().expand(len(batch))
+                # This loss does not say which example is at fault.
+                for row in range(len(batch)) if len(batch) > 1 and not losses[0].isfinite() else ():
+                    self._sums(batch.take([row]))
             else:
-                total = example_losses(loss, prediction, batch).double().sum()
-        if self._gives_probability is None:
-            self._gives_probability = gives_probability(output, loss)
-        classes = as_classes(prediction, batch, loss, self._gives_probability)
+                losses = example_losses(loss, prediction, batch)
+        require_finite([("loss", losses := losses.detach().double())], "{}", batch)
+        self._has_scored = True
+        classes = as_classes(prediction, batch, loss)
         wrong = None if classes is None else float((~(classes.gaps() > 0)).sum())
-        return float(total.detach()), wrong
+        return float(losses.sum()), wrong
+
+
+def _schedulers_in(scheduler: Any) -> list[Any]:
+    inner = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(part for one in inner for part in _schedulers_in(one))]
+
+
+def _steps_by_batch(scheduler: Any) -> bool:
+    """As torch documents these two. One that holds them steps them as it is stepped."""
+    return any(isinstance(part, CyclicLR | OneCycleLR) for part in _schedulers_in(scheduler))
 
 
 def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
@@ -232,7 +271,7 @@ def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
 
 def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
     """What a plain training loop would compute."""
-    output, targets, own, _ = prediction
+    output, targets, own, *_ = prediction
     if own is not None:
         return own.value.mean()
     if loss is not None and not is_default_form(loss, prediction):

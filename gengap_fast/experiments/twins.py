@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, product
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.progress import progress_bar
-from gengap_fast.common.results import Result, table
+from gengap_fast.common.results import Result, printable, table
 from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
 from gengap_fast.experiments.run import (
@@ -70,7 +70,9 @@ class TwinRuns(Result):
             rows.append(["pairs that never drew the example", str(unused)])
         pairs, epochs = self.distance.shape
         bounds = (
-            f"{self.bound}\n{self.euclidean_bound}" if self.bound else f"No bound. {self.reason}"
+            f"{self.bound}\n{self.euclidean_bound}"
+            if self.bound
+            else printable(f"No bound. {self.reason}")
         )
         return f"TwinRuns: means of {pairs} after epoch {epochs}\n{table(rows)}\n{bounds}"
 
@@ -103,9 +105,9 @@ def twin_runs(
     """Trains copies of `model` on `train`, and on `train` with one example from `held_out`.
 
     The two have the same batches, drawn with replacement, and the same dropout masks. `optimizer`
-    is a function of the parameters, and `scheduler` one of the optimizer, stepped each epoch.
-    `swaps` names the two rows for each pair. `control` adds a third run, in which that amount is
-    added to the example's inputs instead.
+    is a function of the parameters, and `scheduler` one of the optimizer. It is stepped each
+    epoch, or each batch if it is `OneCycleLR` or `CyclicLR`. `swaps` names the two rows for each
+    pair. `control` adds a third run, in which that amount is added to the example's inputs instead.
 
     >>> data = torch.randn(20, 4), torch.arange(20) % 2
     >>> options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1), "epochs": 2, "batch_size": 5}
@@ -122,6 +124,8 @@ def twin_runs(
         rows, spare = _read_alike(train, held_out)
         checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
         chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
+        for data in (rows, spare):
+            Run(recipe, start).require_usable(data)
         draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
         sample = labelled(rows).take([0, 1])
         chain, reason = chain_or_reason(start, forward, Examples([sample]))

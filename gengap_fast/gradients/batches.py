@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.common.tensors import from_array
+from gengap_fast.common.tensors import from_array, require_unmasked
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -36,6 +36,7 @@ def has_rows(leaf: Any) -> bool:
 
 def normalized(value: Any) -> Any:
     """A user's nested values as dicts and tuples of tensors. Lists of text become object arrays."""
+    require_unmasked(value, "The data")
     if isinstance(value, Tensor):
         return value.detach()
     if isinstance(value, Mapping):

@@ -25,9 +25,12 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
         for value in tree_leaves(vars(module))
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    with torch.inference_mode(False):
+    # TorchScript copies its tensors with clone(), which would tie them to the originals.
+    with torch.inference_mode(False), torch.no_grad():
         copied = copy.deepcopy(model, memo)
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):
+        new.requires_grad = old.requires_grad
+        memo.setdefault(id(old), new)
         # Training may rest on one, as on a mask of the gradient.
         for hook in (old._backward_hooks or {}).values() if new.requires_grad else ():
             new.register_hook(hook)

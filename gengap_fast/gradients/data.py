@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,20 +23,18 @@ from gengap_fast.gradients.batches import (
 )
 
 Data = Any
-# Picks some of a data set's indices, before any of them is read.
-Choose = Callable[[Sequence[int]], Sequence[int]]
 # For a loader whose batch sampler states no size.
 _COLLATED_TOGETHER = 32
 
 
-def read_examples(data: Data, name: str, choose: Choose = list) -> Examples:
+def read_examples(data: Data, name: str) -> Examples:
     """Reads `data` once, in its data set's order, so that each example is one fixed draw."""
     if isinstance(data, Examples):
         return data
 
     def numbered() -> Iterator[Batch]:
         first = 0
-        for batch in _batches(data, name, choose):
+        for batch in _batches(data, name):
             if len(batch):
                 yield replace(batch, rows=batch.rows + first)
                 first += len(batch)
@@ -47,39 +45,18 @@ def read_examples(data: Data, name: str, choose: Choose = list) -> Examples:
     return examples
 
 
-def read_sample(data: Data, name: str, most: int, seed: Sequence[int]) -> tuple[Examples, int]:
-    """At most `most` random examples, which keep their numbers, and how many there are in all.
-
-    Of a data set that has an index, the others are never read.
-    """
-    counts: list[int] = []
-
-    def kept(count: int) -> Tensor:
-        return torch.from_numpy(np.random.default_rng(seed).permutation(count) < most)
-
-    def choose(indices: Sequence[int]) -> list[int]:
-        counts.append(len(indices))
-        return list(itertools.compress(indices, kept(len(indices)).tolist()))
-
-    examples = read_examples(data, name, choose)
-    if not counts:
-        return examples.subset(kept(len(examples))), len(examples)
-    places = kept(counts[0]).nonzero()[:, 0]
-    return Examples(replace(part, rows=places[part.rows]) for part in examples.segments), counts[0]
-
-
-def _batches(data: Data, name: str, choose: Choose) -> Iterable[Batch]:
+def _batches(data: Data, name: str) -> Iterable[Batch]:
     if _is_one_batch(data):
         return [_batch(normalized(data), name)]
     if type(data) is TensorDataset:
         return [_batch(normalized(data.tensors), name)]
     if isinstance(data, DataLoader):
         # Accelerate's loaders wrap the user's.
-        return _loader_batches(getattr(data, "base_dataloader", data), name, choose)
+        return _loader_batches(getattr(data, "base_dataloader", data), name)
     if isinstance(data, IterableDataset):
         return (_batch(_with_example_axis(item), name) for item in data)
     if hasattr(data, "__getitem__") and not isinstance(data, Sequence):
-        return (_batch(_with_example_axis(data[i]), name) for i in choose(range(len(data))))
+        return (_batch(_with_example_axis(data[i]), name) for i in range(len(data)))
     if isinstance(data, tuple) and len(data) > 2 and all(map(is_array_like, data)):
         raise _not_a_pair(name, len(data))
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
@@ -157,7 +134,7 @@ def _batch(tree: Any, name: str) -> Batch:
     return Batch(inputs, targets, torch.arange(input_counts[0], device="cpu"), name, from_labels)
 
 
-def _loader_batches(loader: "DataLoader[Any]", name: str, choose: Choose) -> Iterator[Batch]:
+def _loader_batches(loader: "DataLoader[Any]", name: str) -> Iterator[Batch]:
     """The loader's examples, with none shuffled, repeated or dropped."""
     if type(loader).__iter__ is not DataLoader.__iter__:
         if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
@@ -175,7 +152,7 @@ def _loader_batches(loader: "DataLoader[Any]", name: str, choose: Choose) -> Ite
         # The data set's items are whole batches.
         order = {"batch_size": None, "sampler": _sampled_indices(loader, name)}
     else:
-        indices = list(choose(_sampled_indices(loader, name)))
+        indices = _sampled_indices(loader, name)
         batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         size = getattr(batcher, "batch_size", None) or _COLLATED_TOGETHER
         groups = [indices[first : first + size] for first in range(0, len(indices), size)]

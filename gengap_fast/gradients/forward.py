@@ -17,6 +17,7 @@ from gengap_fast.gradients.batches import Batch, leaves, map_leaves
 from gengap_fast.gradients.caches import Caches
 from gengap_fast.gradients.classes import class_axes, is_labels
 from gengap_fast.gradients.graph import follows_by_shape
+from gengap_fast.gradients.probabilities import LogitKeeper, Probabilities, kind_in_graph
 from gengap_fast.gradients.squeezing import SqueezeGuard
 from gengap_fast.gradients.standard_losses import OwnLoss, StandardLosses
 from gengap_fast.gradients.state import evaluating
@@ -34,6 +35,23 @@ class Prediction(NamedTuple):
     targets: Any  # on the output's device
     own_loss: OwnLoss | None  # what the model made of its `labels`
     class_axis: int | None = None  # if more than this batch's shapes tell it
+    probabilities: Probabilities | None = None  # if a sigmoid or a softmax made the output
+
+    @property
+    def logits(self) -> Tensor:
+        """What classes, margins and the default loss are read from."""
+        return self.output if self.probabilities is None else self.probabilities.logits
+
+    def with_output(self, output: Tensor) -> "Prediction":
+        known = self.probabilities
+        probabilities = known and Probabilities.from_values(known.kind, output)
+        return self._replace(output=output, probabilities=probabilities)
+
+
+class Called(NamedTuple):
+    result: Any
+    own_loss: OwnLoss | None
+    keeper: LogitKeeper | None
 
 
 class Predictor:
@@ -49,6 +67,8 @@ class Predictor:
         self.write_guard, self.caches = WriteGuard(model), Caches()
         self._trains = trains
         self._class_axis: int | None = None
+        self._has_seen_output = False
+        self._last_step: str | None = None  # which made the output probabilities
         self._squeezes: SqueezeGuard | None = None
         self._unrounded: dict[Hashable, list[int]] = {}
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
@@ -93,11 +113,13 @@ class Predictor:
         ]
         return _moved_to(batch.targets, output.device, output.dtype, wide)
 
-    def call(self, inputs: Any, with_labels: bool, count: int) -> tuple[Any, OwnLoss | None]:
+    def call(self, inputs: Any, with_labels: bool, count: int) -> Called:
         """What the model returns for `count` examples, and the loss in it."""
         self.caches.clear()
         losses = StandardLosses(by_count=not self._trains)
+        keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
         modes = (
+            keeper,
             with_labels and losses,
             count == 1 and self._squeezes,
             not self._trains and self.write_guard,
@@ -113,8 +135,8 @@ class Predictor:
             else:
                 result = self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
         if not with_labels or (loss := _field(result, "loss")) is None:
-            return result, None
-        return result, OwnLoss(loss, losses.call_behind(loss))
+            return Called(result, None, keeper)
+        return Called(result, OwnLoss(loss, losses.call_behind(loss)), keeper)
 
     def despite_squeeze(self, count: int, run: Callable[[], Result]) -> Result:
         """If a pass fails by squeezing away its one example's axis, that is kept from now on."""
@@ -131,8 +153,8 @@ class Predictor:
             self._squeezes = None
             raise
 
-    def interpret(self, called: tuple[Any, OwnLoss | None], batch: Batch) -> Prediction:
-        result, own_loss = called
+    def interpret(self, called: Called, batch: Batch) -> Prediction:
+        result, own_loss, keeper = called
         output = result if isinstance(result, Tensor) else _field(result, "logits")
         if output is None and own_loss and isinstance(own_loss.value, Tensor):
             output = own_loss.value.mean().expand(len(batch))
@@ -143,6 +165,7 @@ class Predictor:
                 f"The model returned a {found}, not a floating-point tensor or an object with "
                 ".logits. Pass forward=lambda model, inputs: ... to pick the output."
             )
+        returned = output
         if output.shape[:1] != (len(batch),):
             if len(batch) > 1:
                 raise ValueError(
@@ -163,12 +186,18 @@ class Predictor:
             and len(axes := class_axes(output, targets)) == 1
         ):
             self._class_axis = axes[0]
-        return Prediction(output, targets, own_loss, self._class_axis)
+        probabilities = keeper.behind(returned, output) if keeper else None
+        # The graph shows what no mode sees, as in TorchScript. With none, the last pass tells.
+        kind = kind_in_graph(output) if output.requires_grad else self._last_step
+        if probabilities is None and kind:
+            probabilities = Probabilities.from_values(kind, output)
+        self._has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
+        return Prediction(output, targets, own_loss, self._class_axis, probabilities)
 
     def predict(
         self, batch: Batch, with_labels: bool = False, is_channels_last: bool = False
     ) -> Prediction:
-        def run() -> tuple[Any, OwnLoss | None]:
+        def run() -> Called:
             inputs = self.inputs(batch, with_labels, is_channels_last)
             return self.call(inputs, with_labels, len(batch))
 

@@ -192,4 +192,6 @@ def _pinned(alone: Prediction, whole: Prediction, position: int) -> Prediction:
     if own_loss and own_loss.call and whole.own_loss and whole.own_loss.call:
         pinned = pin(own_loss.call.input, whole.own_loss.call.input)
         own_loss = own_loss._replace(call=own_loss.call._replace(input=pinned))
+    if known := whole.probabilities and alone.probabilities:
+        alone = alone._replace(probabilities=known._replace(logits=pin(alone.logits, whole.logits)))
     return alone._replace(output=pin(alone.output, whole.output), own_loss=own_loss)

@@ -30,9 +30,6 @@ _CUTS = {
     "Split": ("dim", "split_size"),
     "SplitWithSizes": ("dim", "split_sizes"),
 }
-_KEEP_VALUES = frozenset(
-    "Alias Clone ToCopy View UnsafeView ReshapeAlias Squeeze Unsqueeze Select Slice Clamp".split()  # noqa: SIM905
-)
 
 
 def operation(node: Any) -> str:
@@ -67,14 +64,6 @@ def follows_by_shape(tensor: Tensor, source: Tensor) -> bool:
             return False
         node = below[0]
     return node is not None
-
-
-def is_probability(output: Tensor) -> bool:
-    """Whether a single output for each example comes straight from a sigmoid or a softmax."""
-    node: Any = output.grad_fn
-    while node is not None and operation(node) in _KEEP_VALUES:
-        node = node.next_functions[0][0]
-    return output.numel() == len(output) and operation(node) in ("Sigmoid", "Softmax")
 
 
 def _is_parameter(node: Any) -> bool:

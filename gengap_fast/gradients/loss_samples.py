@@ -39,7 +39,7 @@ def _losses(stream: Stream, batch: Batch) -> tuple[Tensor, Tensor]:
     # In (0, 1), where losses on probabilities are defined too.
     wave = torch.arange(output[0].numel(), dtype=torch.float64, device="cpu").sin() * 0.45 + 0.5
     fixed = wave.to(output).view(output.shape[1:]).expand_as(output).clone()
-    at_fixed = stream.scalars(prediction._replace(output=fixed), batch).detach()
+    at_fixed = stream.scalars(prediction.with_output(fixed), batch).detach()
     return losses, at_fixed.nan_to_num(0, 0, 0)
 
 

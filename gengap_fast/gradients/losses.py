@@ -20,6 +20,7 @@ from gengap_fast.gradients.classes import (
     require_labels_in_range,
 )
 from gengap_fast.gradients.forward import REFUSALS, Prediction
+from gengap_fast.gradients.probabilities import SIGMOID, Probabilities
 from gengap_fast.gradients.squeezing import SqueezeGuard
 from gengap_fast.gradients.standard_losses import OwnLoss, StandardLosses
 
@@ -31,7 +32,7 @@ _PLAIN_CROSS_ENTROPY = {"ignore_index": IGNORED_LABEL, "reduction": "mean", "lab
 
 def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
     """`[n]`."""
-    output, targets, own_loss, _ = prediction
+    output, targets, own_loss, *_ = prediction
     if own_loss is not None:
         return split_own_loss(own_loss, batch).to(output.dtype)
     if is_default_form(loss, prediction):
@@ -52,11 +53,23 @@ def is_plain_cross_entropy(loss: Loss | None) -> bool:
     return loss is F.cross_entropy
 
 
+def takes_probabilities(loss: Loss | None) -> bool:
+    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy
+
+
+def as_read_by(loss: Loss | None, prediction: Prediction) -> Prediction:
+    """What goes to binary cross-entropy is a probability, however the model made it."""
+    if prediction.probabilities or not takes_probabilities(loss):
+        return prediction
+    return prediction._replace(probabilities=Probabilities.from_values(SIGMOID, prediction.output))
+
+
 def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
     """Whether `loss` is the default, or is torch's cross-entropy where that means the same."""
     output, targets, *_ = prediction
     one_label = is_labels(targets) and output.ndim == 2 and targets.ndim == 1
-    return loss is None or (is_plain_cross_entropy(loss) and one_label and output.shape[1] > 1)
+    has_logits = one_label and output.shape[1] > 1 and prediction.probabilities is None
+    return loss is None or (is_plain_cross_entropy(loss) and has_logits)
 
 
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
@@ -105,8 +118,21 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
             f"The targets of {batch.source} are not integer labels, so there is no default loss. "
             "Pass one, such as loss=torch.nn.MSELoss()."
         )
-    output, labels, _, axis = prediction
-    return classified(output, labels, batch, axis, needs_labels=False)
+    logits, axis = prediction.logits, prediction.class_axis
+    classes = classified(logits, prediction.targets, batch, axis, needs_labels=False)
+    if not _has_default_loss(prediction, classes.logits.shape[2]):
+        raise ValueError(
+            "The model's output comes from a softmax, or from a sigmoid for each of several "
+            "classes, so there is no default loss. Pass the one that it was trained on, such as "
+            "loss=lambda p, labels: F.nll_loss(p.log(), labels)."
+        )
+    return classes
+
+
+def _has_default_loss(prediction: Prediction, width: int) -> bool:
+    """Such models are trained on the logarithms, or on the probabilities as if they were logits."""
+    known = prediction.probabilities
+    return known is None or (known.kind == SIGMOID and width == 1)
 
 
 def cross_entropy(classes: Classified) -> Tensor:
@@ -144,13 +170,14 @@ class _WideCrossEntropy(torch.autograd.Function):
 
 def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
     """Whether the model's own loss is the cross-entropy over all the labels of the batch."""
-    output, labels, own_loss, _ = prediction
+    output, labels, own_loss, *_ = prediction
     if own_loss is None or own_loss.is_output or (own := own_loss.value).numel() != 1:
         return False
     if not is_labels(labels) or not class_axes(output, labels):
         return False
     with torch.no_grad():
-        classes = default_classes(prediction, batch)
+        axis = prediction.class_axis
+        classes = classified(prediction.logits, labels, batch, axis, needs_labels=False)
         counts = classes.weights.count_nonzero(1)
         default = (cross_entropy(classes) * counts).sum() / counts.sum().clamp_min(1)
     tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps)

@@ -15,6 +15,7 @@ from gengap_fast.gradients.float64 import InFloat64
 from gengap_fast.gradients.forward import Prediction
 from gengap_fast.gradients.losses import (
     Loss,
+    as_read_by,
     example_losses,
     for_each_example,
     is_default_form,
@@ -74,7 +75,7 @@ class Scalar:
         predicted = None
         if prediction.targets is None and of in ("logit", "margin"):
             # Fixed here, so that a near tie falls the same way when an example runs alone.
-            predicted = predicted_labels(prediction.output)
+            predicted = predicted_labels(as_read_by(self._loss, prediction).logits)
         elif prediction.own_loss is not None and of in ("logit", "margin"):
             _require_labels_as_they_stand(prediction, batch)
         return [functools.partial(self._values, of, batch, predicted)]
@@ -104,7 +105,8 @@ class Scalar:
             labels = targets if predicted is None else predicted[rows]
             if not is_labels(labels):
                 raise ValueError(f"of={of!r} needs integer labels, or no targets at all.")
-            classes = classified(output, labels, batch, prediction.class_axis, needs_labels=False)
+            logits = as_read_by(self._loss, prediction).logits
+            classes = classified(logits, labels, batch, prediction.class_axis, needs_labels=False)
             return classes.mean(classes.margins() if of == "margin" else classes.label_logits())
         outputs = output.reshape(len(output), -1)
         count = outputs.shape[1]
@@ -128,8 +130,9 @@ class LossDirection(Scalar):
 
     def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
         losses = functools.partial(self._wide_losses, batch)
-        values, output = losses(prediction, slice(None)), prediction.output
         is_default = prediction.own_loss is None and is_default_form(self._loss, prediction)
+        values = losses(prediction, slice(None))
+        output = prediction.logits if is_default else prediction.output
         if is_default and prediction.targets.numel() == len(output):
             margins = functools.partial(self._values, "margin", batch, None)
             return [lambda prediction, rows: -margins(prediction, rows)]

@@ -115,7 +115,7 @@ def _first_trace(
 
 def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
     """Where a length happens to be the number of classes, examples of another length tell."""
-    output, labels, own_loss, known = trace.prediction
+    output, labels, own_loss, known, *_ = trace.prediction
     if own_loss or known or not is_labels(labels) or labels.ndim < 2:
         return False
     other = next(
@@ -147,7 +147,7 @@ def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> G
 
 def _splits_by_example(trace: Trace) -> bool:
     """Whether splitting the model's own loss gives each example the loss that it has alone."""
-    output, _, own, _ = trace.prediction
+    output, _, own, *_ = trace.prediction
     if own is None or own.call is None or len(output) == 1:
         return False
     single = trace.again([1]).own_loss

@@ -8,10 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.common.labels import Codes, Names, as_array, require_paired, shared_codes
+from gengap_fast.common.labels import (
+    Codes,
+    Names,
+    as_array,
+    joined_batches,
+    require_paired,
+    shared_codes,
+)
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer, require_number, warn
 from gengap_fast.common.results import Result
+from gengap_fast.common.tensors import require_unmasked
 from gengap_fast.gradients.classes import IGNORED_LABEL
 from gengap_fast.metrics.moments import Floats
 
@@ -85,6 +93,9 @@ def feature_calibration(
     tensor(0.2500, dtype=torch.float64)
     """
     generator = np.random.default_rng(require_integer("seed", seed, 0))
+    given = {"features": features, "labels": labels, "predictions": predictions}
+    features, labels, predictions = _joined(given).values()
+    label_features = joined_batches(label_features, "label_features")
     classes, (labelled, predicted) = _class_codes({"labels": labels, "predictions": predictions})
     is_shared = features is not None and label_features is None
     if features is None:
@@ -127,6 +138,7 @@ def agreement(
     """
     confidence = require_number("confidence", confidence, above=0, below=1)
     columns = {"predictions_a": predictions_a, "predictions_b": predictions_b, "labels": labels}
+    columns = _joined(columns)
     _, (first, *others) = _class_codes(columns)
     require_paired(columns)
     hits = [int((first == other).sum()) for other in others]
@@ -167,12 +179,16 @@ def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Fl
             f"{name} must be a tuple of columns: (labels, predictions), or those of statistic."
         )
     columns = {f"{name}[{place}]": column for place, column in enumerate(side)}
-    require_paired(columns)
     if statistic is None:
+        require_paired(columns := _joined(columns))
         return np.not_equal(*_class_codes(columns)[1]).astype(np.float64)
+    require_paired(columns)
+    for label, column in columns.items():
+        require_unmasked(column, label)
     if not len(side[0]):
         raise ValueError(f"{name} is empty.")
-    values = as_array(statistic(*(c if isinstance(c, Tensor) else np.asarray(c) for c in side)))
+    given = (c if isinstance(c, Tensor) else np.asarray(c) for c in side)
+    values = as_array(statistic(*given), f"statistic on {name}")
     if values.shape[:1] != (len(side[0]),) or values.ndim > 2:
         raise ValueError(
             f"statistic must give a number, or a row of them, for each of the {len(side[0])} "
@@ -191,6 +207,10 @@ def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Fl
         example = np.argwhere(~np.isfinite(numbers))[0, 0]
         raise ValueError(f"statistic is not finite for example {example} of {name}.")
     return numbers
+
+
+def _joined(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: joined_batches(column, name) for name, column in columns.items()}
 
 
 def _class_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:

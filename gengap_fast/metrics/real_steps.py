@@ -103,7 +103,8 @@ class Stepper:
         prediction = self._predict(example)
         (scalar,) = self.scalar.columns(prediction, example)
         value, loss = scalar(prediction, slice(None))[0], self._loss_of(prediction, example)
-        slope = _slope(loss, value, prediction.output, example)
+        source = prediction.probabilities.source if prediction.probabilities else prediction.output
+        slope = _slope(loss, value, source, example)
         squared_norm = sum(float(part.square().sum()) for part in self._gradients(value))
         gradients, value = self._gradients(loss), value.detach()
         is_negligible = self._rate * abs(slope) * squared_norm < _NEGLIGIBLE * max(
@@ -150,7 +151,7 @@ class Stepper:
                 "The limit of small steps, with no lr=, does not."
             )
         if prediction.targets is None:
-            prediction = prediction._replace(targets=predicted_labels(prediction.output))
+            prediction = prediction._replace(targets=predicted_labels(prediction.logits))
         loss = example_losses(self._loss, prediction, example)[0]
         if not loss.isfinite():
             raise ValueError(
@@ -194,7 +195,8 @@ def _slope(loss: Tensor, value: Tensor, output: Tensor, example: Batch) -> float
         torch.autograd.grad(scalar, output, retain_graph=True, materialize_grads=True)[0].flatten()
         for scalar in (loss, value)
     )
-    slope = of_loss.dot(of_value) / of_value.dot(of_value)
+    # A probability that has rounded to 1 has no gradient.
+    slope = of_loss.dot(of_value) / of_value.dot(of_value) if of_value.any() else 0.0
     if (of_loss - slope * of_value).norm() > 1e-6 * of_loss.norm() + 1e-14:
         raise ValueError(
             f"The loss of {example.name(0)} is not a function of its margin, as with label "

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.labels import Names
+from gengap_fast.common.labels import Names, require_one_spelling
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
@@ -104,6 +104,8 @@ def class_sensitivity(
         train_examples, test_examples = job.read(train, "train"), job.read(test, "test")
         train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
         test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
+        names = {"train_groups": train_classes.names, "test_groups": test_classes.names}
+        require_one_spelling(names)
         shape = len(train_classes.names), len(test_classes.names)
         cpu = torch.device("cpu")
         require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")

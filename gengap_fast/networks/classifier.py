@@ -33,13 +33,14 @@ class Logits(NamedTuple):
 
 def read_logits(predictions: Iterable[tuple[Batch, Prediction, float]]) -> Logits:
     parts, radius = [], 0.0
-    for batch, (output, labels, *_), largest in predictions:
+    for batch, prediction, largest in predictions:
+        labels = prediction.targets
         if not is_labels(labels) or labels.numel() != len(batch):
             raise NotAClassifierError(
                 f"The bounds are on a classifier's test error, so {batch.source} needs one integer "
                 "label for each example."
             )
-        parts.append(classified(output.detach(), labels, batch))
+        parts.append(classified(prediction.logits.detach(), labels, batch))
         radius = max(radius, largest)
     logits, labels, weights = (torch.cat([part[k] for part in parts]) for k in range(3))  # type: ignore[misc]
     return Logits(Classified(logits, labels, weights, parts[0].class_axis), radius)

@@ -89,6 +89,9 @@ def read_layers(
     predictor: Predictor, parameters: Mapping[str, Tensor], batch: Batch
 ) -> tuple[list[Layer], Prediction]:
     """The model must be in eval mode, and all its weights require gradients."""
+    scripted = (m for m in predictor.model.modules() if isinstance(m, torch.jit.ScriptModule))
+    if any(list(module.parameters()) for module in scripted):
+        raise NotHomogeneousError("TorchScript hides its layers. Pass the model as Python runs it.")
     # The first call may run the model to find its inputs' dtypes, which the chain must not see.
     predictor.inputs(batch, False)
     with InFloat64(), _Chain(parameters, None, None, perform_plainly) as chain:

@@ -64,9 +64,7 @@ class Network:
         batch = batch.take([0, len(batch) - 1][: job.batch_size])
         layers, prediction = read_layers(job.capture.predictor, job.capture.parameters, batch)
         if not layers:
-            raise NotHomogeneousError(
-                "no linear layer or convolution was seen to run. TorchScript hides them."
-            )
+            raise NotHomogeneousError("no linear layer or convolution was seen to run.")
         if broken := [layer.name for layer in layers if not layer.weight.isfinite().all()]:
             raise ValueError(f"The weights of {listed(broken)} are not finite.")
         require_finite([("output", prediction.output.detach())], "{}", batch)
@@ -153,7 +151,7 @@ class Network:
             return layers[index].function(inputs, layers[index].weight, layers[index].bias)
 
         prediction = run_layers(self._job, batch, layers, produce, perform_plainly)
-        return prediction._replace(output=prediction.output.detach()), radii[0]
+        return prediction.with_output(prediction.output.detach()), radii[0]
 
     def _require_reproduced(self, batch: Batch, expected: Tensor) -> None:
         """From the folded layers, by each example alone."""
