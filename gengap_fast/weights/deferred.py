@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -50,7 +51,7 @@ class Deferred(Tensor):
         args, kwargs = tree_map_only(Deferred, values_of, (args, kwargs or {}))
         return operation(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -93,6 +94,14 @@ def slabs(*tensors: Tensor) -> Iterator[list[Tensor]]:
     readers = list(map(rows_of, tensors))
     for start in range(0, max(shape[0], 1), step):
         yield [read(slice(start, start + step)) for read in readers]
+
+
+def new_slab(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """glibc does not reuse torch's aligned blocks well: a dozen freed slabs would stay resident."""
+    if device.type != "cpu" or not math.prod(shape):
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import MissingFileError
-from gengap_fast.weights.deferred import Deferred, Rows, rows_of
+from gengap_fast.weights.deferred import Deferred, Rows, new_slab, rows_of
 
 # How long a file system's clock may stand still: a kernel's tick, or two whole seconds.
 _FINE_TICK, _COARSE_TICK = 0.011, 2.0
@@ -66,7 +66,7 @@ class File:
         )
 
     def read(self, offset: int, count: int, dtype: torch.dtype) -> Tensor:
-        values = torch.empty(count, dtype=dtype, device="cpu")
+        values = new_slab([count], dtype, torch.device("cpu"))
         with self.opened() as stream:
             stream.seek(offset)
             if stream.readinto(values.view(torch.uint8).numpy()) != values.nbytes:  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.weights.deferred import Deferred, Rows, refused, rows_of, slabs, values_of
+from gengap_fast.weights.deferred import Deferred, Rows, new_slab, refused, rows_of, slabs, values_of
 
 Parts = Mapping[str, Tensor]
 
@@ -118,7 +118,8 @@ class LowRank:
             read = rows_of(base)
 
             def merged(rows: slice) -> Tensor:
-                slab = read(rows).to(left, copy=True, memory_format=torch.contiguous_format)
+                stored = read(rows)
+                slab = new_slab(stored.shape, left.dtype, left.device).copy_(stored)
                 slab.view(len(slab), -1).addmm_(left[rows], right, alpha=self.scaling)
                 return slab
 

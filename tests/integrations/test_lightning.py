@@ -1,5 +1,7 @@
 import functools
+import signal
 
+import lightning
 import pytest
 import torch
 import torch.nn.functional as F
@@ -243,3 +245,23 @@ def test_a_logger_that_refuses_our_values_does_not_stop_training(tmp_path):
 def test_a_misspelt_option_fails_at_once():
     with pytest.raises(TypeError, match=r"options of Monitor.*'evry'"):
         MonitorCallback(evry=2)
+
+
+def test_the_history_survives_the_checkpoint_on_sigterm(tmp_path):
+    class Terminate(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 4:
+                signal.raise_signal(signal.SIGTERM)
+
+    unbroken, stopped, resumed = (MonitorCallback(reference="start") for _ in range(3))
+    options = {"enable_checkpointing": False}
+    lightning_trainer(tmp_path, unbroken, **options).fit(Classifier(zoo.mlp), loader((6,)))
+    saver = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, "last")
+    with pytest.raises(SystemExit):
+        lightning_trainer(tmp_path, stopped, Terminate(), saver).fit(
+            Classifier(zoo.mlp), loader((6,))
+        )
+    trainer = lightning_trainer(tmp_path, resumed, **options)
+    trainer.fit(Classifier(zoo.mlp), loader((6,)), ckpt_path=tmp_path / "last.ckpt")
+    assert len(stopped.monitor.history["step"]) == 4
+    assert_same_bits(resumed.monitor.history, unbroken.monitor.history)

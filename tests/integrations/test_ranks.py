@@ -20,6 +20,7 @@ def test_lightning_and_transformers_on_two_ranks(tmp_path):
         zetas = result["bert, resumed: False"]["zeta"].tolist()
         assert zetas == pytest.approx(result["bert's zetas"], rel=1e-12)
         assert_same_bits(result["bert, resumed: True"], result["bert, resumed: False"])
+        assert_same_bits(result["bert on each node"], result["bert, resumed: False"])
     (metrics,) = (tmp_path / "ddp").rglob("metrics.csv")
     logged = [row["gengap/zeta"] for row in csv.DictReader(metrics.read_text().splitlines())]
     assert [float(z) for z in logged if z] == pytest.approx(alone["zeta"].tolist(), rel=1e-5)

@@ -1,6 +1,10 @@
+import functools
 import shutil
+import signal
+import types
 
 import pytest
+from transformers import TrainerCallback
 
 from gengap_fast import class_sensitivity, kernelized_similarity, layer_angle_distance
 from gengap_fast.integrations.transformers import MonitorCallback
@@ -111,3 +115,30 @@ def test_training_again_starts_a_new_history(tmp_path):
 def test_a_second_callback_is_refused(tmp_path):
     with pytest.raises(ValueError, match="has a MonitorCallback already"):
         MonitorCallback().attach(transformers_trainer(tmp_path, MonitorCallback()))
+
+
+class Terminate(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_the_history_survives_the_checkpoint_on_sigterm(tmp_path, monkeypatch, request):
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+    )
+    # The trainer would wait some seconds before it heeds the signal.
+    monkeypatch.setattr("threading.Timer", lambda _, call: types.SimpleNamespace(start=call))
+    unbroken, stopped, resumed = (MonitorCallback(reference="start") for _ in range(3))
+    transformers_trainer(tmp_path / "unbroken", unbroken).train()
+    transformers_trainer(tmp_path, stopped, Terminate(), enable_jit_checkpoint=True).train()
+    assert len(stopped.monitor.history["step"]) < 6
+    transformers_trainer(tmp_path, resumed).train(resume_from_checkpoint=True)
+    assert_same_bits(resumed.monitor.history["step"], unbroken.monitor.history["step"])
+    assert_same_bits(*(c.monitor.history["distance"][:4] for c in (resumed, unbroken)))
+
+
+def test_a_finished_model_is_saved_without_the_state(tmp_path):
+    (trainer := transformers_trainer(tmp_path, MonitorCallback(), max_steps=1)).train()
+    trainer.save_model(tmp_path / "final")
+    assert not list(tmp_path.rglob("gengap*"))

@@ -1,6 +1,7 @@
 """Small real trainers. Run as a module, it is one rank's part in test_ranks.py."""
 
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
@@ -117,6 +119,16 @@ def main(folder):
         trainer.train(resume)
         results[f"bert, resumed: {bool(resume)}"] = callback.monitor.history
         results.setdefault("bert's zetas", trainer.optimizer.optimizer.zetas)
+
+    # Each rank is a node, with a disk of its own.
+    os.environ["LOCAL_RANK"] = "0"
+    PartialState._shared_state["local_process_index"] = 0
+    AcceleratorState._shared_state["local_process_index"] = 0
+    own = folder / f"node{torch.distributed.get_rank()}"
+    options = {"save_strategy": "steps", "save_steps": 3, "save_on_each_node": True}
+    callback = for_transformers.MonitorCallback(reference="start")
+    transformers_trainer(own, callback, witness=True, **options).train()
+    results["bert on each node"] = torch.load(own / "checkpoint-6" / "gengap_monitor.pt")["history"]
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
     torch.distributed.destroy_process_group()
 

@@ -127,7 +127,7 @@ def test_bad_columns_are_refused(predictions, message):
 
 def test_classes_that_never_meet_give_a_warning():
     with pytest.warns(UserWarning, match="named alike"):
-        agreement(["Cat", "Dog"], ["Cat", "Dog"], ["cat", "dog"])
+        agreement(["cats", "dogs"], ["cats", "dogs"], ["cat", "dog"])
 
 
 def test_binned_features_and_a_statistic_that_broadcasts():

@@ -199,8 +199,11 @@ def test_real_steps_refuse_a_closure_on_the_original_and_a_model_that_has_no_cop
         model, data, lr=0.1, forward=lambda m, x: m(x.to(model[0].weight.device))
     )
     assert torch.equal(harmless, kernelized_similarity(model, data, lr=0.1))
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="float64 copy"):
-        kernelized_similarity(torch.jit.script(model), data, lr=0.1)
+    with warnings.catch_warnings(action="ignore"):
+        scripted = kernelized_similarity(torch.jit.script(model), data, lr=0.1)
+    torch.testing.assert_close(scripted, harmless)
+    with pytest.raises(ValueError, match="float64 copy"):
+        kernelized_similarity(model, data, lr=0.1, forward=lambda m, x: m(x.half()))
 
 
 def test_real_steps_on_a_model_that_keeps_activations_and_takes_gradients():

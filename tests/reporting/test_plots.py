@@ -1,7 +1,9 @@
 import matplotlib.pyplot as plt
 import pytest
 import torch
+from matplotlib.figure import Figure
 
+from benchmarks.timing import with_peak_memory
 from gengap_fast import (
     agreement,
     class_sensitivity,
@@ -11,6 +13,7 @@ from gengap_fast import (
     randomization_test,
     twin_runs,
 )
+from gengap_fast.reporting.plots import plot_similarity_by_class
 from tests import zoo
 
 AWKWARD_NAME = r"$\notacommand{$ <b>"
@@ -75,3 +78,15 @@ def test_experiments_draw_their_curves():
     assert drawn["d(f, g) of the control"] == twins.control_distance.mean(0).tolist()
     fits = randomization_test(zoo.mlp(), data, data, **options)
     assert [line.get_ydata().tolist() for line in fits.plot().lines] == fits.curve.tolist()
+
+
+def test_a_large_similarity_is_drawn_as_means_of_neighbours_in_little_memory():
+    labels = torch.arange(4000) % 4
+    similarity, ax = (labels[:, None] * 10.0 + labels), Figure().subplots()
+    added, _ = with_peak_memory(
+        lambda: plot_similarity_by_class(similarity, labels, labels.unique(), ax), labels.device
+    )
+    assert added is None or added < similarity.nbytes / 2
+    blocks = torch.arange(4).repeat_interleave(100)
+    assert (ax.images[0].get_array() == (blocks[:, None] * 10 + blocks).numpy()).all()
+    assert ax.get_xticks().tolist() == [499.5, 1499.5, 2499.5, 3499.5]

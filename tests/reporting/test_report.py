@@ -174,7 +174,8 @@ def test_it_asks_only_for_what_would_help(written):
     data = zoo.labelled(30, 4)
     page = written(Residual(nn.Linear(4, 4), nn.Linear(4, 3)), data, data)
     assert "monitor=" not in page.tables["Upper bounds"][1][-1]
-    assert "monitor=" in written(model := nn.Linear(4, 3), data, data).tables["Upper bounds"][1][-1]
+    model = nn.Linear(4, 3)
+    assert "monitor=" in written(model, data, data).tables["Upper bounds"][1][-1]
     page = written(model, data, data, max_examples=5, **trained(model, data))
     assert page.column("bounds", "verdict", str)[0] != "left out"
     # The report takes no curvature=, which the refusal of a sampled Fisher would ask for.
@@ -272,7 +273,7 @@ def test_a_bug_is_raised_once_the_rest_is_written(tmp_path, monkeypatch, name, b
         gf.report(model, data, data, path=tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert page.left_out.keys() == {"Distance by layer", "Training history"}
-    assert "".join(page.sections.values()).count(f"unexpected {kind.__name__}")
+    assert f"unexpected {kind.__name__}" in (tmp_path / "r.html").read_text()
     assert page.column("bounds", "verdict", str).count("left out") == 3
 
 

@@ -27,3 +27,25 @@ def problem():
         parameter.data = fractions(*parameter.shape)
     x, y = fractions(14, 3), torch.arange(14) % 3
     return model, (x[:10], y[:10]), (x[10:], y[10:])
+
+
+def monitored_run(kind):
+    """The first weight is "plain", "normed" or has "lora". The last result takes steps."""
+    model, (x, y), _ = problem()
+    if kind == "normed":
+        nn.utils.parametrizations.weight_norm(model[0])
+    if kind == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"])).double()
+        for factor in (p for p in model.parameters() if p.requires_grad):
+            factor.data = x.flatten()[: factor.numel()].view(factor.shape).clone()
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.25)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    return model, optimizer, train

@@ -105,7 +105,7 @@ def test_version_1_of_the_state_opens():
         ({"reference": "start"}, {}, {}, "with a reference"),
         ({"reference": "start"}, {"reference": zoo.mlp()}, {}, 'reference is "start"'),
         ({"reference": zoo.mlp()}, {"reference": zoo.mlp()}, {}, "other reference weights"),
-        ({}, {}, {"version": 3}, "version 2.*Upgrade"),
+        ({}, {}, {"version": 3}, "version 3.*Upgrade"),
         ({}, {}, {"format": None}, "no monitor's state"),
         ({}, {}, {"history": {}}, "damaged"),
     ],
