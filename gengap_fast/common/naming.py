@@ -20,10 +20,10 @@ def walk_modules(model: nn.Module) -> list[tuple[str, str, nn.Module]]:
     while pending:
         plain, raw, module, parents = pending.pop()
         found.append((plain, raw, module))
-        if children := list(module._modules.items()):
+        if children := module._modules:
             parents = (*parents, module)
             is_wrapper = isinstance(module, PARALLEL_WRAPPERS)
-            for name, child in reversed(children):
+            for name, child in reversed(list(children.items())):
                 if child is not None and child not in parents:
                     prefix = plain if is_wrapper or name in WRAPPER_NAMES else f"{plain}{name}."
                     pending.append((prefix, f"{raw}{name}.", child, parents))

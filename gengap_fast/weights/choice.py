@@ -21,6 +21,9 @@ class Naming:
         self._shown: dict[str, str] = {}
         for side in sides:
             raw_names = side.source.raw_names
+            is_plain = not raw_names and list(side.keys) == list(side.keys.values())
+            if is_plain and "module" not in "".join(side.keys):
+                continue
             for name, key in side.keys.items():
                 if name != key or name in raw_names:
                     self._others.setdefault(key, set()).update((name, raw_names.get(name, name)))
@@ -50,7 +53,7 @@ def choose_by_default(sides: Sequence[Side]) -> Choice:
     weights: list[Mapping[str, Tensor]] = [side.weights(side.wholes) for side in sides]
     chosen: set[str] = set()
     for own in weights:
-        chosen.update(k for k, t in own.items() if k not in chosen and is_layer_by_default(k, t))
+        chosen |= {k for k, t in own.items() if k not in chosen and is_layer_by_default(k, t)}
     modules = [own for own, side in zip(weights, sides, strict=True) if side.source.is_module]
     # Older GPT files keep the causal mask as `attn.bias`, which today's modules lack.
     stray_biases = {

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.weights.deferred import Deferred, Rows, new_slab, refused, rows_of, slabs, values_of
+from gengap_fast.weights.deferred import (
+    Deferred,
+    Rows,
+    new_slab,
+    refused,
+    rows_of,
+    slabs,
+    values_of,
+)
 
 Parts = Mapping[str, Tensor]
 

@@ -126,16 +126,22 @@ def _pair_by_name(
     ]
     _require_on_every_side(groups, weights, sources)
 
+    parts: dict[str, list[str]] = {}
+    for key, whole in (entry for side in sides for entry in side.wholes.items()):
+        parts.setdefault(key, []).extend(whole.used())
+
     def spellings(group: list[str]) -> frozenset[str]:
-        wholes = (side.wholes[key] for side in sides for key in group if key in side.wholes)
-        keys = [*group, *(part for whole in wholes for part in whole.used())]
+        keys = group + [part for key in group for part in parts.get(key, ())] if parts else group
         return frozenset().union(*map(naming.spellings, keys))
 
     return [
         Layer(
             naming.name(group[0]),
             spellings(group),
-            [next(own[key] for key in group if key in own) for own in weights],
+            [
+                own[group[0] if group[0] in own else next(filter(own.__contains__, group))]
+                for own in weights
+            ],
         )
         for group in groups
     ]
@@ -146,7 +152,7 @@ def _require_on_every_side(
 ) -> None:
     faults = []
     for source, side in zip(sources, sides, strict=True):
-        if missing := [group[0] for group in groups if side.keys().isdisjoint(group)]:
+        if missing := [g[0] for g in groups if g[0] not in side and side.keys().isdisjoint(g)]:
             tensors = [next(other[key] for other in sides if key in other) for key in missing]
             # What cannot be read may have another name for that reason.
             for refusal in filter(None, (getattr(t, "refusal", None) for t in tensors)):

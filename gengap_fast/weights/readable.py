@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gengap_fast.common.tensors import FLOATS, is_plain_on_cpu, require_own_values
@@ -31,10 +31,11 @@ def is_weight(name: str, tensor: Tensor) -> bool:
 
 def is_layer_by_default(name: str, tensor: Tensor) -> bool:
     """Quantized weights count here, so that they are refused and not passed over."""
-    if is_packed_parameter(tensor) or is_lazy(tensor):
+    if tensor.ndim >= 2:
+        return is_weight(name, tensor) or is_packed_parameter(tensor)
+    if tensor.itemsize == 1 and name.endswith("weight"):
         return True
-    is_matrix = tensor.ndim >= 2 or (tensor.itemsize == 1 and name.endswith("weight"))
-    return is_matrix and is_weight(name, tensor)
+    return type(tensor) is not nn.Parameter and is_lazy(tensor)
 
 
 def packed_names(names: Collection[str]) -> set[str]:
@@ -47,7 +48,7 @@ def packed_names(names: Collection[str]) -> set[str]:
 
 def is_packed_parameter(tensor: Tensor) -> bool:
     """bitsandbytes may keep 4-bit weights in any dtype."""
-    return vars(tensor).get("quant_state") is not None
+    return tensor.__dict__.get("quant_state") is not None
 
 
 def fault_of(name: str, tensor: Tensor, label: str) -> str | None:

@@ -116,18 +116,21 @@ def _read_module(model: nn.Module, label: str) -> Source:
     for plain, raw, module in modules:
         if hasattr(type(module), "_weight_bias") or "_packed_params" in module._modules:
             _mark_quantized(source, f"{plain}weight")
-        for name, parameter in module._parameters.items():
+        parameters, buffers = module._parameters, module._buffers
+        if not (parameters or buffers):
+            continue
+        for name, parameter in parameters.items():
             if parameter is not None:
                 source.add(plain + name, raw + name, parameter)
-                if isinstance(module, _WIDE_NORMS):
-                    source.gains.add(plain + name)
-        for name, buffer in module._buffers.items():
+        if isinstance(module, _WIDE_NORMS):
+            source.gains.update(plain + name for name in parameters)
+        for name, buffer in buffers.items():
             if buffer is not None:
                 source.buffers[plain + name] = buffer
         # GPTQ and AWQ keep their weights in buffers, and HQQ may keep its own as floats.
-        if "qweight" in module._buffers:
+        if "qweight" in buffers:
             _mark_quantized(source, f"{plain}weight")
-        elif "W_q" in module._parameters and "meta" in vars(module):
+        elif "W_q" in parameters and "meta" in vars(module):
             _mark_quantized(source, f"{plain}W_q")
     return source
 
