@@ -9,8 +9,8 @@ import torch
 from benchmarks import workloads
 from benchmarks.timing import Timing, timed
 from gengap_fast import class_sensitivity, gradient_gram
-from gengap_fast.gradients import streams
-from gengap_fast.gradients.verification import Verifier
+from gengap_fast.gradients.checks.verification import Verifier
+from gengap_fast.gradients.engine import live as streams
 
 
 def classifier_call(function, build, counts):

@@ -7,10 +7,10 @@ from torch import nn
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import require_number
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job
+from gengap_fast.data.batches import Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import Network, folded_layers, whole_model_job
 from gengap_fast.networks.spectral import operator_norm

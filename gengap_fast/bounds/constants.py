@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import product
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.results import Result
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.metrics.moments import Floats
+from gengap_fast.data.batches import Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, read_logits
 from gengap_fast.networks.gains import Growth
 from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.weights.moments import Floats
 
 _DEGREES = {"relu": 1, "identity": 1, "square": 2}
 

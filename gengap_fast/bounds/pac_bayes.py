@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import listed, require_integer, require_number
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.copies import copy_of, require_independent
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward, Prediction
-from gengap_fast.gradients.job import Job
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.model.copies import copy_of, require_independent
+from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import whole_model_job
 from gengap_fast.weights.sources import Weights

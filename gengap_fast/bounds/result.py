@@ -9,7 +9,7 @@ import torch
 
 from gengap_fast.common.messages import require_number
 from gengap_fast.common.results import Result, printable
-from gengap_fast.metrics.moments import Floats
+from gengap_fast.weights.moments import Floats
 
 # A list, an array or a tensor, with one entry for each step.
 BySteps = Any

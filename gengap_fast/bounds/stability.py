@@ -17,7 +17,7 @@ from gengap_fast.bounds.result import (
     product,
 )
 from gengap_fast.common.messages import require_integer, require_number
-from gengap_fast.metrics.moments import Floats
+from gengap_fast.weights.moments import Floats
 
 ESTIMATED_ZETA = "ζ is an expectation over runs, so this value from one run's ζ is an estimate."
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from gengap_fast.gradients.copies import copy_of
+from gengap_fast.gradients.model.copies import copy_of
 from gengap_fast.weights.deferred import identity, values_of
 from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.sources import Source, Weights, read_source

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from gengap_fast.common.files import replacing
 from gengap_fast.kernels.dispatch import active_backend
 from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry
 from gengap_fast.metrics.elasticity import kernelized_similarity
 from gengap_fast.metrics.sensitivity import class_sensitivity
-from gengap_fast.reporting.plots import plot_similarity_by_class
+from gengap_fast.plotting.plots import plot_similarity_by_class
 from gengap_fast.reporting.report import report
+from gengap_fast.storage.files import replacing
 from gengap_fast.training.monitor import Monitor
 
 _TRAIN_SIZE, _EPOCHS, _BATCH_SIZE = 1200, 15, 50

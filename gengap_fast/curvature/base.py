@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gengap_fast.gradients.streams import Prepare
-from gengap_fast.gradients.tiling import Solver
+from gengap_fast.gradients.engine.live import Prepare
+from gengap_fast.gradients.engine.tiling import Solver
 
 _DAMPING_SHARE = 0.1
 _LEAST_DAMPING = 1e-12

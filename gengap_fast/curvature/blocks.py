@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast import kernels
-from gengap_fast.gradients.terms import Gradients, Outer
+from gengap_fast.gradients.algebra.terms import Gradients, Outer
 
 
 @dataclass(frozen=True)

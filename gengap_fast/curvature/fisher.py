@@ -12,16 +12,16 @@ from torch import Tensor
 from gengap_fast.common.memory import require_room
 from gengap_fast.curvature.likelihoods import Likelihood, NoLikelihoodError, default_likelihood
 from gengap_fast.curvature.recognition import find_likelihood, hessian_product
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import (
+from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.losses.objectives import Column, Rows
+from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_plain_loss,
     default_classes,
     example_losses,
     is_default_loss,
 )
-from gengap_fast.gradients.objectives import Column, Rows
+from gengap_fast.gradients.model.runner import Prediction
 
 FISHERS = ("sampled", "exact", "empirical")
 RANDOM_SIGNS = "random signs"

@@ -9,30 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gengap_fast.common.files import checked_path
 from gengap_fast.common.messages import listed, require_choice, require_integer, warn
 from gengap_fast.common.naming import Selector, walk_modules
-from gengap_fast.common.records import Format, Record, Tensors
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
-from gengap_fast.curvature.calls import resumable
 from gengap_fast.curvature.fisher import FISHERS
 from gengap_fast.curvature.version_1 import upgraded
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.fingerprints import (
+from gengap_fast.data.batches import Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.loss_samples import loss_sample
+from gengap_fast.gradients.engine.resume import WEIGHTS_CANCELLED
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.parameters import choose_parameters, require_module
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.gradients.model.state import evaluating
+from gengap_fast.storage.files import checked_path
+from gengap_fast.storage.fingerprints import (
     are_same_loss_samples,
     data_fingerprint,
     weights_difference,
     weights_fingerprint,
 )
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options, run_job
-from gengap_fast.gradients.loss_samples import loss_sample
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.parameters import choose_parameters, require_module
-from gengap_fast.gradients.resume import WEIGHTS_CANCELLED
-from gengap_fast.gradients.state import evaluating
+from gengap_fast.storage.records import Format, Record, Tensors
 
 FORMAT = Format("gengap_fast curvature", 2, "Copy it again, or fit it again.")
 

@@ -1,7 +1,7 @@
 """No curvature: a score is the plain product of two gradients."""
 
 from gengap_fast.curvature.base import Inverse
-from gengap_fast.gradients.terms import compacted
+from gengap_fast.gradients.algebra.terms import compacted
 
 
 class Identity:

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from gengap_fast.common.records import Record
 from gengap_fast.curvature.base import Operator
-from gengap_fast.curvature.dense import Dense, fit_dense, require_room_for_dense, suits_dense
+from gengap_fast.curvature.exact.dense import Dense, fit_dense, require_room_for_dense, suits_dense
+from gengap_fast.curvature.exact.iterative import Iterative
+from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.curvature.identity import Identity
-from gengap_fast.curvature.iterative import Iterative
 from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
-from gengap_fast.curvature.second_order import ExactCurvature
 from gengap_fast.curvature.version_1 import upgraded
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.data.batches import Examples
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.storage.records import Record
 
 FACTORED = ("kfac", "ekfac")
 EXACT = ("ggn", "hessian")

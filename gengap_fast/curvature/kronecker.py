@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import warn
-from gengap_fast.common.records import Record, Tensors
 from gengap_fast.curvature.base import Inverse, default_damping
 from gengap_fast.curvature.blocks import Block
 from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
 from gengap_fast.curvature.layers import gather_moments
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.contractions import add_squares
-from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Objective, Scalar
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.terms import Gradients
+from gengap_fast.data.batches import Examples
+from gengap_fast.gradients.algebra.contractions import add_squares
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.losses.objectives import Objective, Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.storage.records import Record, Tensors
 
 _BASES = "a_basis/", "s_basis/"
 

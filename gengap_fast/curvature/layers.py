@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.moments import LayerMoments
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.capture import Capture
-from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.objectives import Objective
-from gengap_fast.gradients.restarts import Lessons
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.terms import Gradients, Outer
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.gradients.algebra.terms import Gradients, Outer
+from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.gradients.losses.objectives import Objective
 
 
 def gather_moments(

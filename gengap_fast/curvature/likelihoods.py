@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.classes import Classified, by_position
+from gengap_fast.data.classes import Classified, by_position
 
 # From an `[n, positions]` mask and a width, `[n, positions, width]` random signs as int8. They are
 # independent where the mask is true.

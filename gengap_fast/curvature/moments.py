@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.records import Tensors
 from gengap_fast.common.tensors import row_peaks
-from gengap_fast.gradients.team import Team
-from gengap_fast.gradients.terms import Form, Outer
+from gengap_fast.gradients.algebra.terms import Form, Outer
+from gengap_fast.gradients.engine.ranks import Team
 from gengap_fast.kernels import Factor
+from gengap_fast.storage.records import Tensors
 
 # A wider side, such as a vocabulary, takes the identity for its basis.
 WIDEST_FACTOR = 8192

@@ -15,7 +15,7 @@ from gengap_fast.curvature.likelihoods import (
     NoLikelihoodError,
     OnProbabilities,
 )
-from gengap_fast.gradients.classes import by_position
+from gengap_fast.data.classes import by_position
 
 # From the outputs of a batch to each example's loss.
 Losses = Callable[[Tensor], Tensor]

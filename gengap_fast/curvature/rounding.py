@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from gengap_fast.curvature.base import Inverse
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.job import Job
-from gengap_fast.gradients.objectives import Objective
-from gengap_fast.gradients.products import Products
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.terms import Gradients, concatenated
+from gengap_fast.data.batches import Examples
+from gengap_fast.gradients.algebra.products import Products
+from gengap_fast.gradients.algebra.terms import Gradients, concatenated
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.losses.objectives import Objective
 
 _EXAMPLES = 16
 _HARMLESS = 1e-2  # of the condition number times the rounding

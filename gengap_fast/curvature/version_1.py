@@ -1,8 +1,8 @@
 """Brings a curvature from a file or a resume folder of version 1 up to date."""
 
 from gengap_fast.common.messages import warn
-from gengap_fast.common.records import Record
-from gengap_fast.gradients.resume import DRAWN_LABELS
+from gengap_fast.gradients.engine.resume import DRAWN_LABELS
+from gengap_fast.storage.records import Record
 
 
 def upgraded(record: Record, fisher: str | None, version: int | None, remedy: str) -> Record:

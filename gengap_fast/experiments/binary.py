@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.classes import Classified, classified, is_labels
-from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import (
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import Classified, classified, is_labels
+from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_read_by,
     example_losses,
     is_plain_cross_entropy,
     takes_probabilities,
 )
+from gengap_fast.gradients.model.runner import Prediction
 
 
 def is_cross_entropy(loss: Loss | None) -> bool:

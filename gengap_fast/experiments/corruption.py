@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.labels import is_one_hot, joined_batches
 from gengap_fast.common.messages import listed, require_integer, require_number
 from gengap_fast.common.tensors import from_array, require_unmasked
-from gengap_fast.gradients.classes import IGNORED_LABEL
+from gengap_fast.data.classes import IGNORED_LABEL
+from gengap_fast.data.labels import is_one_hot, joined_batches
 
 Integers = NDArray[np.int64]
 

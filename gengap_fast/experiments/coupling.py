@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.messages import warn
+from gengap_fast.data.batches import Batch, has_rows, leaves, map_leaves
 from gengap_fast.experiments.run import Run
-from gengap_fast.gradients.batches import Batch, has_rows, leaves, map_leaves
-from gengap_fast.gradients.forward import Prediction
+from gengap_fast.gradients.model.runner import Prediction
 
 
 class Draws(NamedTuple):

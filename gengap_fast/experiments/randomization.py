@@ -13,6 +13,9 @@ from gengap_fast.bounds.result import checked_batch_size
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.classes import is_labels
+from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import with_integer_labels
 from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.run import (
@@ -23,11 +26,8 @@ from gengap_fast.experiments.run import (
     read_stacked,
     starting_point,
 )
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.classes import is_labels
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,7 +61,7 @@ class RandomizationTest(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws each case's training error by epoch."""
-        from gengap_fast.reporting.experiment_plots import plot_randomization_test
+        from gengap_fast.plotting.experiment_plots import plot_randomization_test
 
         return plot_randomization_test(self, ax)
 

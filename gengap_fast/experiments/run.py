@@ -12,23 +12,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
+from gengap_fast.data.batches import Batch, Examples, leaves, require_finite
+from gengap_fast.data.classes import require_labels_in_range
+from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.experiments.binary import as_classes
-from gengap_fast.gradients.batches import Batch, Examples, leaves
-from gengap_fast.gradients.capture import require_finite
-from gengap_fast.gradients.classes import require_labels_in_range
-from gengap_fast.gradients.copies import copy_of, require_independent
-from gengap_fast.gradients.data import Data, read_examples
-from gengap_fast.gradients.forward import Forward, Prediction, Predictor
-from gengap_fast.gradients.losses import (
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_plain_loss,
     example_losses,
     is_default_form,
     on_batch,
 )
-from gengap_fast.gradients.objectives import Scalar
-from gengap_fast.gradients.parameters import choose_parameters
-from gengap_fast.gradients.state import evaluating, seed_all, use_plain_torch
+from gengap_fast.gradients.model.copies import copy_of, require_independent
+from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.gradients.model.runner import Forward, Prediction, Predictor
+from gengap_fast.gradients.model.state import evaluating, seed_all, use_plain_torch
 from gengap_fast.networks.layers import read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]

@@ -11,12 +11,12 @@ from torch import nn
 from gengap_fast.bounds.constants import Chain
 from gengap_fast.bounds.generalization import average_stability_bound
 from gengap_fast.bounds.result import Bound, bound, product
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.metrics.moments import Floats
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, NotAClassifierError, read_logits
 from gengap_fast.networks.layers import NotHomogeneousError
 from gengap_fast.networks.network import Network, NotCoveredError, whole_model_job
+from gengap_fast.weights.moments import Floats
 
 _ALPHA_FACTORS = 2.0 ** np.arange(-2, 6.5, 0.5)
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.data.batches import Batch
 from gengap_fast.experiments.run import Run
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.forward import Prediction
-from gengap_fast.metrics.layer_norms import compare_layers, start_norms
-from gengap_fast.metrics.moments import Floats
-from gengap_fast.metrics.ratios import gradient_ratios, stored_values
+from gengap_fast.gradients.model.runner import Prediction
+from gengap_fast.weights.layer_norms import compare_layers, start_norms
 from gengap_fast.weights.layers import paired_layers
+from gengap_fast.weights.moments import Floats
+from gengap_fast.weights.ratios import gradient_ratios, stored_values
 from gengap_fast.weights.sources import read_source
 
 _MOST_KEPT_LOGITS = 1 << 20

@@ -14,6 +14,8 @@ from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, 
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.progress import progress_bar
 from gengap_fast.common.results import Result, printable, table
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
 from gengap_fast.experiments.run import (
@@ -32,10 +34,8 @@ from gengap_fast.experiments.twin_bounds import (
     twin_bounds,
 )
 from gengap_fast.experiments.twin_readings import StepWatch, euclidean_distance, layer_distances
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -78,7 +78,7 @@ class TwinRuns(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the distances by epoch: each pair faintly, and their mean."""
-        from gengap_fast.reporting.experiment_plots import plot_twin_runs
+        from gengap_fast.plotting.experiment_plots import plot_twin_runs
 
         return plot_twin_runs(self, ax)
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import torch
 
-from gengap_fast.common.files import replacing
 from gengap_fast.integrations.base import MonitoredRun, checked_options
+from gengap_fast.storage.files import replacing
 from gengap_fast.training.monitor import Monitor
-from gengap_fast.weights.files import load_whole
+from gengap_fast.weights.files.checkpoints import load_whole
 
 try:
     from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState

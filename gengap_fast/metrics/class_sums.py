@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gengap_fast.common.records import Tensors
-from gengap_fast.gradients.resume import Cell
-from gengap_fast.metrics.groups import Groups
+from gengap_fast.data.groups import Groups
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.storage.records import Tensors
 
 
 class ClassSums:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from gengap_fast.common.messages import require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.metrics.pairs import Sides, empty_result, gram_matrix
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Job, Options
+from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_matrix
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_on_float64_copy
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Clustering(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws `similarity`, with the examples in the order of their clusters."""
-        from gengap_fast.reporting.plots import plot_clustering
+        from gengap_fast.plotting.plots import plot_clustering
 
         return plot_clustering(self, ax)
 

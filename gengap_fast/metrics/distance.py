@@ -13,16 +13,16 @@ from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result, table
-from gengap_fast.metrics.layer_norms import Comparison, compare_layers, layer_norms
-from gengap_fast.metrics.moments import Floats
-from gengap_fast.metrics.ratios import (
+from gengap_fast.weights.layer_norms import Comparison, compare_layers, layer_norms
+from gengap_fast.weights.layers import Layer, paired_layers, stored_layers, warn_if_unordered
+from gengap_fast.weights.moments import Floats
+from gengap_fast.weights.ratios import (
     Tau,
     gradient_ratios,
     layer_taus,
     stored_values,
     zero_layers_message,
 )
-from gengap_fast.weights.layers import Layer, paired_layers, stored_layers, warn_if_unordered
 from gengap_fast.weights.readable import require_readable
 from gengap_fast.weights.sources import Source, Weights, read_source
 
@@ -46,7 +46,7 @@ class LayerGeometry(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws each layer's distance as a bar."""
-        from gengap_fast.reporting.plots import plot_layer_geometry
+        from gengap_fast.plotting.plots import plot_layer_geometry
 
         return plot_layer_geometry(self, ax)
 

@@ -8,7 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.common.labels import (
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import listed, require_integer, require_number, warn
+from gengap_fast.common.results import Result
+from gengap_fast.common.tensors import require_unmasked
+from gengap_fast.data.classes import IGNORED_LABEL
+from gengap_fast.data.labels import (
     Codes,
     Names,
     as_array,
@@ -16,12 +21,7 @@ from gengap_fast.common.labels import (
     require_paired,
     shared_codes,
 )
-from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import listed, require_integer, require_number, warn
-from gengap_fast.common.results import Result
-from gengap_fast.common.tensors import require_unmasked
-from gengap_fast.gradients.classes import IGNORED_LABEL
-from gengap_fast.metrics.moments import Floats
+from gengap_fast.weights.moments import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ class FeatureCalibration(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the two joint distributions side by side."""
-        from gengap_fast.reporting.distribution_plots import plot_feature_calibration
+        from gengap_fast.plotting.distribution_plots import plot_feature_calibration
 
         return plot_feature_calibration(self, ax)
 
@@ -60,7 +60,7 @@ class Agreement(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the two shares with their intervals."""
-        from gengap_fast.reporting.distribution_plots import plot_agreement
+        from gengap_fast.plotting.distribution_plots import plot_agreement
 
         return plot_agreement(self, ax)
 
@@ -76,7 +76,7 @@ class DistributionalGap(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the means on the two sets as bars."""
-        from gengap_fast.reporting.distribution_plots import plot_distributional_gap
+        from gengap_fast.plotting.distribution_plots import plot_distributional_gap
 
         return plot_distributional_gap(self, ax)
 

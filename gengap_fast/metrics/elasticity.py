@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options, run_job
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Of, Scalar
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_with_norms, read_sides
+from gengap_fast.gradients.losses.objectives import Of, Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.gram import gradient_gram
-from gengap_fast.metrics.pairs import Sides, empty_result, gram_with_norms, read_sides
 from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_on_float64_copy
 
 

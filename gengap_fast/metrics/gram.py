@@ -5,13 +5,13 @@ from collections import ChainMap
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options, run_job
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Of, Scalar
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.metrics.pairs import gram_matrix, outputs_gram, read_sides
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.pairs import gram_matrix, outputs_gram, read_sides
+from gengap_fast.gradients.losses.objectives import Of, Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 
 
 def gradient_gram(

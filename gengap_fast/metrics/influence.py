@@ -8,20 +8,20 @@ from torch import Tensor, nn
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.naming import Selector
-from gengap_fast.common.records import Record, Tensors
 from gengap_fast.common.results import Result, table
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.contractions import add_sums, own_products, products_with
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.terms import Gradients
-from gengap_fast.gradients.tiling import example_values
-from gengap_fast.metrics.reductions import TopOfColumns, WholeMatrix
-from gengap_fast.metrics.scoring import Folder, Request, Scorer, run_request
+from gengap_fast.curvature.scoring import Folder, Request, Scorer, run_request
+from gengap_fast.data.batches import Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.algebra.contractions import add_sums, own_products, products_with
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
+from gengap_fast.gradients.engine.tiling import example_values
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.storage.records import Record, Tensors
 
 _PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.gradients.capture import require_finite
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.float64 import InFloat64
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
+from gengap_fast.data.batches import require_finite
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.float64 import InFloat64
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.network import Alpha, Network, whole_model_job
 
 

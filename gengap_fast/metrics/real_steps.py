@@ -12,19 +12,19 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.classes import predicted_labels
-from gengap_fast.gradients.float64 import InFloat64, float64_copy
-from gengap_fast.gradients.forward import Prediction, Predictor
-from gengap_fast.gradients.graph import prepare_backward
-from gengap_fast.gradients.job import Job, Options, open_job
-from gengap_fast.gradients.losses import Loss, example_losses
-from gengap_fast.gradients.objectives import Column, Of, Scalar
-from gengap_fast.gradients.parameters import choose_parameters
-from gengap_fast.gradients.restarts import Lessons, until_settled
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.team import joined
-from gengap_fast.metrics.pairs import Sides
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.classes import predicted_labels
+from gengap_fast.gradients.engine.context import Job, Options, open_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.pairs import Sides
+from gengap_fast.gradients.engine.ranks import joined
+from gengap_fast.gradients.engine.restarts import Lessons, until_settled
+from gengap_fast.gradients.losses.objectives import Column, Of, Scalar
+from gengap_fast.gradients.losses.per_example import Loss, example_losses
+from gengap_fast.gradients.model.float64 import InFloat64, float64_copy
+from gengap_fast.gradients.model.graph import prepare_backward
+from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.gradients.model.runner import Prediction, Predictor
 
 # A step that moves f by less than this share of it is lost in rounding, and is at its limit.
 _NEGLIGIBLE = 1e-8

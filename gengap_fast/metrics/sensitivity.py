@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.labels import Names, require_one_spelling
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.curvature.scoring import Folder, Request, run_request
+from gengap_fast.data.batches import Examples
+from gengap_fast.data.groups import Groups, class_table, read_groups
+from gengap_fast.data.labels import Names, require_one_spelling
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.class_sums import ClassSums
-from gengap_fast.metrics.groups import Groups, class_table, read_groups
-from gengap_fast.metrics.scoring import Folder, Request, run_request
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,7 +59,7 @@ class ClassSensitivity(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws `matrix` as a heat map, with the test classes on the vertical axis."""
-        from gengap_fast.reporting.plots import plot_class_sensitivity
+        from gengap_fast.plotting.plots import plot_class_sensitivity
 
         return plot_class_sensitivity(self, ax)
 

@@ -6,22 +6,27 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.labels import Names
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
-from gengap_fast.common.records import Tensors
 from gengap_fast.common.results import Result
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Job, Options, run_job
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import LossDirection
-from gengap_fast.gradients.resume import Cell
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.tiling import reduce_tiles, squared_norms
-from gengap_fast.metrics.groups import Groups, class_table, read_groups
-from gengap_fast.metrics.pairs import gradient_squares, gram_matrix, gram_with_norms, read_sides
+from gengap_fast.data.groups import Groups, class_table, read_groups
+from gengap_fast.data.labels import Names
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.pairs import (
+    gradient_squares,
+    gram_matrix,
+    gram_with_norms,
+    read_sides,
+)
+from gengap_fast.gradients.engine.tiling import reduce_tiles, squared_norms
+from gengap_fast.gradients.losses.objectives import LossDirection
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.storage.records import Tensors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +46,7 @@ class ClassStiffness(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws `matrix` as a heat map."""
-        from gengap_fast.reporting.plots import plot_class_stiffness
+        from gengap_fast.plotting.plots import plot_class_stiffness
 
         return plot_class_stiffness(self, ax)
 

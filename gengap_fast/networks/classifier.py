@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.classes import Classified, classified, is_labels
-from gengap_fast.gradients.forward import Prediction
-from gengap_fast.gradients.losses import cross_entropy
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import Classified, classified, is_labels
+from gengap_fast.gradients.losses.per_example import cross_entropy
+from gengap_fast.gradients.model.runner import Prediction
 
 
 class NotAClassifierError(ValueError):

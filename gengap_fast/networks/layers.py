@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.float64 import InFloat64
-from gengap_fast.gradients.forward import Prediction, Predictor
-from gengap_fast.gradients.job import Job
+from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.model.float64 import InFloat64
+from gengap_fast.gradients.model.runner import Prediction, Predictor
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _PRODUCTS = frozenset({"matmul", "mm"})

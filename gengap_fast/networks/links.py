@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import listed
-from gengap_fast.gradients.batches import Batch
-from gengap_fast.gradients.graph import nodes_under
-from gengap_fast.gradients.job import Job
+from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.networks.gains import Growth, growth_of
 from gengap_fast.networks.layers import (
     Call,

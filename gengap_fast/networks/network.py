@@ -12,12 +12,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import listed, require_number
-from gengap_fast.gradients.batches import Batch, Examples
-from gengap_fast.gradients.capture import require_finite
-from gengap_fast.gradients.forward import Forward, Prediction
-from gengap_fast.gradients.job import Job, Options, open_job
-from gengap_fast.gradients.restarts import Lessons
-from gengap_fast.gradients.team import Team
+from gengap_fast.data.batches import Batch, Examples, require_finite
+from gengap_fast.gradients.engine.context import Job, Options, open_job
+from gengap_fast.gradients.engine.ranks import Team
+from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.layers import (
     Layer,
     NotHomogeneousError,

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gengap_fast.metrics.distributional import feature_calibration
 from gengap_fast.metrics.elasticity import kernelized_similarity
-from gengap_fast.reporting.axes import shortened
+from gengap_fast.plotting.axes import shortened
+from gengap_fast.plotting.plots import plot_similarity_by_class
 from gengap_fast.reporting.page import Block, Table, drawn
-from gengap_fast.reporting.plots import plot_similarity_by_class
 from gengap_fast.reporting.subject import Side, Subject
 
 _MOST_UNFOLDED_CLASSES = 20

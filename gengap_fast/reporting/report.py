@@ -10,17 +10,22 @@ import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gengap_fast.common.files import checked_path, replacing, require_not_among, require_replaceable
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.gradients.job import Options
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.reporting.subject import Settings, Subject
+from gengap_fast.storage.files import (
+    checked_path,
+    replacing,
+    require_not_among,
+    require_replaceable,
+)
 from gengap_fast.training.monitor import Monitor
-from gengap_fast.weights.files import checkpoint_files
+from gengap_fast.weights.files.checkpoints import checkpoint_files
 from gengap_fast.weights.sources import Weights
 
 

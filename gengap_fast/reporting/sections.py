@@ -8,7 +8,7 @@ import torch
 from matplotlib.axes import Axes
 
 from gengap_fast.common.messages import listed
-from gengap_fast.gradients.losses import Loss
+from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.metrics.influence import mean_influence, self_influence
 from gengap_fast.reporting import class_sections
 from gengap_fast.reporting.attempts import Missing

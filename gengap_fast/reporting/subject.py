@@ -14,19 +14,18 @@ from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature.fitted import Curvature, fit_curvature
 from gengap_fast.curvature.likelihoods import NoLikelihoodError
+from gengap_fast.data.batches import Examples, require_finite
+from gengap_fast.data.classes import Classified, predicted_labels
+from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.experiments.binary import as_classes, with_integer_labels
-from gengap_fast.gradients.batches import Examples
-from gengap_fast.gradients.capture import require_finite
-from gengap_fast.gradients.classes import Classified, predicted_labels
-from gengap_fast.gradients.data import Data, read_examples
-from gengap_fast.gradients.job import Job, Options, open_job
-from gengap_fast.gradients.losses import Loss
-from gengap_fast.gradients.objectives import Scalar
-from gengap_fast.gradients.parameters import require_module
-from gengap_fast.gradients.restarts import Lessons
-from gengap_fast.gradients.state import seed_all
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.team import joined
+from gengap_fast.gradients.engine.context import Job, Options, open_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.ranks import joined
+from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.parameters import require_module
+from gengap_fast.gradients.model.state import seed_all
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.reporting.attempts import Missing, attempted, is_refusal

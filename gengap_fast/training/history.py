@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import listed, warn
-from gengap_fast.metrics.moments import Floats
-from gengap_fast.metrics.ratios import gradient_ratios, zero_layers_message
 from gengap_fast.training.watched import Reading
+from gengap_fast.weights.moments import Floats
+from gengap_fast.weights.ratios import gradient_ratios, zero_layers_message
 
 _BY_LAYER = ("grad_norm", "weight_norm")
 # How many records are worked out together. That is quicker, and on a GPU it spares waiting.

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gengap_fast.common.files import require_not_among
 from gengap_fast.common.messages import listed, require_integer, warn
 from gengap_fast.common.naming import Selector
-from gengap_fast.metrics.ratios import Tau
+from gengap_fast.storage.files import require_not_among
 from gengap_fast.training.faults import Faults
 from gengap_fast.training.history import History, Record
 from gengap_fast.training.logs import Log, is_first_rank, writer_for
@@ -23,8 +22,9 @@ from gengap_fast.training.results import scalars
 from gengap_fast.training.step_hooks import StepHooks
 from gengap_fast.training.terms import Terms
 from gengap_fast.training.watched import DefaultLayers, WatchedLayers
-from gengap_fast.weights.files import checkpoint_files
-from gengap_fast.weights.nesting import MONITOR_FORMAT
+from gengap_fast.weights.files.checkpoints import checkpoint_files
+from gengap_fast.weights.files.nesting import MONITOR_FORMAT
+from gengap_fast.weights.ratios import Tau
 from gengap_fast.weights.sources import Weights
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Monitor:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws ζ by step, and the distance if there is a reference."""
-        from gengap_fast.reporting.plots import plot_history
+        from gengap_fast.plotting.plots import plot_history
 
         return plot_history(self.history, ax)
 

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import listed, require_integer
+from gengap_fast.gradients.model.isolation import isolated
 from gengap_fast.training.faults import Faults
-from gengap_fast.training.isolation import isolated
 from gengap_fast.training.results import decoded, detached, encoded
 
 Probe = Callable[[Any], Any]

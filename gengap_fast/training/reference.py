@@ -11,8 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import MissingFileError
-from gengap_fast.metrics.layer_norms import layer_norms
-from gengap_fast.metrics.moments import dense
 from gengap_fast.training.terms import Terms
 from gengap_fast.weights.deferred import (
     Deferred,
@@ -21,7 +19,9 @@ from gengap_fast.weights.deferred import (
     values_of,
     with_stored_parts,
 )
+from gengap_fast.weights.layer_norms import layer_norms
 from gengap_fast.weights.layers import paired_layers
+from gengap_fast.weights.moments import dense
 from gengap_fast.weights.shards import cut_like, is_sharded, local_part, whole, with_local_part
 from gengap_fast.weights.sources import Weights, read_source
 

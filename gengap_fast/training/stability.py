@@ -12,15 +12,15 @@ from gengap_fast.bounds.generalization import average_stability_bound
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.stability import nonsmooth_stability
 from gengap_fast.common.messages import require_number
-from gengap_fast.gradients.data import Data
-from gengap_fast.gradients.forward import Forward
-from gengap_fast.metrics.layer_norms import layer_norms
-from gengap_fast.metrics.moments import Floats
-from gengap_fast.metrics.ratios import gradient_ratios
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.network import Network, whole_model_job
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.watched import WatchedLayers
+from gengap_fast.weights.layer_norms import layer_norms
+from gengap_fast.weights.moments import Floats
+from gengap_fast.weights.ratios import gradient_ratios
 
 
 def monitored_bound(

@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector, walk_modules
-from gengap_fast.metrics.moments import Floats
-from gengap_fast.metrics.ratios import agreed
 from gengap_fast.weights.deferred import stored_parts
 from gengap_fast.weights.layers import Layer, paired_layers
+from gengap_fast.weights.moments import Floats
+from gengap_fast.weights.parts.wholes import weight_of
+from gengap_fast.weights.ratios import agreed
 from gengap_fast.weights.sides import keyed_sides
 from gengap_fast.weights.sources import Source, read_source
-from gengap_fast.weights.wholes import weight_of
 
 
 class _Term(NamedTuple):

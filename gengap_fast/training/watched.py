@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from gengap_fast.common.messages import listed, warn
 from gengap_fast.common.naming import Selector
-from gengap_fast.metrics.layer_norms import compare_layers, layer_norms, roots
-from gengap_fast.metrics.moments import Floats, Moments, start_moments
-from gengap_fast.metrics.ratios import Tau, layer_taus, stored_values
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.reference import Reference
+from gengap_fast.weights.layer_norms import compare_layers, layer_norms, roots
 from gengap_fast.weights.layers import paired_layers
+from gengap_fast.weights.moments import Floats, Moments, start_moments
+from gengap_fast.weights.ratios import Tau, layer_taus, stored_values
 from gengap_fast.weights.readable import fault_of, is_layer_by_default
 from gengap_fast.weights.sources import Source, read_source
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selection
-from gengap_fast.weights.adapters import WAY_OUT
 from gengap_fast.weights.deferred import refused
+from gengap_fast.weights.parts.adapters import WAY_OUT
+from gengap_fast.weights.parts.wholes import weight_of
 from gengap_fast.weights.readable import is_layer_by_default, is_weight
 from gengap_fast.weights.sides import Side, base_of
-from gengap_fast.weights.wholes import weight_of
 
 
 class Naming:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gengap_fast.common.messages import listed, warn
 from gengap_fast.common.naming import Selection
+from gengap_fast.weights.files.nesting import USUAL_KEYS
 from gengap_fast.weights.names import without_wrappers
-from gengap_fast.weights.nesting import USUAL_KEYS
 from gengap_fast.weights.sources import Source
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from gengap_fast.weights.deferred import refused, same_values
-from gengap_fast.weights.forms import LowRank, Refusal
+from gengap_fast.weights.parts.forms import LowRank, Refusal
+from gengap_fast.weights.parts.wholes import Whole
 from gengap_fast.weights.sides import Side, base_of
-from gengap_fast.weights.wholes import Whole
 
 
 def lend_formulas(sides: Sequence[Side]) -> None:

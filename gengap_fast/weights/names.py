@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from gengap_fast.weights.deferred import identity
+from gengap_fast.weights.parts.wholes import Whole
 from gengap_fast.weights.sources import Source
-from gengap_fast.weights.wholes import Whole
 
 _DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
 _PEFT_PREFIX = "base_model.model."

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gengap_fast.weights import adapters, forms, reparametrized
 from gengap_fast.weights.names import Keys, common_keys
+from gengap_fast.weights.parts import adapters, forms, reparametrized
+from gengap_fast.weights.parts.wholes import Assembly, Part, Whole, weight_of
 from gengap_fast.weights.sources import Source
-from gengap_fast.weights.wholes import Assembly, Part, Whole, weight_of
 
 
 @dataclass

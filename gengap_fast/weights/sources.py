@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
 from gengap_fast.common.tensors import from_array
-from gengap_fast.weights.adapter_config import AdapterConfig
 from gengap_fast.weights.deferred import identity, refused
-from gengap_fast.weights.files import Unordered, read_checkpoint
-from gengap_fast.weights.nesting import find_weights
-from gengap_fast.weights.pickles import UnreadArray
+from gengap_fast.weights.files.checkpoints import Unordered, read_checkpoint
+from gengap_fast.weights.files.nesting import find_weights
+from gengap_fast.weights.files.pickles import UnreadArray
+from gengap_fast.weights.parts.adapter_config import AdapterConfig
 from gengap_fast.weights.readable import fault_of, is_weight, packed_names, quantized_message
 from gengap_fast.weights.shards import SHARDS_FILE, is_sharded, refuse_flat_shards, reshard
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from gengap_fast import fit_curvature, influence_scores, mean_influence, self_influence
-from gengap_fast.curvature import iterative
+from gengap_fast.curvature.exact import iterative
 from tests import zoo
 from tests.oracles import assert_close, dense_ggn, dense_hessian, dense_scores, flat_gradients
 

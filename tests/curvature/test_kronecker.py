@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from gengap_fast import class_sensitivity, fit_curvature, influence_scores
 from gengap_fast.curvature import moments
-from gengap_fast.gradients.terms import Lookup
+from gengap_fast.gradients.algebra.terms import Lookup
 from gengap_fast.kernels import Factor
 from tests import zoo
 from tests.oracles import (

@@ -1,6 +1,6 @@
 import pytest
 
-from gengap_fast.gradients import capture
+from gengap_fast.gradients.capture import capture
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@ from dataclasses import replace
 import torch
 
 from gengap_fast import gradient_gram
-from gengap_fast.gradients.job import Options, run_job
-from gengap_fast.gradients.objectives import Scalar
-from gengap_fast.gradients.products import Products
-from gengap_fast.gradients.streams import Stream
-from gengap_fast.gradients.terms import Gradients
+from gengap_fast.gradients.algebra.products import Products
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.context import Options, run_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.losses.objectives import Scalar
 from tests.oracles import assert_close, call, gram_of, loop_gradients
 
 

@@ -6,7 +6,7 @@ import transformers as hf
 from torch import nn
 
 from gengap_fast import fallback_parameters, gradient_gram
-from gengap_fast.gradients import capture
+from gengap_fast.gradients.capture import capture
 from tests import zoo
 from tests.gradients.exactness import assert_exact, assert_matches, own_loss_gradients
 from tests.oracles import assert_close, gram_of, loop_gradients

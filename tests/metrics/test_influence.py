@@ -13,8 +13,8 @@ from gengap_fast import (
     self_influence,
     top_influences,
 )
-from gengap_fast.gradients.capture import Capture
-from gengap_fast.gradients.products import Products
+from gengap_fast.gradients.algebra.products import Products
+from gengap_fast.gradients.capture.capture import Capture
 from tests import zoo
 from tests.oracles import assert_close, class_means, dense_ggn, dense_scores, flat_gradients
 

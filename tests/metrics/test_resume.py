@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gengap_fast as gf
-from gengap_fast.gradients import resume
+from gengap_fast.gradients.engine import resume
 from tests import stored
 from tests.oracles import assert_close
 

@@ -13,7 +13,7 @@ from gengap_fast import (
     randomization_test,
     twin_runs,
 )
-from gengap_fast.reporting.plots import plot_similarity_by_class
+from gengap_fast.plotting.plots import plot_similarity_by_class
 from tests import zoo
 
 AWKWARD_NAME = r"$\notacommand{$ <b>"

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from gengap_fast import layer_angle_distance, layer_geometry
-from gengap_fast.weights.nesting import DEEPEST
+from gengap_fast.weights.files.nesting import DEEPEST
 from tests import zoo
 from tests.oracles import layer_distance
 

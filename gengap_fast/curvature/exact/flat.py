@@ -1,0 +1,31 @@
+"""Gradients as single vectors over all parameters, for the curvatures that are one block."""
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.context import Job
+
+_ALL = "all parameters"
+
+
+def parameter_count(job: Job) -> int:
+    return sum(parameter.numel() for parameter in job.capture.parameters.values())
+
+
+def flattened(job: Job, gradients: Gradients) -> Gradients:
+    parameters = job.capture.parameters
+    rows = torch.zeros(gradients.count, parameter_count(job), dtype=job.dtype, device=job.device)
+    parts = rows.split([parameter.numel() for parameter in parameters.values()], 1)
+    for name, part in zip(parameters, parts, strict=True):
+        if (formed := gradients.formed(name)) is not None:
+            part.copy_(formed)
+    return as_gradients(rows)
+
+
+def as_gradients(rows: Tensor) -> Gradients:
+    return Gradients(len(rows), dense={_ALL: rows})
+
+
+def as_rows(gradients: Gradients) -> Tensor:
+    return gradients.dense[_ALL]

@@ -1,0 +1,119 @@
+"""What the influence calls share: their checks, the curvature, and the loop over pairs."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from gengap_fast.common.messages import require_choice, require_integer, require_number
+from gengap_fast.curvature import kinds
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
+from gengap_fast.curvature.rounding import require_above_rounding
+from gengap_fast.data.batches import Examples
+from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.context import Job, Options, open_job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.ranks import joined
+from gengap_fast.gradients.engine.restarts import Lessons, until_settled
+from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.storage.fingerprints import weights_fingerprint
+
+Folder = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Its products are n times the scores."""
+
+    job: Job
+    objective: Scalar
+    inverse: Inverse
+    diagonal: tuple[str, ...]
+
+    def stream(self, examples: Examples) -> Stream:
+        return Stream(self.job, examples, self.objective, self.inverse.prepare)
+
+    def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
+        _, weights, solver, _ = self.inverse
+        reduce_tiles(self.job, label, self.stream(train), self.stream(test), into, weights, solver)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call whose shared arguments are checked, and whose curvature is yet to be fitted."""
+
+    job: Job
+    curvature: str | Curvature
+    damping: float | None
+    seed: int
+    loss: Loss | None
+    resume_dir: Folder | None
+    weights: Mapping[str, str]
+
+    def scorer(
+        self, call: str, train: Examples, test: Examples | None = None, **settings: Any
+    ) -> Scorer:
+        """`settings` are the call's own arguments that decide its result."""
+        job, objective = self.job, Scalar("loss", self.loss)
+        sides = {"train": train} if test is None else {"train": train, "test": test}
+        settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
+        if isinstance(self.curvature, Curvature):
+            kind = self.curvature.kind
+            examples = fitted_examples(self.curvature, job, train, self.loss)
+            record, origin, more = contents(self.curvature)
+            settings |= origin
+            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss, more)
+        else:
+            kind, examples = self.curvature, train
+            if test is not None:
+                # Bad test data should not wait for the fit to end, nor have a say in it.
+                Stream(job.alone().apart(), test, objective)
+            settings["curvature"] = kind
+            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss)
+            record = kinds.fit(job, train, kinds.Recipe.of(kind, seed=self.seed), self.loss)
+        inverse = kinds.operator(job, record, kind, examples, self.loss).inverse(self.damping)
+        require_above_rounding(job, inverse, objective, train, train if test is None else test)
+        return Scorer(job, objective, inverse, kinds.diagonal(record))
+
+
+def run_request(
+    work: Callable[[Request], Result],
+    model: nn.Module,
+    options: Options,
+    curvature: str | Curvature,
+    damping: float | None,
+    loss: Loss | None,
+    resume_dir: Folder | None,
+    seed: int = 0,
+) -> Result:
+    """As `run_job`."""
+    with joined(model, options.distributed) as team:
+        damping = None if damping is None else require_number("damping", damping)
+        seed = require_integer("seed", seed, 0)
+        params, is_fitted = options.params, isinstance(curvature, Curvature)
+        if isinstance(curvature, Curvature):
+            names = set(curvature.params)
+            # Another model is refused below, with a better message than that of params=.
+            if names.issubset(choose_parameters(model, lambda _, p: p.is_floating_point())):
+                options = options._replace(params=lambda name, _: name in names)
+        elif isinstance(curvature, os.PathLike) or str(curvature).endswith(".safetensors"):
+            raise ValueError("curvature is a path. Open it with load_curvature(path, model).")
+        else:
+            require_choice("curvature", curvature, kinds.KINDS)
+
+        def attempt(lessons: Lessons) -> Result:
+            with open_job(model, options, team, lessons) as job:
+                # Before any pass, which may write to the weights.
+                weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
+                if isinstance(curvature, Curvature):
+                    require_own_model(curvature, model, weights, params)
+                return work(Request(job, curvature, damping, seed, loss, resume_dir, weights))
+
+        return until_settled(team, attempt)

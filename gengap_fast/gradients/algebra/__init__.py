@@ -1,0 +1,1 @@
+"""Gradients in factored and dense form, and their products."""

@@ -1,0 +1,151 @@
+"""Adds up the terms of all uses into each parameter's gradient, factored where it can be."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gengap_fast.gradients.algebra.terms import Gradients, Lookup, Outer, are_one_matrix
+from gengap_fast.gradients.capture.rules.base import Term
+from gengap_fast.gradients.capture.uses import Operand, Use, View
+
+
+class Assembly:
+    """The terms of the parameters in `slow` are dropped."""
+
+    def __init__(self, count: int, parameters: Mapping[str, Tensor], slow: Collection[str]) -> None:
+        self._count = count
+        self._parameters = parameters
+        self._slow = slow
+        self._outers: dict[str, list[Outer]] = defaultdict(list)
+        self._lookups: dict[str, list[Lookup]] = defaultdict(list)
+        self._dense: dict[str, Tensor] = {}
+        self._derived: dict[tuple[object, int], tuple[Operand, Tensor]] = {}
+
+    def add(self, use: Use, inputs: Tensor | None, gradients: Tensor) -> None:
+        terms = use.call.terms(inputs, gradients)
+        weight, bias = (terms, None) if isinstance(terms, Outer) else terms
+        if isinstance(terms, Outer) and use.bias:
+            if self._is_parameter(use.weight) and (name := self._is_parameter(use.bias)):
+                weight = replace(terms, bias=name)
+            else:
+                bias = terms.bias_gradients().flatten(1)
+        for operand, term in ((use.weight, weight), (use.bias, bias)):
+            if operand and term is not None:
+                self._add_term(operand, term)
+
+    def gradients(self, irregular: Collection[str]) -> Gradients:
+        """The parameters in `irregular` do not pass for layers, whatever they look like here."""
+        self._pull_back()
+        result = Gradients(self._count)
+        biases = [term.bias for terms in self._outers.values() for term in terms]
+        for terms in self._outers.values():
+            for index, term in enumerate(terms):
+                if (bias := term.bias) and (
+                    len(terms) > 1 or biases.count(bias) > 1 or self._has_other_terms(bias)
+                ):
+                    self._add_dense(bias, term.bias_gradients().flatten(1))
+                    terms[index] = replace(term, bias=None)
+        for name in dict.fromkeys((*self._outers, *self._lookups)):
+            outers, lookups = self._outers.get(name, []), self._lookups.get(name, [])
+            parts: list[Outer | Lookup] = [*outers, *lookups]
+            if name in self._dense or (len(parts) > 1 and not are_one_matrix(outers, lookups)):
+                for part in parts:
+                    self._add_dense(name, part.formed())
+                    if isinstance(part, Outer) and part.bias:
+                        self._add_dense(part.bias, part.bias_gradients().flatten(1))
+                continue
+            if lookups:
+                result.lookups[name] = Lookup.joined(lookups)
+            if outers:
+                term = Outer.joined(outers)
+                is_layer = term.is_layer and not lookups and name not in irregular
+                result.outer[name] = replace(term, is_layer=is_layer)
+        result.dense = self._dense
+        return result
+
+    def _is_parameter(self, operand: Operand | None) -> str | None:
+        view = operand and operand.view
+        is_whole = view and view.rows_around == (0, 0) and view.name not in self._slow
+        return view.name if view and is_whole else None
+
+    def _has_other_terms(self, name: str) -> bool:
+        return name in self._dense or name in self._outers or name in self._lookups
+
+    def _add_term(self, operand: Operand, term: Term) -> None:
+        view = operand.view
+        if view is None:
+            key, formed = operand.edge[:2], _formed(term)
+            earlier = self._derived.get(key)
+            self._derived[key] = operand, formed + earlier[1] if earlier else formed
+        elif view.name in self._slow:
+            return
+        elif isinstance(term, Outer) and (placed := _placed(term, view)):
+            self._outers[view.name].append(placed)
+        elif isinstance(term, Lookup) and view == View(view.name):
+            self._lookups[view.name].append(term)
+        else:
+            values = _formed(term).view(self._count, *operand.shape)
+            values = values.mT if view.transposed else values
+            if any(view.rows_around):
+                values = F.pad(values.reshape(*values.shape[:2], -1), (0, 0, *view.rows_around))
+            self._add_dense(view.name, values.reshape(self._count, -1))
+
+    def _add_dense(self, name: str, values: Tensor) -> None:
+        if name not in self._slow:
+            self._dense[name] = self._dense[name] + values if name in self._dense else values
+
+    def _pull_back(self) -> None:
+        """From operands that are computed to their parameters, through that small graph alone."""
+        if not self._derived:
+            return
+        operands, formed = zip(*self._derived.values(), strict=True)
+        self._derived = {}
+        leaves = list(dict.fromkeys(name for operand in operands for name in operand.leaves))
+        lookups = list(dict.fromkeys(use for operand in operands for use in operand.lookups))
+        # A leaf's gradient takes in every path to it, so its lookups must not count again.
+        lookups = [use for use in lookups if use.names[0] not in leaves]
+        wanted = [*(self._parameters[name] for name in leaves), *(use.output for use in lookups)]
+        shapes = [self._parameters[name].shape for name in leaves]
+        shapes += [use.output_shape for use in lookups]
+        found = [formed[0].new_zeros(self._count, *shape) for shape in shapes]
+        for example in range(self._count):
+            seeds = [
+                values[example].view(operand.shape).to(operand.device, operand.dtype)
+                for operand, values in zip(operands, formed, strict=True)
+            ]
+            edges = [operand.edge for operand in operands]
+            parts = torch.autograd.grad(edges, wanted, seeds, retain_graph=True, allow_unused=True)
+            for out, part in zip(found, parts, strict=True):
+                if part is not None:
+                    out[example] = part.to_dense()
+        for name, values in zip(leaves, found, strict=False):
+            self._add_dense(name, values.view(self._count, -1))
+        for use, values in zip(lookups, found[len(leaves) :], strict=True):
+            indices = use.input_rows()
+            assert indices is not None
+            indices = indices.to(values.device).expand(self._count, -1)
+            self.add(use, indices, values.view(self._count, use.rows, -1))
+
+
+def _formed(term: Term) -> Tensor:
+    return term if isinstance(term, Tensor) else term.formed()
+
+
+def _placed(term: Outer, view: View) -> Outer | None:
+    """The term for the whole parameter, if it can stay factored."""
+    if view == View(view.name):
+        return term
+    if not term.is_linear:
+        return None
+    term = replace(term, transposed=term.transposed != view.transposed)
+    if not any(view.rows_around):
+        return term
+    if term.shape[1] == 1:
+        return None
+    if term.transposed:
+        return replace(term, is_layer=False, inputs=F.pad(term.inputs.mT, view.rows_around).mT)
+    return replace(term, is_layer=False, gradients=F.pad(term.gradients.mT, view.rows_around).mT)

@@ -1,0 +1,39 @@
+"""The exact fallback: autograd on one example at a time."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.capture.trace import Trace
+from gengap_fast.gradients.losses.objectives import Column
+from gengap_fast.gradients.model.graph import prepare_backward
+
+
+def looped_gradients(
+    parameters: Mapping[str, Tensor], trace: Trace, column: Column
+) -> dict[str, Tensor]:
+    """`[n, elements]` for each of `parameters`."""
+    count, predictor = len(trace.batch), trace.predictor
+    gradients = {
+        name: torch.zeros(count, p.numel(), dtype=predictor.dtype, device=predictor.device)
+        for name, p in parameters.items()
+    }
+    wanted = list(parameters.values())
+    for position in range(count):
+        prediction = trace.again([position])
+        if prediction.output.shape[1:] != trace.prediction.output.shape[1:]:
+            raise ValueError(
+                f"Examples interact: the output for {trace.batch.name(position)} has another shape "
+                "alone than in its batch. Pass batch_size=1."
+            )
+        scalar = column(prediction, [position]).sum()
+        if not scalar.requires_grad:
+            continue
+        prepare_backward(scalar)
+        # A part of the graph may be one that the model keeps.
+        parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
+        for out, part in zip(gradients.values(), parts, strict=True):
+            if part is not None:
+                out[position] = part.to_dense().flatten()
+    return gradients

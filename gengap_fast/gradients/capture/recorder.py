@@ -1,0 +1,247 @@
+"""Intercepts the calls in which a parameter meets the data."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.gradients.capture.origins import Origins
+from gengap_fast.gradients.capture.rules import RULES
+from gengap_fast.gradients.capture.rules.base import LayerCall
+from gengap_fast.gradients.capture.rules.embedding import EmbeddingCall
+from gengap_fast.gradients.capture.uses import Operand, Use
+from gengap_fast.gradients.model.standard_losses import STANDARD_LOSSES
+
+# These take only a shape, a dtype or a device from their other arguments.
+_LIKE = frozenset([Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as])
+# And these from all of them.
+_CONSTANTS = frozenset([Tensor.new_ones, Tensor.new_zeros, Tensor.new_full, Tensor.new_tensor])
+_IN_PLACE = frozenset([Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_])
+_IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
+
+
+class Recorder(TorchFunctionMode):
+    """Records the uses of parameters. It never changes what autograd saves for backward.
+
+    A call on parameters and constants alone makes another operand, which is captured where it
+    meets the data. But one with an axis as long as the batch, such as an expanded class token, is
+    guessed to have the examples' rows, unless its site is in `shared_sites`.
+    """
+
+    def __init__(
+        self, origins: Origins, examples: int, shared_sites: set[Hashable], copy_inputs: bool
+    ) -> None:
+        super().__init__()
+        self._origins = origins
+        self._examples = examples
+        self._shared_sites = shared_sites
+        self.copies_inputs = copy_inputs
+        self.uses: list[Use] = []
+        self.unruled: dict[str, str] = {}  # parameters that met the data in another function
+        self.output_bytes = 0  # of all the tensors that were made
+        self.dtypes: set[torch.dtype] = set()  # of those that come from the data
+        self.signature = 0  # of the functions that met the data, in order
+        self.has_hooks = False  # which may do anything to a gradient
+        # Whether a call worked across the data's first axis. This only calls for more checks.
+        self.spans_examples = False
+        self._has_compared_floats = False
+
+    def inputs_are_intact(self) -> bool:
+        uses = (*self.uses, *self._origins.lookups.values())
+        return all(getattr(use.call.input, "_version", None) == use.input_version for use in uses)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _opened(func)(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and torch.is_grad_enabled():
+            args, kwargs = self._with_mask_by_example(*args, **kwargs)
+        tensors = list(_tensors(args[:1] if func in _LIKE else (*args, *kwargs.values())))
+        meets_data = func not in _CONSTANTS and any(map(self._origins.is_data, tensors))
+        operands: dict[int, Operand] = {}
+        if torch.is_grad_enabled() and (meets_data or func in RULES):
+            operands = {id(t): found for t in tensors if (found := self._origins.operand(t))}
+
+        call = _rule_call(func, args, kwargs, tensors, operands) if operands else None
+        site = None
+        if call is not None and not meets_data:
+            site = self._guessed_site(func, call, operands)
+        if call is not None and (meets_data or site):
+            output, use = self._record(call, func, args, kwargs, tensors, operands)
+            use.guessed_site, meets_data = site, True
+            self.uses.append(use)
+            self._origins.outputs.add(use.output[:2])
+        elif isinstance(call, EmbeddingCall) and operands[id(call.weight)].edge is None:
+            output, use = self._record(call, func, args, kwargs, tensors, operands)
+            self._origins.lookups[use.output[:2]] = use
+        else:
+            output = func(*args, **kwargs)
+        if operands and meets_data:
+            self._note_unruled(func, call, operands)
+        if meets_data:
+            self.signature = hash((self.signature, func))
+            self.has_hooks |= func is Tensor.register_hook
+            if call is None and not self.spans_examples and self._origins.is_data(tensors[0]):
+                self._note_spanning(func, tensors[0], args, kwargs, output)
+
+        for tensor in _tensors((args[0] if func is Tensor.__setitem__ else output,)):
+            if meets_data:
+                self._origins.mark_as_data(tensor)
+                self.dtypes.add(tensor.dtype)
+            if type(tensor) is Tensor and _is_plain(tensor) and not tensor._is_view():
+                self.output_bytes += tensor.nbytes
+        return output
+
+    def _note_spanning(
+        self, func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        if isinstance(output, Tensor) and torch.bool in (source.dtype, output.dtype):
+            self._has_compared_floats |= source.is_floating_point()
+            # transformers asks such questions of every mask, only to skip work.
+            if not output.ndim and not self._has_compared_floats:
+                return
+        self.spans_examples = _spans_first_axis(func, source, args, kwargs, output)
+
+    def _with_mask_by_example(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A learned bias is first added to zeros for each row of the batch, which has a rule."""
+        if query.ndim > 2 and self._origins.is_data(query) and self._origins.operand(attn_mask):
+            zeros = attn_mask.new_zeros(len(query), *[1] * (query.ndim - 1))
+            self._origins.mark_as_data(zeros)
+            attn_mask = self.__torch_function__(torch.add, (), (zeros, attn_mask))
+        return (query, key, value, attn_mask, *args), kwargs
+
+    def _guessed_site(self, func: Any, call: LayerCall, operands: dict[int, Operand]) -> Hashable:
+        if operands.keys() - {id(call.weight), id(call.bias)}:
+            return None
+        site = func, *(name for operand in operands.values() for name in operand.names)
+        shape = call.row_shape
+        # The batch may be joined with another axis, in data whose marks were lost.
+        may_be_joined = (
+            len(shape) == 1 and call.input is not None and call.input.is_floating_point()
+        )
+        if self._examples not in shape and not (may_be_joined and shape[0] % self._examples == 0):
+            if self._examples > 1:
+                self._shared_sites.add(site)
+            return None
+        return None if site in self._shared_sites else site
+
+    def _record(
+        self,
+        call: LayerCall,
+        func: Callable[..., Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        operands: dict[int, Operand],
+    ) -> tuple[Tensor, Use]:
+        others = list(tensors)
+        for own in (call.weight, call.bias):
+            if id(own) in operands:
+                # Once only: in `w * w`, the other use is still to be accounted for.
+                del others[[id(tensor) for tensor in others].index(id(own))]
+        upstream = [get_gradient_edge(tensor) for tensor in others if tensor.requires_grad]
+        if call.input is not None and (self.copies_inputs or func in _IN_PLACE):
+            original, call.input = call.input, call.input.clone()
+            if func not in _IN_PLACE:
+                # So that autograd saves the copy too.
+                args = tuple(call.input if value is original else value for value in args)
+                kwargs = {k: call.input if v is original else v for k, v in kwargs.items()}
+        output = func(*args, **kwargs)
+        if output._is_view():
+            # An in-place operation on a view would cut its edge out of the graph.
+            output = output.clone()
+        weight, bias = (operands.get(id(tensor)) for tensor in (call.weight, call.bias))
+        edge, version = get_gradient_edge(output), getattr(call.input, "_version", None)
+        return output, Use(call, weight, bias, edge, output.shape, upstream, version)
+
+    def _note_unruled(
+        self, func: Any, call: LayerCall | None, operands: dict[int, Operand]
+    ) -> None:
+        for key in operands.keys() - ({id(call.weight), id(call.bias)} if call else set()):
+            for name in operands[key].names:
+                self.unruled.setdefault(name, getattr(func, "__name__", str(func)))
+
+
+def _rule_call(
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    operands: dict[int, Operand],
+) -> LayerCall | None:
+    if func not in RULES or not all(_is_plain(t) and not t.is_complex() for t in tensors):
+        return None
+    if not all(operand.shape.numel() for operand in operands.values()):
+        return None
+    if func in _IN_PLACE and (args[0]._is_view() or id(args[0]) in operands):
+        return None
+    try:
+        call = RULES[func](lambda value: id(value) in operands, *args, **kwargs)
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        # Another overload, or a mistake that the function itself reports better.
+        return None
+    is_covered = call is not None and (id(call.weight) in operands or id(call.bias) in operands)
+    return call if is_covered else None
+
+
+def _spans_first_axis(
+    func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> bool:
+    """Whether a call reduces that axis, picks from it, orders or pairs it, or leaves torch."""
+    if func is Tensor.numpy or func is Tensor.__array__:
+        return True
+    if not source.ndim or func in STANDARD_LOSSES:
+        return False
+    if getattr(func, "__name__", None) in _IN_ORDER:
+        return (args[1] if len(args) > 1 else kwargs.get("dim", -1)) in (0, -source.ndim)
+    result = next(_tensors((output,)), None)
+    if result is None or not (_is_plain(source) and _is_plain(result)) or result._is_view():
+        return False
+    if result.shape[:2] == source.shape[:1] * 2 != source.shape[:2]:
+        return True
+    return result.numel() < source.numel() and result.shape[:1] != source.shape[:1]
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+@functools.cache
+def _opened(func: Any) -> Any:
+    """A function of torch's that skips its own check for interception, so its calls are seen."""
+    namespace = {**func.__globals__, "has_torch_function": lambda _: False}
+    opened = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__)
+    opened.__kwdefaults__ = func.__kwdefaults__
+    return opened
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Not sparse or nested, and not a wrapper that vmap or the like has put round the values."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)

@@ -1,0 +1,51 @@
+"""What a rule is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gengap_fast.gradients.algebra.terms import Lookup, Outer
+
+# Whether an argument is a parameter, or is made from parameters and constants alone.
+IsWeight = Callable[[Any], bool]
+# One argument's gradient for each example. A tensor is `[n, elements]`.
+Term = Outer | Lookup | Tensor
+Sizes = int | Sequence[int]
+
+
+@dataclass
+class LayerCall(ABC):
+    """One call of a layer function, which maps each row of its input to a row of its output.
+
+    A rule takes an `IsWeight` and then the layer function's arguments. It returns a LayerCall, or
+    None for a call that it does not cover, whose parameters then take the fallback.
+    """
+
+    input: Tensor | None  # None if the gradients do not depend on it
+    weight: Tensor | None
+    bias: Tensor | None
+
+    @property
+    def row_shape(self) -> Sequence[int]:
+        """The sizes of the axes that count rows."""
+        assert self.input is not None
+        return self.input.shape[:1]
+
+    def by_row(self, tensor: Tensor) -> Tensor:
+        """The input, or the output's gradient, with the axes of rows first and joined."""
+        return tensor.reshape(-1, *tensor.shape[len(self.row_shape) :])
+
+    @abstractmethod
+    def terms(self, inputs: Any, gradients: Tensor) -> Outer | tuple[Term | None, Tensor | None]:
+        """The weight's gradient and the bias's. An Outer alone stands for both.
+
+        The input and the output's gradient come as `[n, rows of an example, *one row]`.
+        """
+
+
+def by_axis(sizes: Sizes, axes: int) -> list[int]:
+    values = list(map(int, sizes)) if hasattr(sizes, "__iter__") else [int(sizes)]
+    return values * axes if len(values) == 1 else values

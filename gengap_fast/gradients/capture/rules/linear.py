@@ -1,0 +1,60 @@
+"""Linear maps over any number of leading axes: `F.linear`, and products with a bare matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gengap_fast.gradients.algebra.terms import Outer
+from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall
+
+
+@dataclass
+class LinearCall(LayerCall):
+    input: Tensor
+    transposed: bool = False  # whether the weight is [inputs, outputs]
+    by_column: bool = False  # whether it is applied to the input's columns, from the left
+
+    @property
+    def row_shape(self) -> Sequence[int]:
+        return (self.input.mT if self.by_column else self.input).shape[:-1]
+
+    def by_row(self, tensor: Tensor) -> Tensor:
+        # A vector as the weight leaves the output no axis of features.
+        rows = self.input.numel() // self.input.shape[-2 if self.by_column else -1]
+        return (tensor.mT if self.by_column else tensor).reshape(rows, -1)
+
+    def terms(self, inputs: Tensor, gradients: Tensor) -> Outer:
+        return Outer(inputs.mT[:, None], gradients.mT[:, None], transposed=self.transposed)
+
+
+def linear(
+    is_weight: IsWeight, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> LayerCall | None:
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        return None
+    return LinearCall(input, weight, bias)
+
+
+def matmul(is_weight: IsWeight, input: Tensor, other: Tensor) -> LayerCall | None:
+    if is_weight(other) and other.ndim in (1, 2):
+        return LinearCall(input, other, None, transposed=other.ndim == 2)
+    if is_weight(input) and input.ndim == 2:
+        return LinearCall(other, input, None, by_column=other.ndim > 1)
+    return None
+
+
+def addmm(
+    is_weight: IsWeight,
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+) -> LayerCall | None:
+    """As in the `Conv1D` of transformers."""
+    if (beta, alpha) != (1, 1):
+        return None
+    bias = input if input.shape == mat2.shape[1:] else None
+    return LinearCall(mat1, mat2, bias, transposed=True)

@@ -1,0 +1,60 @@
+"""One recorded forward pass."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from gengap_fast.common.tensors import FLOATS
+from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.capture.recorder import Recorder
+from gengap_fast.gradients.model.runner import REFUSALS, Prediction, Predictor
+
+
+@dataclass
+class Trace:
+    batch: Batch
+    prediction: Prediction
+    recorder: Recorder
+    with_labels: bool  # whether the model was given the batch's labels
+    predictor: Predictor
+    is_channels_last: bool
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest dtype that the pass computed in, as under the model's own autocast."""
+        dtypes = self.recorder.dtypes | {self.predictor.model_dtype}
+        return max(dtypes & FLOATS, key=lambda dtype: torch.finfo(dtype).eps)
+
+    def again(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
+        """A plain pass over some of the batch's examples, which records nothing."""
+        part = self.batch.take(positions)
+        try:
+            with _saving_copies() if self.recorder.copies_inputs else contextlib.nullcontext():
+                return self.predictor.predict(part, self.with_labels, is_channels_last)
+        except REFUSALS as error:
+            if len(part) > 1 or len(self.batch) == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"Examples interact, or need company: the model runs on a batch, but not on "
+                f"{part.name(0)} alone ({type(error).__name__}: {error}). Look for batch norm "
+                "with track_running_stats=False, or other code that needs several examples."
+            ) from error
+
+    @functools.cached_property
+    def largest_input(self) -> float:
+        """Of the last recorded layer: the scale of the values that the output is made from."""
+        inputs = (use.call.input for use in reversed(self.recorder.uses))
+        last = next(
+            (x for x in inputs if x is not None and x.is_floating_point() and x.numel()), None
+        )
+        return 1.0 if last is None else float(last.detach().abs().max())
+
+
+def _saving_copies() -> contextlib.AbstractContextManager[None]:
+    """For a model that overwrites a layer's input, which autograd needs for the weight."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved if isinstance(saved, torch.nn.Parameter) else saved.detach().clone(),
+        lambda saved: saved,
+    )

@@ -1,0 +1,1 @@
+"""Trials and checks that compare a fast result with a plain one."""

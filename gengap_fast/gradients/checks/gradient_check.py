@@ -1,0 +1,197 @@
+"""Whether captured gradients are those that plain autograd gives for an example alone."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.common.tensors import random_directions
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.capture.trace import Trace
+from gengap_fast.gradients.losses.objectives import Column
+from gengap_fast.gradients.model.graph import prepare_backward
+from gengap_fast.gradients.model.runner import Prediction
+
+
+class _Tolerance(NamedTuple):
+    """An error is judged against its parameter's gradient, with a floor from the whole one's.
+
+    Some, such as the bias of attention's keys, are zero but for rounding.
+    """
+
+    own: float
+    whole: float
+
+
+# What is surely rounding, and what rounding can explain when it takes a unit across a kink.
+_TOLERANCES = {
+    torch.float64: (_Tolerance(1e-6, 1e-8), _Tolerance(1e-3, 1e-6)),
+    torch.float32: (_Tolerance(3e-4, 3e-6), _Tolerance(0.1, 1e-3)),
+    torch.float16: (_Tolerance(1e-2, 1e-3), _Tolerance(0.25, 1e-2)),
+    torch.bfloat16: (_Tolerance(5e-2, 5e-3), _Tolerance(0.5, 5e-2)),
+}
+_DIRECTIONS = 8
+
+
+class Verdict(NamedTuple):
+    differing: set[str]
+    outputs: list[tuple[list[int], Tensor]]  # of the examples that ran alone
+
+
+class _Errors(NamedTuple):
+    names: list[str]
+    errors: Tensor
+    sizes: Tensor  # of autograd's gradients
+
+    def beyond(self, tolerance: _Tolerance) -> set[str]:
+        # The squares of smaller gradients underflow.
+        allowed = tolerance.own * self.sizes + tolerance.whole * self.sizes.norm() + 1e-18
+        within = (self.errors <= allowed).tolist()
+        return {name for name, is_within in zip(self.names, within, strict=True) if not is_within}
+
+
+class GradientCheck:
+    def __init__(self, parameters: Mapping[str, Tensor], scratch_bytes: int) -> None:
+        self._parameters, self._scratch_bytes = parameters, scratch_bytes
+
+    def run(
+        self,
+        trace: Trace,
+        column: Column,
+        gradients: Gradients,
+        positions: list[int],
+        spares: list[int],
+        looped: Collection[str],
+    ) -> Verdict:
+        """`spares` stand in for an example with no gradient, and give second opinions.
+
+        The `looped` parameters come from autograd already, which only has to repeat itself.
+        """
+        close, far = _TOLERANCES[trace.precision]
+        outputs, others = [], iter(spares)
+
+        def measured(rows: list[int], at: int = 0) -> _Errors:
+            prediction = trace.again(rows, trace.is_channels_last and len(rows) > 1)
+            if len(rows) == 1:
+                outputs.append((rows, prediction.output.detach()))
+                prediction = _pinned(prediction, trace.prediction, rows[0])
+            own = gradients.part(slice(rows[0], rows[0] + 1))
+            return self._errors(own, column(prediction, rows)[at], trace.precision)
+
+        def differing(position: int) -> set[str]:
+            alone = measured([position])
+            if not alone.sizes.any() and not alone.errors.any():
+                return set() if (other := next(others, None)) is None else differing(other)
+            if not (suspects := alone.beyond(close)):
+                return suspects
+            if suspects.difference(looped) and not alone.beyond(far):
+                # A kink is met by chance, and a fault by other examples too.
+                if any(not suspects & measured([other]).beyond(close) for other in others):
+                    return set()
+                # At the batch's own size and place, the example is rounded as it was.
+                if not measured([position] * len(trace.batch), position).beyond(close):
+                    return set()
+            changes = (measured([position]).errors - alone.errors).abs()
+            if alone._replace(errors=changes).beyond(close):
+                raise ValueError(
+                    f"The gradient of {trace.batch.name(position)} has another value each time, "
+                    "even in eval mode. Look for F.dropout without training=self.training, or "
+                    "other random draws in the model or the loss, and turn them off."
+                )
+            return suspects.difference(looped)
+
+        return Verdict(set().union(*map(differing, positions)), outputs)
+
+    def _errors(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> _Errors:
+        prepare_backward(scalar)
+        norms: dict[str, Tensor] = {}
+        present = set(captured.names())
+        for names in self._groups():
+            parts: tuple[Tensor | None, ...] = (None,) * len(names)
+            if scalar.requires_grad:
+                wanted = [self._parameters[name] for name in names]
+                parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
+            norms |= {
+                name: _norms(captured, name, part).to(scalar.device)
+                for name, part in zip(names, parts, strict=True)
+                if part is not None or name in present
+            }
+            del parts
+        zeros = scalar.new_zeros(2)
+        errors, sizes = (
+            torch.stack([norms.get(k, zeros) for k in self._parameters]).cpu().double().T
+        )
+        # In float16, autograd's gradient underflows or overflows where the captured one does not.
+        limits = torch.finfo(precision)
+        counts = errors.new_tensor([parameter.numel() for parameter in self._parameters.values()])
+        errors = (errors - limits.smallest_normal * limits.eps * counts.sqrt()).clamp_min(0)
+        lost = ~sizes.isfinite()
+        return _Errors(
+            list(self._parameters), errors.masked_fill(lost, 0), sizes.masked_fill(lost, 0)
+        )
+
+    def _groups(self) -> Iterator[list[str]]:
+        """Runs of parameters whose gradients fit in the scratch memory."""
+        names: list[str] = []
+        size = 0
+        for name, parameter in self._parameters.items():
+            if names and size + parameter.nbytes > self._scratch_bytes:
+                yield names
+                names, size = [], 0
+            names.append(name)
+            size += parameter.nbytes
+        yield names
+
+
+def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
+    """Of the difference, and of `true`, for which None is zero."""
+    sketched = _sketch(captured, name)
+    found = captured.formed(name) if sketched is None else sketched[0]
+    if true is None:
+        error = torch.zeros(()) if found is None else found.norm()
+        return torch.stack([error, 0 * error])
+    true = true.to_dense().to(torch.promote_types(true.dtype, torch.float32))
+    size: Tensor = true.norm()
+    if found is None:
+        return size.repeat(2)
+    true = true.to(found).reshape(len(found), -1)
+    true = true if sketched is None else true @ sketched[1]
+    return torch.stack([torch.dist(found, true), size.to(found)])
+
+
+def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:
+    """A factored matrix times a few random directions, and those. It need not be formed then."""
+    outer, lookup = captured.outer.get(name), captured.lookups.get(name)
+    if (term := outer or lookup) is None or (outer and not outer.is_linear):
+        return None
+    rows, columns = term.matrix_shape
+    directions = random_directions(columns, _DIRECTIONS, term.gradients)
+    sketch = directions.new_zeros(rows, _DIRECTIONS)
+    if outer:
+        sides = outer.gradients[0, 0], outer.inputs[0, 0]
+        by_row, by_column = sides[::-1] if outer.transposed else sides
+        sketch += by_row @ (by_column.T @ directions)
+    if lookup:
+        sketch.index_add_(0, lookup.indices[0], lookup.gradients[0] @ directions)
+    return sketch, directions
+
+
+def _pinned(alone: Prediction, whole: Prediction, position: int) -> Prediction:
+    """With the values that the example had in its batch, whose rounding a loss would magnify."""
+
+    def pin(own: Tensor, values: Tensor) -> Tensor:
+        count = len(whole.output)
+        if own.numel() * count != values.numel():
+            return own
+        own = own.clone()
+        own.detach().copy_(values.detach().reshape(count, *own.shape)[position])
+        return own
+
+    own_loss = alone.own_loss
+    if own_loss and own_loss.call and whole.own_loss and whole.own_loss.call:
+        pinned = pin(own_loss.call.input, whole.own_loss.call.input)
+        own_loss = own_loss._replace(call=own_loss.call._replace(input=pinned))
+    if known := whole.probabilities and alone.probabilities:
+        alone = alone._replace(probabilities=known._replace(logits=pin(alone.logits, whole.logits)))
+    return alone._replace(output=pin(alone.output, whole.output), own_loss=own_loss)

@@ -1,0 +1,181 @@
+"""A user's loss, or a model's own, made ready to be tried on a batch by `coupling.py`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.data.batches import Batch, leaves
+from gengap_fast.data.classes import is_labels
+from gengap_fast.gradients.capture.rules import RULES
+from gengap_fast.gradients.losses.per_example import Loss, for_each_example
+from gengap_fast.gradients.model.runner import Predictor
+from gengap_fast.gradients.model.standard_losses import StandardLosses
+
+_MOST_CLASSES = 32
+
+
+class LossTrial(Protocol):
+    """A loss on some rows of a batch. It raises where it cannot run on them."""
+
+    name: str
+    batch: Batch
+
+    def value(self, rows: list[int]) -> Tensor: ...
+
+    def slopes(self, changed: Tensor) -> Tensor:
+        """The whole batch's gradient in each example's values, once a mask's are changed."""
+
+    def slopes_alone(self) -> Tensor: ...
+
+    def counts(self, slopes: Tensor) -> Iterator[Tensor]:
+        """What a mean over each example's labels may have divided by. Nothing, if unknown."""
+
+
+def varied_batch(segment: Batch, most: int) -> Batch:
+    """Of many classes, and with each example twice if there is room, as pairs of a class need."""
+    count, labels = len(segment), _class_labels(segment)
+    rows = torch.linspace(0, count - 1, min(count, _MOST_CLASSES), device="cpu").long().tolist()
+    if labels is not None:
+        _, classes = labels.cpu().unique(return_inverse=True)
+        firsts = [int((classes == c).byte().argmax()) for c in classes.unique()[:_MOST_CLASSES]]
+        rows = firsts + rows
+    rows = list(dict.fromkeys(rows))[: max(2, most // 2)]
+    return segment.take((rows * 2)[: max(2, most)])
+
+
+class UsersLoss:
+    """On `outputs`, which are any of the model's, and are varied to fill the batch."""
+
+    def __init__(
+        self, function: Loss, argument: str, predictor: Predictor, outputs: Tensor, batch: Batch
+    ) -> None:
+        self.name, self.batch = f"{argument}=", batch
+        self._function, self._argument, self._predictor = function, argument, predictor
+        outputs = outputs.detach()[torch.arange(len(batch), device="cpu") % len(outputs)]
+        self._outputs = _changed(outputs, torch.ones(len(batch), dtype=torch.bool), seed=1)
+
+    def value(self, rows: list[int]) -> Tensor:
+        run = self._alone if len(rows) == 1 else self._together
+        values = run(self._outputs[rows], self.batch.take(rows))
+        return values.detach().sum()
+
+    def slopes(self, changed: Tensor) -> Tensor:
+        point = _changed(self._outputs, changed).requires_grad_()
+        return _gradient(self._together(point.clone(), self.batch), point)
+
+    def slopes_alone(self) -> Tensor:
+        point = self._outputs.clone().requires_grad_()
+        return _gradient(self._alone(point.clone(), self.batch), point)
+
+    def counts(self, slopes: Tensor) -> Iterator[Tensor]:
+        yield torch.ones(len(slopes))
+        masks = [slopes != 0]
+        for leaf in _tensors(self.batch):
+            masks += [leaf > 0, leaf >= 0, leaf != 255]
+        for mask in masks:
+            count = mask.reshape(len(mask), -1).sum(1)
+            yield from (count, count + 1) if mask[0].numel() > 1 else ()
+
+    def _together(self, outputs: Tensor, batch: Batch) -> Tensor:
+        with StandardLosses():
+            return self._function(outputs, self._predictor.targets(batch, outputs))
+
+    def _alone(self, outputs: Tensor, batch: Batch) -> Tensor:
+        targets = self._predictor.targets(batch, outputs)
+        return for_each_example(self._function, self._argument, outputs, targets, batch)
+
+
+class ModelsOwnLoss:
+    """The model's outputs cannot be set, so those of its first layer are changed."""
+
+    name = "The model's own loss"
+
+    def __init__(self, predictor: Predictor, batch: Batch) -> None:
+        self._predictor, self.batch = predictor, batch
+
+    def value(self, rows: list[int]) -> Tensor:
+        return self._loss(self.batch.take(rows)).detach().sum()
+
+    def slopes(self, changed: Tensor) -> Tensor:
+        return self._slopes(self.batch, changed)
+
+    def slopes_alone(self) -> Tensor:
+        unchanged, rows = torch.zeros(1, dtype=torch.bool), range(len(self.batch))
+        return torch.cat([self._slopes(self.batch.take([row]), unchanged) for row in rows])
+
+    def counts(self, slopes: Tensor) -> Iterator[Tensor]:
+        if _class_labels(self.batch) is not None:
+            yield torch.ones(len(slopes))
+
+    def _loss(self, batch: Batch) -> Tensor:
+        own = self._predictor.predict(batch, True).own_loss
+        assert own is not None
+        return own.value
+
+    def _slopes(self, batch: Batch, changed: Tensor) -> Tensor:
+        with _FirstLayer(changed) as first:
+            loss = self._loss(batch)
+        if first.offset is None:
+            raise ValueError("No layer has the examples on its first axis.")
+        return _gradient(loss, first.offset)
+
+
+class _FirstLayer(TorchFunctionMode):
+    """Changes some examples' rows of the first layer's output, and adds a zero to differentiate."""
+
+    def __init__(self, changed: Tensor) -> None:
+        super().__init__()
+        self._changed = changed
+        self.offset: Tensor | None = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if self.offset is not None or func not in RULES or not output.requires_grad:
+            return output
+        # The rows of anything else may not be the examples'.
+        is_layer = any(isinstance(value, nn.Parameter) for value in args[1:])
+        if not is_layer or output.shape[:1] != self._changed.shape:
+            return output
+        self.offset = torch.zeros_like(output, requires_grad=True)
+        return _changed(output, self._changed) + self.offset
+
+
+def _gradient(loss: Tensor, point: Tensor) -> Tensor:
+    found: Tensor = torch.autograd.grad(
+        loss.sum(), point, retain_graph=True, materialize_grads=True
+    )[0]
+    return found
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [leaf for leaf in leaves(batch.targets) if isinstance(leaf, Tensor) and leaf.ndim]
+
+
+def _class_labels(batch: Batch) -> Tensor | None:
+    """The targets' one label for each example, which may come with such things as weights."""
+    soft = batch.targets
+    is_matrix = isinstance(soft, Tensor) and soft.ndim == 2 and soft.is_floating_point()
+    if is_matrix and soft.shape[1] > 1 and ((soft.sum(1) - 1).abs() < 1e-3).all():
+        labels: Tensor = soft.argmax(1)
+        return labels
+    if any(tensor.numel() != len(batch) for tensor in _tensors(batch)):
+        return None
+    return next((tensor.flatten() for tensor in _tensors(batch) if is_labels(tensor)), None)
+
+
+def _changed(values: Tensor, rows: Tensor, seed: int = 2) -> Tensor:
+    """Mixed with numbers in (0, 1), so that probabilities stay probabilities."""
+    noise = torch.rand(
+        values.shape, generator=torch.Generator().manual_seed(seed), device="cpu"
+    ).to(values)
+    rows = rows.to(values.device).view(-1, *[1] * (values.ndim - 1))
+    return torch.where(rows, (values + noise) / 2, values)

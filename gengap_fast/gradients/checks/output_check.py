@@ -1,0 +1,110 @@
+"""Whether examples have the same outputs in other company as in their batch.
+
+torch's kernels round differently for another batch size, but in one way at one size. So a doubtful
+difference is settled on a batch of the same size that holds only copies of the example.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.gradients.capture.trace import Trace
+
+# As shares of an output's norm: what is surely rounding, and the most that rounding can explain.
+_TOLERANCES = {
+    torch.float64: (1e-9, 1e-4),
+    torch.float32: (2e-5, 1e-2),
+    torch.float16: (4e-3, 0.1),
+    torch.bfloat16: (3e-2, 0.25),
+}
+# A masked logit, such as -1e9, would hide every difference.
+_MASKED = -1e3
+
+
+class _Difference(NamedTuple):
+    gap: float
+    position: int
+    company: list[int]
+    output: Tensor
+
+
+def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> ValueError | None:
+    """`reruns` are positions in the batch, each with the output for a batch of those alone."""
+    close, far = _TOLERANCES[trace.precision]
+    whole = trace.prediction.output.detach()
+    worst, compared, distant = None, 0, 0
+    for company, output in reruns:
+        gaps, compared = _gaps(output, whole[company]), compared + len(company)
+        if (gap := float(gaps.max())) <= close:
+            continue
+        distant += int((_gaps(output, whole[company], _floor(trace)) > far).sum())
+        if worst is None or gap > worst.gap:
+            place = int(gaps.argmax())
+            worst = _Difference(gap, company[place], company, output[place].detach().clone())
+    if worst is None:
+        return None
+
+    position, example = worst.position, trace.batch.name(worst.position)
+    everyone = list(range(len(whole)))
+    repeated = trace.again(everyone, trace.is_channels_last).output.detach()
+    if _gaps(repeated, whole).max() > close:
+        return ValueError(
+            f"The model gives {example} another result each time, even in eval mode. Look for "
+            "F.dropout without training=self.training, or other sampling, and turn it off."
+        )
+    # Where a model routes or quantizes, rounding can take a rare example far.
+    is_systematic = distant > (0 if trace.precision == torch.float64 else compared // 4)
+    if (
+        is_systematic
+        or _needs_company(trace, everyone, position, whole[position], trace.is_channels_last)
+        or _needs_company(trace, worst.company, position, worst.output, False)
+    ):
+        return ValueError(
+            f"Examples interact: the result for {example} depends on the rest of its batch. Look "
+            "for batch norm with track_running_stats=False, a statistic or a capacity of the whole "
+            "batch, or a layer that takes time first (batch_first=False) on batch-first data. "
+            f"{_way_out(trace, position)}"
+        )
+    return None
+
+
+def _needs_company(
+    trace: Trace, company: list[int], position: int, output: Tensor, is_channels_last: bool
+) -> bool:
+    if len(company) == 1:
+        return False
+    close, far = _TOLERANCES[trace.precision]
+    copies = trace.again([position] * len(company), is_channels_last).output.detach()
+    expected = output.expand(len(company), *output.shape)
+    is_other = _gaps(copies, expected)[company.index(position)] > close
+    return bool(is_other or _gaps(copies, expected, _floor(trace)).max() > far)
+
+
+def _way_out(trace: Trace, position: int) -> str:
+    # Raises a better error if the model cannot run on one example.
+    trace.again([position])
+    return "If what the model makes of each example alone is what you mean, pass batch_size=1."
+
+
+def _floor(trace: Trace) -> float:
+    """An output such as f(x) − f₀(x) can be rounding alone."""
+    return 1e-3 * trace.largest_input
+
+
+def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
+    """For each example. What is not finite in `expected` is reported elsewhere."""
+    if found.shape != expected.shape:
+        return torch.full((len(found),), math.inf, device="cpu")
+    found, expected = (side.detach().reshape(len(side), -1) for side in (found, expected))
+    errors, sizes = (found - expected).norm(dim=1), expected.norm(dim=1)
+    if not errors.isfinite().all() or (expected.numel() and expected.min() < _MASKED):
+        ignored = ~expected.isfinite() | ((expected < _MASKED) & (found == expected))
+        errors, sizes = (
+            x.masked_fill(ignored, 0).norm(dim=1) for x in (found - expected, expected)
+        )
+    least = max(floor * math.sqrt(expected.shape[1]), 1e-30)
+    gaps: Tensor = (errors / sizes.clamp_min(least)).nan_to_num(math.inf)
+    return gaps

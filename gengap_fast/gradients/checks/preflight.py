@@ -1,0 +1,178 @@
+"""Runs two examples first, to plan a stream: its sizes, its layout and how its loss splits."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.classes import class_axes, is_labels
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.capture.trace import Trace
+from gengap_fast.gradients.checks.channels_last import may_gain_from_channels_last
+from gengap_fast.gradients.checks.coupling import is_torchs_own, require_separable
+from gengap_fast.gradients.checks.loss_trials import ModelsOwnLoss, UsersLoss, varied_batch
+from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.losses.per_example import split_own_loss
+from gengap_fast.gradients.model.graph import operation
+from gengap_fast.gradients.model.runner import REFUSALS
+
+# The most examples that show whether a user's loss couples them, and whether a model's own does.
+_TRIED_ON_A_LOSS, _TRIED_ON_A_MODEL = 128, 8
+_LOSS_TRIAL_BYTES = 32 << 20
+
+
+class Preflight(NamedTuple):
+    gradients: Gradients
+    pass_bytes: int  # what the model's passes need for one example
+    one_at_a_time: bool  # whether the loss is the model's own, and cannot be split by example
+    outputs: int  # how many the model has for one example
+
+
+def preflight(
+    capture: Capture, examples: Examples, objective: Objective, batch_size: int | None, memory: int
+) -> Preflight:
+    """On the largest examples, which bound the memory that the others need."""
+    predictor, largest = capture.predictor, max(examples.segments, key=Batch.example_size)
+    predictor.caches.note(predictor.model)
+    trace = _first_trace(capture, largest, objective, batch_size)
+    if predictor.caches.search(
+        predictor.model,
+        capture.parameters,
+        trace.prediction.output,
+        lambda: trace.again([0]).output,
+    ):
+        trace = capture.trace(trace.batch, objective)
+    if _settle_class_axis(trace, examples):
+        trace = capture.trace(trace.batch, objective)
+    has_own_loss = objective.uses_own_loss and trace.prediction.own_loss is not None
+    one_at_a_time = has_own_loss and not _splits_by_example(trace)
+    if batch_size != 1:
+        _require_separable(trace, largest, objective, one_at_a_time, batch_size, memory)
+    if one_at_a_time and len(trace.batch) > 1:
+        trace = capture.trace(trace.batch.take([0]), objective)
+    gradients = _in_channels_last(capture, trace, objective) or _first(capture, trace, objective)
+
+    stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
+    # Activations, their gradients, and the terms that are made of them.
+    pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
+    return Preflight(gradients, pass_bytes, one_at_a_time, trace.prediction.output[0].numel())
+
+
+def _require_separable(
+    trace: Trace,
+    segment: Batch,
+    objective: Objective,
+    one_at_a_time: bool,
+    batch_size: int | None,
+    memory: int,
+) -> None:
+    predictor, output = trace.predictor, trace.prediction.output
+    if objective.users_function and not is_torchs_own(objective.users_function[0]):
+        # With room for its intermediate values.
+        fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
+        batch = varied_batch(segment, min(fitting, _TRIED_ON_A_LOSS))
+        require_separable(
+            UsersLoss(*objective.users_function, predictor, output, batch), output.dtype
+        )
+    elif one_at_a_time and not _is_standard_on_own_rows(trace):
+        fitting = memory * len(output) // max(1, 2 * trace.recorder.output_bytes)
+        batch = varied_batch(segment, min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL))
+        require_separable(ModelsOwnLoss(predictor, batch), trace.precision)
+
+
+def _is_standard_on_own_rows(trace: Trace) -> bool:
+    """One call of torch's, on logits that do not widen with the batch as InfoNCE's do."""
+    own, single = trace.prediction.own_loss, trace.again([0]).own_loss
+    if not (own and own.call and single and single.call) or len(trace.batch) == 1:
+        return False
+    return own.call.input.numel() == len(trace.batch) * single.call.input.numel()
+
+
+def _first(capture: Capture, trace: Trace, objective: Objective) -> Gradients:
+    return next(capture.gradients(trace, objective))[1]
+
+
+def _first_trace(
+    capture: Capture, segment: Batch, objective: Objective, batch_size: int | None
+) -> Trace:
+    batch = segment.take([0, len(segment) - 1][:batch_size])
+    try:
+        return capture.trace(batch, objective)
+    except REFUSALS:
+        if len(batch) == 1 or not (
+            objective.uses_own_loss and capture.predictor.takes_labels(batch)
+        ):
+            raise
+        trace = capture.trace(batch.take([0]), objective)
+        if trace.prediction.own_loss is None:
+            raise
+        return trace
+
+
+def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
+    """Where a length happens to be the number of classes, examples of another length tell."""
+    output, labels, own_loss, known, *_ = trace.prediction
+    if own_loss or known or not is_labels(labels) or labels.ndim < 2:
+        return False
+    other = next(
+        (s for s in examples.segments if getattr(s.targets, "shape", ())[1:] != labels.shape[1:]),
+        None,
+    )
+    if other is None or len(class_axes(output, labels)) < 2:
+        return False
+    return trace.predictor.predict(other.take([0])).class_axis is not None
+
+
+def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> Gradients | None:
+    """Turns that layout on, if the model takes it and gives the same outputs."""
+    if (
+        trace.is_channels_last
+        or capture.lessons.keeps_layout
+        or not may_gain_from_channels_last(trace)
+    ):
+        return None
+    capture.channels_last.add(shape := trace.batch.inputs.shape[1:])
+    with contextlib.suppress(*REFUSALS):
+        other = capture.trace(trace.batch, objective)
+        own, found = trace.prediction.output.detach(), other.prediction.output.detach()
+        if (found - own).abs().max() < 1e-4 * own.abs().max():
+            return _first(capture, other, objective)
+    capture.channels_last.remove(shape)
+    return None
+
+
+def _splits_by_example(trace: Trace) -> bool:
+    """Whether splitting the model's own loss gives each example the loss that it has alone."""
+    output, _, own, *_ = trace.prediction
+    if own is None or own.call is None or len(output) == 1:
+        return False
+    single = trace.again([1]).own_loss
+    if single is None or single.call is None:
+        return False
+    # Class weights that are made anew in each call may come from the batch's labels.
+    for name, option in own.call.options.items():
+        other = single.call.options.get(name)
+        if option is not other and (
+            isinstance(option, Tensor) or isinstance(other, Tensor) or option != other
+        ):
+            return False
+    source: Any = output
+    if output.grad_fn is not None and operation(output.grad_fn) == "ToCopy":
+        # The output has been widened since the model's loss read it.
+        below: Any = output.grad_fn.next_functions[0]
+        source = GradientEdge(*below)
+    try:
+        losses = split_own_loss(own, trace.batch)
+        # The loss may be flat here, so the rows are followed back on their own.
+        rows = own.call.input.unflatten(0, (len(output), -1))[1]
+        (slopes,) = torch.autograd.grad(rows, source, torch.ones_like(rows), retain_graph=True)
+    except REFUSALS:
+        return False
+    tolerance = max(1e-4, 16 * torch.finfo(trace.precision).eps)
+    return not slopes[0].any() and torch.allclose(
+        losses[1], single.value.to(losses), tolerance, tolerance
+    )

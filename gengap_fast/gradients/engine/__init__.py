@@ -1,0 +1,1 @@
+"""The loops over batches and tiles, with their memory, ranks and resuming."""

@@ -1,0 +1,53 @@
+"""Functions cannot be compared, so their values on some examples stand for `loss` and `forward`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.classes import is_labels
+from gengap_fast.gradients.algebra.contractions import own_products
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+
+_RANDOM_EXAMPLES = 32
+_MOST_CLASSES = 1024
+
+
+def loss_sample(job: Job, examples: Examples, loss: Loss | None) -> Tensor:
+    """`[3, examples]`: the loss, the loss at a fixed output, and the gradient's norm.
+
+    The second is free of the model's rounding, and the third shows what a pass detaches.
+    """
+    job = job.alone().apart()
+    sample = examples.subset(_chosen(examples))
+    stream = Stream(job, sample, Scalar("loss", loss))
+    parts = []
+    for batch, _, gradients in stream.batches(lambda amount: None):
+        norms = own_products(gradients, {}, job.scratch_bytes).clamp_min(0).sqrt()
+        parts.append(torch.stack([row.cpu().double() for row in (*_losses(stream, batch), norms)]))
+    return torch.cat(parts, 1)
+
+
+def _losses(stream: Stream, batch: Batch) -> tuple[Tensor, Tensor]:
+    prediction = stream.predict(batch)
+    losses, output = stream.scalars(prediction, batch).detach(), prediction.output
+    if prediction.own_loss is not None:
+        return losses, torch.zeros_like(losses)
+    # In (0, 1), where losses on probabilities are defined too.
+    wave = torch.arange(output[0].numel(), dtype=torch.float64, device="cpu").sin() * 0.45 + 0.5
+    fixed = wave.to(output).view(output.shape[1:]).expand_as(output).clone()
+    at_fixed = stream.scalars(prediction.with_output(fixed), batch).detach()
+    return losses, at_fixed.nan_to_num(0, 0, 0)
+
+
+def _chosen(examples: Examples) -> Tensor:
+    """A few at random, and one of each class, which may have a weight of its own."""
+    chosen = np.random.RandomState(0).permutation(len(examples)) < _RANDOM_EXAMPLES
+    targets = [segment.targets for segment in examples.segments]
+    if all(is_labels(part) and part.ndim == 1 for part in targets):
+        _, firsts = np.unique(torch.cat(targets).cpu().numpy(), return_index=True)
+        chosen[firsts[:_MOST_CLASSES]] = True
+    return torch.from_numpy(chosen)

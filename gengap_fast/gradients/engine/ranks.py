@@ -1,0 +1,175 @@
+"""The ranks that share a call, or the one process that makes it alone.
+
+Every exchange starts with a check-in. A rank that fails checks in once more, with its error, so the
+others meet it at their next exchange and raise too. Work is dealt out in rounds with a check-in
+after each, so that no rank waits for longer than a batch or a tile takes.
+"""
+
+import contextlib
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gengap_fast.storage.records import Tensors
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+class Restart(Exception):
+    """Asks for the call to start again, on all ranks."""
+
+    def __init__(self, is_known_to_all: bool = False) -> None:
+        super().__init__()
+        self.is_known_to_all = is_known_to_all
+
+
+class Team:
+    """With no `device` to exchange tensors on, it is one process, and exchanges nothing."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if device else (0, 1)
+        self._is_over = False
+
+    def share(self, items: Iterable[Item]) -> Iterator[Item]:
+        """This rank's part of `items`, which are the same on all."""
+        for dealt in self._rounds(items):
+            yield from dealt[self.rank : self.rank + 1]
+            self.check_in("share")
+
+    def map(
+        self, compute: Callable[[Item], Tensors], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Tensors]]:
+        """Each item is computed on one rank. All get every result, in order, on any device."""
+        for dealt in self._rounds(items):
+            own = compute(dealt[self.rank]) if self.rank < len(dealt) else {}
+            if self.size > 1:
+                own = {name: tensor.to("cpu", copy=True) for name, tensor in own.items()}
+            for rank, item in enumerate(dealt):
+                yield item, self._sent_by(rank, own)
+            del own
+
+    def from_first(self, compute: Callable[[], Value]) -> Value:
+        """What rank 0 computes. Tensors in it must be on the CPU."""
+        value: Value = self._sent_by(0, compute() if self.rank == 0 else None)
+        return value
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value. Tensors in it must be on the CPU."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self._exchange("gather"):
+                dist.all_gather_object(values, value)
+        return values
+
+    def require_same(self, what: str, value: Any, advice: str = "") -> None:
+        first, *others = self.gather(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(
+                    f"With distributed=True, every rank must pass the same {what}. Rank 0 has "
+                    f"{first!r:.200}, and rank {rank} has {other!r:.200}. {advice}".strip()
+                )
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return self._in_place(tensor, "sum", dist.all_reduce)
+
+    def copy_first_(self, tensor: Tensor) -> Tensor:
+        """Overwrites `tensor` with rank 0's."""
+        return self._in_place(tensor, "copy", lambda staged: dist.broadcast(staged, 0))
+
+    def check_in(self, step: str, error: BaseException | None = None) -> None:
+        """Raises if another rank has failed, or is at another step. `error` is this rank's."""
+        if self.size == 1 or self._is_over:
+            return
+        # After an exchange that has failed, another could hang.
+        self._is_over = True
+        tag = zlib.crc32(step.encode())
+        marks = torch.tensor([error is not None, tag, -tag], device=self._device)
+        dist.all_reduce(marks, dist.ReduceOp.MAX)
+        failed, highest, lowest = marks.tolist()
+        if failed:
+            texts: list[str | None] = [None] * self.size
+            is_sound = error is None or isinstance(error, Restart)
+            dist.all_gather_object(texts, None if is_sound else f"{type(error).__name__}: {error}")
+            if not any(texts):
+                self._is_over = False
+                raise Restart(is_known_to_all=True)
+            if is_sound:
+                rank = next(rank for rank, text in enumerate(texts) if text)
+                raise ValueError(f"The call failed on rank {rank}, with {texts[rank]}")
+        elif highest != -lowest:
+            raise ValueError(
+                "With distributed=True, every rank must make the same call with the same "
+                "arguments, and these ranks do not."
+            )
+        else:
+            self._is_over = False
+
+    @contextlib.contextmanager
+    def _exchange(self, step: str) -> Iterator[None]:
+        self.check_in(step)
+        self._is_over = True
+        yield
+        self._is_over = False
+
+    def _sent_by(self, rank: int, value: Any) -> Any:
+        box = [value]
+        if self.size > 1:
+            with self._exchange(f"send {rank}"):
+                dist.broadcast_object_list(box, rank)
+        return box[0]
+
+    def _in_place(self, tensor: Tensor, step: str, exchange: Callable[[Tensor], Any]) -> Tensor:
+        if self.size > 1:
+            staged = tensor.to(self._device).contiguous()
+            with self._exchange(f"{step} {tensor.shape} {tensor.dtype}"):
+                exchange(staged)
+            tensor.copy_(staged)
+        return tensor
+
+    def _rounds(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+        remaining = iter(items)
+        while dealt := list(itertools.islice(remaining, self.size)):
+            yield dealt
+
+
+@contextlib.contextmanager
+def joined(model: Any, distributed: bool) -> Iterator[Team]:
+    """An error inside the block, on any rank, ends it on all."""
+    if not isinstance(distributed, bool):
+        raise TypeError(f"distributed must be True or False, not {distributed!r}.")
+    if not distributed:
+        yield Team()
+        return
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError(
+            "distributed=True needs a process group. Start the script with torchrun, and call "
+            "torch.distributed.init_process_group() first."
+        )
+    device = _exchange_device(model)
+    # NCCL sends objects through the current device.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        team = Team(device)
+        try:
+            yield team
+        except BaseException as error:
+            # The group may be gone, and this rank's own error says more.
+            with contextlib.suppress(RuntimeError):
+                team.check_in("end", error)
+            raise
+        team.check_in("end")
+
+
+def _exchange_device(model: Any) -> torch.device:
+    """The model's, if the group's back end serves it."""
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    own = next((p.device for p in parameters if p.device.type in served), None)
+    return own or torch.device(served[0])

@@ -1,0 +1,221 @@
+"""The one loop over tiles of pairs. It shares them among ranks, and keeps those that are done."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.common.progress import Advance
+from gengap_fast.data.batches import split_evenly
+from gengap_fast.gradients.algebra.contractions import own_products
+from gengap_fast.gradients.algebra.products import Products
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.storage.records import Tensors
+
+
+class Reduction(Protocol):
+    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+        """All that is needed of a tile, which it may overwrite. This is what is sent and stored.
+
+        `values` is float64 `[rows, columns]`, or `[rows, columns, width, width]` if crossed.
+        """
+
+    def add(self, cell: Cell, summary: Tensors) -> None:
+        """The summary may be on any device."""
+
+
+class Solver(NamedTuple):
+    """A costly map that only one side's gradients take, each of them once."""
+
+    solve: Callable[[Job, Gradients], Gradients]  # all ranks of the job call it together
+    most: int  # examples at once
+
+
+def reduce_tiles(
+    job: Job,
+    label: str,
+    rows: Stream,
+    columns: Stream,
+    reduction: Reduction,
+    weights: Mapping[str, Tensor] | None = None,
+    solver: Solver | None = None,
+) -> None:
+    """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
+    symmetric, ranks = columns is rows, job.team.size
+    # One side's panels are held in turn, and the other's are computed again for each.
+    transposed = _passes(columns, rows, ranks) < _passes(rows, columns, ranks)
+    if solver:
+        transposed = len(columns.examples) <= len(rows.examples)
+    outer, inner = (columns, rows) if transposed else (rows, columns)
+
+    def turned(first: range, second: range) -> Cell:
+        return Cell(second, first) if transposed else Cell(first, second)
+
+    finished = sorted((turned(*cell) for cell in job.checkpoints.finished()), key=_starts)
+    for cell in itertools.starmap(turned, finished):
+        reduction.add(cell, job.checkpoints.read(cell))
+    inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, ranks)
+    most = min(outer.panel_size, solver.most) if solver else outer.panel_size
+    outer_panels = inner_panels if symmetric else split_evenly(range(len(outer.examples)), most)
+    plan = _remaining(outer_panels, inner_panels, finished, symmetric)
+    visits = sum(len(span) for _, spans in plan for span in spans)
+    products = Products(job.scratch_bytes, weights)
+    fill = _crossed_products if rows.crossed else _summed_products
+
+    def do_row(held_span: range, spans: list[range], advance: Advance) -> None:
+        held = outer.panel(held_span, lambda amount: advance(amount / ranks))
+        if solver:
+            held = [solver.solve(job, gradients) for gradients in held]
+
+        def summary(span: range) -> Tensors:
+            other = held if symmetric and span == held_span else inner.panel(span, advance)
+            sides = (other, held) if transposed else (held, other)
+            values = fill(job, products, *sides, lambda share: advance(share * len(span)))
+            cell = turned(held_span, span)
+            _require_representable(values, job.dtype, (rows, columns), cell)
+            return reduction.summarize(cell, values)
+
+        for span, tensors in job.team.map(summary, spans):
+            job.checkpoints.write(turned(held_span, span), tensors)
+            reduction.add(turned(held_span, span), tensors)
+
+    held_passes = 0 if symmetric else sum(len(span) for span, _ in plan)
+    with job.progress_bar(label, held_passes + 2 * visits) as advance:
+        for held_span, spans in plan:
+            do_row(held_span, spans, advance)
+
+
+def example_values(
+    job: Job, label: str, stream: Stream, measure: Callable[[Gradients], Tensor], most: int = 0
+) -> Tensor:
+    """`measure` for each example, summed over the objective's columns: a matrix of one column.
+
+    A tile, and so a batch, has at most `most` examples, if that is given.
+    """
+    count, column = len(stream.examples), range(1)
+    values = torch.zeros(count, dtype=torch.float64, device=job.device)
+    finished = job.checkpoints.finished()
+    for cell in finished:
+        values[cell.rows.start : cell.rows.stop] = job.checkpoints.read(cell)["values"]
+    size = min(most or count, max(stream.panel_size, stream.batch_size))
+    panels = split_evenly(range(count), size, job.team.size)
+    spans = [span for span, _ in _remaining(panels, [column], finished, False)]
+
+    with job.progress_bar(label, sum(map(len, spans))) as advance:
+
+        def summary(span: range) -> Tensors:
+            parts: list[Tensor] = []
+            for _, index, gradients in stream.batches(advance, span):
+                part = measure(gradients).to(job.device)
+                parts.append(parts.pop() + part if index else part)
+            _require_representable(found := torch.cat(parts), job.dtype, (stream,), (span,))
+            return {"values": found}
+
+        for span, tensors in job.team.map(summary, spans):
+            job.checkpoints.write(Cell(span, column), tensors)
+            values[span.start : span.stop] = tensors["values"]
+    return values
+
+
+def squared_norms(job: Job, stream: Stream) -> Tensor:
+    """Each example's product with itself, in float64."""
+    return example_values(
+        job, "Gradient norms", stream, lambda part: own_products(part, {}, job.scratch_bytes)
+    )
+
+
+def _remaining(
+    outer: list[range], inner: list[range], finished: Sequence[Cell], symmetric: bool
+) -> list[tuple[range, list[range]]]:
+    """Each outer panel with the inner ones that it has yet to meet.
+
+    Finished tiles may come from other panels. Cut at their edges, a tile is inside one or apart.
+    """
+    edges = [
+        _edges([*panels, *(cell[axis] for cell in finished)])
+        for axis, panels in enumerate((outer, inner))
+    ]
+    wanted = np.ones([len(side) - 1 for side in edges], dtype=bool)
+    for cell in finished:
+        inside = (
+            slice(bisect.bisect_left(side, span.start), bisect.bisect_left(side, span.stop))
+            for side, span in zip(edges, cell, strict=True)
+        )
+        wanted[tuple(inside)] = False
+    outer, inner = (list(itertools.starmap(range, itertools.pairwise(side))) for side in edges)
+    rows = zip(outer, np.triu(wanted) if symmetric else wanted, strict=True)
+    return [(span, list(itertools.compress(inner, row))) for span, row in rows if row.any()]
+
+
+def _edges(spans: Iterable[range]) -> list[int]:
+    return sorted({edge for span in spans for edge in (span.start, span.stop)})
+
+
+def _starts(cell: Cell) -> tuple[int, int]:
+    return cell.rows.start, cell.columns.start
+
+
+def _passes(outer: Stream, inner: Stream, ranks: int) -> float:
+    """How many gradients a rank computes."""
+    panels = -(-len(outer.examples) // outer.panel_size)
+    return len(outer.examples) + panels * len(inner.examples) / ranks
+
+
+def _summed_products(
+    job: Job, products: Products, left: list[Gradients], right: list[Gradients], advance: Advance
+) -> Tensor:
+    values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=job.device)
+    for x, y in zip(left, right, strict=True):
+        products.add(values, x, y, lambda share: advance(share / len(left)))
+    return _mirrored(values) if left[0] is right[0] else values
+
+
+def _mirrored(values: Tensor, step: int = 256) -> Tensor:
+    """Copies the upper triangle onto the lower, in strips that stay in the cache."""
+    for first in range(0, len(values), step):
+        strip, rest = slice(first, first + step), slice(first + step, None)
+        corner = values[strip, strip]
+        corner.copy_(corner.triu() + corner.triu(1).T)
+        values[rest, strip] = values[strip, rest].T
+    return values
+
+
+def _crossed_products(
+    job: Job, products: Products, left: list[Gradients], right: list[Gradients], advance: Advance
+) -> Tensor:
+    width = len(left)
+    shape = left[0].count, right[0].count, width, width
+    values = torch.empty(shape, dtype=torch.float64, device=job.device)
+    for c, d in itertools.product(range(width), repeat=2):
+        if left is right and d < c:
+            values[:, :, c, d] = values[:, :, d, c].T
+        else:
+            values[:, :, c, d] = _summed_products(
+                job, products, [left[c]], [right[d]], lambda share: None
+            )
+        advance(1 / width**2)
+    return values
+
+
+def _require_representable(
+    values: Tensor, dtype: torch.dtype, streams: Sequence[Stream], spans: Sequence[range]
+) -> None:
+    largest = torch.finfo(dtype).max
+    if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
+        return
+    positions = (~(values.abs() <= largest)).nonzero()[0].tolist()
+    names = (
+        next(stream.examples.batches(1, span[position:])).name(0)
+        for stream, span, position in zip(streams, spans, positions, strict=False)
+    )
+    raise ValueError(
+        f"The product of the gradients of {' and '.join(names)} is not finite in {dtype}. "
+        "Check the scale of the data, or use model.double()."
+    )

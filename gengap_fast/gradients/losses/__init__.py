@@ -1,0 +1,1 @@
+"""The scalar of each example that is differentiated."""

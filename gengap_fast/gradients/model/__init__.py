@@ -1,0 +1,1 @@
+"""Runs a user's model, and leaves it as it was."""

@@ -1,0 +1,49 @@
+"""Copies of a user's model, to train or to change."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.gradients.model.graph import nodes_under
+from gengap_fast.gradients.model.parameters import require_module
+
+
+def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """Without its DDP and compile wrappers. `memo` is filled as by `copy.deepcopy`."""
+    require_module(model)
+    while isinstance(model, PARALLEL_WRAPPERS) or "_orig_mod" in model._modules:
+        (model,) = model.children()
+    memo = {} if memo is None else memo
+    # A computed weight or a kept activation cannot be copied with its graph.
+    memo |= {
+        id(value): value.detach()
+        for module in model.modules()
+        for value in tree_leaves(vars(module))
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    # TorchScript copies its tensors with clone(), which would tie them to the originals.
+    with torch.inference_mode(False), torch.no_grad():
+        copied = copy.deepcopy(model, memo)
+    for old, new in zip(model.parameters(), copied.parameters(), strict=True):
+        new.requires_grad = old.requires_grad
+        memo.setdefault(id(old), new)
+        # Training may rest on one, as on a mask of the gradient.
+        for hook in (old._backward_hooks or {}).values() if new.requires_grad else ():
+            new.register_hook(hook)
+    return copied
+
+
+def require_independent(output: Tensor, original: nn.Module) -> None:
+    """`output` is a copy's, which a closure can still tie to the original's parameters."""
+    names = {id(parameter): name for name, parameter in original.named_parameters()}
+    for node in nodes_under([output]):
+        if name := names.get(id(getattr(node, "variable", None))):
+            raise ValueError(
+                f"This call works on a copy of the model, but {name!r} of the original is still "
+                "used, by a lambda or other closure in the model, forward= or loss=. Make it a "
+                "method, or use the model that forward= is given."
+            )

@@ -1,0 +1,75 @@
+"""Runs a model wholly in float64, also where its code asks for float32."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.gradients.model.copies import copy_of
+
+
+def float64_copy(model: nn.Module) -> nn.Module:
+    parameters = list(model.parameters())
+    # The weights, those after a step, and two gradients.
+    size = 4 * 8 * sum(parameter.numel() for parameter in parameters)
+    advice = "Leave out lr= for the limit of small steps."
+    require_room("Stepping on a float64 copy", size, parameters[0].device, advice)
+    with torch.inference_mode(False):
+        return copy_of(model).double()
+
+
+class InFloat64(TorchFunctionMode):
+    """`originals` are parameters that were copied, and so must not be used any more."""
+
+    def __init__(self, originals: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self._originals = {id(tensor): name for name, tensor in (originals or {}).items()}
+
+    def __enter__(self) -> Self:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        torch.set_default_dtype(self._default)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        # The first argument of these is written to, or only asked about.
+        kept = 1 if name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view) else 0
+        if func is Tensor.float:
+            func = Tensor.double
+        kwargs = kwargs or {}
+        wide = {key: _widened(value) for key, value in kwargs.items()}
+        result = func(*args[:kept], *map(_widened, args[kept:]), **wide)
+        if (
+            self._originals
+            and isinstance(result, Tensor | tuple)
+            and not isinstance(result, torch.Size)
+        ):
+            for value in tree_leaves((args, kwargs)):
+                if used := self._originals.get(id(value)):
+                    raise ValueError(
+                        f"Real steps move a copy of the model, but {used!r} of the original is "
+                        "still used, by a lambda or other closure in the model, forward= or "
+                        "loss=. Make it a method, or use the model that forward= is given."
+                    )
+        return result
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype == torch.float32 else value
+    return torch.float64 if value is torch.float32 else value

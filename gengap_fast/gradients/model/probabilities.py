@@ -1,0 +1,114 @@
+"""Outputs that a sigmoid or a softmax has made probabilities, and the logits behind them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gengap_fast.gradients.model.graph import operation
+
+SIGMOID, SOFTMAX = "Sigmoid", "Softmax"
+
+_SQUASHES = {
+    **dict.fromkeys([torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_], SIGMOID),
+    torch.special.expit: SIGMOID,
+    **dict.fromkeys([torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax], SOFTMAX),
+}
+# What only moves or picks values: as functions, and as the operations of a graph.
+_MOVING_FUNCTIONS = frozenset(
+    """
+    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose t
+    movedim __getitem__ select narrow contiguous clone float double to type_as
+    """.split()  # noqa: SIM905
+)
+_MOVING_OPERATIONS = frozenset(
+    """
+    Alias Clone ToCopy View UnsafeView ReshapeAlias Squeeze Unsqueeze Permute Transpose T Select
+    Slice Index Unbind Split SplitWithSizes Clamp ClampMin ClampMax
+    """.split()  # noqa: SIM905
+)
+
+
+class Probabilities(NamedTuple):
+    kind: str
+    logits: Tensor  # of the output's shape and dtype
+    source: Tensor  # what both the output and the logits are made from
+
+    @classmethod
+    def from_values(cls, kind: str, output: Tensor) -> Self:
+        """Where the output has rounded to 0 or 1, these logits are too near 0."""
+        limits = torch.finfo(output.dtype)
+        if kind == SIGMOID or output.numel() == len(output):
+            return cls(kind, output.clamp(limits.tiny, 1 - limits.eps / 2).logit(), output)
+        return cls(kind, output.clamp_min(limits.tiny).log(), output)
+
+
+def kind_in_graph(output: Tensor) -> str | None:
+    node: Any = output.grad_fn
+    while node is not None and operation(node) in _MOVING_OPERATIONS:
+        node = node.next_functions[0][0]
+    return operation(node) if operation(node) in (SIGMOID, SOFTMAX) else None
+
+
+class _Trail(NamedTuple):
+    kind: str
+    source: Tensor
+    moves: tuple[tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]], ...]
+    versions: tuple[int, int]  # of the source, and of the tensor that the trail leads to
+
+
+class LogitKeeper(TorchFunctionMode):
+    """Keeps what goes into each sigmoid and softmax, as a confident one rounds to 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trails = WeakIdKeyDictionary()
+
+    def behind(self, returned: Tensor, output: Tensor) -> Probabilities | None:
+        """`output` is the tensor that the model `returned`, reshaped and widened."""
+        if (trail := self._trail(returned)) is None:
+            return None
+        logits = trail.source
+        for move, args, kwargs in trail.moves:
+            logits = move(logits.contiguous(), *args, **kwargs)
+        if trail.kind == SOFTMAX and logits.numel() != trail.source.numel():
+            return Probabilities.from_values(SOFTMAX, output)
+        return Probabilities(trail.kind, logits.to(output).reshape(output.shape), trail.source)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if args and (kind := _SQUASHES.get(func)):
+            source = args[0].clone() if name.endswith("_") else args[0]
+            result = func(*args, **kwargs)
+            self._trails[result] = _Trail(kind, source, (), _versions(source, result))
+            return result
+        result = func(*args, **kwargs)
+        is_move = name in _MOVING_FUNCTIONS and args and isinstance(result, Tensor)
+        if is_move and result is not args[0] and (trail := self._trail(args[0])):
+            moves = *trail.moves, (func, args[1:], kwargs)
+            versions = _versions(trail.source, result)
+            self._trails[result] = trail._replace(moves=moves, versions=versions)
+        return result
+
+    def _trail(self, tensor: Tensor) -> _Trail | None:
+        trail: _Trail | None = self._trails.get(tensor)
+        return trail if trail and trail.versions == _versions(trail.source, tensor) else None
+
+
+def _versions(source: Tensor, result: Tensor) -> tuple[int, int]:
+    """They count writes in place. A tensor from inference mode has none, and no graph either."""
+    return (
+        (0, 0)
+        if source.is_inference() or result.is_inference()
+        else (source._version, result._version)
+    )

@@ -1,0 +1,255 @@
+"""Calls the model on a batch."""
+
+import contextlib
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.data.batches import Batch, leaves, map_leaves
+from gengap_fast.data.classes import class_axes, is_labels
+from gengap_fast.gradients.model.caches import Caches
+from gengap_fast.gradients.model.graph import follows_by_shape
+from gengap_fast.gradients.model.probabilities import LogitKeeper, Probabilities, kind_in_graph
+from gengap_fast.gradients.model.squeezing import SqueezeGuard
+from gengap_fast.gradients.model.standard_losses import OwnLoss, StandardLosses
+from gengap_fast.gradients.model.state import evaluating
+from gengap_fast.gradients.model.write_guard import WriteGuard
+
+Forward = Callable[[Any, Any], Any]
+Result = TypeVar("Result")
+
+# What a model or a loss raises for a batch whose size or dtype it cannot take.
+REFUSALS = (ValueError, RuntimeError, IndexError, AssertionError)
+
+
+class Prediction(NamedTuple):
+    output: Tensor  # with the examples on axis 0, in the working dtype or a wider one
+    targets: Any  # on the output's device
+    own_loss: OwnLoss | None  # what the model made of its `labels`
+    class_axis: int | None = None  # if more than this batch's shapes tell it
+    probabilities: Probabilities | None = None  # if a sigmoid or a softmax made the output
+
+    @property
+    def logits(self) -> Tensor:
+        """What classes, margins and the default loss are read from."""
+        return self.output if self.probabilities is None else self.probabilities.logits
+
+    def with_output(self, output: Tensor) -> "Prediction":
+        known = self.probabilities
+        probabilities = known and Probabilities.from_values(known.kind, output)
+        return self._replace(output=output, probabilities=probabilities)
+
+
+class Called(NamedTuple):
+    result: Any
+    own_loss: OwnLoss | None
+    keeper: LogitKeeper | None
+
+
+class Predictor:
+    def __init__(self, model: nn.Module, forward: Forward | None, trains: bool = False) -> None:
+        """A copy that it `trains` may be written to, and its own loss is left as it is."""
+        if forward is not None and not callable(forward):
+            raise TypeError("forward must be a function (model, inputs) -> output.")
+        first = next(p for p in model.parameters() if p.is_floating_point())
+        self.device, self.model_dtype = first.device, first.dtype
+        self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+        self.refuses_labels = False
+        self.forward = forward
+        self.write_guard, self.caches = WriteGuard(model), Caches()
+        self._trains = trains
+        self._class_axis: int | None = None
+        self._has_seen_output = False
+        self._last_step: str | None = None  # which made the output probabilities
+        self._squeezes: SqueezeGuard | None = None
+        self._unrounded: dict[Hashable, list[int]] = {}
+        # DDP's own forward would make its reducer wait for a backward pass that never comes.
+        inner: Any = getattr(model, "_orig_mod", model)
+        self.model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
+
+    def takes_labels(self, batch: Batch) -> bool:
+        """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
+        if batch.targets is None:
+            # They may go by other names, as the start and the end of a span do.
+            return isinstance(batch.inputs, dict) and self.forward is None
+        if self.refuses_labels or not batch.from_labels:
+            return False
+        call = getattr(self.model, "_orig_mod", self.model).forward
+        arguments = inspect.signature(call).parameters
+        if self.forward is None:
+            return "labels" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
+        if "labels" in arguments and math.prod(np.shape(batch.targets)[1:]) > 1:
+            raise ValueError(
+                "With forward=, the model's own loss is out of reach, and it may shift its labels. "
+                "Pass loss=, or pass (inputs, labels) as a pair to use the labels as they stand."
+            )
+        return False
+
+    def inputs(self, batch: Batch, with_labels: bool, is_channels_last: bool = False) -> Any:
+        """Copies, as the model may write to its inputs."""
+        inputs = _arguments(batch, with_labels)
+        wide = tuple(
+            (place, leaf.dtype)
+            for place, leaf in enumerate(leaves(inputs))
+            if _would_round(leaf, self.model_dtype)
+        )
+        if wide and wide not in self._unrounded:
+            self._unrounded[wide] = self._taken_as_they_are(batch, with_labels, dict(wide))
+        inputs = _moved_to(inputs, self.device, self.model_dtype, self._unrounded.get(wide, ()))
+        return inputs.to(memory_format=torch.channels_last) if is_channels_last else inputs
+
+    def targets(self, batch: Batch, output: Tensor) -> Any:
+        """Floats are widened to the output's dtype, and never rounded."""
+        wide = [
+            k for k, leaf in enumerate(leaves(batch.targets)) if _would_round(leaf, output.dtype)
+        ]
+        return _moved_to(batch.targets, output.device, output.dtype, wide)
+
+    def call(self, inputs: Any, with_labels: bool, count: int) -> Called:
+        """What the model returns for `count` examples, and the loss in it."""
+        self.caches.clear()
+        losses = StandardLosses(by_count=not self._trains)
+        keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
+        modes = (
+            keeper,
+            with_labels and losses,
+            count == 1 and self._squeezes,
+            not self._trains and self.write_guard,
+        )
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                if isinstance(mode, TorchFunctionMode):
+                    stack.enter_context(mode)
+            if self.forward is not None:
+                result = self.forward(self.model, inputs)
+            elif isinstance(inputs, dict):
+                result = self.model(**inputs)
+            else:
+                result = self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
+        if not with_labels or (loss := _field(result, "loss")) is None:
+            return Called(result, None, keeper)
+        return Called(result, OwnLoss(loss, losses.call_behind(loss)), keeper)
+
+    def despite_squeeze(self, count: int, run: Callable[[], Result]) -> Result:
+        """If a pass fails by squeezing away its one example's axis, that is kept from now on."""
+        try:
+            return run()
+        except REFUSALS:
+            if count > 1 or self._squeezes:
+                raise
+            self._squeezes = SqueezeGuard()
+            with contextlib.suppress(*REFUSALS):
+                result = run()
+                if self._squeezes.was_needed:
+                    return result
+            self._squeezes = None
+            raise
+
+    def interpret(self, called: Called, batch: Batch) -> Prediction:
+        result, own_loss, keeper = called
+        output = result if isinstance(result, Tensor) else _field(result, "logits")
+        if output is None and own_loss and isinstance(own_loss.value, Tensor):
+            output = own_loss.value.mean().expand(len(batch))
+            own_loss = own_loss._replace(is_output=True)
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            found = output.dtype if isinstance(output, Tensor) else type(result).__name__
+            raise TypeError(
+                f"The model returned a {found}, not a floating-point tensor or an object with "
+                ".logits. Pass forward=lambda model, inputs: ... to pick the output."
+            )
+        returned = output
+        if output.shape[:1] != (len(batch),):
+            if len(batch) > 1:
+                raise ValueError(
+                    f"The model turned {len(batch)} examples into an output of shape "
+                    f"{tuple(output.shape)}. Pass forward= to put the examples on its first axis. "
+                    "If that is their loss, pass batch_size=1 and loss=lambda output, _: output."
+                )
+            # The model ends in .squeeze().
+            output = output[None]
+        if own_loss and (call := own_loss.call):
+            is_split = len(batch) == 1 or follows_by_shape(call.input, output)
+            own_loss = own_loss._replace(call=call if is_split and call.input.numel() else None)
+        output = output.to(torch.promote_types(output.dtype, self.dtype))
+        targets = self.targets(batch, output)
+        if (
+            is_labels(targets)
+            and targets.ndim > 1
+            and len(axes := class_axes(output, targets)) == 1
+        ):
+            self._class_axis = axes[0]
+        probabilities = keeper.behind(returned, output) if keeper else None
+        # The graph shows what no mode sees, as in TorchScript. With none, the last pass tells.
+        kind = kind_in_graph(output) if output.requires_grad else self._last_step
+        if probabilities is None and kind:
+            probabilities = Probabilities.from_values(kind, output)
+        self._has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
+        return Prediction(output, targets, own_loss, self._class_axis, probabilities)
+
+    def predict(
+        self, batch: Batch, with_labels: bool = False, is_channels_last: bool = False
+    ) -> Prediction:
+        def run() -> Called:
+            inputs = self.inputs(batch, with_labels, is_channels_last)
+            return self.call(inputs, with_labels, len(batch))
+
+        return self.interpret(self.despite_squeeze(len(batch), run), batch)
+
+    def _taken_as_they_are(
+        self, batch: Batch, with_labels: bool, wide: Collection[int]
+    ) -> list[int]:
+        """Of the inputs that are wider than the weights, those with which the model runs."""
+        sample = batch.take(slice(2))
+
+        def runs(kept: Collection[int]) -> bool:
+            inputs = _moved_to(_arguments(sample, with_labels), self.device, self.model_dtype, kept)
+            try:
+                # A copy in training must keep its statistics and its random draws.
+                with evaluating(self.model, ()):
+                    self.call(inputs, with_labels, len(sample))
+            except (*REFUSALS, TypeError):
+                return False
+            return True
+
+        if runs(wide):
+            return list(wide)
+        kept: list[int] = []
+        for place in wide if len(wide) > 1 else ():
+            kept += [place] if runs([*kept, place]) else []
+        return kept
+
+
+def _arguments(batch: Batch, with_labels: bool) -> Any:
+    is_labelled = with_labels and batch.from_labels
+    return {**batch.inputs, "labels": batch.targets} if is_labelled else batch.inputs
+
+
+def _field(result: Any, name: str) -> Any:
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+
+
+def _would_round(leaf: Any, dtype: torch.dtype) -> bool:
+    is_real = isinstance(leaf, Tensor) and leaf.is_floating_point()
+    return is_real and leaf.dtype != dtype and leaf.dtype.itemsize >= dtype.itemsize
+
+
+def _moved_to(tree: Any, device: torch.device, dtype: torch.dtype, kept: Collection[int]) -> Any:
+    """Floats take `dtype`, but for the leaves whose numbers are in `kept`."""
+    places = itertools.count()
+
+    def move(leaf: Any) -> Any:
+        is_kept = next(places) in kept
+        if isinstance(leaf, Tensor):
+            is_cast = leaf.is_floating_point() and not is_kept
+            return leaf.to(device, dtype if is_cast else leaf.dtype, copy=True)
+        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(move, tree)

@@ -1,0 +1,97 @@
+"""torch's own losses, run so that one example's loss is its share of a batch's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels
+
+STANDARD_LOSSES = frozenset(
+    [
+        F.cross_entropy,
+        F.nll_loss,
+        F.binary_cross_entropy,
+        F.binary_cross_entropy_with_logits,
+        F.mse_loss,
+        F.l1_loss,
+        F.smooth_l1_loss,
+        F.huber_loss,
+    ]
+)
+
+
+class LossCall(NamedTuple):
+    function: Callable[..., Tensor]
+    input: Tensor
+    target: Tensor
+    options: dict[str, Any]
+
+
+class OwnLoss(NamedTuple):
+    """What a model computes from its labels."""
+
+    value: Tensor  # for the whole batch
+    call: LossCall | None  # if the value is simply its result, and so can be split by example
+    is_output: bool = False  # whether it stands in for the output, as the model has no logits
+
+
+class StandardLosses(TorchFunctionMode):
+    """Sees the standard losses wherever they are called, and keeps the last call.
+
+    With `by_count`, a mean over labels divides by their number. torch divides by the sum of their
+    class weights, which for one example cancels the weight, or is 0 if it has no label.
+    """
+
+    def __init__(self, by_count: bool = True) -> None:
+        super().__init__()
+        self._by_count = by_count
+        self._last: tuple[Tensor, LossCall] | None = None
+
+    def call_behind(self, value: Any) -> LossCall | None:
+        if self._last is None or self._last[0] is not value or value._version:
+            return None
+        return self._last[1]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in STANDARD_LOSSES or len(args) != 2:
+            return func(*args, **kwargs)
+        values, target = args
+        if target.is_floating_point() and target.dtype.itemsize > values.dtype.itemsize:
+            target = target.to(values.dtype)
+        call = LossCall(func, values, target, kwargs)
+        if self._by_count and _is_mean_over_labels(call):
+            result = _mean_by_count(call)
+        else:
+            result = func(values, target, **kwargs)
+        self._last = result, call
+        return result
+
+
+def _is_mean_over_labels(call: LossCall) -> bool:
+    options = call.options
+    if options.get("size_average") is None and options.get("reduce") is None:
+        is_mean = options.get("reduction", "mean") == "mean"
+    else:
+        is_mean = False not in (options.get("size_average"), options.get("reduce"))
+    return is_mean and call.function in (F.cross_entropy, F.nll_loss) and is_labels(call.target)
+
+
+def _mean_by_count(call: LossCall) -> Tensor:
+    options = {**call.options, "size_average": None, "reduce": None, "reduction": "none"}
+    losses = call.function(call.input, call.target, **options)
+    # Out of the recorder's sight, to which this would look like a statistic of the batch.
+    with torch._C.DisableTorchFunction():
+        count = call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum().clamp_min(1)
+        total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+        return (total / count).to(losses.dtype)

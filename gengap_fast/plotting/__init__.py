@@ -1,0 +1,1 @@
+"""Draws results. Matplotlib is imported only when a plot is asked for."""

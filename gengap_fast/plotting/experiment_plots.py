@@ -1,0 +1,43 @@
+"""Draws twin runs and the randomization test."""
+
+from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gengap_fast.plotting.axes import axes_or_new
+
+if TYPE_CHECKING:
+    from gengap_fast.experiments.randomization import RandomizationTest
+    from gengap_fast.experiments.twins import TwinRuns
+
+
+def plot_twin_runs(result: "TwinRuns", ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 7, 4)
+    epochs = range(1, result.distance.shape[1] + 1)
+    curves = {
+        "d(f, g)": result.distance,
+        "Euclidean": result.euclidean,
+        "d(f, g) of the control": result.control_distance,
+    }
+    for index, (label, curve) in enumerate(curves.items()):
+        if curve is not None:
+            ax.plot(epochs, curve.T, color=f"C{index}", alpha=0.2, linewidth=0.8)
+            ax.plot(epochs, curve.mean(0), f"C{index}.-", label=label)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="epoch", ylabel="distance between the twins", title="Twin runs")
+    if result.control_distance is not None and result.control_distance.any():
+        ax.set_yscale("log", nonpositive="mask")
+    ax.legend()
+    return ax
+
+
+def plot_randomization_test(result: "RandomizationTest", ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 7, 4)
+    for case, curve, error in zip(result.cases, result.curve, result.test_error, strict=True):
+        ax.plot(range(1, len(curve) + 1), curve, ".-", label=f"{case}: test error {error:.2f}")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="epoch", ylabel="training error", title="Randomization test", ylim=(0, None))
+    if result.cases:
+        ax.legend()
+    return ax

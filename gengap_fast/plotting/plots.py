@@ -1,0 +1,108 @@
+"""Draws the results of the three kernels."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from torch import Tensor
+
+from gengap_fast.data.labels import Names, class_labels
+from gengap_fast.plotting.axes import axes_or_new, class_ticks, name_ticks, turn_crowded_ticks
+
+if TYPE_CHECKING:
+    from gengap_fast.metrics.clustering import Clustering
+    from gengap_fast.metrics.distance import LayerGeometry
+    from gengap_fast.metrics.sensitivity import ClassSensitivity
+    from gengap_fast.metrics.stiffness import ClassStiffness
+
+# Matplotlib takes over 50 bytes for each cell that it draws.
+_MOST_CELLS, _ROWS_AT_ONCE = 400, 64
+
+
+def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
+    count, most = len(geometry.names), 80
+    ax = axes_or_new(ax, 7, 1.5 + 0.2 * min(count, most))
+    ax.barh(range(count), geometry.distance.tolist())
+    name_ticks(ax.yaxis, geometry.names, range(count), most)
+    ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
+    return ax
+
+
+def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 7, 4)
+    steps, zetas = history["step"].numpy(), history["zeta"].numpy()
+    marker = "." if len(steps) <= 100 else ""
+    lines = ax.plot(steps, zetas, marker=marker, label="ζ")
+    if (zetas > 0).any() and not (zetas == 0).any():
+        ax.set_yscale("log")
+    if len(broken := steps[~np.isfinite(zetas)]):
+        top = ax.get_xaxis_transform()
+        lines += ax.plot(broken, [0.98] * len(broken), "rx", transform=top, label="not finite")
+    above = ax
+    if "distance" in history:
+        above = ax.twinx()
+        lines += above.plot(steps, history["distance"], "C1", marker=marker, label="distance")
+        above.set_ylabel("distance from the reference")
+    if len(lines) > 1:
+        above.legend(handles=lines, loc="center right")
+    ax.set(xlabel="optimizer step", ylabel="ζ", title="Gradient-to-weight ratio")
+    return ax
+
+
+def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 6, 5)
+    image = ax.imshow(result.matrix.T.cpu().numpy(), vmin=0, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="mean |influence|")
+    class_ticks(ax, result.train_classes, result.test_classes)
+    ax.set(xlabel="training class", ylabel="test class", title="Class sensitivity")
+    return ax
+
+
+def plot_class_stiffness(result: "ClassStiffness", ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 6, 5)
+    image = ax.imshow(result.matrix.cpu().numpy(), cmap="RdBu_r", norm=CenteredNorm())
+    ax.figure.colorbar(image, ax=ax, label="mean stiffness")
+    class_ticks(ax, result.classes, result.classes)
+    ax.set(xlabel="class", ylabel="class", title="Class stiffness")
+    return ax
+
+
+def plot_clustering(result: "Clustering", ax: Axes | None) -> Axes:
+    clusters = result.labels.unique()
+    ax = plot_similarity_by_class(result.similarity, result.labels, clusters, ax, "similarity")
+    ax.set(xlabel="cluster", ylabel="cluster")
+    return ax
+
+
+def plot_similarity_by_class(
+    similarity: Tensor, labels: Tensor, classes: Names, ax: Axes | None, name: str = "S_ker"
+) -> Axes:
+    """Among one set of examples, in the order of their labels. `classes` names those present."""
+    ax = axes_or_new(ax, 6, 5)
+    values, edge = _cell_means(similarity, labels.argsort(stable=True)).numpy(), len(labels) - 0.5
+    # The diagonal would take up the whole scale.
+    norm = CenteredNorm(halfrange=float(np.quantile(np.abs(values), 0.99)))
+    image = ax.imshow(values, cmap="RdBu_r", norm=norm, extent=(-0.5, edge, edge, -0.5))
+    ax.figure.colorbar(image, ax=ax, label=name, extend="both")
+    _, counts = labels.unique(return_counts=True)
+    centres = (counts.cumsum(0) - counts / 2 - 0.5).tolist()
+    for axis in (ax.xaxis, ax.yaxis):
+        name_ticks(axis, class_labels(classes), centres)
+    turn_crowded_ticks(ax)
+    ax.set(xlabel="class of the example affected", ylabel="class of the example stepped on")
+    ax.set_title("Local elasticity")
+    return ax
+
+
+def _cell_means(matrix: Tensor, order: Tensor) -> Tensor:
+    """With rows and columns in `order`, and neighbours averaged if there are more than pixels."""
+    count, side = len(order), min(len(order), _MOST_CELLS)
+    cells = (order.cpu().argsort() * side // count).to(matrix.device)
+    sums = matrix.new_zeros(side, side, dtype=torch.float64)
+    for rows, own in zip(matrix.split(_ROWS_AT_ONCE), cells.split(_ROWS_AT_ONCE), strict=True):
+        sums.index_add_(0, own, sums.new_zeros(len(rows), side).index_add_(1, cells, rows.double()))
+    sizes = cells.bincount()
+    return (sums / sizes / sizes[:, None]).cpu()

@@ -1,0 +1,1 @@
+"""Files that are written whole, and the fingerprints that say whose they are."""

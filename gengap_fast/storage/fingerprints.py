@@ -1,0 +1,84 @@
+"""Tells whether weights and data are those of another call, or of another rank."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.digests import digest
+from gengap_fast.common.messages import listed
+from gengap_fast.common.naming import walk_modules
+from gengap_fast.data.batches import Examples, map_leaves
+
+
+def weights_fingerprint(model: nn.Module) -> dict[str, str]:
+    """The dtype, shape and digest of each parameter and buffer, by name."""
+    return {
+        prefix + name: f"{tensor.dtype} {list(tensor.shape)} {digest([tensor])}"
+        for prefix, _, module in walk_modules(model)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        # The others are caches, such as a table of rotary angles.
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    if lone := sorted(before.keys() ^ now.keys()):
+        return f"only one of the two models has {listed(lone, 3)}"
+    changed = [name for name in now if now[name] != before[name]]
+    for name in changed:
+        first, second = (side[name].rpartition(" ")[0] for side in (before, now))
+        if first != second:
+            return f"{name!r} is {second}, against {first}"
+    return f"the values of {listed(changed, 3)} are not the same" if changed else None
+
+
+def data_fingerprint(examples: Examples) -> str:
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return digest([leaf])
+        if isinstance(leaf, np.ndarray):
+            return [describe(item) for item in leaf.flat]
+        if isinstance(leaf, int | float | str | None):
+            return leaf
+        if isinstance(leaf, bytes | os.PathLike):
+            return hashlib.sha256(os.fsencode(leaf)).hexdigest()
+        if hasattr(leaf, "__array_interface__"):
+            return hashlib.sha256(np.ascontiguousarray(leaf).tobytes()).hexdigest()
+        # Another object's repr may hold its address.
+        return type(leaf).__name__
+
+    segments = (map_leaves(describe, (s.inputs, s.targets)) for s in examples.segments)
+    return f"{len(examples)} examples, {digest(segments)}"
+
+
+def are_same_values(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
+    """To the rounding of another device, batch size or thread count."""
+    return first.shape == second.shape and _are_close(first, second, _rounding(model_dtype))
+
+
+def are_same_loss_samples(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
+    if first.shape != second.shape:
+        return False
+    rounding = _rounding(model_dtype)
+    # Rounding can take a gradient across a kink.
+    tolerances = {0: rounding, 2: max(rounding, 1e-2)}
+    # A model's own loss cannot be given a fixed output.
+    if first[1].any() and second[1].any():
+        tolerances[1] = _rounding(torch.float32)
+    return all(_are_close(first[row], second[row], most) for row, most in tolerances.items())
+
+
+def _rounding(model_dtype: torch.dtype) -> float:
+    # A float64 model may compute partly in float32.
+    return 1e-4 if model_dtype.itemsize >= 4 else 16 * torch.finfo(model_dtype).eps
+
+
+def _are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    first, second = first.cpu().double(), second.cpu().double()
+    floor = torch.finfo(torch.float32).tiny
+    return bool((first - second).norm() <= tolerance * first.norm() + floor)

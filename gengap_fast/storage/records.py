@@ -1,0 +1,70 @@
+"""Tensors with a few plain fields, in a versioned safetensors file that is written atomically."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gengap_fast.common.digests import digest
+from gengap_fast.common.messages import MissingFileError
+from gengap_fast.storage.files import replacing
+
+Tensors = dict[str, Tensor]
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]  # plain JSON types
+    tensors: Tensors
+    version: int | None = None  # of the file that it was read from
+
+    def to(self, device: torch.device) -> "Record":
+        return self._replace(tensors={name: t.to(device) for name, t in self.tensors.items()})
+
+
+class Format(NamedTuple):
+    name: str
+    version: int
+    remedy: str  # for a damaged file
+
+    def write(self, path: Path, record: Record) -> None:
+        """Whatever stops it, `path` holds what it held before, or the whole record."""
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in record.tensors.items()}
+        fields = json.dumps(record.fields)
+        header = {"format": self.name, "version": str(self.version), "fields": fields}
+        header["checksum"] = _checksum(fields, tensors)
+        with replacing(path, SafetensorError) as partial:
+            save_file(tensors, partial, header)
+
+    def read(self, path: Path) -> Record:
+        if not path.is_file():
+            raise MissingFileError(f"There is no file at {path}.")
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+                self._require_known(path, header)
+                # Copies, which outlive any change to the mapped file.
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is cut off, or is not a {self.name} file ({error}). {self.remedy}"
+            ) from error
+        if header.get("checksum") != _checksum(header.get("fields", ""), tensors):
+            raise ValueError(f"{path} is damaged: its checksum does not match. {self.remedy}")
+        return Record(json.loads(header["fields"]), tensors, int(header["version"]))
+
+    def _require_known(self, path: Path, header: dict[str, str]) -> None:
+        if header.get("format") != self.name:
+            raise ValueError(f"{path} holds tensors, but is not a {self.name} file.")
+        if header.get("version", "") not in map(str, range(1, self.version + 1)):
+            raise ValueError(
+                f"{path} has format version {header.get('version')}, which is newer than the "
+                f"version {self.version} that this release reads. Upgrade gengap_fast."
+            )
+
+
+def _checksum(fields: str, tensors: Tensors) -> str:
+    return digest([fields, *(part for name in sorted(tensors) for part in (name, tensors[name]))])

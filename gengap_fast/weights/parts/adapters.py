@@ -1,0 +1,245 @@
+"""Finds the weights that an adapter changes, in peft's modules, state dicts and folders."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from gengap_fast.common.messages import listed
+from gengap_fast.weights.deferred import Form
+from gengap_fast.weights.parts import forms
+from gengap_fast.weights.parts.adapter_config import AdapterConfig
+from gengap_fast.weights.parts.wholes import Assembly, Part, Whole, stored_names
+
+HINTS = ("base_layer.", "modules_to_save.", "lora", "ia3_l", "hada_w", "lokr_w", "vera_lambda")
+WAY_OUT = (
+    "Pass the merged model (merge_and_unload), or choose stored parts with layers=, "
+    "as '*lora_*' does."
+)
+# An adapter's tensor, after the prefix of the layer that it changes.
+_ADAPTER = re.compile(
+    r"((?:.*?\.)?)(?:lora_(?:embedding_)?[Bb]|lora[._]up|ia3_l|hada_w1_a|lokr_w1|vera_lambda_b)\b"
+)
+_BESIDE_A_BASE = re.compile(r"((?:.*\.)?)\w+\.default(?:\.\w+)?")
+_SAVED_COPY = re.compile(r"((?:.*\.)?)modules_to_save\.([^.]+)\.(.+)")
+_LORA_PART = re.compile(
+    r"lora_(?P<embedding>embedding_)?(?P<role>A|B|magnitude)(?:_vector)?"
+    r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<last>\.weight|\.bias)?"
+)
+
+
+def join_adapters(assembly: Assembly, config: AdapterConfig | None) -> None:
+    _join_saved_copies(assembly)
+    prefixes = {prefix for prefix, module in assembly.modules.items() if _is_peft_layer(module)}
+    prefixes |= {match[1] for match in map(_ADAPTER.match, assembly.weights) if match}
+    if not assembly.modules:
+        bases = {name.rpartition("base_layer.")[0] for name in assembly.weights if "base_l" in name}
+        named = map(_BESIDE_A_BASE.fullmatch, assembly.weights)
+        prefixes |= bases.intersection(match[1] for match in named if match)
+    # An adapted layer may be the base of another, so the innermost go first.
+    for depth in sorted({prefix.count(".") for prefix in prefixes}, reverse=True):
+        level = {prefix for prefix in prefixes if prefix.count(".") == depth}
+        for prefix, paths in assembly.under(level).items():
+            _AdaptedLayer(assembly, prefix, paths, config).join()
+
+
+def _is_peft_layer(module: Any) -> bool:
+    return hasattr(type(module), "adapter_layer_names") and "base_layer" in module._modules
+
+
+def _join_saved_copies(assembly: Assembly) -> None:
+    """peft trains a copy of a head, and keeps the original beside it."""
+    copies: dict[tuple[str, str], dict[str, Part]] = {}
+    for match in filter(None, map(_SAVED_COPY.fullmatch, list(assembly.weights))):
+        copies.setdefault((match[1], match[3]), {})[match[2]] = assembly.weights.pop(match[0])
+    for (prefix, path), by_adapter in copies.items():
+        original = assembly.weights.pop(f"{prefix}original_module.{path}", None)
+        wrapper: Any = assembly.modules.get(prefix)
+        is_disabled = wrapper is not None and wrapper.disable_adapters
+        active = list(by_adapter) if wrapper is None else wrapper.active_adapters[:1]
+        used = [by_adapter[name] for name in active if name in by_adapter and not is_disabled]
+        used = used or [original or next(iter(by_adapter.values()))]
+        form: Form = forms.as_stored
+        if len(used) > 1:
+            form = forms.Refusal(_several_adapters(prefix, assembly.label, list(by_adapter)))
+        others = [part for part in (*by_adapter.values(), original) if part and part not in used]
+        assembly.weights[prefix + path] = Whole(
+            form,
+            {str(index): part for index, part in enumerate(used)},
+            tuple(name for part in others for name in stored_names(part)),
+            is_certain=wrapper is not None and not is_disabled,
+            base=original,
+        )
+
+
+def _several_adapters(prefix: str, label: str, names: list[str]) -> str:
+    return (
+        f"{prefix[:-1]!r} of {label} has the adapters {listed(names)}, and a state dict does not "
+        "say which are active. Pass the module on one side, or one adapter's folder."
+    )
+
+
+class _AdaptedLayer:
+    def __init__(
+        self, assembly: Assembly, prefix: str, paths: list[str], config: AdapterConfig | None
+    ) -> None:
+        self._assembly, self._prefix, self._config = assembly, prefix, config
+        module = assembly.modules.get(prefix)
+        self._module: Any = module if _is_peft_layer(module) else None
+        # Outside peft, an adapter may lie beside the weight itself.
+        self._bases = {
+            path.removeprefix("base_layer."): path
+            for path in paths
+            if path.startswith("base_layer.") or path in ("weight", "bias")
+        }
+        self._own = [path for path in paths if path not in self._bases.values()]
+        is_attention = any(name.startswith("out_proj.") for name in self._bases)
+        self._target = "in_proj_weight" if is_attention else "weight"
+
+    def join(self) -> None:
+        wholes = {name: self._renamed(name) for name in self._bases}
+        wholes |= self._by_module() if self._module is not None else self._by_names()
+        weights = self._assembly.weights
+        own = [name for path in self._own for name in stored_names(weights[self._prefix + path])]
+        used = {name for whole in wholes.values() for name in whole.used()}
+        if wholes:
+            first = self._target if self._target in wholes else next(iter(wholes))
+            idle = tuple(name for name in own if name not in used)
+            wholes[first] = replace(wholes[first], idle=idle)
+        for path in (*self._own, *self._bases.values()):
+            del weights[self._prefix + path]
+        outer = self._prefix.removesuffix("token_adapter.")
+        weights.update({outer + name: whole for name, whole in wholes.items()})
+
+    def _by_module(self) -> dict[str, Whole]:
+        module = self._module
+        if module.merged:
+            fault = "its adapter is merged into it. Call unmerge_adapter() first."
+            return {n: replace(self._renamed(n), base_fault=fault) for n in self._bases}
+        held = {name for path in self._own for name in path.split(".")}
+        active = [name for name in module.active_adapters if name in held]
+        if module.disable_adapters or not active:
+            return {}
+        factors = self._factors().get(active[0])
+        # Other kinds of adapter derive from LoRA's classes, and may store the same parts.
+        is_lora = type(module).__module__.startswith("peft.tuners.lora.")
+        if is_lora and factors and len(active) == 1 and not hasattr(module, "parameter_name"):
+            variant = type(module.lora_variant.get(active[0])).__name__
+            if variant.startswith(("None", "Dora")):
+                is_transposed = bool(getattr(module, "fan_in_fan_out", False))
+                return self._low_rank(factors, float(module.scaling[active[0]]), is_transposed)
+        inactive = held.intersection(module._all_available_adapter_names()).difference(active)
+        own = {path: path for path in self._own if inactive.isdisjoint(path.split("."))}
+        base = module.get_base_layer()
+        changed = [name for name in self._bases if "." not in name and name not in base._buffers]
+        if hasattr(module, "parameter_name"):
+            changed = [module.parameter_name]
+        if not changed or not all(name in base._parameters for name in changed):
+            return self._refused()
+        return {name: self._merged_by_peft(name, own) for name in changed}
+
+    def _by_names(self) -> dict[str, Whole]:
+        factors, label = self._factors(), self._assembly.label
+        is_lora = bool(factors) and all(map(_LORA_PART.fullmatch, self._own))
+        if self._assembly.modules or not is_lora or (self._config and self._config.other_kind):
+            return self._refused()
+        if len(factors) > 1:
+            return self._refused(_several_adapters(self._prefix, label, list(factors)))
+        (only,) = factors.values()
+        if self._config is None:
+            return self._low_rank(only, None, False)
+        scaling = self._config.scaling(self._prefix[:-1], len(self._tensor(only.paths["A"])))
+        return self._low_rank(only, scaling, self._config.is_transposed)
+
+    def _factors(self) -> dict[str, "_Factors"]:
+        """By adapter. A folder leaves the adapter's name out."""
+        found: dict[str, _Factors] = {}
+        for match in filter(None, map(_LORA_PART.fullmatch, self._own)):
+            factors = found.setdefault(match["adapter"] or "", _Factors({}))
+            factors.paths["bias" if match["last"] == ".bias" else match["role"]] = match[0]
+            factors.is_embedding |= bool(match["embedding"])
+        return {name: one for name, one in found.items() if self._multiply(one.paths)}
+
+    def _multiply(self, paths: Mapping[str, str]) -> bool:
+        if not {"A", "B"} <= paths.keys():
+            return False
+        a, b = self._tensor(paths["A"]), self._tensor(paths["B"])
+        return a.ndim == b.ndim >= 2 and len(a) == b.shape[1] == b.shape[1:].numel() > 0
+
+    def _low_rank(
+        self, factors: "_Factors", scaling: float | None, is_transposed: bool
+    ) -> dict[str, Whole]:
+        paths = dict(factors.paths)
+        bias = paths.pop("bias", None)
+        form: Form = forms.Unscaled(
+            f"{self._prefix[:-1]!r} of {self._assembly.label} has a LoRA adapter, whose scaling a "
+            "state dict does not hold. Pass the peft model on one side, or the folder that "
+            "save_pretrained wrote. For the factors alone, choose layers='*lora_*'.",
+            factors.is_embedding,
+        )
+        if scaling is not None:
+            form = forms.LowRank(scaling, is_transposed, factors.is_embedding)
+        wholes = {self._target: self._whole(self._target, form, paths, scaling is not None)}
+        if bias is not None:
+            form = form if scaling is None else forms.AddedBias(scaling)
+            wholes["bias"] = self._whole("bias", form, {"bias": bias}, scaling is not None)
+        return wholes
+
+    def _merged_by_peft(self, name: str, own: Mapping[str, str]) -> Whole:
+        module, depth = self._module, 1
+        while "base_layer" in (module := module.base_layer)._modules:
+            depth += 1
+        paths = {"base": "base_layer." * depth + name, **own}
+        make = functools.partial(_merge, name, self._cannot_merge())
+        shape = tuple(self._tensor(self._bases[name]).shape)
+        form = forms.OnCopy(self._module, tuple(paths.items()), make, shape)
+        return self._whole(name, form, own, True)
+
+    def _refused(self, reason: str = "") -> dict[str, Whole]:
+        form = forms.Refusal(reason or f"{self._cannot_merge()}. {WAY_OUT}")
+        # Stacked experts have other names than "weight".
+        names = [n for n in self._bases if "." not in n and "bias" not in n] or [self._target]
+        return {name: self._whole(name, form, {p: p for p in self._own}, False) for name in names}
+
+    def _cannot_merge(self) -> str:
+        kind = (self._config and self._config.other_kind) or listed(self._own, 3)
+        if self._module is not None:
+            variants = [
+                type(v).__name__ for v in getattr(self._module, "lora_variant", {}).values()
+            ]
+            kind = " ".join([type(self._module).__module__.removesuffix(".layer"), *variants])
+        layer = f"{self._prefix[:-1]!r} of {self._assembly.label}"
+        return f"{layer} has a kind of adapter ({kind}) that cannot be merged here"
+
+    def _renamed(self, name: str) -> Whole:
+        return self._whole(name, forms.as_stored, {}, False)
+
+    def _whole(self, name: str, form: Form, paths: Mapping[str, str], is_certain: bool) -> Whole:
+        weights, prefix = self._assembly.weights, self._prefix
+        base = weights[prefix + self._bases[name]] if name in self._bases else None
+        if isinstance(base, Whole) and form is forms.as_stored:
+            return base
+        base = base or f"{prefix}base_layer.{name}"
+        parts = {"base": base, **{role: weights[prefix + path] for role, path in paths.items()}}
+        return Whole(form, parts, is_certain=is_certain, base=base)
+
+    def _tensor(self, path: str) -> Tensor:
+        return self._assembly.tensor(self._prefix + path)
+
+
+@dataclass
+class _Factors:
+    paths: dict[str, str]  # by role
+    is_embedding: bool = False
+
+
+def _merge(name: str, refusal: str, layer: Any) -> Tensor:
+    try:
+        layer.merge()
+    except Exception as error:
+        raise TypeError(f"{refusal}: {error} {WAY_OUT}") from error
+    weight: Tensor = getattr(layer.get_base_layer(), name)
+    return weight
