@@ -9,10 +9,10 @@ from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import require_number
 from gengap_fast.data.batches import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import read_logits
-from gengap_fast.networks.network import Network, folded_layers, whole_model_job
+from gengap_fast.networks.network import Network, folded_layers, whole_model_context
 from gengap_fast.networks.spectral import operator_norm
 from gengap_fast.weights.sources import Weights
 
@@ -27,9 +27,9 @@ def vc_dimension(model: nn.Module, data: Data, *, forward: Forward | None = None
     >>> round(vc_dimension(model, torch.ones(5, 3)).value)
     358
     """
-    with whole_model_job(model, forward) as job:
-        examples = job.read(data, "data")
-        network = _piecewise_linear(job, examples)
+    with whole_model_context(model, forward) as context:
+        examples = context.read(data, "data")
+        network = _piecewise_linear(context, examples)
     depth, units, parameters = len(network.layers), 0, 0
     for i, layer in enumerate(network.layers, 1):
         units += i * network.activations(layer)
@@ -61,9 +61,9 @@ def vc_bound(
     True
     """
     delta = checked_delta(delta)
-    with whole_model_job(model, forward, batch_size) as job:
-        examples = job.read(data, "data")
-        network = _piecewise_linear(job, examples)
+    with whole_model_context(model, forward, batch_size) as context:
+        examples = context.read(data, "data")
+        network = _piecewise_linear(context, examples)
         margins = read_logits(network.predictions(examples, network.layers)).margins()
     depth, count = len(network.layers), len(examples)
     weights = sum(layer.weight.numel() for layer in network.layers)
@@ -98,9 +98,9 @@ def spectral_margin_bound(
     True
     """
     delta = checked_delta(delta)
-    with whole_model_job(model, forward, batch_size) as job:
-        examples = job.read(data, "data")
-        network = _piecewise_linear(job, examples)
+    with whole_model_context(model, forward, batch_size) as context:
+        examples = context.read(data, "data")
+        network = _piecewise_linear(context, examples)
         logits = read_logits(network.predictions(examples, network.layers))
         layers, margins, unmet = network.layers, logits.margins(), list(network.unmet)
         if margin is None:
@@ -115,8 +115,8 @@ def spectral_margin_bound(
         norms = [operator_norm(layer) for layer in layers]
     moves = network.norms
     if start is not None:
-        with whole_model_job(model_at(model, start), forward) as job:
-            pairs = zip(layers, folded_layers(job, examples), strict=True)
+        with whole_model_context(model_at(model, start), forward) as context:
+            pairs = zip(layers, folded_layers(context, examples), strict=True)
             moves = [float((now.weight - then.weight).norm()) for now, then in pairs]
         unmet += [UNMOVED] * (not any(moves))
 
@@ -142,8 +142,8 @@ def spectral_margin_bound(
     return bound("Spectral margin bound", value, terms, 1, unmet)
 
 
-def _piecewise_linear(job: Job, examples: Examples) -> Network:
-    network = Network(job, examples)
+def _piecewise_linear(context: CallContext, examples: Examples) -> Network:
+    network = Network(context, examples)
     network.require_covered()
     for layer, link in zip(network.layers, network.links, strict=True):
         if link.degree > 1:

@@ -17,7 +17,7 @@ from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, read_logits
 from gengap_fast.networks.gains import Growth
-from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.weights.moments import Floats
 
 _DEGREES = {"relu": 1, "identity": 1, "square": 2}
@@ -136,9 +136,9 @@ def network_constants(
     (5.0, 2.04, ())
     """
     alpha = require_number("alpha", alpha, above=0)
-    with whole_model_job(model, forward, batch_size) as job:
-        examples = job.read(data, "data")
-        network = Network(job, examples)
+    with whole_model_context(model, forward, batch_size) as context:
+        examples = context.read(data, "data")
+        network = Network(context, examples)
         chain = Chain.of(network)
         logits = normalized_logits(network, examples, alpha)
     return NetworkConstants(

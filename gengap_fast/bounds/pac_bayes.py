@@ -12,11 +12,11 @@ from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import listed, require_integer, require_number
 from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.copies import copy_of, require_independent
 from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.classifier import read_logits
-from gengap_fast.networks.network import whole_model_job
+from gengap_fast.networks.network import whole_model_context
 from gengap_fast.weights.sources import Weights
 
 _SIGMAS = tuple(2.0**-power for power in range(12))
@@ -63,10 +63,10 @@ def pac_bayes_bound(
         noisy.float()
     moved, distance, unmet = _moved_parameters(noisy, prior)
 
-    with whole_model_job(noisy, forward, batch_size, progress) as job:
-        examples = job.read(data, "data")
+    with whole_model_context(noisy, forward, batch_size, progress) as context:
+        examples = context.read(data, "data")
         count = require_integer("The size of data", len(examples), 2)
-        require_independent(job.capture.predictor.predict(next(examples.batches(2))).output, model)
+        require_independent(context.capture.runner.predict(next(examples.batches(2))).output, model)
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:
@@ -74,7 +74,7 @@ def pac_bayes_bound(
             capacity = math.sqrt((kl + math.log(count) + confidence) / (2 * (count - 1)))
             if best and capacity + sampling >= value:
                 break  # Narrower ones cost more still.
-            error = _noisy_error(job, examples, moved, width, samples, seed)
+            error = _noisy_error(context, examples, moved, width, samples, seed)
             if not best or error + sampling + capacity < value:
                 value = error + sampling + capacity
                 best = {"noisy_error": error, "sampling": sampling, "capacity": capacity}
@@ -110,7 +110,7 @@ def _moved_parameters(
 
 @torch.no_grad()
 def _noisy_error(
-    job: Job,
+    context: CallContext,
     examples: Examples,
     moved: Sequence[Tensor],
     width: float,
@@ -118,11 +118,11 @@ def _noisy_error(
     seed: int,
 ) -> float:
     def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
-        for batch in examples.batches(job.batch_size or _BATCH_SIZE):
-            yield batch, job.capture.predictor.predict(batch), 0.0
+        for batch in examples.batches(context.batch_size or _BATCH_SIZE):
+            yield batch, context.capture.runner.predict(batch), 0.0
 
     centres, generator, errors = [p.data for p in moved], torch.Generator().manual_seed(seed), 0
-    with job.progress_bar(f"σ = {width:.3g}", samples) as advance:
+    with context.progress_bar(f"σ = {width:.3g}", samples) as advance:
         for _ in range(samples):
             for parameter, centre in zip(moved, centres, strict=True):
                 noise = torch.randn(

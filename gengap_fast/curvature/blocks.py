@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast import kernels
-from gengap_fast.gradients.algebra.terms import Gradients, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class Block:
             a, s = (f.matrices().unflatten(0, (source.count, -1)) for f in (term.a, term.s))
             a = F.pad(a, (0, 1), value=1.0) if self.bias else a
             inside = _times(a, self.a_basis)
-            into.outer[self.weight] = Outer(inside.mT, _times(s, self.s_basis).mT)
+            into.outer[self.weight] = FactoredGradient(inside.mT, _times(s, self.s_basis).mT)
             if outside_weight is not None:
                 outside = self._outside(a, inside).mul_(math.sqrt(outside_weight))
-                into.outer[outside_name] = Outer(outside.mT, s.mT)
+                into.outer[outside_name] = FactoredGradient(outside.mT, s.mT)
         elif (matrices := self._matrices(source, term)) is not None:
             inside = _times(matrices, self.a_basis)
             rotated = inside if self.s_basis is None else self.s_basis.mT @ inside
@@ -65,7 +65,7 @@ class Block:
         assert self.a_basis is not None
         return values - _times(inside, self.a_basis.mT)
 
-    def _matrices(self, source: Gradients, term: Outer | None) -> Tensor | None:
+    def _matrices(self, source: Gradients, term: FactoredGradient | None) -> Tensor | None:
         """G with the bias's gradient as its last column, `[n, groups, q, width]`."""
         groups, q, p = self.shape
         if term is not None:

@@ -13,7 +13,7 @@ from gengap_fast.common.memory import require_room
 from gengap_fast.curvature.likelihoods import Likelihood, NoLikelihoodError, default_likelihood
 from gengap_fast.curvature.recognition import find_likelihood, hessian_product
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.losses.objectives import Column, Rows
+from gengap_fast.gradients.losses.objectives import Component, Rows
 from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_plain_loss,
@@ -29,14 +29,14 @@ RANDOM_SIGNS = "random signs"
 # Picks the tensor that a loss reads.
 Read = Callable[[Prediction], Tensor]
 
-# Between examples' streams: 2^128 over the golden ratio, as in NumPy's own jumps.
+# Between examples' sides: 2^128 over the golden ratio, as in NumPy's own jumps.
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 # For each entry of a loss's Hessian: its copies, its eigenvectors and its root.
 _ROOT_BYTES = 48
 
 
 class ModelFisher:
-    """The objective for "sampled" and "exact". Columns are vᵀ·output, and Σ E vvᵀ = Hessian.
+    """The objective for "sampled" and "exact". Components are vᵀ·output, and Σ E vvᵀ = Hessian.
 
     With `lead`, one more comes first, which has a gradient wherever any of the others has.
     """
@@ -47,7 +47,7 @@ class ModelFisher:
         self.users_function = None if loss is None else (loss, "loss")
         self.example_bytes = 0
 
-    def columns(self, prediction: Prediction, batch: Batch) -> Iterator[Column]:
+    def components(self, prediction: Prediction, batch: Batch) -> Iterator[Component]:
         curved = _Curved(self._loss, prediction, batch)
         if self._lead:
             # No simple sum of these factors is zero.
@@ -76,14 +76,14 @@ class ModelFisher:
 def random_signs(seed: int, examples: Tensor, wanted: Tensor, width: int) -> Tensor:
     """`[n, positions, width]`, for the examples with these numbers in their data set.
 
-    Each has a stream of its own, from which the `wanted` positions draw in turn. So neither an
+    Each has a live of its own, from which the `wanted` positions draw in turn. So neither an
     example's batch nor its padding counts.
     """
     words = np.empty((*wanted.shape, -(-width // 64)), dtype="<u8")
-    stream, position = np.random.PCG64(seed), 0
+    live, position = np.random.PCG64(seed), 0
     for example, out in zip(examples.tolist(), words, strict=True):
-        stream.advance((example * _STRIDE - position) % 2**128)
-        out[:] = stream.random_raw(out.shape)
+        live.advance((example * _STRIDE - position) % 2**128)
+        out[:] = live.random_raw(out.shape)
         position = example * _STRIDE + out.size
     turns = (wanted.cumsum(1) - 1).clamp_min(0).cpu().numpy()
     words = np.take_along_axis(words, turns[..., None], 1)

@@ -18,7 +18,7 @@ from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.batches import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.calls import resumable
-from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.loss_samples import loss_sample
 from gengap_fast.gradients.engine.resume import WEIGHTS_CANCELLED
 from gengap_fast.gradients.losses.per_example import Loss
@@ -114,23 +114,23 @@ def fit_curvature(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> Curvature:
+    def work(context: CallContext) -> Curvature:
         recipe = _checked_recipe(kind, fisher, seed, solver)
-        weights, examples = weights_fingerprint(model), job.read(train, "train")
+        weights, examples = weights_fingerprint(model), context.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
-        job = resumable(job, resume_dir, weights, {"train": examples}, settings, loss)
-        record = kinds.fit(job, examples, recipe, loss)
+        context = resumable(context, resume_dir, weights, {"train": examples}, settings, loss)
+        record = kinds.fit(context, examples, recipe, loss)
         if kinds.needs_data(record):
             # There is nothing to fit, but what cannot be solved is refused now.
-            kinds.operator(job, record, kind, examples, loss)
+            kinds.operator(context, record, kind, examples, loss)
         losses = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
         if kind != "identity":
-            losses = loss_sample(job, examples, loss)
+            losses = loss_sample(context, examples, loss)
         return Curvature(
             kind,
             recipe.fisher,
             recipe.seed,
-            tuple(job.capture.parameters),
+            tuple(context.capture.parameters),
             len(examples),
             _record=record,
             _weights=weights,
@@ -139,7 +139,7 @@ def fit_curvature(
             _examples=examples if kinds.needs_data(record) else None,
         )
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)
 
 
 def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
@@ -195,7 +195,9 @@ def require_own_model(
         )
 
 
-def fitted_examples(curvature: Curvature, job: Job, train: Examples, loss: Loss | None) -> Examples:
+def fitted_examples(
+    curvature: Curvature, context: CallContext, train: Examples, loss: Loss | None
+) -> Examples:
     """Those of the fit, or `train` if they are not needed. With them, the loss is checked."""
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if data_fingerprint(e) == curvature._data), None)
@@ -206,16 +208,16 @@ def fitted_examples(curvature: Curvature, job: Job, train: Examples, loss: Loss 
             "place. Pass that as train, or call fit_curvature again, which costs little."
         )
     is_own = functools.partial(
-        are_same_loss_samples, curvature._losses, model_dtype=job.capture.predictor.model_dtype
+        are_same_loss_samples, curvature._losses, model_dtype=context.capture.runner.model_dtype
     )
     has_loss = curvature.kind != "identity"
-    if found is not None and has_loss and not is_own(loss_sample(job, found, loss)):
+    if found is not None and has_loss and not is_own(loss_sample(context, found, loss)):
         note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
         raise ValueError(
             "The curvature was fitted with another loss or forward pass: the losses or gradients "
             f"of its examples differ. Pass the loss= and forward= of the fit, or fit again.{note}"
         )
-    if not all(map(is_own, job.team.gather(curvature._losses))):
+    if not all(map(is_own, context.ranks.gather(curvature._losses))):
         raise ValueError("With distributed=True, every rank must pass the same curvature.")
     return train if found is None else found
 
@@ -236,7 +238,7 @@ def contents(curvature: Curvature) -> Contents:
     return Contents(curvature._record, settings, {"the curvature's data": curvature._losses})
 
 
-def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.Recipe:
+def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.FitSettings:
     require_choice("kind", kind, kinds.KINDS)
     require_choice("fisher", fisher, FISHERS)
     require_choice("solver", solver, kinds.SOLVERS)
@@ -244,4 +246,4 @@ def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.Rec
         warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
     if kind not in kinds.EXACT and solver != "auto":
         raise ValueError(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
-    return kinds.Recipe.of(kind, fisher, require_integer("seed", seed, 0), solver)
+    return kinds.FitSettings.of(kind, fisher, require_integer("seed", seed, 0), solver)

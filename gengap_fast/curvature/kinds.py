@@ -10,7 +10,7 @@ from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
 from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.batches import Examples
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record
 
@@ -20,40 +20,44 @@ KINDS = ("identity", *FACTORED, *EXACT)
 SOLVERS = ("auto", "dense", "iterative")
 
 
-class Recipe(NamedTuple):
+class FitSettings(NamedTuple):
     kind: str
     fisher: str | None  # only a factored kind has these two
     seed: int | None
     solver: str | None  # and only an exact one has this
 
     @staticmethod
-    def of(kind: str, fisher: str = "sampled", seed: int = 0, solver: str = "auto") -> "Recipe":
+    def of(
+        kind: str, fisher: str = "sampled", seed: int = 0, solver: str = "auto"
+    ) -> "FitSettings":
         if kind in FACTORED:
-            return Recipe(kind, fisher, seed if fisher == "sampled" else None, None)
-        return Recipe(kind, None, None, solver if kind in EXACT else None)
+            return FitSettings(kind, fisher, seed if fisher == "sampled" else None, None)
+        return FitSettings(kind, None, None, solver if kind in EXACT else None)
 
 
-def fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
-    kept = job.checkpoints
+def fit(context: CallContext, examples: Examples, recipe: FitSettings, loss: Loss | None) -> Record:
+    kept = context.store
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Today's factors differ from those of version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
-            job.capture.lessons.start_over()
-    record = kept.stage("curvature", lambda: _fit(job, examples, recipe, loss))
+            context.capture.lessons.start_over()
+    record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss))
     return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
 
 
-def _fit(job: Job, examples: Examples, recipe: Recipe, loss: Loss | None) -> Record:
+def _fit(
+    context: CallContext, examples: Examples, recipe: FitSettings, loss: Loss | None
+) -> Record:
     kind, fisher, seed, solver = recipe
     if kind == "identity":
         return Record({"form": "identity"}, {})
     if kind in FACTORED:
-        return fit_kronecker(job, examples, loss, fisher or "", seed or 0, kind == "ekfac")
-    if solver == "iterative" or (solver == "auto" and not suits_dense(job)):
+        return fit_kronecker(context, examples, loss, fisher or "", seed or 0, kind == "ekfac")
+    if solver == "iterative" or (solver == "auto" and not suits_dense(context)):
         return Record({"form": "iterative"}, {})
-    require_room_for_dense(job)
-    return fit_dense(job, ExactCurvature(job, examples, kind, loss))
+    require_room_for_dense(context)
+    return fit_dense(context, ExactCurvature(context, examples, kind, loss))
 
 
 def diagonal(record: Record) -> tuple[str, ...]:
@@ -66,15 +70,15 @@ def needs_data(record: Record) -> bool:
 
 
 def operator(
-    job: Job, record: Record, kind: str, examples: Examples, loss: Loss | None
+    context: CallContext, record: Record, kind: str, examples: Examples, loss: Loss | None
 ) -> Operator:
     """`examples` are those of the fit, if the record `needs_data`."""
-    record = record.to(job.device)
+    record = record.to(context.device)
     match record.fields["form"]:
         case "identity":
             return Identity()
         case "kronecker":
-            return Kronecker(record, job.dtype)
+            return Kronecker(record, context.dtype)
         case "dense":
-            return Dense(record, job)
-    return Iterative(job, ExactCurvature(job, examples, kind, loss))
+            return Dense(record, context)
+    return Iterative(context, ExactCurvature(context, examples, kind, loss))

@@ -18,8 +18,8 @@ from gengap_fast.curvature.layers import gather_moments
 from gengap_fast.data.batches import Examples
 from gengap_fast.gradients.algebra.contractions import add_squares
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record, Tensors
@@ -57,28 +57,33 @@ class Kronecker:
 
 
 def fit_kronecker(
-    job: Job, examples: Examples, loss: Loss | None, kind: str, seed: int, corrected: bool
+    context: CallContext,
+    examples: Examples,
+    loss: Loss | None,
+    kind: str,
+    seed: int,
+    corrected: bool,
 ) -> Record:
     """One pass for the bases, and one for the eigenvalues that they do not give.
 
     `kind` is that of the Fisher.
     """
     fisher = _fisher(loss, kind, seed)
-    bases = job.checkpoints.stage("bases", lambda: _fit_bases(job, examples, loss, kind, seed))
+    bases = context.store.stage("bases", lambda: _fit_bases(context, examples, loss, kind, seed))
     blocks, others = _blocks(bases), bases.fields["others"]
-    if not blocks and any(job.capture.parameters[name].ndim > 1 for name in others):
+    if not blocks and any(context.capture.parameters[name].ndim > 1 for name in others):
         warn(
             "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear "
             "or convolutional layer that is not scripted, shared or computed."
         )
-    eigenvalues = _mean_squares(job, examples, fisher, blocks if corrected else [], others)
+    eigenvalues = _mean_squares(context, examples, fisher, blocks if corrected else [], others)
     for name in () if corrected else (block.weight for block in blocks):
         a, s = (bases.tensors[f"{side}_spectrum/{name}"] for side in "as")
         eigenvalues[name] = s[:, :, None] * a[:, None]
     for name, values in eigenvalues.items():
         if not values.sum().isfinite():
             raise ValueError(
-                f"The squared gradients of {name!r} overflow {job.dtype}. "
+                f"The squared gradients of {name!r} overflow {context.dtype}. "
                 "Check the scale of the data, or use model.double()."
             )
     tensors = {key: tensor for key, tensor in bases.tensors.items() if key.startswith(_BASES)}
@@ -93,48 +98,58 @@ def _fisher(loss: Loss | None, kind: str, seed: int, lead: bool = False) -> Obje
     return ModelFisher(loss, kind == "sampled", seed, lead)
 
 
-def _fit_bases(job: Job, examples: Examples, loss: Loss | None, kind: str, seed: int) -> Record:
+def _fit_bases(
+    context: CallContext, examples: Examples, loss: Loss | None, kind: str, seed: int
+) -> Record:
     lead = kind == "exact"
-    with job.progress_bar("Kronecker factors", len(examples)) as advance:
-        moments = gather_moments(job, examples, _fisher(loss, kind, seed, lead), lead, advance)
+    with context.progress_bar("Kronecker factors", len(examples)) as advance:
+        moments = gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead, advance)
     fields: dict[str, Any] = {
         "estimator": RANDOM_SIGNS if kind == "sampled" else None,
         "selective": any(layer.is_selective for layer in moments.values()),
     }
     forms = {name: layer.form for name, layer in moments.items()}
     tensors: Tensors = {}
-    with job.progress_bar("Eigenvectors", len(forms)) as advance:
+    with context.progress_bar("Eigenvectors", len(forms)) as advance:
         # One rank finds each, as two might choose different signs.
-        for name, found in job.team.map(
-            lambda k: moments[k].eigen(len(examples), job.dtype), forms
+        for name, found in context.ranks.map(
+            lambda k: moments[k].eigen(len(examples), context.dtype), forms
         ):
-            tensors |= {f"{part}/{name}": tensor.to(job.device) for part, tensor in found.items()}
+            tensors |= {
+                f"{part}/{name}": tensor.to(context.device) for part, tensor in found.items()
+            }
             del moments[name]
-            advance(1 / job.team.size)
+            advance(1 / context.ranks.size)
     blocks = [
         {"weight": name, "bias": form.bias, "shape": form.shape, "transposed": form.transposed}
         for name, form in forms.items()
     ]
     in_blocks = {*forms, *(form.bias for form in forms.values())}
-    others = [name for name in job.capture.parameters if name not in in_blocks]
+    others = [name for name in context.capture.parameters if name not in in_blocks]
     return Record({**fields, "blocks": blocks, "others": others}, tensors)
 
 
 def _mean_squares(
-    job: Job, examples: Examples, fisher: Objective, blocks: Sequence[Block], others: Sequence[str]
+    context: CallContext,
+    examples: Examples,
+    fisher: Objective,
+    blocks: Sequence[Block],
+    others: Sequence[str],
 ) -> Tensors:
     shapes = {block.weight: block.rotated_shape for block in blocks}
-    shapes |= {name: (1, 1, job.capture.parameters[name].numel()) for name in others}
+    shapes |= {name: (1, 1, context.capture.parameters[name].numel()) for name in others}
     sums = {
-        name: torch.zeros(shape, dtype=torch.float64, device=job.device)
+        name: torch.zeros(shape, dtype=torch.float64, device=context.device)
         for name, shape in shapes.items()
     }
     if sums:
-        stream = Stream(job, examples, fisher, functools.partial(_rotated, blocks, others, {}))
-        with job.progress_bar("Eigenvalues", len(examples)) as advance:
-            for _, _, gradients in stream.batches(advance):
-                add_squares(sums, gradients, job.scratch_bytes)
-    return {name: job.team.sum_(total).div_(len(examples)) for name, total in sums.items()}
+        live = LiveGradients(
+            context, examples, fisher, functools.partial(_rotated, blocks, others, {})
+        )
+        with context.progress_bar("Eigenvalues", len(examples)) as advance:
+            for _, _, gradients in live.batches(advance):
+                add_squares(sums, gradients, context.scratch_bytes)
+    return {name: context.ranks.sum_(total).div_(len(examples)) for name, total in sums.items()}
 
 
 def _blocks(record: Record) -> list[Block]:

@@ -10,35 +10,35 @@ from collections.abc import Iterator
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.moments import LayerMoments
 from gengap_fast.data.batches import Batch, Examples
-from gengap_fast.gradients.algebra.terms import Gradients, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.gradients.capture.capture import Capture
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.restarts import Lessons
 from gengap_fast.gradients.losses.objectives import Objective
 
 
 def gather_moments(
-    job: Job, examples: Examples, fisher: Objective, has_lead: bool, advance: Advance
+    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool, advance: Advance
 ) -> dict[str, LayerMoments]:
-    """By weight, in the model's order. A lead column only shows which rows have a gradient."""
-    gatherer = _Gatherer(job, fisher, has_lead)
-    stream = Stream(job, examples, fisher, lambda gradients: gradients)
-    for batch in job.team.share(examples.batches(stream.batch_size, parts=job.team.size)):
-        gatherer.add(batch, stream.columns(batch))
+    """By weight, in the model's order. A lead component only shows which rows have a gradient."""
+    gatherer = _Gatherer(context, fisher, has_lead)
+    live = LiveGradients(context, examples, fisher, lambda gradients: gradients)
+    for batch in context.ranks.share(examples.batches(live.batch_size, parts=context.ranks.size)):
+        gatherer.add(batch, live.components(batch))
         advance(len(batch))
     return gatherer.joined()
 
 
 class _Gatherer:
-    def __init__(self, job: Job, fisher: Objective, has_lead: bool) -> None:
-        self._job, self._fisher, self._has_lead = job, fisher, has_lead
-        self._alone = Capture(job.capture.predictor, job.capture.parameters, Lessons())
+    def __init__(self, context: CallContext, fisher: Objective, has_lead: bool) -> None:
+        self._context, self._fisher, self._has_lead = context, fisher, has_lead
+        self._alone = Capture(context.capture.runner, context.capture.parameters, Lessons())
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
 
-    def add(self, batch: Batch, columns: Iterator[Gradients]) -> None:
-        first = next(columns)
+    def add(self, batch: Batch, components: Iterator[Gradients]) -> None:
+        first = next(components)
         layers, others = _sorted_out(first)
         doubtful = others - self._irregular
         for position in range(len(batch)):
@@ -46,42 +46,44 @@ class _Gatherer:
             if doubtful <= self._irregular:
                 break
             self._add_alone(batch.take([position]), doubtful)
-        self._add_columns({k: v for k, v in layers.items() if k not in doubtful}, columns)
+        self._add_components({k: v for k, v in layers.items() if k not in doubtful}, components)
 
     def joined(self) -> dict[str, LayerMoments]:
         """Over all ranks."""
-        job, irregular = self._job, set()
+        context, irregular = self._context, set()
         forms = {name: moments.form for name, moments in self._moments.items()}
-        for others, found in job.team.gather((dict(forms), self._irregular)):
+        for others, found in context.ranks.gather((dict(forms), self._irregular)):
             irregular |= found | {
                 k for k, form in others.items() if forms.setdefault(k, form) != form
             }
         owners = Counter(form.bias for form in forms.values() if form.bias)
         irregular |= {bias for bias, count in owners.items() if count > 1}
         regular = {}
-        for name in job.capture.parameters:
+        for name in context.capture.parameters:
             if name in forms and irregular.isdisjoint((name, forms[name].bias)):
-                regular[name] = self._moments.get(name) or LayerMoments(forms[name], job.device)
-                regular[name].join(job.team)
+                regular[name] = self._moments.get(name) or LayerMoments(forms[name], context.device)
+                regular[name].join(context.ranks)
         return regular
 
     def _add_alone(self, example: Batch, doubtful: set[str]) -> None:
         found = self._alone.gradients(self._alone.trace(example, self._fisher), self._fisher)
-        columns = (gradients for _, gradients in found)
-        layers, others = _sorted_out(next(columns))
+        components = (gradients for _, gradients in found)
+        layers, others = _sorted_out(next(components))
         self._irregular |= others
         layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
         doubtful.update(layers)
-        self._add_columns(layers, columns)
+        self._add_components(layers, components)
         for name in layers.keys() & self._moments.keys():
             self._moments[name].is_selective = True
 
-    def _add_columns(self, layers: dict[str, Outer], later: Iterator[Gradients]) -> None:
-        """`layers` are from the first column."""
+    def _add_components(
+        self, layers: dict[str, FactoredGradient], later: Iterator[Gradients]
+    ) -> None:
+        """`layers` are from the first component."""
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
             if name not in self._moments:
-                self._moments[name] = LayerMoments(term.form, self._job.device)
+                self._moments[name] = LayerMoments(term.form, self._context.device)
             if self._is_in_form(name, term):
                 self._moments[name].add_inputs(term)
                 if not self._has_lead:
@@ -92,13 +94,13 @@ class _Gatherer:
                     assert found is not None
                     self._moments[name].add_gradients(found)
 
-    def _is_in_form(self, name: str, term: Outer | None) -> bool:
+    def _is_in_form(self, name: str, term: FactoredGradient | None) -> bool:
         if term is None or term.form != self._moments[name].form:
             self._irregular.add(name)
         return name not in self._irregular
 
 
-def _sorted_out(gradients: Gradients) -> tuple[dict[str, Outer], set[str]]:
+def _sorted_out(gradients: Gradients) -> tuple[dict[str, FactoredGradient], set[str]]:
     """The terms of layers, and the parameters that are in none of them."""
     layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
     return layers, set(gradients.names()).difference(layers, (t.bias for t in layers.values()))

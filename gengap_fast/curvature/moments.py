@@ -10,8 +10,8 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.tensors import row_peaks
-from gengap_fast.gradients.algebra.terms import Form, Outer
-from gengap_fast.gradients.engine.ranks import Team
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Form
+from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.kernels import Factor
 from gengap_fast.storage.records import Tensors
 
@@ -57,15 +57,15 @@ class SecondMoment:
         for rows in other._rows or ():
             self.add(Factor(rows[:, None, None]))
 
-    def join(self, team: Team) -> None:
+    def join(self, ranks: Ranks) -> None:
         """Takes in what the other ranks have gathered."""
-        counts, thin = zip(*team.gather((self.count, self._rows is not None)), strict=True)
+        counts, thin = zip(*ranks.gather((self.count, self._rows is not None)), strict=True)
         self.count = sum(counts)
         if self._rows is not None and all(thin) and self.count <= self._size // 2:
-            by_rank = team.gather([rows.cpu() for rows in self._rows])
+            by_rank = ranks.gather([rows.cpu() for rows in self._rows])
             self._rows = [rows.to(self._device) for own in by_rank for rows in own]
         else:
-            team.sum_(self._as_sums())
+            ranks.sum_(self._as_sums())
 
     def eigen(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """`[groups, rank]` eigenvalues, and `[groups, size, rank]` eigenvectors or the identity.
@@ -142,7 +142,7 @@ class LayerMoments:
         self._is_sequence = False
         self.is_selective = False  # whether A leaves out some examples or positions
 
-    def add_inputs(self, term: Outer) -> None:
+    def add_inputs(self, term: FactoredGradient) -> None:
         """Positions of a sequence that have no gradient, as padding has none, do not count.
 
         An example of one position does, unless others show that the layer takes sequences.
@@ -165,18 +165,18 @@ class LayerMoments:
         else:
             self._idle.add(_inputs_at(term, ~is_live))
 
-    def add_gradients(self, term: Outer) -> None:
+    def add_gradients(self, term: FactoredGradient) -> None:
         self._s.add(replace(term, gradients=term.gradients.double()).s)
 
-    def join(self, team: Team) -> None:
-        flags = team.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
+    def join(self, ranks: Ranks) -> None:
+        flags = ranks.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
         is_sequence, self.is_selective, has_idle = map(any, zip(*flags, strict=True))
         self.is_selective |= is_sequence and has_idle
         if not is_sequence:
             self._a.absorb(self._idle)
         del self._idle
-        self._a.join(team)
-        self._s.join(team)
+        self._a.join(ranks)
+        self._s.join(ranks)
 
     def eigen(self, examples: int, dtype: torch.dtype) -> Tensors:
         """The bases, and two spectra whose outer product is K-FAC's."""
@@ -190,7 +190,7 @@ class LayerMoments:
         return found
 
 
-def _inputs_at(term: Outer, chosen: Tensor) -> Factor:
+def _inputs_at(term: FactoredGradient, chosen: Tensor) -> Factor:
     """In float64. The mask is over the examples and their rows, or all their positions."""
     if chosen.ndim > 2:
         patches = term.a.values.movedim(1, chosen.ndim)[chosen]

@@ -13,8 +13,8 @@ from gengap_fast.curvature.base import Inverse
 from gengap_fast.data.batches import Examples
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients, concatenated
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.objectives import Objective
 
 _EXAMPLES = 16
@@ -23,9 +23,9 @@ _MOST_ERROR = 2e-3
 
 
 def require_above_rounding(
-    job: Job, inverse: Inverse, objective: Objective, train: Examples, test: Examples
+    context: CallContext, inverse: Inverse, objective: Objective, train: Examples, test: Examples
 ) -> None:
-    job, dtype = job.alone().apart(), job.capture.predictor.model_dtype
+    context, dtype = context.alone().apart(), context.capture.runner.model_dtype
     rounding, generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
     if inverse.condition * rounding < _HARMLESS:
         return
@@ -45,16 +45,18 @@ def require_above_rounding(
 
     def sample(examples: Examples) -> tuple[Gradients, Tensor]:
         """The gradients, and which of them are moved."""
-        stream = Stream(job, examples.sample(_EXAMPLES), objective, twice)
-        span = range(min(len(stream.examples), stream.panel_size))
-        parts = [gradients for _, _, gradients in stream.batches(lambda amount: None, span)]
-        marks = [torch.arange(part.count, device=job.device) >= part.count // 2 for part in parts]
+        live = LiveGradients(context, examples.sample(_EXAMPLES), objective, twice)
+        span = range(min(len(live.examples), live.panel_size))
+        parts = [gradients for _, _, gradients in live.batches(lambda amount: None, span)]
+        marks = [
+            torch.arange(part.count, device=context.device) >= part.count // 2 for part in parts
+        ]
         return concatenated(parts), torch.cat(marks)
 
     (left, rows), (right, columns) = sample(train), sample(test)
-    right = inverse.solver.solve(job, right) if inverse.solver else right
-    scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=job.device)
-    Products(job.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)
+    right = inverse.solver.solve(context, right) if inverse.solver else right
+    scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=context.device)
+    Products(context.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)
     plain, other = scores[~rows][:, ~columns], scores[rows][:, columns]
     if not (error := (other - plain).norm()) <= max(_MOST_ERROR, 16 * rounding) * plain.norm():
         precision = "" if dtype == torch.float64 else ", or use model.double()"

@@ -14,8 +14,8 @@ from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, r
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.batches import Examples
 from gengap_fast.gradients.engine.calls import resumable
-from gengap_fast.gradients.engine.context import Job, Options, open_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext, Options, open_context
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.ranks import joined
 from gengap_fast.gradients.engine.restarts import Lessons, until_settled
 from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
@@ -32,24 +32,24 @@ Result = TypeVar("Result")
 class Scorer:
     """Its products are n times the scores."""
 
-    job: Job
+    context: CallContext
     objective: Scalar
     inverse: Inverse
     diagonal: tuple[str, ...]
 
-    def stream(self, examples: Examples) -> Stream:
-        return Stream(self.job, examples, self.objective, self.inverse.prepare)
+    def live(self, examples: Examples) -> LiveGradients:
+        return LiveGradients(self.context, examples, self.objective, self.inverse.prepare)
 
     def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
         _, weights, solver, _ = self.inverse
-        reduce_tiles(self.job, label, self.stream(train), self.stream(test), into, weights, solver)
+        reduce_tiles(self.context, label, self.live(train), self.live(test), into, weights, solver)
 
 
 @dataclass(frozen=True)
 class Request:
     """A call whose shared arguments are checked, and whose curvature is yet to be fitted."""
 
-    job: Job
+    context: CallContext
     curvature: str | Curvature
     damping: float | None
     seed: int
@@ -61,26 +61,30 @@ class Request:
         self, call: str, train: Examples, test: Examples | None = None, **settings: Any
     ) -> Scorer:
         """`settings` are the call's own arguments that decide its result."""
-        job, objective = self.job, Scalar("loss", self.loss)
+        context, objective = self.context, Scalar("loss", self.loss)
         sides = {"train": train} if test is None else {"train": train, "test": test}
         settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
         if isinstance(self.curvature, Curvature):
             kind = self.curvature.kind
-            examples = fitted_examples(self.curvature, job, train, self.loss)
+            examples = fitted_examples(self.curvature, context, train, self.loss)
             record, origin, more = contents(self.curvature)
             settings |= origin
-            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss, more)
+            context = resumable(
+                context, self.resume_dir, self.weights, sides, settings, self.loss, more
+            )
         else:
             kind, examples = self.curvature, train
             if test is not None:
                 # Bad test data should not wait for the fit to end, nor have a say in it.
-                Stream(job.alone().apart(), test, objective)
+                LiveGradients(context.alone().apart(), test, objective)
             settings["curvature"] = kind
-            job = resumable(job, self.resume_dir, self.weights, sides, settings, self.loss)
-            record = kinds.fit(job, train, kinds.Recipe.of(kind, seed=self.seed), self.loss)
-        inverse = kinds.operator(job, record, kind, examples, self.loss).inverse(self.damping)
-        require_above_rounding(job, inverse, objective, train, train if test is None else test)
-        return Scorer(job, objective, inverse, kinds.diagonal(record))
+            context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
+            record = kinds.fit(
+                context, train, kinds.FitSettings.of(kind, seed=self.seed), self.loss
+            )
+        inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
+        require_above_rounding(context, inverse, objective, train, train if test is None else test)
+        return Scorer(context, objective, inverse, kinds.diagonal(record))
 
 
 def run_request(
@@ -93,8 +97,8 @@ def run_request(
     resume_dir: Folder | None,
     seed: int = 0,
 ) -> Result:
-    """As `run_job`."""
-    with joined(model, options.distributed) as team:
+    """As `run_call`."""
+    with joined(model, options.distributed) as ranks:
         damping = None if damping is None else require_number("damping", damping)
         seed = require_integer("seed", seed, 0)
         params, is_fitted = options.params, isinstance(curvature, Curvature)
@@ -109,11 +113,11 @@ def run_request(
             require_choice("curvature", curvature, kinds.KINDS)
 
         def attempt(lessons: Lessons) -> Result:
-            with open_job(model, options, team, lessons) as job:
+            with open_context(model, options, ranks, lessons) as context:
                 # Before any pass, which may write to the weights.
                 weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
                 if isinstance(curvature, Curvature):
                     require_own_model(curvature, model, weights, params)
-                return work(Request(job, curvature, damping, seed, loss, resume_dir, weights))
+                return work(Request(context, curvature, damping, seed, loss, resume_dir, weights))
 
-        return until_settled(team, attempt)
+        return until_settled(ranks, attempt)

@@ -26,7 +26,7 @@ from gengap_fast.gradients.losses.per_example import (
 )
 from gengap_fast.gradients.model.copies import copy_of, require_independent
 from gengap_fast.gradients.model.parameters import choose_parameters
-from gengap_fast.gradients.model.runner import Forward, Prediction, Predictor
+from gengap_fast.gradients.model.runner import Forward, ModelRunner, Prediction
 from gengap_fast.gradients.model.state import evaluating, seed_all, use_plain_torch
 from gengap_fast.networks.layers import read_layers
 
@@ -93,7 +93,7 @@ class Run:
         self._recipe = recipe
         self.model = copy_of(model, memo)
         self._parameters = list(self.model.parameters())
-        self._predictor = Predictor(self.model, recipe.forward, trains=True)
+        self._runner = ModelRunner(self.model, recipe.forward, trains=True)
         self._optimizer = _own_optimizer(recipe.optimizer, self.model)
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
@@ -156,7 +156,7 @@ class Run:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._predictor.model_dtype
+        return self._runner.model_dtype
 
     def parameters(self) -> list[Tensor]:
         return [p for p in self._parameters if p.is_floating_point()]
@@ -184,7 +184,7 @@ class Run:
         for parameter in frozen:
             parameter.requires_grad = True
         with self._in_eval_mode():
-            layers, _ = read_layers(self._predictor, {}, sample)
+            layers, _ = read_layers(self._runner, {}, sample)
         for parameter in frozen:
             parameter.requires_grad = False
         return [layer.weight for layer in layers]
@@ -212,14 +212,14 @@ class Run:
                 )
 
     def _takes_labels(self, batch: Batch) -> bool:
-        return self._recipe.loss is None and self._predictor.takes_labels(batch)
+        return self._recipe.loss is None and self._runner.takes_labels(batch)
 
     def _backward(self, batch: Batch, seed: int) -> tuple[Prediction, Tensor]:
         # Each step has its own seed, so that runs draw the same masks whatever came before.
-        seed_all(seed, self._predictor.device)
+        seed_all(seed, self._runner.device)
         for parameter in self._parameters:
             parameter.grad = None
-        prediction = self._predictor.predict(batch, self._takes_labels(batch))
+        prediction = self._runner.predict(batch, self._takes_labels(batch))
         loss = _batch_loss(self._recipe.loss, prediction, batch)
         if not self._steps:
             require_independent(loss, self._recipe.original)
@@ -230,7 +230,7 @@ class Run:
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
         # The graph shows how the model's own loss splits, and what its output is.
         with torch.set_grad_enabled(with_labels or not self._has_scored):
-            prediction = self._predictor.predict(batch, with_labels)
+            prediction = self._runner.predict(batch, with_labels)
             if (own := prediction.own_loss) is not None and as_plain_loss(own, batch) is None:
                 losses = own.value.mean().expand(len(batch))
                 # This loss does not say which example is at fault.

@@ -15,7 +15,7 @@ from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, NotAClassifierError, read_logits
 from gengap_fast.networks.layers import NotHomogeneousError
-from gengap_fast.networks.network import Network, NotCoveredError, whole_model_job
+from gengap_fast.networks.network import Network, NotCoveredError, whole_model_context
 from gengap_fast.weights.moments import Floats
 
 _ALPHA_FACTORS = 2.0 ** np.arange(-2, 6.5, 0.5)
@@ -45,9 +45,9 @@ class PairEnd(NamedTuple):
 def chain_or_reason(
     model: nn.Module, forward: Forward | None, sample: Examples
 ) -> tuple[Chain | None, str | None]:
-    with whole_model_job(model, forward) as job:
+    with whole_model_context(model, forward) as context:
         try:
-            network = Network(job, sample)
+            network = Network(context, sample)
             read_logits(network.predictions(sample, network.layers))
             return Chain.of(network), None
         except (NotHomogeneousError, NotAClassifierError, NotCoveredError) as error:
@@ -55,8 +55,8 @@ def chain_or_reason(
 
 
 def evaluated(model: nn.Module, forward: Forward | None, parts: Sequence[Batch]) -> Evaluated:
-    with whole_model_job(model, forward) as job:
-        network = Network(job, Examples(parts[-1:]))
+    with whole_model_context(model, forward) as context:
+        network = Network(context, Examples(parts[-1:]))
         predictions = (network.predictions(Examples([part]), network.layers) for part in parts)
         return Evaluated(list(map(read_logits, predictions)), network.norms, network.unmet)
 

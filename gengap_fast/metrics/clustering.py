@@ -13,7 +13,7 @@ from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job, Options
+from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_matrix
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
@@ -72,22 +72,24 @@ def elasticity_clustering(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> tuple[Tensor, Tensor]:
+    def work(context: CallContext) -> tuple[Tensor, Tensor]:
         rate, first = checked_rate(lr), require_integer("seed", seed, 0)
         require_integer("n_clusters", n_clusters, 1)
         require_choice("similarity", similarity, _SIMILARITIES)
-        job.team.require_same("seed and restart", (first, restart))
-        wanted = _labelled(job, job.read(primary, "primary"), 1)
-        others = _labelled(job, job.read(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1)
+        context.ranks.require_same("seed and restart", (first, restart))
+        wanted = _labelled(context, context.read(primary, "primary"), 1)
+        others = _labelled(
+            context, context.read(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1
+        )
         if n_clusters > len(wanted):
             raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
         order = np.random.default_rng(first).permutation(len(wanted) + len(others))
         changes = _one_pass(
-            job, wanted, others, order.tolist(), loss or nn.MSELoss(), rate, restart
+            context, wanted, others, order.tolist(), loss or nn.MSELoss(), rate, restart
         )
         if similarity == "relative":
             changes = relative(changes, changes.diagonal().clone(), wanted)
-        return (changes + changes.T) / 2, torch.from_numpy(order).to(job.device)
+        return (changes + changes.T) / 2, torch.from_numpy(order).to(context.device)
 
     (symmetric, order), dtype = run_on_float64_copy(model, options, work)
     points = symmetric if similarity == "relative" else _embedded(symmetric)
@@ -100,10 +102,10 @@ def _is_binary(loss: Loss | None) -> bool:
     return isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) or loss in functions
 
 
-def _labelled(job: Job, examples: Examples, target: float) -> Examples:
+def _labelled(context: CallContext, examples: Examples, target: float) -> Examples:
     """Targets that the data has are replaced."""
-    shape = job.capture.predictor.predict(
-        next(examples.batches(min(2, job.batch_size or 2)))
+    shape = context.capture.runner.predict(
+        next(examples.batches(min(2, context.batch_size or 2)))
     ).output.shape[1:]
     if shape.numel() != 1:
         raise ValueError(
@@ -120,7 +122,7 @@ def _labelled(job: Job, examples: Examples, target: float) -> Examples:
 
 
 def _one_pass(
-    job: Job,
+    context: CallContext,
     primary: Examples,
     auxiliary: Examples,
     order: list[int],
@@ -129,13 +131,13 @@ def _one_pass(
     restart: bool,
 ) -> Tensor:
     """S_ker, a row for each step on a primary example."""
-    changes = empty_result(job, Sides(primary, primary))
-    stepper = Stepper(job, Sides(primary, primary), loss, rate)
+    changes = empty_result(context, Sides(primary, primary))
+    stepper = Stepper(context, Sides(primary, primary), loss, rate)
     examples = [*primary.batches(1), *auxiliary.batches(1)]
     measured = [step for step, index in enumerate(order) if index < len(primary)]
     taken = 0
-    with job.progress_bar("SGD steps", len(measured)) as advance:
-        for step in job.team.share(measured):
+    with context.progress_bar("SGD steps", len(measured)) as advance:
+        for step in context.ranks.share(measured):
             # Auxiliary examples, and those that other ranks measure.
             for index in () if restart else order[taken:step]:
                 stepper.train(examples[index])
@@ -144,9 +146,9 @@ def _one_pass(
                 changes[index] = effect.columns
             else:
                 sides = Sides(Examples([examples[index]]), primary)
-                changes[index] = gram_matrix(job.alone(), stepper.scalar, sides)[0]
+                changes[index] = gram_matrix(context.alone(), stepper.scalar, sides)[0]
             advance(1)
-    return job.team.sum_(changes)
+    return context.ranks.sum_(changes)
 
 
 def _embedded(kernel: Tensor) -> Tensor:

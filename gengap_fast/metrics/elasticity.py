@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job, Options, run_job
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_with_norms, read_sides
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -85,11 +85,11 @@ def relative_similarity(
     if lr is not None:
         return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=True)
 
-    def work(job: Job) -> Tensor:
-        sides = read_sides(job, data, other)
-        return relative(*gram_with_norms(job, Scalar(of, loss), sides), sides.rows)
+    def work(context: CallContext) -> Tensor:
+        sides = read_sides(context, data, other)
+        return relative(*gram_with_norms(context, Scalar(of, loss), sides), sides.rows)
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)
 
 
 def _by_real_steps(
@@ -103,14 +103,14 @@ def _by_real_steps(
     *,
     is_relative: bool,
 ) -> Tensor:
-    def work(job: Job) -> Tensor:
-        sides = read_sides(job, data, other)
-        changes = empty_result(job, sides)
+    def work(context: CallContext) -> Tensor:
+        sides = read_sides(context, data, other)
+        changes = empty_result(context, sides)
         own = changes.new_zeros(len(changes))
-        stepper = Stepper(job, sides, loss, checked_rate(lr), of)
+        stepper = Stepper(context, sides, loss, checked_rate(lr), of)
         negligible = torch.zeros(len(changes), dtype=torch.int64)
-        with job.progress_bar("SGD steps", len(changes)) as advance:
-            for index, example in job.team.share(enumerate(sides.rows.batches(1))):
+        with context.progress_bar("SGD steps", len(changes)) as advance:
+            for index, example in context.ranks.share(enumerate(sides.rows.batches(1))):
                 if effect := stepper.step(
                     example, index if sides.is_symmetric else None, undo=True
                 ):
@@ -118,13 +118,13 @@ def _by_real_steps(
                 negligible[index] = not effect
                 advance(1)
         for shared in (changes, own, negligible):
-            job.team.sum_(shared)
+            context.ranks.sum_(shared)
         negligible = negligible.bool()
         if negligible.any():
             some = (
                 sides if negligible.all() else Sides(sides.rows.subset(negligible), sides.columns)
             )
-            changes[negligible], own[negligible] = gram_with_norms(job, stepper.scalar, some)
+            changes[negligible], own[negligible] = gram_with_norms(context, stepper.scalar, some)
         return relative(changes, own, sides.rows) if is_relative else changes
 
     result, dtype = run_on_float64_copy(model, options, work)

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job, Options, run_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.pairs import gram_matrix, outputs_gram, read_sides
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -41,15 +41,15 @@ def gradient_gram(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> Tensor:
+    def work(context: CallContext) -> Tensor:
         objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
-        job.team.require_same("of", of if isinstance(of, str) else None)
-        sides = read_sides(job, data, other)
+        context.ranks.require_same("of", of if isinstance(of, str) else None)
+        sides = read_sides(context, data, other)
         if objective is None:
-            return outputs_gram(job, sides, every_pair=of == "all")
-        return gram_matrix(job, objective, sides)
+            return outputs_gram(context, sides, every_pair=of == "all")
+        return gram_matrix(context, objective, sides)
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)
 
 
 def fallback_parameters(
@@ -77,12 +77,12 @@ def fallback_parameters(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> dict[str, str]:
-        stream = Stream(job, job.read(data, "data"), Scalar(of, loss))
-        with job.progress_bar("Gradients", len(stream.examples)) as advance:
-            for _ in stream.batches(advance):
+    def work(context: CallContext) -> dict[str, str]:
+        live = LiveGradients(context, context.read(data, "data"), Scalar(of, loss))
+        with context.progress_bar("Gradients", len(live.examples)) as advance:
+            for _ in live.batches(advance):
                 pass
-        reasons = dict(ChainMap(*job.team.gather(job.capture.fallback)))
-        return {name: reasons[name] for name in job.capture.parameters if name in reasons}
+        reasons = dict(ChainMap(*context.ranks.gather(context.capture.fallback)))
+        return {name: reasons[name] for name in context.capture.parameters if name in reasons}
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)

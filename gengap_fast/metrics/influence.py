@@ -16,7 +16,7 @@ from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.contractions import add_sums, own_products, products_with
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.tiling import example_values
 from gengap_fast.gradients.losses.per_example import Loss
@@ -73,14 +73,14 @@ def influence_scores(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
     def work(request: Request) -> Tensor:
-        job = request.job
-        rows, columns = job.read(train, "train"), job.read(test, "test")
+        context = request.context
+        rows, columns = context.read(train, "train"), context.read(test, "test")
         shape = [len(rows), len(columns)]
         advice = "top_influences, mean_influence and class_sensitivity never hold all the scores."
-        size = len(rows) * len(columns) * job.dtype.itemsize
-        require_room(f"The {shape} result", size, job.device, advice)
+        size = len(rows) * len(columns) * context.dtype.itemsize
+        require_room(f"The {shape} result", size, context.device, advice)
         scorer = request.scorer("influence_scores", rows, columns)
-        scores = torch.zeros(shape, dtype=job.dtype, device=job.device)
+        scores = torch.zeros(shape, dtype=context.dtype, device=context.device)
         scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, len(rows)))
         return scores
 
@@ -117,18 +117,18 @@ def top_influences(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
     def work(request: Request) -> TopInfluences:
-        job, count = request.job, require_integer("k", k, 1)
+        context, count = request.context, require_integer("k", k, 1)
         if not isinstance(largest, bool):
             raise TypeError(f"largest must be True or False, not {largest!r}.")
-        rows, columns = job.read(train, "train"), job.read(test, "test")
+        rows, columns = context.read(train, "train"), context.read(test, "test")
         if count > len(rows):
             raise ValueError(f"k is {k}, and train has {len(rows)} examples.")
         what = f"The {[len(columns), count]} result"
-        require_room(what, 32 * len(columns) * count, job.device, "Use a smaller k.")
+        require_room(what, 32 * len(columns) * count, context.device, "Use a smaller k.")
         scorer = request.scorer("top_influences", rows, columns, k=count, largest=largest)
-        top = TopOfColumns(len(columns), count, largest, job.device)
+        top = TopOfColumns(len(columns), count, largest, context.device)
         scorer.reduce_pairs("Top influences", rows, columns, top)
-        return TopInfluences(top.rows, top.values.div_(len(rows)).to(job.dtype))
+        return TopInfluences(top.rows, top.values.div_(len(rows)).to(context.dtype))
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -158,15 +158,15 @@ def mean_influence(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
     def work(request: Request) -> Tensor:
-        rows, columns = request.job.read(train, "train"), request.job.read(test, "test")
+        rows, columns = request.context.read(train, "train"), request.context.read(test, "test")
         scorer = request.scorer("mean_influence", rows, columns)
-        job, vector = scorer.job, _preconditioned_mean(scorer, columns)
+        context, vector = scorer.context, _preconditioned_mean(scorer, columns)
 
         def measure(gradients: Gradients) -> Tensor:
-            return products_with(gradients, vector, job.scratch_bytes)
+            return products_with(gradients, vector, context.scratch_bytes)
 
-        products = example_values(job, "Mean influence", scorer.stream(rows), measure)
-        return products.div_(len(rows)).to(job.dtype)
+        products = example_values(context, "Mean influence", scorer.live(rows), measure)
+        return products.div_(len(rows)).to(context.dtype)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -195,47 +195,45 @@ def self_influence(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
     def work(request: Request) -> Tensor:
-        rows = request.job.read(train, "train")
+        rows = request.context.read(train, "train")
         scorer = request.scorer("self_influence", rows)
-        job, (_, weights, solver, _) = scorer.job, scorer.inverse
+        context, (_, weights, solver, _) = scorer.context, scorer.inverse
 
         def measure(gradients: Gradients) -> Tensor:
             if solver is None:
-                return own_products(gradients, weights, job.scratch_bytes)
-            solved = solver.solve(job.alone(), gradients).dense
+                return own_products(gradients, weights, context.scratch_bytes)
+            solved = solver.solve(context.alone(), gradients).dense
             pairs = (g.double() * solved[name] for name, g in gradients.dense.items())
             return torch.stack([products.sum(1) for products in pairs]).sum(0)
 
         most = solver.most if solver else 0
-        products = example_values(job, "Self-influence", scorer.stream(rows), measure, most)
-        return products.div_(len(rows)).to(job.dtype)
+        products = example_values(context, "Self-influence", scorer.live(rows), measure, most)
+        return products.div_(len(rows)).to(context.dtype)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
 def _preconditioned_mean(scorer: Scorer, test: Examples) -> Tensors:
     """The vector whose product with a prepared gradient g is gᵀ(H + λI)⁻¹ times the mean one."""
-    job, (prepare, weights, solver, _) = scorer.job, scorer.inverse
+    context, (prepare, weights, solver, _) = scorer.context, scorer.inverse
 
     def mean_gradient() -> Record:
         sums = {
-            name: torch.zeros(parameter.numel(), dtype=torch.float64, device=job.device)
-            for name, parameter in job.capture.parameters.items()
+            name: torch.zeros(parameter.numel(), dtype=torch.float64, device=context.device)
+            for name, parameter in context.capture.parameters.items()
         }
-        stream = Stream(job, test, scorer.objective, lambda gradients: gradients)
-        with job.progress_bar("Test gradients", len(test)) as advance:
-            for _, _, gradients in stream.batches(advance):
+        live = LiveGradients(context, test, scorer.objective, lambda gradients: gradients)
+        with context.progress_bar("Test gradients", len(test)) as advance:
+            for _, _, gradients in live.batches(advance):
                 add_sums(sums, gradients)
-        means = {name: job.team.sum_(total).div_(len(test)) for name, total in sums.items()}
-        return Record({}, {name: mean.to(job.dtype)[None] for name, mean in means.items()})
+        means = {name: context.ranks.sum_(total).div_(len(test)) for name, total in sums.items()}
+        return Record({}, {name: mean.to(context.dtype)[None] for name, mean in means.items()})
 
-    mean = prepare(
-        Gradients(1, dense=job.checkpoints.stage("test-gradient", mean_gradient).tensors)
-    )
+    mean = prepare(Gradients(1, dense=context.store.stage("test-gradient", mean_gradient).tensors))
     parts = mean.dense
     if solver:
-        solved = job.checkpoints.stage(
-            "solution", lambda: Record({}, solver.solve(job, mean).dense)
+        solved = context.store.stage(
+            "solution", lambda: Record({}, solver.solve(context, mean).dense)
         )
         parts = solved.tensors
     return {

@@ -9,7 +9,7 @@ from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.float64 import InFloat64
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.networks.network import Alpha, Network, whole_model_job
+from gengap_fast.networks.network import Alpha, Network, whole_model_context
 
 
 def normalized_loss(
@@ -33,15 +33,15 @@ def normalized_loss(
     tensor(9., dtype=torch.float64)
     """
     objective = Scalar("loss", loss)
-    with whole_model_job(model, forward, batch_size) as job:
-        examples = job.read(data, "data")
-        network = Network(job, examples)
-        total = torch.zeros((), dtype=torch.float64, device=job.device)
+    with whole_model_context(model, forward, batch_size) as context:
+        examples = context.read(data, "data")
+        network = Network(context, examples)
+        total = torch.zeros((), dtype=torch.float64, device=context.device)
         layers = network.normalized(network.alphas(alpha))
         for batch, prediction, _ in network.predictions(examples, layers):
             with InFloat64():
-                (column,) = objective.columns(prediction, batch)
-                losses = column(prediction, slice(None)).detach()
+                (component,) = objective.components(prediction, batch)
+                losses = component(prediction, slice(None)).detach()
             require_finite([("normalized loss", losses)], "{}", batch)
             total += losses.sum()
         return total / len(examples)

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.data.classes import predicted_labels
-from gengap_fast.gradients.engine.context import Job, Options, open_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext, Options, open_context
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.pairs import Sides
 from gengap_fast.gradients.engine.ranks import joined
 from gengap_fast.gradients.engine.restarts import Lessons, until_settled
-from gengap_fast.gradients.losses.objectives import Column, Of, Scalar
+from gengap_fast.gradients.losses.objectives import Component, Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss, example_losses
 from gengap_fast.gradients.model.float64 import InFloat64, float64_copy
 from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.parameters import choose_parameters
-from gengap_fast.gradients.model.runner import Prediction, Predictor
+from gengap_fast.gradients.model.runner import ModelRunner, Prediction
 
 # A step that moves f by less than this share of it is lost in rounding, and is at its limit.
 _NEGLIGIBLE = 1e-8
@@ -40,21 +40,24 @@ def checked_rate(lr: Any) -> float:
 
 
 def run_on_float64_copy(
-    model: nn.Module, options: Options, work: Callable[[Job], Result]
+    model: nn.Module, options: Options, work: Callable[[CallContext], Result]
 ) -> tuple[Result, torch.dtype]:
-    """As `run_job`. It also gives the dtype that results for the model take."""
-    with joined(model, options.distributed) as team:
+    """As `run_call`. It also gives the dtype that results for the model take."""
+    with joined(model, options.distributed) as ranks:
         originals = choose_parameters(model, options.params)
-        dtype = Predictor(model, options.forward).dtype
+        dtype = ModelRunner(model, options.forward).dtype
         options = options._replace(params=lambda name, _: name in originals)
 
         def attempt(lessons: Lessons) -> Result:
             copy = float64_copy(model)
-            with open_job(copy, options, team, lessons, model) as job, InFloat64(originals):
-                return work(job)
+            with (
+                open_context(copy, options, ranks, lessons, model) as context,
+                InFloat64(originals),
+            ):
+                return work(context)
 
         try:
-            return until_settled(team, attempt), dtype
+            return until_settled(ranks, attempt), dtype
         except RuntimeError as error:
             raise ValueError(
                 f"Real steps run a float64 copy of the model, and that failed: {error}\n"
@@ -82,26 +85,31 @@ class Effect(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, job: Job, sides: Sides, loss: Loss | None, rate: float, of: Of | None = None
+        self,
+        context: CallContext,
+        sides: Sides,
+        loss: Loss | None,
+        rate: float,
+        of: Of | None = None,
     ) -> None:
-        job.team.require_same("lr", rate)
+        context.ranks.require_same("lr", rate)
         self.scalar = Scalar(None, loss)
-        self._predictor = job.capture.predictor
-        self._parameters = list(job.capture.parameters.values())
+        self._runner = context.capture.runner
+        self._parameters = list(context.capture.parameters.values())
         self._loss, self._rate, self._of = loss, rate, of
-        stream = Stream(job, sides.columns, self.scalar)
-        stream.verify_outputs()
+        live = LiveGradients(context, sides.columns, self.scalar)
+        live.verify_outputs()
         # Each example keeps the class that it has now.
-        self._columns: list[tuple[Batch, Column]] = []
-        for batch in sides.columns.batches(stream.batch_size):
-            (column,) = self.scalar.columns(self._predict(batch), batch)
+        self._columns: list[tuple[Batch, Component]] = []
+        for batch in sides.columns.batches(live.batch_size):
+            (column,) = self.scalar.components(self._predict(batch), batch)
             self._columns.append((batch, column))
         self._values: Tensor | None = None
 
     def step(self, example: Batch, column: int | None, *, undo: bool) -> Effect | None:
         """None if the step is too small to measure. `column` is the example's, if it has one."""
         prediction = self._predict(example)
-        (scalar,) = self.scalar.columns(prediction, example)
+        (scalar,) = self.scalar.components(prediction, example)
         value, loss = scalar(prediction, slice(None))[0], self._loss_of(prediction, example)
         source = prediction.probabilities.source if prediction.probabilities else prediction.output
         slope = _slope(loss, value, source, example)
@@ -134,9 +142,7 @@ class Stepper:
             pass
 
     def _predict(self, batch: Batch) -> Prediction:
-        return self._predictor.predict(
-            batch, self._loss is None and self._predictor.takes_labels(batch)
-        )
+        return self._runner.predict(batch, self._loss is None and self._runner.takes_labels(batch))
 
     def _loss_of(self, prediction: Prediction, example: Batch) -> Tensor:
         default = "output" if prediction.output.numel() == 1 else "margin"
@@ -170,7 +176,7 @@ class Stepper:
     def _column_values(self) -> Tensor:
         if self._values is None:
             # Gradients stay on, for a model that takes them in its forward pass.
-            predict = self._predictor.predict
+            predict = self._runner.predict
             self._values = torch.cat(
                 [f(predict(b), slice(None)).detach() for b, f in self._columns]
             )

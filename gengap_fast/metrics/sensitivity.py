@@ -98,10 +98,10 @@ def class_sensitivity(
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
     def work(request: Request) -> ClassSensitivity:
-        job = request.job
+        context = request.context
         # A standard error needs two.
         most = None if per_class is None else require_integer("per_class", per_class, 2)
-        train_examples, test_examples = job.read(train, "train"), job.read(test, "test")
+        train_examples, test_examples = context.read(train, "train"), context.read(test, "test")
         train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
         test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
         names = {"train_groups": train_classes.names, "test_groups": test_classes.names}
@@ -127,7 +127,7 @@ def class_sensitivity(
         scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
 
         def scaled(values: Tensor) -> Tensor:
-            return (values / len(train_examples)).to(job.device, job.dtype)
+            return (values / len(train_examples)).to(context.device, context.dtype)
 
         largest_mean = sums.row_means(test_classes.sizes).max()
         # With no influence at all, every example has the same.
@@ -136,11 +136,11 @@ def class_sensitivity(
             matrix=scaled(sums.absolute_means),
             signed=scaled(sums.signed_means),
             stderr=scaled(sums.standard_errors(train_classes.sizes, test_classes.sizes)),
-            train_classes=train_classes.names_on(job.device),
-            test_classes=test_classes.names_on(job.device),
+            train_classes=train_classes.names_on(context.device),
+            test_classes=test_classes.names_on(context.device),
             sup_beta=scaled(sums.largest),
             sup_mean_beta=scaled(largest_mean),
-            ratio=ratio.to(job.device, job.dtype),
+            ratio=ratio.to(context.device, context.dtype),
             n_train=len(train_examples),
             suprema_are_underestimates=sampled,
             diagonal=scorer.diagonal,

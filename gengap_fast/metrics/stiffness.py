@@ -14,8 +14,8 @@ from gengap_fast.data.groups import Groups, class_table, read_groups
 from gengap_fast.data.labels import Names
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.cells import Cell
-from gengap_fast.gradients.engine.context import Job, Options, run_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.pairs import (
     gradient_squares,
     gram_matrix,
@@ -76,20 +76,22 @@ def stiffness(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> Tensor:
-        job.team.require_same("kind", require_choice("kind", kind, _KINDS))
+    def work(context: CallContext) -> Tensor:
+        context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
-        sides = read_sides(job, data, other)
+        sides = read_sides(context, data, other)
         if kind == "sign":
-            return gram_matrix(job, objective, sides).sign_()
-        gram, rows = gram_with_norms(job, objective, sides)
-        columns = rows if sides.is_symmetric else gradient_squares(job, objective, sides.columns)
+            return gram_matrix(context, objective, sides).sign_()
+        gram, rows = gram_with_norms(context, objective, sides)
+        columns = (
+            rows if sides.is_symmetric else gradient_squares(context, objective, sides.columns)
+        )
         # In blocks, so that no float64 copy of the whole result is made.
         for block, squares in zip(gram.split(256), rows.split(256), strict=True):
             block.copy_(_cosines(block, squares, columns))
         return gram
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)
 
 
 def class_stiffness(
@@ -119,22 +121,24 @@ def class_stiffness(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed)
 
-    def work(job: Job) -> ClassStiffness:
-        job.team.require_same("kind", require_choice("kind", kind, _KINDS))
+    def work(context: CallContext) -> ClassStiffness:
+        context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
-        examples = job.read(data, "data")
+        examples = context.read(data, "data")
         classes = read_groups(examples, groups, "data", "groups")
-        job.team.require_same("groups", classes.fingerprint())
+        context.ranks.require_same("groups", classes.fingerprint())
         count, cpu = len(classes.names), torch.device("cpu")
         require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
-        stream = Stream(job, examples, objective)
-        totals = _ClassTotals(classes, squared_norms(job, stream) if kind == "cosine" else None)
-        reduce_tiles(job, "Class stiffness", stream, stream, totals)
+        live = LiveGradients(context, examples, objective)
+        totals = _ClassTotals(classes, squared_norms(context, live) if kind == "cosine" else None)
+        reduce_tiles(context, "Class stiffness", live, live, totals)
         pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
         means = (totals.sums + totals.sums.T) / pairs
-        return ClassStiffness(means.to(job.device, job.dtype), classes.names_on(job.device))
+        return ClassStiffness(
+            means.to(context.device, context.dtype), classes.names_on(context.device)
+        )
 
-    return run_job(model, options, work)
+    return run_call(model, options, work)
 
 
 class _ClassTotals:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gengap_fast.networks.layers import Call, is_idle_dropout
+from gengap_fast.networks.layers import FunctionCall, is_idle_dropout
 
 _NEVER_STRETCH = frozenset(
     """
@@ -35,7 +35,7 @@ class Growth(NamedTuple):
         return Growth(other.gain * self.gain**other.degree, self.degree * other.degree)
 
 
-def growth_of(call: Call, operands: Sequence[Tensor], result: Tensor) -> Growth | None:
+def growth_of(call: FunctionCall, operands: Sequence[Tensor], result: Tensor) -> Growth | None:
     """`operands` are the arguments that carry the signal. None if it is not known."""
     name, inputs = call.name, operands[0]
     if name == "mul" and len(operands) == 2 and operands[1] is inputs:
@@ -64,7 +64,7 @@ def growth_of(call: Call, operands: Sequence[Tensor], result: Tensor) -> Growth 
     return None
 
 
-def _most_windows(call: Call, axes: int) -> int:
+def _most_windows(call: FunctionCall, axes: int) -> int:
     """How many of a pooling's windows one element can lie in."""
 
     def by_axis(value: Any) -> list[int]:
@@ -80,7 +80,7 @@ def _most_windows(call: Call, axes: int) -> int:
     )
 
 
-def _schur_bound(call: Call, inputs: Tensor) -> float:
+def _schur_bound(call: FunctionCall, inputs: Tensor) -> float:
     """A matrix's norm is at most the geometric mean of its largest row sum and column sum."""
     ones = torch.ones_like(inputs, requires_grad=True)
     args = (ones.clone() if value is inputs else value for value in call.args)

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.float64 import InFloat64
-from gengap_fast.gradients.model.runner import Prediction, Predictor
+from gengap_fast.gradients.model.runner import ModelRunner, Prediction
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _PRODUCTS = frozenset({"matmul", "mm"})
@@ -32,7 +32,7 @@ class NotHomogeneousError(ValueError):
 
 
 @dataclass(frozen=True)
-class Layer:
+class ChainLayer:
     """In float64, with batch norm folded in. The weight's first axis is that of the outputs."""
 
     name: str
@@ -53,7 +53,7 @@ class Layer:
         return len(self.output_shape) - max(1, self.weight.ndim - 1)
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -82,34 +82,38 @@ class Affine(NamedTuple):
 # From a layer's number and input to its output.
 Produce = Callable[[int, Tensor], Tensor]
 # Makes any other call, given how many layers have run.
-Perform = Callable[[int, Call], Any]
+Perform = Callable[[int, FunctionCall], Any]
 
 
 def read_layers(
-    predictor: Predictor, parameters: Mapping[str, Tensor], batch: Batch
-) -> tuple[list[Layer], Prediction]:
+    runner: ModelRunner, parameters: Mapping[str, Tensor], batch: Batch
+) -> tuple[list[ChainLayer], Prediction]:
     """The model must be in eval mode, and all its weights require gradients."""
-    scripted = (m for m in predictor.model.modules() if isinstance(m, torch.jit.ScriptModule))
+    scripted = (m for m in runner.model.modules() if isinstance(m, torch.jit.ScriptModule))
     if any(list(module.parameters()) for module in scripted):
         raise NotHomogeneousError("TorchScript hides its layers. Pass the model as Python runs it.")
     # The first call may run the model to find its inputs' dtypes, which the chain must not see.
-    predictor.inputs(batch, False)
+    runner.inputs(batch, False)
     with InFloat64(), _Chain(parameters, None, None, perform_plainly) as chain:
-        prediction = predictor.predict(batch)
+        prediction = runner.predict(batch)
     return chain.layers, prediction
 
 
 def run_layers(
-    job: Job, batch: Batch, layers: Sequence[Layer], produce: Produce, perform: Perform
+    context: CallContext,
+    batch: Batch,
+    layers: Sequence[ChainLayer],
+    produce: Produce,
+    perform: Perform,
 ) -> Prediction:
-    with InFloat64(), _Chain(job.capture.parameters, layers, produce, perform) as chain:
-        prediction = job.capture.predictor.predict(batch)
+    with InFloat64(), _Chain(context.capture.parameters, layers, produce, perform) as chain:
+        prediction = context.capture.runner.predict(batch)
     if len(chain.layers) != len(layers):
         raise NotHomogeneousError("which layers run depends on the data.")
     return prediction
 
 
-def perform_plainly(layers_run: int, call: Call) -> Any:
+def perform_plainly(layers_run: int, call: FunctionCall) -> Any:
     return call.function(*call.args, **call.kwargs)
 
 
@@ -119,14 +123,14 @@ class _Chain(TorchFunctionMode):
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
-        known: Sequence[Layer] | None,
+        known: Sequence[ChainLayer] | None,
         produce: Produce | None,
         perform: Perform,
     ) -> None:
         super().__init__()
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._known, self._produce, self._perform = known, produce, perform
-        self.layers: list[Layer] = []
+        self.layers: list[ChainLayer] = []
         # The last layer's output, until something else reads it.
         self._untouched: Tensor | None = None
 
@@ -137,7 +141,7 @@ class _Chain(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        call, output = Call(func, args, kwargs or {}), self._untouched
+        call, output = FunctionCall(func, args, kwargs or {}), self._untouched
         if call.name in _TURNS and args and _is_parameter(args[0]):
             # Widened first, it would be a view of a copy, and lose its name.
             with torch._C.DisableTorchFunction():
@@ -171,12 +175,12 @@ class _Chain(TorchFunctionMode):
         else:
             wide = weight.detach().double()
             bias = None if bias is None else bias.detach().double()
-            self.layers.append(Layer(name, function, wide, bias, tuple(inputs.shape)))
+            self.layers.append(ChainLayer(name, function, wide, bias, tuple(inputs.shape)))
             output = function(inputs, wide, bias)
         self.layers[-1] = replace(self.layers[-1], output_shape=tuple(output.shape))
         return output
 
-    def _fold(self, output: Tensor, affine: Affine, call: Call) -> Tensor:
+    def _fold(self, output: Tensor, affine: Affine, call: FunctionCall) -> Tensor:
         layer, (scale, shift) = self.layers[-1], affine
         by_channel = -1, *(1,) * (output.ndim - layer.channel_axis - 1)
         if scale is not None:
@@ -189,11 +193,13 @@ class _Chain(TorchFunctionMode):
         return output.add_(shift) if call.function is Tensor.add_ else output + shift
 
 
-def is_idle_dropout(call: Call) -> bool:
+def is_idle_dropout(call: FunctionCall) -> bool:
     return "dropout" in call.name and not call.argument(2, "training", call.kwargs.get("train"))
 
 
-def _layer_parts(call: Call) -> tuple[Callable[..., Tensor], Tensor, Tensor, Tensor | None] | None:
+def _layer_parts(
+    call: FunctionCall,
+) -> tuple[Callable[..., Tensor], Tensor, Tensor, Tensor | None] | None:
     """The function, input, weight and bias, if the call is a layer's."""
     if call.function is F.linear or call.function in _CONVOLUTIONS:
         inputs, weight, bias = map(call.argument, range(3), ("input", "weight", "bias"))
@@ -224,7 +230,7 @@ def _with_options(
     return function(*operands, *args, **kwargs)
 
 
-def _affine_part(call: Call, output: Tensor, layer: Layer) -> Affine | None:
+def _affine_part(call: FunctionCall, output: Tensor, layer: ChainLayer) -> Affine | None:
     if call.function is F.batch_norm and call.argument(0, "input") is output:
         if call.argument(5, "training") or layer.channel_axis != 1:
             return None
@@ -241,7 +247,7 @@ def _affine_part(call: Call, output: Tensor, layer: Layer) -> Affine | None:
     return None
 
 
-def _batch_norm_scale(call: Call) -> Tensor:
+def _batch_norm_scale(call: FunctionCall) -> Tensor:
     variance: Tensor = call.argument(2, "running_var").detach().double()
     scale: Tensor = (variance + call.argument(7, "eps", 1e-5)).rsqrt()
     gain: Tensor | None = call.argument(3, "weight")

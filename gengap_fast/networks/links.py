@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import listed
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.networks.gains import Growth, growth_of
 from gengap_fast.networks.layers import (
-    Call,
-    Layer,
+    ChainLayer,
+    FunctionCall,
     NotHomogeneousError,
     perform_plainly,
     run_layers,
@@ -41,14 +41,16 @@ class Link(NamedTuple):
 class _Trial:
     """One pass with noise in place of the layers' outputs."""
 
-    def __init__(self, job: Job, batch: Batch, layers: Sequence[Layer], multiple: float) -> None:
+    def __init__(
+        self, context: CallContext, batch: Batch, layers: Sequence[ChainLayer], multiple: float
+    ) -> None:
         self._layers, self._multiple = layers, multiple
         self._generator = torch.Generator().manual_seed(0)
         self._signal: dict[int, Tensor] = {}
         self.noises: list[Tensor] = []
         self.inputs: list[Tensor] = []
         self.steps: list[list[tuple[str, Growth | None]]] = [[] for _ in range(len(layers) + 1)]
-        self.inputs.append(run_layers(job, batch, layers, self._produce, self._perform).output)
+        self.inputs.append(run_layers(context, batch, layers, self._produce, self._perform).output)
 
     def _produce(self, index: int, inputs: Tensor) -> Tensor:
         self.inputs.append(inputs)
@@ -60,7 +62,7 @@ class _Trial:
         self._signal = {id(output): output}
         return output
 
-    def _perform(self, layers_run: int, call: Call) -> Any:
+    def _perform(self, layers_run: int, call: FunctionCall) -> Any:
         operands = [x for x in tree_leaves((call.args, call.kwargs)) if id(x) in self._signal]
         if operands and layers_run == len(self._layers) and call.name == "log_softmax":
             # Cross-entropy takes one anyway, so the logits are the network's output.
@@ -75,10 +77,12 @@ class _Trial:
         return result
 
 
-def find_links(job: Job, batch: Batch, layers: Sequence[Layer]) -> tuple[list[Link], str | None]:
+def find_links(
+    context: CallContext, batch: Batch, layers: Sequence[ChainLayer]
+) -> tuple[list[Link], str | None]:
     """One for each layer, and why no bound covers what comes before the first, if none does."""
-    plain, *scaled = (_Trial(job, batch, layers, multiple) for multiple in (1.0, *_MULTIPLES))
-    names = {id(parameter): name for name, parameter in job.capture.parameters.items()}
+    plain, *scaled = (_Trial(context, batch, layers, multiple) for multiple in (1.0, *_MULTIPLES))
+    names = {id(parameter): name for name, parameter in context.capture.parameters.items()}
     noises = {id(noise): index for index, noise in enumerate(plain.noises)}
 
     def leaves_of(position: int) -> tuple[list[int], list[str]]:

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from gengap_fast.common.messages import listed, require_number
 from gengap_fast.data.batches import Batch, Examples, require_finite
-from gengap_fast.gradients.engine.context import Job, Options, open_job
-from gengap_fast.gradients.engine.ranks import Team
+from gengap_fast.gradients.engine.context import CallContext, Options, open_context
+from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.gradients.engine.restarts import Lessons
 from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.layers import (
-    Layer,
+    ChainLayer,
     NotHomogeneousError,
     perform_plainly,
     read_layers,
@@ -36,39 +36,41 @@ class NotCoveredError(ValueError):
 
 
 @contextlib.contextmanager
-def whole_model_job(
+def whole_model_context(
     model: nn.Module,
     forward: Forward | None,
     batch_size: int | None = None,
     progress: bool | None = False,
-) -> Iterator[Job]:
+) -> Iterator[CallContext]:
     """Frozen layers count as the others do."""
     options = Options(
         forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False
     )
-    with open_job(model, options, Team(), Lessons()) as job:
-        yield job
+    with open_context(model, options, Ranks(), Lessons()) as context:
+        yield context
 
 
-def folded_layers(job: Job, examples: Examples) -> list[Layer]:
-    return read_layers(job.capture.predictor, job.capture.parameters, next(examples.batches(2)))[0]
+def folded_layers(context: CallContext, examples: Examples) -> list[ChainLayer]:
+    return read_layers(
+        context.capture.runner, context.capture.parameters, next(examples.batches(2))
+    )[0]
 
 
 class Network:
-    """Making one checks that the model is a homogeneous chain. It lasts as long as its job."""
+    """Making one checks that the model is a homogeneous chain. It lasts as long as its context."""
 
-    def __init__(self, job: Job, examples: Examples) -> None:
-        self._job = job
+    def __init__(self, context: CallContext, examples: Examples) -> None:
+        self._context = context
         batch = max(examples.segments, key=Batch.example_size)
-        batch = batch.take([0, len(batch) - 1][: job.batch_size])
-        layers, prediction = read_layers(job.capture.predictor, job.capture.parameters, batch)
+        batch = batch.take([0, len(batch) - 1][: context.batch_size])
+        layers, prediction = read_layers(context.capture.runner, context.capture.parameters, batch)
         if not layers:
             raise NotHomogeneousError("no linear layer or convolution was seen to run.")
         if broken := [layer.name for layer in layers if not layer.weight.isfinite().all()]:
             raise ValueError(f"The weights of {listed(broken)} are not finite.")
         require_finite([("output", prediction.output.detach())], "{}", batch)
         self.layers, self._examples_read = layers, len(batch)
-        self.links, self._before = find_links(job, batch, layers)
+        self.links, self._before = find_links(context, batch, layers)
         self.classes = prediction.output[0].numel()
         self._require_reproduced(batch, prediction.output.detach())
 
@@ -80,7 +82,7 @@ class Network:
             for peak, x in zip(peaks, self.layers, strict=True)
         ]
 
-    def activations(self, layer: Layer) -> int:
+    def activations(self, layer: ChainLayer) -> int:
         """How many outputs it has for one example."""
         return math.prod(layer.output_shape) // self._examples_read
 
@@ -116,7 +118,7 @@ class Network:
             )
         return [require_number("alpha", value, above=0) for value in values]
 
-    def normalized(self, alphas: Sequence[float]) -> list[Layer]:
+    def normalized(self, alphas: Sequence[float]) -> list[ChainLayer]:
         """Each bias takes the scale of its layer's output, so no predicted class changes."""
         layers, scale = [], np.float64(1)
         with np.errstate(over="ignore"):
@@ -131,17 +133,17 @@ class Network:
         return layers
 
     def predictions(
-        self, examples: Examples, layers: Sequence[Layer]
+        self, examples: Examples, layers: Sequence[ChainLayer]
     ) -> Iterator[tuple[Batch, Prediction, float]]:
         """Under these layers, in float64, each with the largest norm that entered the first."""
         largest = max(map(self.activations, self.layers))
-        size = self._job.batch_size or max(1, _BATCH_BYTES // (32 * largest))
+        size = self._context.batch_size or max(1, _BATCH_BYTES // (32 * largest))
         for batch in examples.batches(size):
             prediction, radius = self._predict(batch, layers)
             require_finite([("output", prediction.output)], "{}", batch)
             yield batch, prediction, radius
 
-    def _predict(self, batch: Batch, layers: Sequence[Layer]) -> tuple[Prediction, float]:
+    def _predict(self, batch: Batch, layers: Sequence[ChainLayer]) -> tuple[Prediction, float]:
         radii = []
 
         def produce(index: int, inputs: Tensor) -> Tensor:
@@ -149,7 +151,7 @@ class Network:
                 radii.append(float(inputs.detach().reshape(len(batch), -1).norm(dim=1).max()))
             return layers[index].function(inputs, layers[index].weight, layers[index].bias)
 
-        prediction = run_layers(self._job, batch, layers, produce, perform_plainly)
+        prediction = run_layers(self._context, batch, layers, produce, perform_plainly)
         return prediction.with_output(prediction.output.detach()), radii[0]
 
     def _require_reproduced(self, batch: Batch, expected: Tensor) -> None:

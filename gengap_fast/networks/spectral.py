@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gengap_fast.networks.layers import Layer
+from gengap_fast.networks.layers import ChainLayer
 
 _LARGEST_DENSE = 256
 
 
-def operator_norm(layer: Layer) -> float:
+def operator_norm(layer: ChainLayer) -> float:
     """A convolution's is not that of its reshaped kernel, nor of its FFT at the input's size."""
     weight = layer.weight
     if weight.ndim == 2:

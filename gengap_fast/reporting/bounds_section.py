@@ -11,7 +11,7 @@ from gengap_fast.bounds import (
     vc_bound,
 )
 from gengap_fast.bounds.constants import Chain
-from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.page import Block, Table
 from gengap_fast.reporting.subject import Subject
@@ -76,7 +76,7 @@ def _monitored(subject: Subject) -> Bound:
     forward, train = subject.settings.options.forward, subject.train.labelled(subject.settings.loss)
     if monitor is None or batch_size is None:
         # Ask for them only if they would help.
-        with whole_model_job(subject.model, forward) as job:
-            Chain.of(Network(job, train))
+        with whole_model_context(subject.model, forward) as context:
+            Chain.of(Network(context, train))
         raise ValueError("Pass the run's monitor= and train_batch_size=.")
     return monitored_bound(monitor, train, batch_size=batch_size, forward=forward)

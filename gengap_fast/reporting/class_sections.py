@@ -11,7 +11,7 @@ from gengap_fast.metrics.elasticity import kernelized_similarity
 from gengap_fast.plotting.axes import shortened
 from gengap_fast.plotting.plots import plot_similarity_by_class
 from gengap_fast.reporting.page import Block, Table, drawn
-from gengap_fast.reporting.subject import Side, Subject
+from gengap_fast.reporting.subject import MeasuredData, Subject
 
 _MOST_UNFOLDED_CLASSES = 20
 _LONGEST_TICK = 21
@@ -109,7 +109,7 @@ def calibration(subject: Subject) -> list[Block]:
     ]
 
 
-def _sampling_notes(subject: Subject, **samples: Side) -> list[Block]:
+def _sampling_notes(subject: Subject, **samples: MeasuredData) -> list[Block]:
     return [
         f"Pairs take a random sample of {len(sample.examples):,} of the {total:,} examples of "
         f"{name}, drawn with seed {subject.settings.seed}. Raise max_examples to use more."

@@ -18,8 +18,8 @@ from gengap_fast.data.batches import Examples, require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.experiments.binary import as_classes, with_integer_labels
-from gengap_fast.gradients.engine.context import Job, Options, open_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext, Options, open_context
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.ranks import joined
 from gengap_fast.gradients.engine.restarts import Lessons
 from gengap_fast.gradients.losses.objectives import Scalar
@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     options: Options
 
 
-class Side(NamedTuple):
+class MeasuredData(NamedTuple):
     """Train or test. The tensors are on the CPU, with one entry an example."""
 
     examples: Examples
@@ -57,11 +57,11 @@ class Side(NamedTuple):
     labels: Tensor | None = None
     predictions: Tensor | None = None
 
-    def sample(self, most: int, seed: Sequence[int]) -> "Side":
+    def sample(self, most: int, seed: Sequence[int]) -> "MeasuredData":
         count = len(self.examples)
         kept = torch.from_numpy(np.random.default_rng(seed).permutation(count) < most)
         parts: list[Any] = [x[kept] if isinstance(x, Tensor) else x for x in self[1:]]
-        return Side(self.examples.subset(kept), *parts) if count > most else self
+        return MeasuredData(self.examples.subset(kept), *parts) if count > most else self
 
     def labelled(self, loss: Loss | None) -> Examples:
         """With integer labels in place of the floats of a binary loss."""
@@ -115,16 +115,16 @@ class Subject:
         # In the user's layout, and with no gradients to check, nothing can ask for a restart.
         options, lessons = settings.options, Lessons(keeps_layout=True)
         with (
-            joined(model, options.distributed) as team,
-            open_job(model, options, team, lessons) as job,
+            joined(model, options.distributed) as ranks,
+            open_context(model, options, ranks, lessons) as context,
         ):
             _require_own_monitor(settings.monitor, model)
             self.geometry = _geometry(model, settings)
-            self.differentiated = sum(p.numel() for p in job.capture.parameters.values())
-            # For random augmentation. The job puts the random state back.
-            seed_all(settings.seed % 2**32, job.device)
-            self.train = _read_side(job, train, "train", settings)
-            self.test = _read_side(job, test, "test", settings)
+            self.differentiated = sum(p.numel() for p in context.capture.parameters.values())
+            # For random augmentation. The context puts the random state back.
+            seed_all(settings.seed % 2**32, context.device)
+            self.train = _read_side(context, train, "train", settings)
+            self.test = _read_side(context, test, "test", settings)
         # For what takes pairs of examples.
         self.train_sample = self.train.sample(settings.max_examples, (settings.seed, 0))
         self.test_sample = self.test.sample(settings.max_examples, (settings.seed, 1))
@@ -202,23 +202,23 @@ def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
         )
 
 
-def _read_side(job: Job, data: Data, name: str, settings: Settings) -> Side:
+def _read_side(context: CallContext, data: Data, name: str, settings: Settings) -> MeasuredData:
     examples, objective = read_examples(data, name), Scalar("loss", settings.loss)
     losses, parts = [], []
     try:
-        stream = Stream(job.apart(), examples, objective)
-        stream.verify_outputs()
-        for batch in examples.batches(stream.batch_size):
-            prediction = stream.predict(batch)
-            losses.append(stream.scalars(prediction, batch).detach().cpu().double())
+        live = LiveGradients(context.apart(), examples, objective)
+        live.verify_outputs()
+        for batch in examples.batches(live.batch_size):
+            prediction = live.predict(batch)
+            losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
             parts.append(_labels_and_predictions(as_classes(prediction, batch, settings.loss)))
     except ValueError as error:
         if not is_refusal(error):
             raise
         warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
-        return Side(examples, error)
-    side = Side(examples, torch.cat(losses))
+        return MeasuredData(examples, error)
+    side = MeasuredData(examples, torch.cat(losses))
     if len(classes := [part for part in parts if part is not None]) < len(parts):
         return side
     labels, predictions = torch.cat(classes, 1)

@@ -18,7 +18,7 @@ _BY_LAYER = ("grad_norm", "weight_norm")
 _MOST_READY, _MOST_WAITING = 16, 1024
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     step: int
     lr: float | Tensor
     reading: Reading
@@ -31,14 +31,14 @@ class History:
         self.scalars = ("zeta", "lr", "distance") if has_distance else ("zeta", "lr")
         self._columns = {name: array("d") for name in ("step", *self.scalars, *_BY_LAYER)}
         self._settled = 0
-        self._waiting: list[Record] = []
+        self._waiting: list[StepRecord] = []
         self._zero_weights: set[str] = set()
         self._zero_references: set[str] = set()
 
     def __len__(self) -> int:
         return self._settled + len(self._waiting)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StepRecord) -> None:
         self._waiting.append(record)
         # The first record is read at once, so that its warnings come early.
         most = _MOST_READY if record.reading.is_ready else _MOST_WAITING

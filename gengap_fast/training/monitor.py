@@ -13,7 +13,7 @@ from gengap_fast.common.messages import listed, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.storage.files import require_not_among
 from gengap_fast.training.faults import Faults
-from gengap_fast.training.history import History, Record
+from gengap_fast.training.history import History, StepRecord
 from gengap_fast.training.logs import Log, is_first_rank, writer_for
 from gengap_fast.training.optimizers import refuse_deepspeed, stepping_optimizers
 from gengap_fast.training.probes import Probe, Probes
@@ -35,7 +35,7 @@ _STATE_VERSION = 2
 
 class _Step(NamedTuple):
     optimizer: int
-    record: Record | None
+    record: StepRecord | None
     probed: dict[str, Any]
 
 
@@ -240,7 +240,9 @@ class Monitor:
             lr = optimizer.param_groups[0].get("lr")
             # A scheduler changes a tensor in place, and Adafactor may have no rate.
             lr = lr.detach().clone() if isinstance(lr, Tensor) else math.nan if lr is None else lr
-            record = Record(self._step, lr, self._watched.read(optimizer, scale, self._reference))
+            record = StepRecord(
+                self._step, lr, self._watched.read(optimizer, scale, self._reference)
+            )
         if self._step == 0 and all(
             parameter.grad is None for parameter in self._model.parameters()
         ):

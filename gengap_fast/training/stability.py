@@ -14,7 +14,7 @@ from gengap_fast.bounds.stability import nonsmooth_stability
 from gengap_fast.common.messages import require_number
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.networks.network import Network, whole_model_job
+from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.watched import WatchedLayers
@@ -58,11 +58,11 @@ def monitored_bound(
             f"ζ was recorded with gaps, at {len(history['step'])} of {monitor._step} steps, and "
             "the bound sums it over every step. Use Monitor(every=1) for the whole run."
         )
-    with whole_model_job(monitor._model, forward) as job:
-        examples = job.read(train, "train")
-        network = Network(job, examples)
+    with whole_model_context(monitor._model, forward) as context:
+        examples = context.read(train, "train")
+        network = Network(context, examples)
         chain, logits = Chain.of(network), normalized_logits(network, examples, alpha)
-        weights = {x.name: job.capture.parameters.get(x.name) for x in network.layers}
+        weights = {x.name: context.capture.parameters.get(x.name) for x in network.layers}
     columns = [_column(layer.name, weights[layer.name], watched) for layer in network.layers]
     taus, max_loss = chain.tau(alpha, logits.radius), chain.max_loss(alpha, logits.radius)
     zetas, unmet = _zetas(history, columns, taus)

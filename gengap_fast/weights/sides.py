@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gengap_fast.weights.names import Keys, common_keys
 from gengap_fast.weights.parts import adapters, forms, reparametrized
-from gengap_fast.weights.parts.wholes import Assembly, Part, Whole, weight_of
+from gengap_fast.weights.parts.wholes import Joining, Part, Whole, weight_of
 from gengap_fast.weights.sources import Source
 
 
@@ -103,9 +103,9 @@ def find_wholes(source: Source) -> dict[str, Whole]:
     if not (is_reparametrized or is_adapted):
         return {}
     modules = {prefix: module for prefix, _, module in source.modules}
-    assembly = Assembly(source.label, source.tensors | source.buffers, modules)
+    joining = Joining(source.label, source.tensors | source.buffers, modules)
     if is_reparametrized:
-        reparametrized.join_reparametrized(assembly)
+        reparametrized.join_reparametrized(joining)
     if is_adapted:
-        adapters.join_adapters(assembly, source.adapter_config)
-    return {name: part for name, part in assembly.weights.items() if isinstance(part, Whole)}
+        adapters.join_adapters(joining, source.adapter_config)
+    return {name: part for name, part in joining.weights.items() if isinstance(part, Whole)}

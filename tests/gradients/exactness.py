@@ -5,8 +5,8 @@ import torch
 from gengap_fast import gradient_gram
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.context import Options, run_job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import Options, run_call
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from tests.oracles import assert_close, call, gram_of, loop_gradients
 
@@ -24,11 +24,11 @@ def assert_exact(model, x, y, tolerance=1e-11, **options):
 def captured(model, data, of="loss", loss=None, forward=None, batch_size=None):
     """The gradients of all of `data`, in the form that the kernels get."""
 
-    def work(job):
-        stream = Stream(job, job.read(data, "data"), Scalar(of, loss))
-        return stream.panel(range(len(stream.examples)), lambda amount: None)[0]
+    def work(context):
+        live = LiveGradients(context, context.read(data, "data"), Scalar(of, loss))
+        return live.panel(range(len(live.examples)), lambda amount: None)[0]
 
-    return run_job(model, Options(forward, None, batch_size, None, False, False), work)
+    return run_call(model, Options(forward, None, batch_size, None, False, False), work)
 
 
 def parameter_grams(model, data, names, **options):

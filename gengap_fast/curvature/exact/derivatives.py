@@ -11,8 +11,8 @@ from torch.autograd.function import BackwardCFunction
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.curvature.fisher import output_hessian
 from gengap_fast.data.batches import Batch, require_finite
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.graph import nodes_under, operation, prepare_backward
 
@@ -23,9 +23,11 @@ _CHECKED_EXAMPLES = 4
 
 
 class SecondDerivatives:
-    def __init__(self, job: Job, losses: Stream, loss: Loss | None, gauss_newton: bool) -> None:
-        self._job, self._losses, self._loss = job, losses, loss
-        self._parameters = list(job.capture.parameters.values())
+    def __init__(
+        self, context: CallContext, losses: LiveGradients, loss: Loss | None, gauss_newton: bool
+    ) -> None:
+        self._context, self._losses, self._loss = context, losses, loss
+        self._parameters = list(context.capture.parameters.values())
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._gauss_newton = gauss_newton
 
@@ -51,7 +53,7 @@ class SecondDerivatives:
 
         def random(*shape: int) -> Tensor:
             values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            return values.to(self._job.device, torch.float64)
+            return values.to(self._context.device, torch.float64)
 
         try:
             with twice_differentiable():
@@ -136,7 +138,7 @@ class SecondDerivatives:
         return [part.view(p.shape).to(p.device, p.dtype) for part, p in pairs]
 
     def _joined(self, parts: Parts) -> Tensor:
-        device = self._job.device
+        device = self._context.device
         return torch.cat(
             [
                 torch.zeros(size, dtype=torch.float64, device=device)

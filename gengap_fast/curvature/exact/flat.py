@@ -4,18 +4,20 @@ import torch
 from torch import Tensor
 
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 
 _ALL = "all parameters"
 
 
-def parameter_count(job: Job) -> int:
-    return sum(parameter.numel() for parameter in job.capture.parameters.values())
+def parameter_count(context: CallContext) -> int:
+    return sum(parameter.numel() for parameter in context.capture.parameters.values())
 
 
-def flattened(job: Job, gradients: Gradients) -> Gradients:
-    parameters = job.capture.parameters
-    rows = torch.zeros(gradients.count, parameter_count(job), dtype=job.dtype, device=job.device)
+def flattened(context: CallContext, gradients: Gradients) -> Gradients:
+    parameters = context.capture.parameters
+    rows = torch.zeros(
+        gradients.count, parameter_count(context), dtype=context.dtype, device=context.device
+    )
     parts = rows.split([parameter.numel() for parameter in parameters.values()], 1)
     for name, part in zip(parameters, parts, strict=True):
         if (formed := gradients.formed(name)) is not None:

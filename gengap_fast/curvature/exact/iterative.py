@@ -13,7 +13,7 @@ from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flattened
 from gengap_fast.curvature.exact.minres import ARRAYS, minres
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.context import Job
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.tiling import Solver
 from gengap_fast.storage.records import Record
 
@@ -26,24 +26,25 @@ _MOST_PASSES_FOR_A_TRACE = 8192
 
 
 class Iterative:
-    def __init__(self, job: Job, curvature: ExactCurvature) -> None:
-        self._job, self._curvature = job, curvature
+    def __init__(self, context: CallContext, curvature: ExactCurvature) -> None:
+        self._context, self._curvature = context, curvature
         each = ARRAYS * 8 * curvature.size
-        if each > job.budget:
+        if each > context.budget:
             raise ValueError(
                 f"An iterative solve over {curvature.size:,} parameters needs {size_text(each)}, "
-                f"and max_memory allows {size_text(job.budget)}. Raise max_memory, choose fewer "
+                f"and max_memory allows {size_text(context.budget)}. Raise max_memory, choose "
+                "fewer "
                 'params, or use "ekfac".'
             )
-        self._together = max(1, min(job.budget // 4 // each, _MOST_TOGETHER))
+        self._together = max(1, min(context.budget // 4 // each, _MOST_TOGETHER))
         curvature.require_products()
 
     def inverse(self, damping: float | None) -> Inverse:
         if damping is None:
-            damping = self._job.checkpoints.stage("damping", self._default_damping).fields["value"]
+            damping = self._context.store.stage("damping", self._default_damping).fields["value"]
         solver = Solver(functools.partial(self._solve, damping), self._together)
         # Each solve checks its own residual, which rounding would spoil first.
-        return Inverse(functools.partial(flattened, self._job), {}, solver, 1)
+        return Inverse(functools.partial(flattened, self._context), {}, solver, 1)
 
     def _default_damping(self) -> Record:
         curvature = self._curvature
@@ -55,21 +56,21 @@ class Iterative:
         mean = curvature.trace(self._together) / curvature.size
         return Record({"value": exact_default_damping(mean)}, {})
 
-    def _solve(self, damping: float, job: Job, gradients: Gradients) -> Gradients:
+    def _solve(self, damping: float, context: CallContext, gradients: Gradients) -> Gradients:
         def times(vectors: Tensor) -> Tensor:
-            return self._curvature.times(vectors, job.team).add_(vectors, alpha=damping)
+            return self._curvature.times(vectors, context.ranks).add_(vectors, alpha=damping)
 
-        agreed = job.team.copy_first_
+        agreed = context.ranks.copy_first_
         targets = agreed(as_rows(gradients).to(torch.float64, copy=True))
         solutions = torch.zeros_like(targets)
-        goal, allowed = _RESIDUALS[job.dtype]
+        goal, allowed = _RESIDUALS[context.dtype]
         steps, shown = 0, 0.0
-        with job.progress_bar("Solving", 1) as advance:
+        with context.progress_bar("Solving", 1) as advance:
             for left in itertools.islice(
                 minres(times, targets, solutions, goal, agreed), MOST_STEPS
             ):
                 share = math.log(max(left, goal), goal) if left < 1 else 0
-                advance((share - shown) / job.team.size)
+                advance((share - shown) / context.ranks.size)
                 steps, shown = steps + 1, share
         converged = steps == 0 or shown == 1
         worst = math.inf
@@ -78,10 +79,10 @@ class Iterative:
             residuals = (times(solutions) - targets).norm(dim=1) / targets.norm(dim=1)
             worst = float(agreed(residuals.nan_to_num(0).max()))
         if not converged or worst > allowed:
-            precision = "" if job.dtype == torch.float64 else ", use model.double()"
+            precision = "" if context.dtype == torch.float64 else ", use model.double()"
             raise ValueError(
                 f'The solve with the "{self._curvature.kind}" did not converge: after {steps} '
                 f"steps at damping={damping:.3g}, its relative residual is {worst:.1e}. Raise "
                 f'damping{precision}, or use fit_curvature with solver="dense".'
             )
-        return as_gradients(solutions.to(job.dtype))
+        return as_gradients(solutions.to(context.dtype))

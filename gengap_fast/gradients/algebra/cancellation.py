@@ -7,14 +7,14 @@ norms are estimated from a few random directions on each side, which costs littl
 from torch import Tensor
 
 from gengap_fast.common.tensors import random_directions
-from gengap_fast.gradients.algebra.terms import Lookup, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup
 
 _DIRECTIONS = 8
 # Σ_t ‖term_t‖² over ‖Σ_t term_t‖², which is what the product's rounding is multiplied by.
 _MOST_MAGNIFICATION = 100
 
 
-def cancels(term: Outer | Lookup, block_bytes: int) -> bool:
+def cancels(term: FactoredGradient | Lookup, block_bytes: int) -> bool:
     """For any of its examples."""
 
     def directions(size: int, seed: int) -> Tensor:

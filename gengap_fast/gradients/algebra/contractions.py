@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.products import Products
-from gengap_fast.gradients.algebra.terms import Gradients, Lookup, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup
 from gengap_fast.kernels import Factor
 
 # Where there is no cheaper way, own products are the diagonals of tiles this small.
@@ -115,7 +115,7 @@ def _by_group(factor: Factor, count: int) -> Tensor:
     return torch.unflatten(factor.matrices(), 0, (count, -1)).transpose(0, 1).flatten(1, 2)
 
 
-def _parts(term: Outer, elements: int, scratch_bytes: int) -> Iterator[Outer]:
+def _parts(term: FactoredGradient, elements: int, scratch_bytes: int) -> Iterator[FactoredGradient]:
     """Runs of examples, each of which needs `elements` of scratch."""
     step = max(1, min(scratch_bytes, _LARGEST_BLOCK) // (elements * term.inputs.element_size()))
     return (term.part(slice(first, first + step)) for first in range(0, len(term.inputs), step))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.cancellation import cancels
-from gengap_fast.gradients.algebra.terms import Lookup, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup
 
 
 def add_lookups(
@@ -31,7 +31,7 @@ def add_lookups(
         kernels.dense_gram(out, blocks[0], blocks[-1], upper=upper)
 
 
-def add_lookup_and_outer(out: Tensor, x: Lookup, y: Outer, block_bytes: int) -> None:
+def add_lookup_and_outer(out: Tensor, x: Lookup, y: FactoredGradient, block_bytes: int) -> None:
     """The cross terms of an embedding and a head that share their weight."""
     by_row, by_column = (y.inputs, y.gradients) if y.transposed else (y.gradients, y.inputs)
     coefficients = by_row[:, 0].mT

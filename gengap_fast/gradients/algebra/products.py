@@ -10,7 +10,7 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.cancellation import cancels
 from gengap_fast.gradients.algebra.lookup_products import add_lookup_and_outer, add_lookups
-from gengap_fast.gradients.algebra.terms import Gradients, Outer, factors_agree
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, factors_agree
 
 # The cost of one more kernel call, in multiply-adds.
 _CALL_COST = 2_000_000
@@ -105,7 +105,12 @@ class Products:
             kernels.dense_gram(out, rows, torch.mul(columns, diagonal, out=weighted), upper=upper)
 
     def _add_outer(
-        self, out: Tensor, x: Outer, y: Outer, weights: Tensor | None, upper: bool
+        self,
+        out: Tensor,
+        x: FactoredGradient,
+        y: FactoredGradient,
+        weights: Tensor | None,
+        upper: bool,
     ) -> None:
         groups, q, p = x.shape
         pairs = out.numel() / 2 if upper else out.numel()
@@ -141,7 +146,12 @@ class Products:
                 kernels.pair_scores(out, left_s, left_a, right_s, right_a, weights[group].T)
 
     def _add_formed(
-        self, out: Tensor, x: Outer, y: Outer, weights: Tensor | None, upper: bool
+        self,
+        out: Tensor,
+        x: FactoredGradient,
+        y: FactoredGradient,
+        weights: Tensor | None,
+        upper: bool,
     ) -> None:
         """Forms the gradients for a few output channels at a time."""
         groups, q, p = x.shape

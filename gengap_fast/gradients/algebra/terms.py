@@ -30,7 +30,7 @@ class Form(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outer:
+class FactoredGradient:
     """A weight's gradient as a sum of outer products, G_i = Σ_t s_it · a_itᵀ, for each group.
 
     a_it is the patch of `inputs` under the windows at position t.
@@ -44,7 +44,7 @@ class Outer:
     is_layer: bool = True  # whether this is one call, on the input and output of a layer
 
     @staticmethod
-    def joined(terms: Sequence["Outer"]) -> "Outer":
+    def joined(terms: Sequence["FactoredGradient"]) -> "FactoredGradient":
         """The sum of linear terms: their positions side by side, which keeps the cross terms."""
         first = terms[0]
         if len(terms) == 1:
@@ -56,7 +56,7 @@ class Outer:
         inputs, gradients = (
             torch.cat([t.mT for t in side], 2).mT for side in zip(*sides, strict=True)
         )
-        return Outer(inputs, gradients, transposed=first.transposed, is_layer=False)
+        return FactoredGradient(inputs, gradients, transposed=first.transposed, is_layer=False)
 
     @property
     def is_linear(self) -> bool:
@@ -99,11 +99,13 @@ class Outer:
     def s(self) -> Factor:
         return Factor(self.gradients.movedim(2, -1), len(self.windows), 1)
 
-    def part(self, examples: slice = slice(None), groups: slice = slice(None)) -> "Outer":
+    def part(
+        self, examples: slice = slice(None), groups: slice = slice(None)
+    ) -> "FactoredGradient":
         which = examples, groups
         return replace(self, inputs=self.inputs[which], gradients=self.gradients[which])
 
-    def matches(self, other: "Outer") -> bool:
+    def matches(self, other: "FactoredGradient") -> bool:
         return self.form == other.form
 
     @property
@@ -171,7 +173,7 @@ class Gradients:
     """
 
     count: int
-    outer: dict[str, Outer] = field(default_factory=dict)
+    outer: dict[str, FactoredGradient] = field(default_factory=dict)
     dense: dict[str, Tensor] = field(default_factory=dict)  # [n, elements]
     lookups: dict[str, Lookup] = field(default_factory=dict)
 
@@ -247,7 +249,7 @@ def concatenated(parts: Sequence[Gradients]) -> Gradients:
     return whole
 
 
-def are_one_matrix(outers: Sequence[Outer], lookups: Sequence[Lookup]) -> bool:
+def are_one_matrix(outers: Sequence[FactoredGradient], lookups: Sequence[Lookup]) -> bool:
     """Whether all read their weight as a matrix of one shape, as factored cross terms need."""
     shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
     return len(shapes) == 1 and all(term.is_linear for term in outers)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gengap_fast.gradients.algebra.terms import Gradients, Lookup, Outer, are_one_matrix
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, are_one_matrix
 from gengap_fast.gradients.capture.rules.base import Term
 from gengap_fast.gradients.capture.uses import Operand, Use, View
 
@@ -20,15 +20,15 @@ class Assembly:
         self._count = count
         self._parameters = parameters
         self._slow = slow
-        self._outers: dict[str, list[Outer]] = defaultdict(list)
+        self._outers: dict[str, list[FactoredGradient]] = defaultdict(list)
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
         self._dense: dict[str, Tensor] = {}
         self._derived: dict[tuple[object, int], tuple[Operand, Tensor]] = {}
 
     def add(self, use: Use, inputs: Tensor | None, gradients: Tensor) -> None:
         terms = use.call.terms(inputs, gradients)
-        weight, bias = (terms, None) if isinstance(terms, Outer) else terms
-        if isinstance(terms, Outer) and use.bias:
+        weight, bias = (terms, None) if isinstance(terms, FactoredGradient) else terms
+        if isinstance(terms, FactoredGradient) and use.bias:
             if self._is_parameter(use.weight) and (name := self._is_parameter(use.bias)):
                 weight = replace(terms, bias=name)
             else:
@@ -51,17 +51,17 @@ class Assembly:
                     terms[index] = replace(term, bias=None)
         for name in dict.fromkeys((*self._outers, *self._lookups)):
             outers, lookups = self._outers.get(name, []), self._lookups.get(name, [])
-            parts: list[Outer | Lookup] = [*outers, *lookups]
+            parts: list[FactoredGradient | Lookup] = [*outers, *lookups]
             if name in self._dense or (len(parts) > 1 and not are_one_matrix(outers, lookups)):
                 for part in parts:
                     self._add_dense(name, part.formed())
-                    if isinstance(part, Outer) and part.bias:
+                    if isinstance(part, FactoredGradient) and part.bias:
                         self._add_dense(part.bias, part.bias_gradients().flatten(1))
                 continue
             if lookups:
                 result.lookups[name] = Lookup.joined(lookups)
             if outers:
-                term = Outer.joined(outers)
+                term = FactoredGradient.joined(outers)
                 is_layer = term.is_layer and not lookups and name not in irregular
                 result.outer[name] = replace(term, is_layer=is_layer)
         result.dense = self._dense
@@ -83,7 +83,7 @@ class Assembly:
             self._derived[key] = operand, formed + earlier[1] if earlier else formed
         elif view.name in self._slow:
             return
-        elif isinstance(term, Outer) and (placed := _placed(term, view)):
+        elif isinstance(term, FactoredGradient) and (placed := _placed(term, view)):
             self._outers[view.name].append(placed)
         elif isinstance(term, Lookup) and view == View(view.name):
             self._lookups[view.name].append(term)
@@ -135,7 +135,7 @@ def _formed(term: Term) -> Tensor:
     return term if isinstance(term, Tensor) else term.formed()
 
 
-def _placed(term: Outer, view: View) -> Outer | None:
+def _placed(term: FactoredGradient, view: View) -> FactoredGradient | None:
     """The term for the whole parameter, if it can stay factored."""
     if view == View(view.name):
         return term

@@ -14,14 +14,14 @@ from gengap_fast.gradients.capture.assembly import Assembly
 from gengap_fast.gradients.capture.coverage import Coverage
 from gengap_fast.gradients.capture.fallback import looped_gradients
 from gengap_fast.gradients.capture.origins import Origins
-from gengap_fast.gradients.capture.ownership import Finding, Layout, find_layouts
+from gengap_fast.gradients.capture.ownership import Layout, RowOwnership, find_layouts
 from gengap_fast.gradients.capture.recorder import Recorder
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.capture.uses import Use
 from gengap_fast.gradients.engine.restarts import Lessons
-from gengap_fast.gradients.losses.objectives import Column, Objective
+from gengap_fast.gradients.losses.objectives import Component, Objective
 from gengap_fast.gradients.model.graph import is_routed_by_shape, prepare_backward
-from gengap_fast.gradients.model.runner import Predictor
+from gengap_fast.gradients.model.runner import ModelRunner
 
 _NO_RULE = "it meets the data in a call of {} that no fast rule covers"
 _UNSEEN = "it is used out of sight: in TorchScript, a custom autograd function or the loss"
@@ -39,9 +39,9 @@ class Capture:
     """Captures gradients for the length of one call, and keeps what it learns about the model."""
 
     def __init__(
-        self, predictor: Predictor, parameters: Mapping[str, Tensor], lessons: Lessons
+        self, runner: ModelRunner, parameters: Mapping[str, Tensor], lessons: Lessons
     ) -> None:
-        self.predictor = predictor
+        self.runner = runner
         self.parameters = parameters
         self.fallback: dict[str, str] = {}  # with the reason
         self.lessons = lessons
@@ -49,7 +49,7 @@ class Capture:
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs = False
-        self._layouts: dict[Hashable, tuple[set[int], list[Finding]]] = {}
+        self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
 
     @property
     def mixes_gradients(self) -> bool:
@@ -58,26 +58,26 @@ class Capture:
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         self.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
-        return self.predictor.despite_squeeze(len(batch), lambda: self._trace(batch, objective))
+        return self.runner.despite_squeeze(len(batch), lambda: self._trace(batch, objective))
 
     def _trace(self, batch: Batch, objective: Objective) -> Trace:
-        with_labels = objective.offers_labels and self.predictor.takes_labels(batch)
+        with_labels = objective.offers_labels and self.runner.takes_labels(batch)
         is_channels_last = not self.lessons.keeps_layout and (
             type(batch.inputs) is Tensor and batch.inputs.shape[1:] in self.channels_last
         )
-        inputs = self.predictor.inputs(batch, with_labels, is_channels_last)
+        inputs = self.runner.inputs(batch, with_labels, is_channels_last)
         origins = Origins(self.parameters, set(self.fallback))
         for leaf in leaves(inputs):
             if isinstance(leaf, Tensor):
                 origins.mark_as_data(leaf)
         try:
             with Recorder(origins, len(batch), self._shared_sites, self._copy_inputs) as recorder:
-                result = self.predictor.call(inputs, with_labels, len(batch))
+                result = self.runner.call(inputs, with_labels, len(batch))
         except TypeError as error:
             if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
                 raise
             # A wrapper's **kwargs promised more than the model inside it takes.
-            self.predictor.refuses_labels = True
+            self.runner.refuses_labels = True
             return self.trace(batch, objective)
         except IndexError as error:
             if not (with_labels and str(error).startswith("Target")):
@@ -88,32 +88,34 @@ class Capture:
         if not recorder.inputs_are_intact():
             self._copy_inputs = True
             return self.trace(batch, objective)
-        prediction = self.predictor.interpret(result, batch)
-        return Trace(batch, prediction, recorder, with_labels, self.predictor, is_channels_last)
+        prediction = self.runner.interpret(result, batch)
+        return Trace(batch, prediction, recorder, with_labels, self.runner, is_channels_last)
 
-    def gradients(self, trace: Trace, objective: Objective) -> Iterator[tuple[Column, Gradients]]:
-        """Each of the objective's columns, with its gradients."""
+    def gradients(
+        self, trace: Trace, objective: Objective
+    ) -> Iterator[tuple[Component, Gradients]]:
+        """Each of the objective's components, with its gradients."""
         done = 0
         while True:
             try:
-                for found in self._columns(trace, objective, done):
+                for found in self._components(trace, objective, done):
                     done += 1
                     yield found
                 return
             except _WrongGuessError:
                 trace = self.trace(trace.batch, objective)
 
-    def _columns(
+    def _components(
         self, trace: Trace, objective: Objective, first: int
-    ) -> Iterator[tuple[Column, Gradients]]:
+    ) -> Iterator[tuple[Component, Gradients]]:
         prepare_backward(trace.prediction.output)
         coverage = Coverage(trace.recorder.uses, self.parameters)
         routings = (trace.batch.layout(), *coverage.walk(trace.prediction.output))
         routings += (None,) * trace.recorder.has_hooks
-        for column in itertools.islice(
-            objective.columns(trace.prediction, trace.batch), first, None
+        for component in itertools.islice(
+            objective.components(trace.prediction, trace.batch), first, None
         ):
-            scalars = column(trace.prediction, slice(None))
+            scalars = component(trace.prediction, slice(None))
             require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             if not scalars.requires_grad:
                 raise ValueError(
@@ -131,22 +133,22 @@ class Capture:
             gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
-                gradients.dense |= looped_gradients(slow, trace, column)
+                gradients.dense |= looped_gradients(slow, trace, component)
             require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
-            yield column, gradients
+            yield component, gradients
 
     def _fast_gradients(
         self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], batch: Batch
     ) -> Gradients:
         output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
         if len(batch) == 1 or not uses:
-            findings = [Finding(Layout(1, use.rows // len(batch)), True) for use in uses]
+            ownerships = [RowOwnership(Layout(1, use.rows // len(batch)), True) for use in uses]
         else:
-            findings = self._find_layouts(scalars, uses, output_gradients, routings)
-        self._learn(uses, findings)
+            ownerships = self._find_layouts(scalars, uses, output_gradients, routings)
+        self._learn(uses, ownerships)
         assembly = Assembly(len(scalars), self.parameters, self.fallback)
-        device, dtype = self.predictor.device, self.predictor.dtype
-        for use, (layout, *_) in zip(reversed(uses), reversed(findings), strict=True):
+        device, dtype = self.runner.device, self.runner.dtype
+        for use, (layout, *_) in zip(reversed(uses), reversed(ownerships), strict=True):
             # Popped, so that each is freed as soon as its terms are made.
             rows = output_gradients.pop()
             if layout is None:
@@ -157,16 +159,16 @@ class Capture:
             assembly.add(use, inputs, layout.by_example(rows, padding=True).to(device, dtype))
         return assembly.gradients(self._routed)
 
-    def _learn(self, uses: Sequence[Use], findings: Sequence[Finding]) -> None:
+    def _learn(self, uses: Sequence[Use], ownerships: Sequence[RowOwnership]) -> None:
         wrong = {
             use.guessed_site
-            for use, finding in zip(uses, findings, strict=True)
-            if use.guessed_site and not isinstance(finding.layout, Layout)
+            for use, ownership in zip(uses, ownerships, strict=True)
+            if use.guessed_site and not isinstance(ownership.layout, Layout)
         }
         if wrong:
             self._shared_sites |= wrong
             raise _WrongGuessError
-        for use, (layout, *_) in zip(uses, findings, strict=True):
+        for use, (layout, *_) in zip(uses, ownerships, strict=True):
             if layout is None:
                 self.fallback.update(
                     {name: _SHARED for name in use.names if name not in self.fallback}
@@ -180,20 +182,25 @@ class Capture:
         uses: Sequence[Use],
         gradients: Sequence[Tensor],
         routings: Sequence[Hashable],
-    ) -> list[Finding]:
+    ) -> list[RowOwnership]:
         count = len(scalars)
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
         counts, known = self._layouts.get(graph, (set(), []))
         # Only another count shows that the rows grow with the batch. A table of two rows, one for
         # each class, can look like those of two examples.
-        if counts - {count} and all(map(Finding.holds_for, known, gradients)):
+        if counts - {count} and all(map(RowOwnership.holds_for, known, gradients)):
             return known
-        findings = find_layouts(count, gradients, lambda w: _backward(scalars, uses, w.to(scalars)))
-        if is_routed_by_shape(routings) and all(finding.certain for finding in findings):
-            if [one.layout for one in known] != [one.layout for one in findings]:
-                counts, known = set(), findings
-            self._layouts[graph] = counts | {count}, list(map(Finding.joined, findings, known))
-        return findings
+        ownerships = find_layouts(
+            count, gradients, lambda w: _backward(scalars, uses, w.to(scalars))
+        )
+        if is_routed_by_shape(routings) and all(ownership.certain for ownership in ownerships):
+            if [one.layout for one in known] != [one.layout for one in ownerships]:
+                counts, known = set(), ownerships
+            self._layouts[graph] = (
+                counts | {count},
+                list(map(RowOwnership.joined, ownerships, known)),
+            )
+        return ownerships
 
 
 def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Tensor]:

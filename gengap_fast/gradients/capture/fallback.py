@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from gengap_fast.gradients.capture.trace import Trace
-from gengap_fast.gradients.losses.objectives import Column
+from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import prepare_backward
 
 
 def looped_gradients(
-    parameters: Mapping[str, Tensor], trace: Trace, column: Column
+    parameters: Mapping[str, Tensor], trace: Trace, component: Component
 ) -> dict[str, Tensor]:
     """`[n, elements]` for each of `parameters`."""
-    count, predictor = len(trace.batch), trace.predictor
+    count, runner = len(trace.batch), trace.runner
     gradients = {
-        name: torch.zeros(count, p.numel(), dtype=predictor.dtype, device=predictor.device)
+        name: torch.zeros(count, p.numel(), dtype=runner.dtype, device=runner.device)
         for name, p in parameters.items()
     }
     wanted = list(parameters.values())
@@ -27,7 +27,7 @@ def looped_gradients(
                 f"Examples interact: the output for {trace.batch.name(position)} has another shape "
                 "alone than in its batch. Pass batch_size=1."
             )
-        scalar = column(prediction, [position]).sum()
+        scalar = component(prediction, [position]).sum()
         if not scalar.requires_grad:
             continue
         prepare_backward(scalar)

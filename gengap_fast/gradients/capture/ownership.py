@@ -39,7 +39,7 @@ class Routing(NamedTuple):
         return gathered
 
 
-class Finding(NamedTuple):
+class RowOwnership(NamedTuple):
     layout: Layout | Routing | None  # None if rows are shared
     certain: bool  # whether the layout is regular, and the only one that fits
     # `[outer, inner]`: the places that too few examples' gradients reached to show their owners.
@@ -53,7 +53,7 @@ class Finding(NamedTuple):
         by_place = gradients.unflatten(0, (outer, -1, inner)).transpose(1, 2)
         return not by_place[self.untested].any()
 
-    def joined(self, earlier: "Finding") -> "Finding":
+    def joined(self, earlier: "RowOwnership") -> "RowOwnership":
         """With what an earlier batch has shown of the same layout."""
         if self.untested is None or self.layout != earlier.layout:
             return self
@@ -64,7 +64,7 @@ class Finding(NamedTuple):
 
 def find_layouts(
     count: int, gradients: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Tensor]]
-) -> list[Finding]:
+) -> list[RowOwnership]:
     """`gradients` are by row, for weights of 1. `backward` gives them for other weights."""
     base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
     # Each pass reads one digit of the owner's number.
@@ -79,9 +79,9 @@ def find_layouts(
                 owners[index].read_digit(weighted, place, base)
         place *= base
     return [
-        owners[index].finding(count)
+        owners[index].ownership(count)
         if index in owners
-        else Finding(Layout(1, len(rows) // count), True)
+        else RowOwnership(Layout(1, len(rows) // count), True)
         for index, rows in enumerate(gradients)
     ]
 
@@ -123,11 +123,11 @@ class _Owners:
         # NaN passes here, to be reported with its example.
         self._error = max(self._error, float((errors.double() / self._peaks).nan_to_num(0).max()))
 
-    def finding(self, count: int) -> Finding:
+    def ownership(self, count: int) -> RowOwnership:
         rounding = torch.finfo(self._plain.dtype).eps
         # Not zero, as a GPU's backward pass may sum in any order.
         if self._error > max(1e-4, 8 * rounding):
-            return Finding(None, False)
+            return RowOwnership(None, False)
         clear = ((self._peaks > self._floor) & self._peaks.isfinite()).nonzero()[:, 0]
         numbers = self._numbers[clear]
         layouts = [
@@ -139,15 +139,15 @@ class _Owners:
             (outer, inner), is_clear = layouts[0], torch.zeros_like(self._peaks, dtype=torch.bool)
             untested = is_clear.index_fill_(0, clear, True).view(outer, count, inner).sum(1) < 2
             is_certain = len(layouts) == 1 and len(clear) > 0
-            return Finding(layouts[0], is_certain, untested if untested.any() else None)
+            return RowOwnership(layouts[0], is_certain, untested if untested.any() else None)
         # With no pattern to vouch for it, a row is one example's only if it is so to rounding.
         if (
             self._error > 8 * rounding
             or (numbers >= count).any()
             or not self._peaks.isfinite().all()
         ):
-            return Finding(None, False)
-        return Finding(self._routing(count), False)
+            return RowOwnership(None, False)
+        return RowOwnership(self._routing(count), False)
 
     def _routing(self, count: int) -> Routing:
         rows = self._peaks.nonzero()[:, 0]

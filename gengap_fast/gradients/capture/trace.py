@@ -9,7 +9,7 @@ import torch
 from gengap_fast.common.tensors import FLOATS
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.capture.recorder import Recorder
-from gengap_fast.gradients.model.runner import REFUSALS, Prediction, Predictor
+from gengap_fast.gradients.model.runner import REFUSALS, ModelRunner, Prediction
 
 
 @dataclass
@@ -18,13 +18,13 @@ class Trace:
     prediction: Prediction
     recorder: Recorder
     with_labels: bool  # whether the model was given the batch's labels
-    predictor: Predictor
+    runner: ModelRunner
     is_channels_last: bool
 
     @property
     def precision(self) -> torch.dtype:
         """The coarsest dtype that the pass computed in, as under the model's own autocast."""
-        dtypes = self.recorder.dtypes | {self.predictor.model_dtype}
+        dtypes = self.recorder.dtypes | {self.runner.model_dtype}
         return max(dtypes & FLOATS, key=lambda dtype: torch.finfo(dtype).eps)
 
     def again(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
@@ -32,7 +32,7 @@ class Trace:
         part = self.batch.take(positions)
         try:
             with _saving_copies() if self.recorder.copies_inputs else contextlib.nullcontext():
-                return self.predictor.predict(part, self.with_labels, is_channels_last)
+                return self.runner.predict(part, self.with_labels, is_channels_last)
         except REFUSALS as error:
             if len(part) > 1 or len(self.batch) == 1 or isinstance(error, torch.OutOfMemoryError):
                 raise

@@ -13,10 +13,10 @@ from gengap_fast.gradients.model.graph import nodes_under, operation
 
 
 def may_gain_from_channels_last(trace: Trace) -> bool:
-    images, predictor = trace.batch.inputs, trace.predictor
+    images, runner = trace.batch.inputs, trace.runner
     if type(images) is not Tensor or images.ndim != 4 or not images.is_floating_point():
         return False
-    if predictor.device.type != "cpu" or predictor.model_dtype != torch.float32:
+    if runner.device.type != "cpu" or runner.model_dtype != torch.float32:
         return False
     nodes = nodes_under([trace.prediction.output])
     settings = {

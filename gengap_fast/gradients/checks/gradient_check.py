@@ -9,7 +9,7 @@ from torch import Tensor
 from gengap_fast.common.tensors import random_directions
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.trace import Trace
-from gengap_fast.gradients.losses.objectives import Column
+from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.runner import Prediction
 
@@ -58,7 +58,7 @@ class GradientCheck:
     def run(
         self,
         trace: Trace,
-        column: Column,
+        component: Component,
         gradients: Gradients,
         positions: list[int],
         spares: list[int],
@@ -77,7 +77,7 @@ class GradientCheck:
                 outputs.append((rows, prediction.output.detach()))
                 prediction = _pinned(prediction, trace.prediction, rows[0])
             own = gradients.part(slice(rows[0], rows[0] + 1))
-            return self._errors(own, column(prediction, rows)[at], trace.precision)
+            return self._errors(own, component(prediction, rows)[at], trace.precision)
 
         def differing(position: int) -> set[str]:
             alone = measured([position])

@@ -11,7 +11,7 @@ from gengap_fast.data.batches import Batch, leaves
 from gengap_fast.data.classes import is_labels
 from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.losses.per_example import Loss, for_each_example
-from gengap_fast.gradients.model.runner import Predictor
+from gengap_fast.gradients.model.runner import ModelRunner
 from gengap_fast.gradients.model.standard_losses import StandardLosses
 
 _MOST_CLASSES = 32
@@ -50,10 +50,10 @@ class UsersLoss:
     """On `outputs`, which are any of the model's, and are varied to fill the batch."""
 
     def __init__(
-        self, function: Loss, argument: str, predictor: Predictor, outputs: Tensor, batch: Batch
+        self, function: Loss, argument: str, runner: ModelRunner, outputs: Tensor, batch: Batch
     ) -> None:
         self.name, self.batch = f"{argument}=", batch
-        self._function, self._argument, self._predictor = function, argument, predictor
+        self._function, self._argument, self._runner = function, argument, runner
         outputs = outputs.detach()[torch.arange(len(batch), device="cpu") % len(outputs)]
         self._outputs = _changed(outputs, torch.ones(len(batch), dtype=torch.bool), seed=1)
 
@@ -81,10 +81,10 @@ class UsersLoss:
 
     def _together(self, outputs: Tensor, batch: Batch) -> Tensor:
         with StandardLosses():
-            return self._function(outputs, self._predictor.targets(batch, outputs))
+            return self._function(outputs, self._runner.targets(batch, outputs))
 
     def _alone(self, outputs: Tensor, batch: Batch) -> Tensor:
-        targets = self._predictor.targets(batch, outputs)
+        targets = self._runner.targets(batch, outputs)
         return for_each_example(self._function, self._argument, outputs, targets, batch)
 
 
@@ -93,8 +93,8 @@ class ModelsOwnLoss:
 
     name = "The model's own loss"
 
-    def __init__(self, predictor: Predictor, batch: Batch) -> None:
-        self._predictor, self.batch = predictor, batch
+    def __init__(self, runner: ModelRunner, batch: Batch) -> None:
+        self._runner, self.batch = runner, batch
 
     def value(self, rows: list[int]) -> Tensor:
         return self._loss(self.batch.take(rows)).detach().sum()
@@ -111,7 +111,7 @@ class ModelsOwnLoss:
             yield torch.ones(len(slopes))
 
     def _loss(self, batch: Batch) -> Tensor:
-        own = self._predictor.predict(batch, True).own_loss
+        own = self._runner.predict(batch, True).own_loss
         assert own is not None
         return own.value
 

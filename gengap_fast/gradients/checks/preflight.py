@@ -1,4 +1,4 @@
-"""Runs two examples first, to plan a stream: its sizes, its layout and how its loss splits."""
+"""Runs two examples first, to plan the capture: its sizes, its layout and how its loss splits."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -36,11 +36,11 @@ def preflight(
     capture: Capture, examples: Examples, objective: Objective, batch_size: int | None, memory: int
 ) -> Preflight:
     """On the largest examples, which bound the memory that the others need."""
-    predictor, largest = capture.predictor, max(examples.segments, key=Batch.example_size)
-    predictor.caches.note(predictor.model)
+    runner, largest = capture.runner, max(examples.segments, key=Batch.example_size)
+    runner.caches.note(runner.model)
     trace = _first_trace(capture, largest, objective, batch_size)
-    if predictor.caches.search(
-        predictor.model,
+    if runner.caches.search(
+        runner.model,
         capture.parameters,
         trace.prediction.output,
         lambda: trace.again([0]).output,
@@ -70,18 +70,16 @@ def _require_separable(
     batch_size: int | None,
     memory: int,
 ) -> None:
-    predictor, output = trace.predictor, trace.prediction.output
+    runner, output = trace.runner, trace.prediction.output
     if objective.users_function and not is_torchs_own(objective.users_function[0]):
         # With room for its intermediate values.
         fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
         batch = varied_batch(segment, min(fitting, _TRIED_ON_A_LOSS))
-        require_separable(
-            UsersLoss(*objective.users_function, predictor, output, batch), output.dtype
-        )
+        require_separable(UsersLoss(*objective.users_function, runner, output, batch), output.dtype)
     elif one_at_a_time and not _is_standard_on_own_rows(trace):
         fitting = memory * len(output) // max(1, 2 * trace.recorder.output_bytes)
         batch = varied_batch(segment, min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL))
-        require_separable(ModelsOwnLoss(predictor, batch), trace.precision)
+        require_separable(ModelsOwnLoss(runner, batch), trace.precision)
 
 
 def _is_standard_on_own_rows(trace: Trace) -> bool:
@@ -103,9 +101,7 @@ def _first_trace(
     try:
         return capture.trace(batch, objective)
     except REFUSALS:
-        if len(batch) == 1 or not (
-            objective.uses_own_loss and capture.predictor.takes_labels(batch)
-        ):
+        if len(batch) == 1 or not (objective.uses_own_loss and capture.runner.takes_labels(batch)):
             raise
         trace = capture.trace(batch.take([0]), objective)
         if trace.prediction.own_loss is None:
@@ -124,7 +120,7 @@ def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
     )
     if other is None or len(class_axes(output, labels)) < 2:
         return False
-    return trace.predictor.predict(other.take([0])).class_axis is not None
+    return trace.runner.predict(other.take([0])).class_axis is not None
 
 
 def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> Gradients | None:

@@ -16,7 +16,7 @@ from gengap_fast.gradients.checks.gradient_check import GradientCheck
 from gengap_fast.gradients.checks.output_check import interaction
 from gengap_fast.gradients.engine.ranks import Restart
 from gengap_fast.gradients.engine.restarts import Lessons
-from gengap_fast.gradients.losses.objectives import Column
+from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import has_custom_backward
 
 # Passes are priced in the bytes that they read and write. Up to this many are too cheap to save, so
@@ -89,12 +89,12 @@ class Verifier:
         self,
         trace: Trace,
         sample: Sample,
-        column: Column,
+        component: Component,
         gradients: Gradients,
         looped: Collection[str],
     ) -> None:
         verdict = self._check.run(
-            trace, column, gradients, sample.differentiated, sample.spares, looped
+            trace, component, gradients, sample.differentiated, sample.spares, looped
         )
         if fault := interaction(trace, verdict.outputs):
             self._reject(trace, fault)

@@ -18,11 +18,11 @@ from gengap_fast.data.batches import Examples
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.checks.verification import Verifier
-from gengap_fast.gradients.engine.ranks import Team, joined
+from gengap_fast.gradients.engine.ranks import Ranks, joined
 from gengap_fast.gradients.engine.restarts import Lessons, until_settled
-from gengap_fast.gradients.engine.resume import Checkpoints
+from gengap_fast.gradients.engine.resume import ResumeStore
 from gengap_fast.gradients.model.parameters import choose_parameters
-from gengap_fast.gradients.model.runner import Forward, Predictor
+from gengap_fast.gradients.model.runner import Forward, ModelRunner
 from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage.fingerprints import (
     data_fingerprint,
@@ -47,121 +47,121 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class CallContext:
     capture: Capture
     verifier: Verifier
     budget: int  # bytes of working memory
     batch_size: int | None
     progress: bool | None
-    team: Team
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    ranks: Ranks
+    store: ResumeStore = field(default_factory=ResumeStore)
 
     @property
     def device(self) -> torch.device:
-        return self.capture.predictor.device
+        return self.capture.runner.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.capture.predictor.dtype
+        return self.capture.runner.dtype
 
     @property
     def scratch_bytes(self) -> int:
         """The share of the budget for gradients that are formed a block at a time."""
         return self.budget // _SCRATCH_SHARE
 
-    def alone(self) -> "Job":
+    def alone(self) -> "CallContext":
         """For a piece of work that one rank does by itself, with no bar."""
-        return replace(self.without_checkpoints(), progress=False, team=Team())
+        return replace(self.without_store(), progress=False, ranks=Ranks())
 
-    def without_checkpoints(self) -> "Job":
+    def without_store(self) -> "CallContext":
         """For tiles that are not the call's own."""
-        return replace(self, checkpoints=Checkpoints())
+        return replace(self, store=ResumeStore())
 
-    def apart(self) -> "Job":
+    def apart(self) -> "CallContext":
         """For passes that must have no say in how later ones capture gradients."""
         own = self.capture
-        return replace(self, capture=Capture(own.predictor, own.parameters, own.lessons))
+        return replace(self, capture=Capture(own.runner, own.parameters, own.lessons))
 
     def read(self, data: Data, name: str) -> Examples:
         read = self.capture.lessons.examples
         examples = read[name] = read_examples(read.get(name, data), name)
-        if self.team.size > 1:
+        if self.ranks.size > 1:
             advice = "Pass all of it on each, and seed any random augmentation alike."
-            self.team.require_same(f"data as {name}", data_fingerprint(examples), advice)
+            self.ranks.require_same(f"data as {name}", data_fingerprint(examples), advice)
         return examples
 
     @contextlib.contextmanager
     def progress_bar(self, label: str, total: float) -> Iterator[Advance]:
         """Rank 0 shows it, and counts its own share of the work for every rank."""
-        with progress_bar(label, total, False if self.team.rank else self.progress) as advance:
-            yield lambda amount: advance(amount * self.team.size)
+        with progress_bar(label, total, False if self.ranks.rank else self.progress) as advance:
+            yield lambda amount: advance(amount * self.ranks.size)
 
 
-def run_job(model: nn.Module, options: Options, work: Callable[[Job], Result]) -> Result:
+def run_call(model: nn.Module, options: Options, work: Callable[[CallContext], Result]) -> Result:
     """`work` starts again if a check changes how gradients are captured.
 
     Arguments are best checked inside it, where an error reaches the other ranks.
     """
 
     def attempt(lessons: Lessons) -> Result:
-        with open_job(model, options, team, lessons) as job:
-            return work(job)
+        with open_context(model, options, ranks, lessons) as context:
+            return work(context)
 
-    with joined(model, options.distributed) as team:
-        return until_settled(team, attempt)
+    with joined(model, options.distributed) as ranks:
+        return until_settled(ranks, attempt)
 
 
 @contextlib.contextmanager
-def open_job(
+def open_context(
     model: nn.Module,
     options: Options,
-    team: Team,
+    ranks: Ranks,
     lessons: Lessons,
     original: nn.Module | None = None,
-) -> Iterator[Job]:
+) -> Iterator[CallContext]:
     """Checks the shared keywords, and holds the model in eval mode. It may be a copy."""
     parameters = choose_parameters(model, options.params)
-    predictor = Predictor(model, options.forward)
+    runner = ModelRunner(model, options.forward)
     batch_size = options.batch_size
     if batch_size is not None:
         batch_size = require_integer("batch_size", batch_size, 1)
-    budget = memory_budget(options.max_memory, predictor.device)
+    budget = memory_budget(options.max_memory, runner.device)
     with evaluating(model, parameters.values()):
-        if team.size > 1:
-            budget = _common_budget(team, budget, predictor.device, options.max_memory is None)
-            team.require_same("params", list(parameters))
+        if ranks.size > 1:
+            budget = _common_budget(ranks, budget, runner.device, options.max_memory is None)
+            ranks.require_same("params", list(parameters))
             wrapper = model if original is None else original
             wrapper = getattr(wrapper, "_orig_mod", wrapper)
             if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
-                _take_first_buffers(team, model)
-            _require_one_model(team, model)
+                _take_first_buffers(ranks, model)
+            _require_one_model(ranks, model)
         weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         verifier = Verifier(parameters, weight_bytes, lessons, budget // _SCRATCH_SHARE)
-        capture = Capture(predictor, parameters, lessons)
+        capture = Capture(runner, parameters, lessons)
         try:
-            yield Job(capture, verifier, budget, batch_size, options.progress, team)
+            yield CallContext(capture, verifier, budget, batch_size, options.progress, ranks)
         finally:
-            predictor.caches.restore()
-            predictor.write_guard.restore()
+            runner.caches.restore()
+            runner.write_guard.restore()
 
 
-def _common_budget(team: Team, budget: int, device: torch.device, is_default: bool) -> int:
+def _common_budget(ranks: Ranks, budget: int, device: torch.device, is_default: bool) -> int:
     """The least of all, as ranks must cut their tiles alike."""
     place = platform.node(), str(device)
-    neighbours = team.gather(place).count(place)
-    return min(team.gather(budget >> (neighbours - 1).bit_length() if is_default else budget))
+    neighbours = ranks.gather(place).count(place)
+    return min(ranks.gather(budget >> (neighbours - 1).bit_length() if is_default else budget))
 
 
-def _take_first_buffers(team: Team, model: nn.Module) -> None:
+def _take_first_buffers(ranks: Ranks, model: nn.Module) -> None:
     """As DDP does before each pass. They are put back with the rest of the model's state."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided:
-                team.copy_first_(buffer.data)
+                ranks.copy_first_(buffer.data)
 
 
-def _require_one_model(team: Team, model: nn.Module) -> None:
-    first, *others = team.gather(weights_fingerprint(model))
+def _require_one_model(ranks: Ranks, model: nn.Module) -> None:
+    first, *others = ranks.gather(weights_fingerprint(model))
     for rank, other in enumerate(others, 1):
         if difference := weights_difference(first, other):
             raise ValueError(

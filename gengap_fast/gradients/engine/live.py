@@ -18,8 +18,8 @@ from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import Batch, Examples, require_finite
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.checks.preflight import preflight
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.ranks import Team
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.runner import Prediction
 from gengap_fast.storage.fingerprints import are_same_values
@@ -37,16 +37,16 @@ _COMPARED = 16
 Prepare = Callable[[Gradients], Gradients]
 
 
-class Stream:
+class LiveGradients:
     """The gradients of one data set, passed through `prepare` a batch at a time.
 
-    A panel holds `width` columns of the objective. Tiles have every pair of them if `crossed`,
+    A panel holds `width` components of the objective. Tiles have every pair of them if `crossed`,
     and else the sum over equal ones.
     """
 
     def __init__(
         self,
-        job: Job,
+        context: CallContext,
         examples: Examples,
         objective: Objective,
         prepare: Prepare = compacted,
@@ -54,38 +54,40 @@ class Stream:
         crossed: bool = False,
     ) -> None:
         self.examples, self.crossed = examples, crossed
-        self._job, self._objective, self._prepare = job, objective, prepare
+        self._context, self._objective, self._prepare = context, objective, prepare
         self._width = width
         self._plan()
-        if job.team.size > 1:
-            self._agree_with_team()
+        if context.ranks.size > 1:
+            self._agree_with_ranks()
 
     def batches(
         self, advance: Advance, span: range | None = None
     ) -> Iterator[tuple[Batch, int, Gradients]]:
-        """Each batch with each column of the objective, by number. Advances by 1 an example.
+        """Each batch with each component of the objective, by number. Advances by 1 an example.
 
         With no `span`, it is this rank's share of the whole data set.
         """
-        team = self._job.team if span is None else Team()
-        for batch in team.share(self.examples.batches(self.batch_size, span, team.size)):
-            for column, gradients in enumerate(self.columns(batch)):
-                yield batch, column, gradients
+        ranks = self._context.ranks if span is None else Ranks()
+        for batch in ranks.share(self.examples.batches(self.batch_size, span, ranks.size)):
+            for component, gradients in enumerate(self.components(batch)):
+                yield batch, component, gradients
             advance(len(batch))
 
-    def columns(self, batch: Batch) -> Iterator[Gradients]:
-        capture, verifier = self._job.capture, self._job.verifier
+    def components(self, batch: Batch) -> Iterator[Gradients]:
+        capture, verifier = self._context.capture, self._context.verifier
         trace = capture.trace(batch, self._objective)
         if sample := verifier.choose(trace, type(self._objective)):
             verifier.check_outputs(trace, sample.groups)
-        for number, (column, gradients) in enumerate(capture.gradients(trace, self._objective), 1):
+        for number, (component, gradients) in enumerate(
+            capture.gradients(trace, self._objective), 1
+        ):
             if sample and number.bit_count() == 1:
-                verifier.check_gradients(trace, sample, column, gradients, capture.fallback)
+                verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
             yield self._prepare(gradients)
 
     def verify_outputs(self) -> None:
         """For a caller that runs the model on these batches itself, and captures nothing."""
-        capture, verifier = self._job.capture, self._job.verifier
+        capture, verifier = self._context.capture, self._context.verifier
         for batch in self.examples.batches(self.batch_size):
             trace = capture.trace(batch, self._objective)
             if sample := verifier.choose(trace, None):
@@ -93,47 +95,47 @@ class Stream:
                 verifier.check_outputs(trace, [*alone, *sample.groups])
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
-        """One entry for each column."""
+        """One entry for each component."""
         parts = defaultdict(list)
-        for _, column, gradients in self.batches(advance, span):
-            parts[column].append(gradients)
+        for _, component, gradients in self.batches(advance, span):
+            parts[component].append(gradients)
         return [concatenated(batches) for batches in parts.values()]
 
     def predict(self, batch: Batch) -> Prediction:
         """A plain forward pass, which records nothing."""
-        predictor = self._job.capture.predictor
-        return predictor.predict(
-            batch, self._objective.offers_labels and predictor.takes_labels(batch)
-        )
+        runner = self._context.capture.runner
+        return runner.predict(batch, self._objective.offers_labels and runner.takes_labels(batch))
 
     def scalars(self, prediction: Prediction, batch: Batch) -> Tensor:
-        """The objective's first column."""
-        return next(iter(self._objective.columns(prediction, batch)))(prediction, slice(None))
+        """The objective's first component."""
+        return next(iter(self._objective.components(prediction, batch)))(prediction, slice(None))
 
     def _plan(self) -> None:
         """Sizes batches and panels by what one example takes."""
-        job = self._job
+        context = self._context
         sample = preflight(
-            job.capture, self.examples, self._objective, job.batch_size, job.budget // 4
+            context.capture, self.examples, self._objective, context.batch_size, context.budget // 4
         )
         self.outputs, prepared = sample.outputs, self._prepare(sample.gradients)
-        column_bytes = sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
-        held = self._width * max(1, column_bytes)
+        component_bytes = sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
+        held = self._width * max(1, component_bytes)
         passing = sample.pass_bytes + self._objective.example_bytes + held
-        if (needed := passing + 2 * held) > job.budget:
+        if (needed := passing + 2 * held) > context.budget:
             raise ValueError(
                 f"One example needs about {size_text(needed)}, and max_memory allows "
-                f"{size_text(job.budget)}. Raise max_memory, or choose fewer params."
+                f"{size_text(context.budget)}. Raise max_memory, or choose fewer params."
             )
-        fitting = preferred = job.budget // 4 // passing
-        if job.device.type == "cpu":
+        fitting = preferred = context.budget // 4 // passing
+        if context.device.type == "cpu":
             preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
-        self.batch_size = max(1, min(fitting, job.batch_size or max(preferred, _LEAST_CPU_BATCH)))
+        self.batch_size = max(
+            1, min(fitting, context.batch_size or max(preferred, _LEAST_CPU_BATCH))
+        )
         if sample.one_at_a_time:
             self.batch_size = 1
-        widest_tile = math.isqrt(job.budget // 16 // _BYTES_A_PAIR)
+        widest_tile = math.isqrt(context.budget // 16 // _BYTES_A_PAIR)
         widest_tile //= self._width if self.crossed else 1
-        self.panel_size = max(1, min(job.budget // 6 // held, widest_tile, _LARGEST_PANEL))
+        self.panel_size = max(1, min(context.budget // 6 // held, widest_tile, _LARGEST_PANEL))
 
     def _sampled_scalars(self) -> Tensor:
         """Those of the same few examples each time, in float64 on the CPU."""
@@ -144,11 +146,11 @@ class Stream:
             require_finite([("loss or output", values[-1])], "{}", batch)
         return torch.cat(values).to("cpu", torch.float64)
 
-    def _agree_with_team(self) -> None:
+    def _agree_with_ranks(self) -> None:
         own = self.batch_size, self.panel_size, self._sampled_scalars()
-        batch_sizes, panel_sizes, scalars = zip(*self._job.team.gather(own), strict=True)
+        batch_sizes, panel_sizes, scalars = zip(*self._context.ranks.gather(own), strict=True)
         self.batch_size, self.panel_size = min(batch_sizes), min(panel_sizes)
-        dtype = self._job.capture.predictor.model_dtype
+        dtype = self._context.capture.runner.model_dtype
         for rank, other in enumerate(scalars):
             if not are_same_values(scalars[0], other, dtype):
                 raise ValueError(

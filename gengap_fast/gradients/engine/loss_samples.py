@@ -7,8 +7,8 @@ from torch import Tensor
 from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.data.classes import is_labels
 from gengap_fast.gradients.algebra.contractions import own_products
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 
@@ -16,30 +16,30 @@ _RANDOM_EXAMPLES = 32
 _MOST_CLASSES = 1024
 
 
-def loss_sample(job: Job, examples: Examples, loss: Loss | None) -> Tensor:
+def loss_sample(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
     """`[3, examples]`: the loss, the loss at a fixed output, and the gradient's norm.
 
     The second is free of the model's rounding, and the third shows what a pass detaches.
     """
-    job = job.alone().apart()
+    context = context.alone().apart()
     sample = examples.subset(_chosen(examples))
-    stream = Stream(job, sample, Scalar("loss", loss))
+    live = LiveGradients(context, sample, Scalar("loss", loss))
     parts = []
-    for batch, _, gradients in stream.batches(lambda amount: None):
-        norms = own_products(gradients, {}, job.scratch_bytes).clamp_min(0).sqrt()
-        parts.append(torch.stack([row.cpu().double() for row in (*_losses(stream, batch), norms)]))
+    for batch, _, gradients in live.batches(lambda amount: None):
+        norms = own_products(gradients, {}, context.scratch_bytes).clamp_min(0).sqrt()
+        parts.append(torch.stack([row.cpu().double() for row in (*_losses(live, batch), norms)]))
     return torch.cat(parts, 1)
 
 
-def _losses(stream: Stream, batch: Batch) -> tuple[Tensor, Tensor]:
-    prediction = stream.predict(batch)
-    losses, output = stream.scalars(prediction, batch).detach(), prediction.output
+def _losses(live: LiveGradients, batch: Batch) -> tuple[Tensor, Tensor]:
+    prediction = live.predict(batch)
+    losses, output = live.scalars(prediction, batch).detach(), prediction.output
     if prediction.own_loss is not None:
         return losses, torch.zeros_like(losses)
     # In (0, 1), where losses on probabilities are defined too.
     wave = torch.arange(output[0].numel(), dtype=torch.float64, device="cpu").sin() * 0.45 + 0.5
     fixed = wave.to(output).view(output.shape[1:]).expand_as(output).clone()
-    at_fixed = stream.scalars(prediction.with_output(fixed), batch).detach()
+    at_fixed = live.scalars(prediction.with_output(fixed), batch).detach()
     return losses, at_fixed.nan_to_num(0, 0, 0)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from gengap_fast.common.memory import require_room
 from gengap_fast.data.batches import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.reductions import WholeMatrix
 from gengap_fast.gradients.engine.tiling import reduce_tiles, squared_norms
 from gengap_fast.gradients.losses.objectives import Objective, Outputs
@@ -30,57 +30,61 @@ class Sides(NamedTuple):
         return self.rows is self.columns
 
 
-def read_sides(job: Job, data: Data, other: Data | None) -> Sides:
-    rows = job.read(data, "data")
-    return Sides(rows, rows if other is None or other is data else job.read(other, "other"))
+def read_sides(context: CallContext, data: Data, other: Data | None) -> Sides:
+    rows = context.read(data, "data")
+    return Sides(rows, rows if other is None or other is data else context.read(other, "other"))
 
 
-def empty_result(job: Job, sides: Sides, *outputs: int) -> Tensor:
+def empty_result(context: CallContext, sides: Sides, *outputs: int) -> Tensor:
     shape = len(sides.rows), len(sides.columns), *outputs
     require_room(
         f"The {list(shape)} result",
-        math.prod(shape) * job.dtype.itemsize,
-        job.device,
+        math.prod(shape) * context.dtype.itemsize,
+        context.device,
         "Pass a sample of the data, or take it in blocks by passing slices as data and other.",
     )
-    return torch.zeros(shape, dtype=job.dtype, device=job.device)
+    return torch.zeros(shape, dtype=context.dtype, device=context.device)
 
 
-def gram_matrix(job: Job, objective: Objective, sides: Sides) -> Tensor:
-    gram = empty_result(job, sides)
-    _add_products(gram, job, objective, sides)
+def gram_matrix(context: CallContext, objective: Objective, sides: Sides) -> Tensor:
+    gram = empty_result(context, sides)
+    _add_products(gram, context, objective, sides)
     return gram
 
 
-def gram_with_norms(job: Job, objective: Objective, sides: Sides) -> tuple[Tensor, Tensor]:
+def gram_with_norms(
+    context: CallContext, objective: Objective, sides: Sides
+) -> tuple[Tensor, Tensor]:
     """The Gram matrix, and the squared norms of its rows' gradients."""
-    gram = gram_matrix(job, objective, sides)
+    gram = gram_matrix(context, objective, sides)
     if sides.is_symmetric:
         return gram, gram.diagonal().clone()
-    return gram, gradient_squares(job, objective, sides.rows).to(gram)
+    return gram, gradient_squares(context, objective, sides.rows).to(gram)
 
 
-def gradient_squares(job: Job, objective: Objective, examples: Examples) -> Tensor:
-    return squared_norms(job, Stream(job, examples, objective))
+def gradient_squares(context: CallContext, objective: Objective, examples: Examples) -> Tensor:
+    return squared_norms(context, LiveGradients(context, examples, objective))
 
 
-def outputs_gram(job: Job, sides: Sides, *, every_pair: bool) -> Tensor:
+def outputs_gram(context: CallContext, sides: Sides, *, every_pair: bool) -> Tensor:
     """`[n, m, C, C]` over all pairs of the C outputs, or its trace."""
-    first = next(sides.rows.batches(min(2, job.batch_size or 2)))
-    count = job.capture.predictor.predict(first).output[0].numel()
-    gram = empty_result(job, sides, *(count, count) if every_pair else ())
+    first = next(sides.rows.batches(min(2, context.batch_size or 2)))
+    count = context.capture.runner.predict(first).output[0].numel()
+    gram = empty_result(context, sides, *(count, count) if every_pair else ())
     step = count if every_pair else _OUTPUTS_TOGETHER
     for start in range(0, count, step):
         chosen = range(start, min(start + step, count))
-        _add_products(gram, job, Outputs(chosen, count), sides, len(chosen))
+        _add_products(gram, context, Outputs(chosen, count), sides, len(chosen))
     return gram
 
 
 def _add_products(
-    gram: Tensor, job: Job, objective: Objective, sides: Sides, width: int = 1
+    gram: Tensor, context: CallContext, objective: Objective, sides: Sides, width: int = 1
 ) -> None:
     crossed = gram.ndim > 2
-    rows = columns = Stream(job, sides.rows, objective, width=width, crossed=crossed)
+    rows = columns = LiveGradients(context, sides.rows, objective, width=width, crossed=crossed)
     if not sides.is_symmetric:
-        columns = Stream(job, sides.columns, objective, width=width, crossed=crossed)
-    reduce_tiles(job, "Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric))
+        columns = LiveGradients(context, sides.columns, objective, width=width, crossed=crossed)
+    reduce_tiles(
+        context, "Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric)
+    )

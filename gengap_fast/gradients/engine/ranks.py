@@ -29,7 +29,7 @@ class Restart(Exception):
         self.is_known_to_all = is_known_to_all
 
 
-class Team:
+class Ranks:
     """With no `device` to exchange tensors on, it is one process, and exchanges nothing."""
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -141,12 +141,12 @@ class Team:
 
 
 @contextlib.contextmanager
-def joined(model: Any, distributed: bool) -> Iterator[Team]:
+def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
     """An error inside the block, on any rank, ends it on all."""
     if not isinstance(distributed, bool):
         raise TypeError(f"distributed must be True or False, not {distributed!r}.")
     if not distributed:
-        yield Team()
+        yield Ranks()
         return
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError(
@@ -156,15 +156,15 @@ def joined(model: Any, distributed: bool) -> Iterator[Team]:
     device = _exchange_device(model)
     # NCCL sends objects through the current device.
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        team = Team(device)
+        ranks = Ranks(device)
         try:
-            yield team
+            yield ranks
         except BaseException as error:
             # The group may be gone, and this rank's own error says more.
             with contextlib.suppress(RuntimeError):
-                team.check_in("end", error)
+                ranks.check_in("end", error)
             raise
-        team.check_in("end")
+        ranks.check_in("end")
 
 
 def _exchange_device(model: Any) -> torch.device:

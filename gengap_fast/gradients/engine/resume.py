@@ -11,7 +11,7 @@ import torch
 
 from gengap_fast.common.digests import digest
 from gengap_fast.gradients.engine.cells import Cell
-from gengap_fast.gradients.engine.ranks import Team
+from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.storage.files import PARTIAL_PREFIX
 from gengap_fast.storage.fingerprints import are_same_loss_samples, weights_difference
 from gengap_fast.storage.records import Format, Record, Tensors
@@ -29,7 +29,7 @@ _CALL = "call.safetensors"
 _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
 
 
-class Call(NamedTuple):
+class CallIdentity(NamedTuple):
     """All that decides a result."""
 
     weights: Mapping[str, str]
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     losses: Tensors  # the `loss_sample` of each data set
 
 
-class Checkpoints:
+class ResumeStore:
     """Keeps nothing. It is what a call without `resume_dir` has."""
 
     version = FORMAT.version  # of the call that started the folder
@@ -63,12 +63,17 @@ class Checkpoints:
         pass
 
 
-class ResumeFolder(Checkpoints):
+class ResumeFolder(ResumeStore):
     def __init__(
-        self, path: Path, call: Call, team: Team, device: torch.device, model_dtype: torch.dtype
+        self,
+        path: Path,
+        call: CallIdentity,
+        ranks: Ranks,
+        device: torch.device,
+        model_dtype: torch.dtype,
     ) -> None:
-        self._path, self._team, self._device = path, team, device
-        self._owner, self.version = team.from_first(lambda: _claim(path, call, model_dtype))
+        self._path, self._ranks, self._device = path, ranks, device
+        self._owner, self.version = ranks.from_first(lambda: _claim(path, call, model_dtype))
 
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
         if kept := self.kept(name):
@@ -78,24 +83,24 @@ class ResumeFolder(Checkpoints):
 
     def kept(self, name: str) -> Record | None:
         file = self._stage(name)
-        kept = self._team.from_first(lambda: self._read(file) if file.exists() else None)
+        kept = self._ranks.from_first(lambda: self._read(file) if file.exists() else None)
         return kept and kept.to(self._device)
 
     def discard(self) -> None:
         # Tiles first, so that none outlives the stages that it was made from.
         for pattern in (
-            ("tile-*.safetensors", "stage-*.safetensors") if self._team.rank == 0 else ()
+            ("tile-*.safetensors", "stage-*.safetensors") if self._ranks.rank == 0 else ()
         ):
             for file in self._path.glob(pattern):
                 file.unlink()
 
     def finished(self) -> list[Cell]:
-        names = self._team.from_first(lambda: [file.name for file in self._path.iterdir()])
+        names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])
         bounds = (tuple(map(int, match.groups())) for match in map(_TILE.fullmatch, names) if match)
         return _disjoint([Cell(range(a, b), range(c, d)) for a, b, c, d in sorted(bounds)])
 
     def read(self, cell: Cell) -> Tensors:
-        return self._team.from_first(lambda: self._read(self._tile(cell))).tensors
+        return self._ranks.from_first(lambda: self._read(self._tile(cell))).tensors
 
     def write(self, cell: Cell, tensors: Tensors) -> None:
         self._write(self._tile(cell), Record({}, tensors))
@@ -114,7 +119,7 @@ class ResumeFolder(Checkpoints):
         return Record(fields["contents"], tensors, version)
 
     def _write(self, file: Path, record: Record) -> None:
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             fields = {"call": self._owner, "name": file.name, "contents": record.fields}
             FORMAT.write(file, Record(fields, record.tensors))
 
@@ -133,7 +138,7 @@ def _disjoint(cells: list[Cell]) -> list[Cell]:
     return kept
 
 
-def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> tuple[str, int]:
+def _claim(folder: Path, call: CallIdentity, model_dtype: torch.dtype) -> tuple[str, int]:
     """Marks a new folder as this call's, or checks that an old one is.
 
     Gives the mark's digest and version.
@@ -162,7 +167,7 @@ def _claim(folder: Path, call: Call, model_dtype: torch.dtype) -> tuple[str, int
     return owner, mark.version or FORMAT.version
 
 
-def _difference(mark: Record, call: Call, model_dtype: torch.dtype) -> str | None:
+def _difference(mark: Record, call: CallIdentity, model_dtype: torch.dtype) -> str | None:
     if difference := weights_difference(mark.fields["weights"], call.weights):
         return f"other weights: {difference}"
     for name, data in call.data.items():

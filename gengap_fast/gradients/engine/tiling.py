@@ -15,8 +15,8 @@ from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.cells import Cell
-from gengap_fast.gradients.engine.context import Job
-from gengap_fast.gradients.engine.live import Stream
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.storage.records import Tensors
 
 
@@ -34,23 +34,25 @@ class Reduction(Protocol):
 class Solver(NamedTuple):
     """A costly map that only one side's gradients take, each of them once."""
 
-    solve: Callable[[Job, Gradients], Gradients]  # all ranks of the job call it together
+    solve: Callable[
+        [CallContext, Gradients], Gradients
+    ]  # all ranks of the context call it together
     most: int  # examples at once
 
 
 def reduce_tiles(
-    job: Job,
+    context: CallContext,
     label: str,
-    rows: Stream,
-    columns: Stream,
+    rows: LiveGradients,
+    columns: LiveGradients,
     reduction: Reduction,
     weights: Mapping[str, Tensor] | None = None,
     solver: Solver | None = None,
 ) -> None:
     """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
-    symmetric, ranks = columns is rows, job.team.size
+    symmetric, count = columns is rows, context.ranks.size
     # One side's panels are held in turn, and the other's are computed again for each.
-    transposed = _passes(columns, rows, ranks) < _passes(rows, columns, ranks)
+    transposed = _passes(columns, rows, count) < _passes(rows, columns, count)
     if solver:
         transposed = len(columns.examples) <= len(rows.examples)
     outer, inner = (columns, rows) if transposed else (rows, columns)
@@ -58,76 +60,80 @@ def reduce_tiles(
     def turned(first: range, second: range) -> Cell:
         return Cell(second, first) if transposed else Cell(first, second)
 
-    finished = sorted((turned(*cell) for cell in job.checkpoints.finished()), key=_starts)
+    finished = sorted((turned(*cell) for cell in context.store.finished()), key=_starts)
     for cell in itertools.starmap(turned, finished):
-        reduction.add(cell, job.checkpoints.read(cell))
-    inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, ranks)
+        reduction.add(cell, context.store.read(cell))
+    inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, count)
     most = min(outer.panel_size, solver.most) if solver else outer.panel_size
     outer_panels = inner_panels if symmetric else split_evenly(range(len(outer.examples)), most)
     plan = _remaining(outer_panels, inner_panels, finished, symmetric)
     visits = sum(len(span) for _, spans in plan for span in spans)
-    products = Products(job.scratch_bytes, weights)
+    products = Products(context.scratch_bytes, weights)
     fill = _crossed_products if rows.crossed else _summed_products
 
     def do_row(held_span: range, spans: list[range], advance: Advance) -> None:
-        held = outer.panel(held_span, lambda amount: advance(amount / ranks))
+        held = outer.panel(held_span, lambda amount: advance(amount / count))
         if solver:
-            held = [solver.solve(job, gradients) for gradients in held]
+            held = [solver.solve(context, gradients) for gradients in held]
 
         def summary(span: range) -> Tensors:
             other = held if symmetric and span == held_span else inner.panel(span, advance)
             sides = (other, held) if transposed else (held, other)
-            values = fill(job, products, *sides, lambda share: advance(share * len(span)))
+            values = fill(context, products, *sides, lambda share: advance(share * len(span)))
             cell = turned(held_span, span)
-            _require_representable(values, job.dtype, (rows, columns), cell)
+            _require_representable(values, context.dtype, (rows, columns), cell)
             return reduction.summarize(cell, values)
 
-        for span, tensors in job.team.map(summary, spans):
-            job.checkpoints.write(turned(held_span, span), tensors)
+        for span, tensors in context.ranks.map(summary, spans):
+            context.store.write(turned(held_span, span), tensors)
             reduction.add(turned(held_span, span), tensors)
 
     held_passes = 0 if symmetric else sum(len(span) for span, _ in plan)
-    with job.progress_bar(label, held_passes + 2 * visits) as advance:
+    with context.progress_bar(label, held_passes + 2 * visits) as advance:
         for held_span, spans in plan:
             do_row(held_span, spans, advance)
 
 
 def example_values(
-    job: Job, label: str, stream: Stream, measure: Callable[[Gradients], Tensor], most: int = 0
+    context: CallContext,
+    label: str,
+    live: LiveGradients,
+    measure: Callable[[Gradients], Tensor],
+    most: int = 0,
 ) -> Tensor:
-    """`measure` for each example, summed over the objective's columns: a matrix of one column.
+    """`measure` for each example, summed over the objective's components: a matrix of one column.
 
     A tile, and so a batch, has at most `most` examples, if that is given.
     """
-    count, column = len(stream.examples), range(1)
-    values = torch.zeros(count, dtype=torch.float64, device=job.device)
-    finished = job.checkpoints.finished()
+    count, column = len(live.examples), range(1)
+    values = torch.zeros(count, dtype=torch.float64, device=context.device)
+    finished = context.store.finished()
     for cell in finished:
-        values[cell.rows.start : cell.rows.stop] = job.checkpoints.read(cell)["values"]
-    size = min(most or count, max(stream.panel_size, stream.batch_size))
-    panels = split_evenly(range(count), size, job.team.size)
+        values[cell.rows.start : cell.rows.stop] = context.store.read(cell)["values"]
+    size = min(most or count, max(live.panel_size, live.batch_size))
+    panels = split_evenly(range(count), size, context.ranks.size)
     spans = [span for span, _ in _remaining(panels, [column], finished, False)]
 
-    with job.progress_bar(label, sum(map(len, spans))) as advance:
+    with context.progress_bar(label, sum(map(len, spans))) as advance:
 
         def summary(span: range) -> Tensors:
             parts: list[Tensor] = []
-            for _, index, gradients in stream.batches(advance, span):
-                part = measure(gradients).to(job.device)
+            for _, index, gradients in live.batches(advance, span):
+                part = measure(gradients).to(context.device)
                 parts.append(parts.pop() + part if index else part)
-            _require_representable(found := torch.cat(parts), job.dtype, (stream,), (span,))
+            _require_representable(found := torch.cat(parts), context.dtype, (live,), (span,))
             return {"values": found}
 
-        for span, tensors in job.team.map(summary, spans):
-            job.checkpoints.write(Cell(span, column), tensors)
+        for span, tensors in context.ranks.map(summary, spans):
+            context.store.write(Cell(span, column), tensors)
             values[span.start : span.stop] = tensors["values"]
     return values
 
 
-def squared_norms(job: Job, stream: Stream) -> Tensor:
+def squared_norms(context: CallContext, live: LiveGradients) -> Tensor:
     """Each example's product with itself, in float64."""
     return example_values(
-        job, "Gradient norms", stream, lambda part: own_products(part, {}, job.scratch_bytes)
+        context, "Gradient norms", live, lambda part: own_products(part, {}, context.scratch_bytes)
     )
 
 
@@ -162,16 +168,20 @@ def _starts(cell: Cell) -> tuple[int, int]:
     return cell.rows.start, cell.columns.start
 
 
-def _passes(outer: Stream, inner: Stream, ranks: int) -> float:
+def _passes(outer: LiveGradients, inner: LiveGradients, ranks: int) -> float:
     """How many gradients a rank computes."""
     panels = -(-len(outer.examples) // outer.panel_size)
     return len(outer.examples) + panels * len(inner.examples) / ranks
 
 
 def _summed_products(
-    job: Job, products: Products, left: list[Gradients], right: list[Gradients], advance: Advance
+    context: CallContext,
+    products: Products,
+    left: list[Gradients],
+    right: list[Gradients],
+    advance: Advance,
 ) -> Tensor:
-    values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=job.device)
+    values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=context.device)
     for x, y in zip(left, right, strict=True):
         products.add(values, x, y, lambda share: advance(share / len(left)))
     return _mirrored(values) if left[0] is right[0] else values
@@ -188,32 +198,36 @@ def _mirrored(values: Tensor, step: int = 256) -> Tensor:
 
 
 def _crossed_products(
-    job: Job, products: Products, left: list[Gradients], right: list[Gradients], advance: Advance
+    context: CallContext,
+    products: Products,
+    left: list[Gradients],
+    right: list[Gradients],
+    advance: Advance,
 ) -> Tensor:
     width = len(left)
     shape = left[0].count, right[0].count, width, width
-    values = torch.empty(shape, dtype=torch.float64, device=job.device)
+    values = torch.empty(shape, dtype=torch.float64, device=context.device)
     for c, d in itertools.product(range(width), repeat=2):
         if left is right and d < c:
             values[:, :, c, d] = values[:, :, d, c].T
         else:
             values[:, :, c, d] = _summed_products(
-                job, products, [left[c]], [right[d]], lambda share: None
+                context, products, [left[c]], [right[d]], lambda share: None
             )
         advance(1 / width**2)
     return values
 
 
 def _require_representable(
-    values: Tensor, dtype: torch.dtype, streams: Sequence[Stream], spans: Sequence[range]
+    values: Tensor, dtype: torch.dtype, sides: Sequence[LiveGradients], spans: Sequence[range]
 ) -> None:
     largest = torch.finfo(dtype).max
     if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
         return
     positions = (~(values.abs() <= largest)).nonzero()[0].tolist()
     names = (
-        next(stream.examples.batches(1, span[position:])).name(0)
-        for stream, span, position in zip(streams, spans, positions, strict=False)
+        next(live.examples.batches(1, span[position:])).name(0)
+        for live, span, position in zip(sides, spans, positions, strict=False)
     )
     raise ValueError(
         f"The product of the gradients of {' and '.join(names)} is not finite in {dtype}. "

@@ -25,7 +25,7 @@ from gengap_fast.gradients.model.runner import Prediction
 Of = str | int | Loss
 Rows = slice | list[int]
 # One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
-Column = Callable[[Prediction, Rows], Tensor]
+Component = Callable[[Prediction, Rows], Tensor]
 
 _NAMES = ("loss", "output", "logit", "margin")
 
@@ -34,9 +34,9 @@ class Objective(Protocol):
     offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
     uses_own_loss: bool  # whether the loss that it then computes is differentiated
     users_function: tuple[Loss, str] | None  # that it differentiates, and the argument that gave it
-    example_bytes: int  # what its columns take beside the model's passes, once it has made some
+    example_bytes: int  # what its components take beside the model's passes, once it has made some
 
-    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+    def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         """The scalars to differentiate, each in a backward pass of its own."""
 
 
@@ -65,7 +65,7 @@ class Scalar:
         self.uses_own_loss = of == "loss" and loss is None
         self.offers_labels = self.uses_own_loss or of in (None, "logit", "margin")
 
-    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+    def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         if prediction.own_loss and prediction.own_loss.is_output and self._of != "loss":
             raise TypeError(
                 "The model returned a loss, but no .logits. Use of='loss', or pass "
@@ -128,7 +128,7 @@ class LossDirection(Scalar):
     def __init__(self, loss: Loss | None) -> None:
         super().__init__("loss", loss)
 
-    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+    def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         losses = functools.partial(self._wide_losses, batch)
         is_default = prediction.own_loss is None and is_default_form(self._loss, prediction)
         values = losses(prediction, slice(None))
@@ -156,7 +156,7 @@ class LossDirection(Scalar):
 
 
 class Outputs:
-    """Some of the model's outputs, each a column."""
+    """Some of the model's outputs, each a component."""
 
     offers_labels = uses_own_loss = False
     users_function: tuple[Loss, str] | None = None
@@ -165,16 +165,16 @@ class Outputs:
     def __init__(self, chosen: range, count: int) -> None:
         self._chosen, self._count = chosen, count
 
-    def columns(self, prediction: Prediction, batch: Batch) -> Iterable[Column]:
+    def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         if (count := prediction.output[0].numel()) != self._count:
             raise ValueError(
                 f"The model has {count} outputs for {batch.name(0)}, and {self._count} for the "
                 "first example. 'trace' and 'all' need the same number for all."
             )
         return [
-            column
+            component
             for index in self._chosen
-            for column in Scalar(index, None).columns(prediction, batch)
+            for component in Scalar(index, None).components(prediction, batch)
         ]
 
 

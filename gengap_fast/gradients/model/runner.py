@@ -54,7 +54,7 @@ class Called(NamedTuple):
     keeper: LogitKeeper | None
 
 
-class Predictor:
+class ModelRunner:
     def __init__(self, model: nn.Module, forward: Forward | None, trains: bool = False) -> None:
         """A copy that it `trains` may be written to, and its own loss is left as it is."""
         if forward is not None and not callable(forward):

@@ -12,7 +12,7 @@ from gengap_fast.common.messages import listed
 from gengap_fast.weights.deferred import Form
 from gengap_fast.weights.parts import forms
 from gengap_fast.weights.parts.adapter_config import AdapterConfig
-from gengap_fast.weights.parts.wholes import Assembly, Part, Whole, stored_names
+from gengap_fast.weights.parts.wholes import Joining, Part, Whole, stored_names
 
 HINTS = ("base_layer.", "modules_to_save.", "lora", "ia3_l", "hada_w", "lokr_w", "vera_lambda")
 WAY_OUT = (
@@ -31,42 +31,42 @@ _LORA_PART = re.compile(
 )
 
 
-def join_adapters(assembly: Assembly, config: AdapterConfig | None) -> None:
-    _join_saved_copies(assembly)
-    prefixes = {prefix for prefix, module in assembly.modules.items() if _is_peft_layer(module)}
-    prefixes |= {match[1] for match in map(_ADAPTER.match, assembly.weights) if match}
-    if not assembly.modules:
-        bases = {name.rpartition("base_layer.")[0] for name in assembly.weights if "base_l" in name}
-        named = map(_BESIDE_A_BASE.fullmatch, assembly.weights)
+def join_adapters(joining: Joining, config: AdapterConfig | None) -> None:
+    _join_saved_copies(joining)
+    prefixes = {prefix for prefix, module in joining.modules.items() if _is_peft_layer(module)}
+    prefixes |= {match[1] for match in map(_ADAPTER.match, joining.weights) if match}
+    if not joining.modules:
+        bases = {name.rpartition("base_layer.")[0] for name in joining.weights if "base_l" in name}
+        named = map(_BESIDE_A_BASE.fullmatch, joining.weights)
         prefixes |= bases.intersection(match[1] for match in named if match)
     # An adapted layer may be the base of another, so the innermost go first.
     for depth in sorted({prefix.count(".") for prefix in prefixes}, reverse=True):
         level = {prefix for prefix in prefixes if prefix.count(".") == depth}
-        for prefix, paths in assembly.under(level).items():
-            _AdaptedLayer(assembly, prefix, paths, config).join()
+        for prefix, paths in joining.under(level).items():
+            _AdaptedLayer(joining, prefix, paths, config).join()
 
 
 def _is_peft_layer(module: Any) -> bool:
     return hasattr(type(module), "adapter_layer_names") and "base_layer" in module._modules
 
 
-def _join_saved_copies(assembly: Assembly) -> None:
+def _join_saved_copies(joining: Joining) -> None:
     """peft trains a copy of a head, and keeps the original beside it."""
     copies: dict[tuple[str, str], dict[str, Part]] = {}
-    for match in filter(None, map(_SAVED_COPY.fullmatch, list(assembly.weights))):
-        copies.setdefault((match[1], match[3]), {})[match[2]] = assembly.weights.pop(match[0])
+    for match in filter(None, map(_SAVED_COPY.fullmatch, list(joining.weights))):
+        copies.setdefault((match[1], match[3]), {})[match[2]] = joining.weights.pop(match[0])
     for (prefix, path), by_adapter in copies.items():
-        original = assembly.weights.pop(f"{prefix}original_module.{path}", None)
-        wrapper: Any = assembly.modules.get(prefix)
+        original = joining.weights.pop(f"{prefix}original_module.{path}", None)
+        wrapper: Any = joining.modules.get(prefix)
         is_disabled = wrapper is not None and wrapper.disable_adapters
         active = list(by_adapter) if wrapper is None else wrapper.active_adapters[:1]
         used = [by_adapter[name] for name in active if name in by_adapter and not is_disabled]
         used = used or [original or next(iter(by_adapter.values()))]
         form: Form = forms.as_stored
         if len(used) > 1:
-            form = forms.Refusal(_several_adapters(prefix, assembly.label, list(by_adapter)))
+            form = forms.Refusal(_several_adapters(prefix, joining.label, list(by_adapter)))
         others = [part for part in (*by_adapter.values(), original) if part and part not in used]
-        assembly.weights[prefix + path] = Whole(
+        joining.weights[prefix + path] = Whole(
             form,
             {str(index): part for index, part in enumerate(used)},
             tuple(name for part in others for name in stored_names(part)),
@@ -84,10 +84,10 @@ def _several_adapters(prefix: str, label: str, names: list[str]) -> str:
 
 class _AdaptedLayer:
     def __init__(
-        self, assembly: Assembly, prefix: str, paths: list[str], config: AdapterConfig | None
+        self, joining: Joining, prefix: str, paths: list[str], config: AdapterConfig | None
     ) -> None:
-        self._assembly, self._prefix, self._config = assembly, prefix, config
-        module = assembly.modules.get(prefix)
+        self._joining, self._prefix, self._config = joining, prefix, config
+        module = joining.modules.get(prefix)
         self._module: Any = module if _is_peft_layer(module) else None
         # Outside peft, an adapter may lie beside the weight itself.
         self._bases = {
@@ -102,7 +102,7 @@ class _AdaptedLayer:
     def join(self) -> None:
         wholes = {name: self._renamed(name) for name in self._bases}
         wholes |= self._by_module() if self._module is not None else self._by_names()
-        weights = self._assembly.weights
+        weights = self._joining.weights
         own = [name for path in self._own for name in stored_names(weights[self._prefix + path])]
         used = {name for whole in wholes.values() for name in whole.used()}
         if wholes:
@@ -142,9 +142,9 @@ class _AdaptedLayer:
         return {name: self._merged_by_peft(name, own) for name in changed}
 
     def _by_names(self) -> dict[str, Whole]:
-        factors, label = self._factors(), self._assembly.label
+        factors, label = self._factors(), self._joining.label
         is_lora = bool(factors) and all(map(_LORA_PART.fullmatch, self._own))
-        if self._assembly.modules or not is_lora or (self._config and self._config.other_kind):
+        if self._joining.modules or not is_lora or (self._config and self._config.other_kind):
             return self._refused()
         if len(factors) > 1:
             return self._refused(_several_adapters(self._prefix, label, list(factors)))
@@ -175,7 +175,7 @@ class _AdaptedLayer:
         paths = dict(factors.paths)
         bias = paths.pop("bias", None)
         form: Form = forms.Unscaled(
-            f"{self._prefix[:-1]!r} of {self._assembly.label} has a LoRA adapter, whose scaling a "
+            f"{self._prefix[:-1]!r} of {self._joining.label} has a LoRA adapter, whose scaling a "
             "state dict does not hold. Pass the peft model on one side, or the folder that "
             "save_pretrained wrote. For the factors alone, choose layers='*lora_*'.",
             factors.is_embedding,
@@ -211,14 +211,14 @@ class _AdaptedLayer:
                 type(v).__name__ for v in getattr(self._module, "lora_variant", {}).values()
             ]
             kind = " ".join([type(self._module).__module__.removesuffix(".layer"), *variants])
-        layer = f"{self._prefix[:-1]!r} of {self._assembly.label}"
+        layer = f"{self._prefix[:-1]!r} of {self._joining.label}"
         return f"{layer} has a kind of adapter ({kind}) that cannot be merged here"
 
     def _renamed(self, name: str) -> Whole:
         return self._whole(name, forms.as_stored, {}, False)
 
     def _whole(self, name: str, form: Form, paths: Mapping[str, str], is_certain: bool) -> Whole:
-        weights, prefix = self._assembly.weights, self._prefix
+        weights, prefix = self._joining.weights, self._prefix
         base = weights[prefix + self._bases[name]] if name in self._bases else None
         if isinstance(base, Whole) and form is forms.as_stored:
             return base
@@ -227,7 +227,7 @@ class _AdaptedLayer:
         return Whole(form, parts, is_certain=is_certain, base=base)
 
     def _tensor(self, path: str) -> Tensor:
-        return self._assembly.tensor(self._prefix + path)
+        return self._joining.tensor(self._prefix + path)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from gengap_fast.weights.deferred import Form
 from gengap_fast.weights.parts import forms
-from gengap_fast.weights.parts.wholes import Assembly
+from gengap_fast.weights.parts.wholes import Joining
 
 HINTS = ("_orig", "_g ", "parametrizations.")
 # The older tools add suffixes to a name, and a hook to the module. They come innermost first.
@@ -23,31 +23,31 @@ _HOOKED: list[tuple[type, Form, dict[str, str]]] = [
 _PARAMETRIZED = re.compile(r"((?:.*\.)?)parametrizations\.([^.]+)\.original0?")
 
 
-def join_reparametrized(assembly: Assembly) -> None:
+def join_reparametrized(joining: Joining) -> None:
     for hook, form, suffixes in _HOOKED:
         first = next(iter(suffixes.values()))
-        for name in [name.removesuffix(first) for name in assembly.weights if name.endswith(first)]:
+        for name in [name.removesuffix(first) for name in joining.weights if name.endswith(first)]:
             names = {role: name + suffix for role, suffix in suffixes.items()}
-            if name in assembly.weights or not all(n in assembly.weights for n in names.values()):
+            if name in joining.weights or not all(n in joining.weights for n in names.values()):
                 continue
-            fits = _fit(form, {role: assembly.tensor(part) for role, part in names.items()})
-            if fits and _may_be_hooked(assembly, name, hook):
-                assembly.join(name, form, names, bool(assembly.modules))
+            fits = _fit(form, {role: joining.tensor(part) for role, part in names.items()})
+            if fits and _may_be_hooked(joining, name, hook):
+                joining.join(name, form, names, bool(joining.modules))
 
-    found = filter(None, map(_PARAMETRIZED.fullmatch, assembly.weights))
+    found = filter(None, map(_PARAMETRIZED.fullmatch, joining.weights))
     homes = {f"{m[1]}parametrizations.{m[2]}.": m[1] + m[2] for m in found}
-    for home, paths in sorted(assembly.under(set(homes)).items(), reverse=True):
-        paths = [path for path in paths if home + path in assembly.weights]
-        module = assembly.modules.get(home)
-        form, roles = _parametrization(assembly, home, paths, module)
+    for home, paths in sorted(joining.under(set(homes)).items(), reverse=True):
+        paths = [path for path in paths if home + path in joining.weights]
+        module = joining.modules.get(home)
+        form, roles = _parametrization(joining, home, paths, module)
         names = {role: home + path for role, path in roles.items()}
-        assembly.join(homes[home], form, names, isinstance(module, ParametrizationList))
+        joining.join(homes[home], form, names, isinstance(module, ParametrizationList))
 
 
-def _may_be_hooked(assembly: Assembly, name: str, hook: type) -> bool:
+def _may_be_hooked(joining: Joining, name: str, hook: type) -> bool:
     """A model's own "w_g" and "w_v" may be a gate and a value."""
     prefix, dot, own = name.rpartition(".")
-    module = assembly.modules.get(prefix + dot)
+    module = joining.modules.get(prefix + dot)
     if module is not None and any(isinstance(h, hook) for h in module._forward_pre_hooks.values()):
         return True
     return "weight" in own or (module is None and hook is not WeightNorm)
@@ -63,7 +63,7 @@ def _fit(form: Form, parts: dict[str, Tensor]) -> bool:
 
 
 def _parametrization(
-    assembly: Assembly, home: str, paths: list[str], module: nn.Module | None
+    joining: Joining, home: str, paths: list[str], module: nn.Module | None
 ) -> tuple[Form, dict[str, str]]:
     """The formula, and for each of its roles the part's path."""
     steps = list(module) if isinstance(module, ParametrizationList) else None
@@ -78,15 +78,15 @@ def _parametrization(
     for kind, form, roles in known:
         may_be = steps is None or list(map(type, steps)) == [kind]
         has_paths = may_be and set(paths) == set(roles.values())
-        if has_paths and _fit(form, {r: assembly.tensor(home + path) for r, path in roles.items()}):
+        if has_paths and _fit(form, {r: joining.tensor(home + path) for r, path in roles.items()}):
             return form, roles
     roles = {path: path for path in paths}
     if isinstance(module, ParametrizationList):
         keeps_shape = module.is_tensor and not module.unsafe
-        shape = tuple(assembly.tensor(f"{home}original").shape) if keeps_shape else None
+        shape = tuple(joining.tensor(f"{home}original").shape) if keeps_shape else None
         return forms.OnCopy(module, tuple(roles.items()), _evaluate, shape), roles
     reason = (
-        f"{home[:-1]!r} of {assembly.label} is a parametrization, whose formula a state dict does "
+        f"{home[:-1]!r} of {joining.label} is a parametrization, whose formula a state dict does "
         "not hold. Pass the module on one side, or choose stored parts with layers=."
     )
     return forms.Refusal(reason), roles

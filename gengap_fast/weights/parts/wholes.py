@@ -73,7 +73,7 @@ def weight_of(part: Part, tensors: Mapping[str, Tensor], label: str) -> Tensor:
 
 
 @dataclass
-class Assembly:
+class Joining:
     """One side's weights while they are being joined, from the innermost wrapper outwards."""
 
     label: str

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gengap_fast.gradients.algebra.terms import Lookup, Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup
 
 # Whether an argument is a parameter, or is made from parameters and constants alone.
 IsWeight = Callable[[Any], bool]
 # One argument's gradient for each example. A tensor is `[n, elements]`.
-Term = Outer | Lookup | Tensor
+Term = FactoredGradient | Lookup | Tensor
 Sizes = int | Sequence[int]
 
 
@@ -39,8 +39,10 @@ class LayerCall(ABC):
         return tensor.reshape(-1, *tensor.shape[len(self.row_shape) :])
 
     @abstractmethod
-    def terms(self, inputs: Any, gradients: Tensor) -> Outer | tuple[Term | None, Tensor | None]:
-        """The weight's gradient and the bias's. An Outer alone stands for both.
+    def terms(
+        self, inputs: Any, gradients: Tensor
+    ) -> FactoredGradient | tuple[Term | None, Tensor | None]:
+        """The weight's gradient and the bias's. An FactoredGradient alone stands for both.
 
         The input and the output's gradient come as `[n, rows of an example, *one row]`.
         """

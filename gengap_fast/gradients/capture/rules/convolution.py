@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gengap_fast.gradients.algebra.terms import Outer, Window
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Window
 from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall, Sizes, by_axis
 
 
@@ -19,7 +19,7 @@ class ConvolutionCall(LayerCall):
     padding: list[tuple[int, int]]  # before and after, for each axis
     groups: int
 
-    def terms(self, inputs: Tensor, gradients: Tensor) -> Outer:
+    def terms(self, inputs: Tensor, gradients: Tensor) -> FactoredGradient:
         if any(amounts := [amount for pair in reversed(self.padding) for amount in pair]):
             inputs = F.pad(inputs.flatten(0, 1), amounts).unflatten(0, inputs.shape[:2])
 
@@ -27,7 +27,7 @@ class ConvolutionCall(LayerCall):
         def grouped(tensor: Tensor) -> Tensor:
             return torch.unflatten(tensor, 2, (self.groups, -1)).movedim(1, 3)
 
-        return Outer(grouped(inputs), grouped(gradients), (Window(), *self.windows))
+        return FactoredGradient(grouped(inputs), grouped(gradients), (Window(), *self.windows))
 
 
 def convolution(

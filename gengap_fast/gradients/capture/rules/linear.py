@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gengap_fast.gradients.algebra.terms import Outer
+from gengap_fast.gradients.algebra.terms import FactoredGradient
 from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall
 
 
@@ -24,8 +24,10 @@ class LinearCall(LayerCall):
         rows = self.input.numel() // self.input.shape[-2 if self.by_column else -1]
         return (tensor.mT if self.by_column else tensor).reshape(rows, -1)
 
-    def terms(self, inputs: Tensor, gradients: Tensor) -> Outer:
-        return Outer(inputs.mT[:, None], gradients.mT[:, None], transposed=self.transposed)
+    def terms(self, inputs: Tensor, gradients: Tensor) -> FactoredGradient:
+        return FactoredGradient(
+            inputs.mT[:, None], gradients.mT[:, None], transposed=self.transposed
+        )
 
 
 def linear(

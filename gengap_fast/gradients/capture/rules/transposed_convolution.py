@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.algebra.terms import Outer, Window
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Window
 from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall, Sizes, by_axis
 from gengap_fast.gradients.capture.rules.convolution import ConvolutionCall
 
 
 class TransposedConvolutionCall(ConvolutionCall):
-    def terms(self, inputs: Tensor, gradients: Tensor) -> tuple[Outer, Tensor]:  # type: ignore[override]
+    def terms(self, inputs: Tensor, gradients: Tensor) -> tuple[FactoredGradient, Tensor]:  # type: ignore[override]
         bias = torch.sum(gradients, (1, *range(3, gradients.ndim)))
         return replace(super().terms(gradients, inputs), is_layer=False), bias
 
