@@ -10,7 +10,7 @@ from benchmarks import workloads
 from benchmarks.timing import Timing, timed
 from gengap_fast import class_sensitivity, gradient_gram
 from gengap_fast.gradients.checks.verification import Verifier
-from gengap_fast.gradients.engine import live
+from gengap_fast.gradients.engine import context
 
 
 def classifier_call(function, build, counts):
@@ -55,7 +55,7 @@ def test_share_of_verification(board, request, monkeypatch, name):
 
     for method in ("choose", "check_outputs", "check_gradients"):
         clocked(Verifier, method, "verification")
-    clocked(live, "preflight", "preflight")
+    clocked(context, "preflight", "preflight")
     call()
     runs = []
     for _ in range(5):

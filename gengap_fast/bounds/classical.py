@@ -7,7 +7,8 @@ from torch import nn
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import require_number
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.runner import Forward
@@ -17,7 +18,13 @@ from gengap_fast.networks.spectral import operator_norm
 from gengap_fast.weights.sources import Weights
 
 
-def vc_dimension(model: nn.Module, data: Data, *, forward: Forward | None = None) -> Bound:
+def vc_dimension(
+    model: nn.Module,
+    data: Data,
+    *,
+    forward: Forward | None = None,
+    collate_fn: Collate | None = None,
+) -> Bound:
     """d + Σ(d − i + 1)·q_i · log₂(8e·U·log₂(4e·U)), with U = Σ i·a_i (Bartlett et al., 2019).
 
     Layer i of d has q_i parameters and a_i activations. It is vacuous from the size of `data` on.
@@ -27,7 +34,7 @@ def vc_dimension(model: nn.Module, data: Data, *, forward: Forward | None = None
     >>> round(vc_dimension(model, torch.ones(5, 3)).value)
     358
     """
-    with whole_model_context(model, forward) as context:
+    with whole_model_context(model, forward, collate_fn) as context:
         examples = context.read(data, "data")
         network = _piecewise_linear(context, examples)
     depth, units, parameters = len(network.layers), 0, 0
@@ -50,6 +57,7 @@ def vc_bound(
     *,
     delta: float = 0.05,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Bound:
     """Training error + 4000·sqrt(d·log₂(6dn)³·P/m) + sqrt(ln(1/δ)/m), on the m examples of `data`.
@@ -61,7 +69,7 @@ def vc_bound(
     True
     """
     delta = checked_delta(delta)
-    with whole_model_context(model, forward, batch_size) as context:
+    with whole_model_context(model, forward, collate_fn, batch_size) as context:
         examples = context.read(data, "data")
         network = _piecewise_linear(context, examples)
         margins = read_logits(network.predictions(examples, network.layers)).margins()
@@ -84,6 +92,7 @@ def spectral_margin_bound(
     start: Weights | None = None,
     delta: float = 0.05,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Bound:
     """The bound of Pitas et al. (2017), with each convolution's true operator norm ‖W‖₂.
@@ -98,7 +107,7 @@ def spectral_margin_bound(
     True
     """
     delta = checked_delta(delta)
-    with whole_model_context(model, forward, batch_size) as context:
+    with whole_model_context(model, forward, collate_fn, batch_size) as context:
         examples = context.read(data, "data")
         network = _piecewise_linear(context, examples)
         logits = read_logits(network.predictions(examples, network.layers))
@@ -143,7 +152,7 @@ def spectral_margin_bound(
 
 
 def _piecewise_linear(context: CallContext, examples: Examples) -> Network:
-    network = Network(context, examples)
+    network = Network.read(context, examples)
     network.require_covered()
     for layer, link in zip(network.layers, network.links, strict=True):
         if link.degree > 1:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import product
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.results import Result
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, read_logits
@@ -126,6 +127,7 @@ def network_constants(
     *,
     alpha: float = 1.0,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> NetworkConstants:
     """L, R, M, τ and the normalized training loss of a homogeneous classifier on `data`.
@@ -136,9 +138,9 @@ def network_constants(
     (5.0, 2.04, ())
     """
     alpha = require_number("alpha", alpha, above=0)
-    with whole_model_context(model, forward, batch_size) as context:
+    with whole_model_context(model, forward, collate_fn, batch_size) as context:
         examples = context.read(data, "data")
-        network = Network(context, examples)
+        network = Network.read(context, examples)
         chain = Chain.of(network)
         logits = normalized_logits(network, examples, alpha)
     return NetworkConstants(

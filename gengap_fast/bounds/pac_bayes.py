@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.messages import listed, require_integer, require_number
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.copies import copy_of, require_independent
@@ -33,6 +35,7 @@ def pac_bayes_bound(
     delta: float = 0.05,
     seed: int = 0,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> Bound:
@@ -63,10 +66,10 @@ def pac_bayes_bound(
         noisy.float()
     moved, distance, unmet = _moved_parameters(noisy, prior)
 
-    with whole_model_context(noisy, forward, batch_size, progress) as context:
+    with whole_model_context(noisy, forward, collate_fn, batch_size, progress) as context:
         examples = context.read(data, "data")
         count = require_integer("The size of data", len(examples), 2)
-        require_independent(context.capture.runner.predict(next(examples.batches(2))).output, model)
+        require_independent(context.runner.predict(examples.first(2)).output, model)
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:
@@ -118,8 +121,8 @@ def _noisy_error(
     seed: int,
 ) -> float:
     def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
-        for batch in examples.batches(context.batch_size or _BATCH_SIZE):
-            yield batch, context.capture.runner.predict(batch), 0.0
+        for batch in examples.by_shape().batches(context.options.batch_size or _BATCH_SIZE):
+            yield batch, context.runner.predict(batch), 0.0
 
     centres, generator, errors = [p.data for p in moved], torch.Generator().manual_seed(seed), 0
     with context.progress_bar(f"σ = {width:.3g}", samples) as advance:

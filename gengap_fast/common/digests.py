@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _BLOCK = 1 << 20
@@ -15,18 +17,33 @@ def digest(values: Iterable[Any]) -> str:
     """Of tensors and JSON values. Stored files hold these, so the recipe is part of the formats."""
     state = hashlib.sha256()
     for value in values:
-        if not isinstance(value, Tensor):
+        if isinstance(value, Tensor):
+            TensorDigest(value.dtype, value.shape, state).extend(value)
+        else:
             state.update(json.dumps(value, sort_keys=True).encode())
-            continue
-        state.update(json.dumps([str(value.dtype), list(value.shape)]).encode())
-        for block in _blocks(value.detach().to_dense()):
-            # A copy: NumPy would make the storage of the original unresizable.
-            copy = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block)
-            state.update(copy.view(-1).view(torch.uint8).numpy().data)
     return state.hexdigest()[:32]
 
 
-def _blocks(tensor: Tensor) -> Iterable[Tensor]:
-    if tensor.numel() <= _BLOCK:
-        return [tensor] if tensor.numel() else []
-    return torch.split(tensor, max(1, _BLOCK // tensor[0].numel()))
+class TensorDigest:
+    """`digest([tensor])` for a tensor that comes some rows at a time."""
+
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int], state: Any = None) -> None:
+        self._state = state or hashlib.sha256()
+        self._state.update(json.dumps([str(dtype), list(shape)]).encode())
+
+    def extend(self, rows: Tensor) -> None:
+        rows = rows.detach().to_dense()
+        is_large = rows.numel() > _BLOCK
+        for block in torch.split(rows, max(1, _BLOCK // rows[0].numel())) if is_large else [rows]:
+            self._state.update(raw_bytes(block).data)
+
+    def result(self) -> str:
+        return str(self._state.hexdigest()[:32])
+
+
+def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """A copy: NumPy would make the storage of the original unresizable."""
+    raw = np.empty(tensor.nbytes, np.uint8)
+    if len(raw):
+        torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return raw

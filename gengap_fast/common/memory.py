@@ -7,13 +7,16 @@ import re
 import psutil
 import torch
 
+from gengap_fast.common.limits import left_by_limits
+
+_LEAST_DATA = 256 << 10
 _PREFIXES = "KMGT"
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return max(min([psutil.virtual_memory().available, *left_by_limits()]), 0)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
@@ -22,7 +25,7 @@ def memory_budget(max_memory: float | str | None, device: torch.device) -> int:
     """`max_memory` in bytes. The default is between a quarter and a half of what is free."""
     if max_memory is None:
         # A power of two, so that the tiles, and with them the last bits, are the same next time.
-        return 1 << (free_memory(device).bit_length() - 2)
+        return 1 << max(free_memory(device).bit_length() - 2, 0)
     size = math.nan
     if isinstance(max_memory, str):
         if match := _SIZE.fullmatch(max_memory):
@@ -33,6 +36,12 @@ def memory_budget(max_memory: float | str | None, device: torch.device) -> int:
     if not 1 <= size < math.inf:
         raise ValueError(f'max_memory is {max_memory!r}. Give bytes, or text such as "2GiB".')
     return int(size)
+
+
+def room_for_data(max_memory: float | str | None, is_one_shot: bool) -> int:
+    """How much of a data set may be held. One that can be read only once gets more."""
+    share = (2 if max_memory is None else 8) // (4 if is_one_shot else 1)
+    return max(memory_budget(max_memory, torch.device("cpu")) // max(share, 1), _LEAST_DATA)
 
 
 def size_text(size: float) -> str:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ class ModelFisher:
         self._loss, self._sampled, self._seed, self._lead = loss, sampled, seed, lead
         self.offers_labels = self.uses_own_loss = loss is None
         self.users_function = None if loss is None else (loss, "loss")
+        self.key: Hashable = ModelFisher, id(loss), sampled, lead
         self.example_bytes = 0
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterator[Component]:
@@ -76,14 +77,14 @@ class ModelFisher:
 def random_signs(seed: int, examples: Tensor, wanted: Tensor, width: int) -> Tensor:
     """`[n, positions, width]`, for the examples with these numbers in their data set.
 
-    Each has a live of its own, from which the `wanted` positions draw in turn. So neither an
+    Each has a stream of its own, from which the `wanted` positions draw in turn. So neither an
     example's batch nor its padding counts.
     """
     words = np.empty((*wanted.shape, -(-width // 64)), dtype="<u8")
-    live, position = np.random.PCG64(seed), 0
+    stream, position = np.random.PCG64(seed), 0
     for example, out in zip(examples.tolist(), words, strict=True):
-        live.advance((example * _STRIDE - position) % 2**128)
-        out[:] = live.random_raw(out.shape)
+        stream.advance((example * _STRIDE - position) % 2**128)
+        out[:] = stream.random_raw(out.shape)
         position = example * _STRIDE + out.size
     turns = (wanted.cumsum(1) - 1).clamp_min(0).cpu().numpy()
     words = np.take_along_axis(words, turns[..., None], 1)
@@ -117,7 +118,8 @@ class _Curved:
             loss, inner = plain
             output = inner.output if loss else inner.output.to(prediction.output.dtype)
             prediction = inner._replace(output=output)
-        self._loss, self._targets, self._batch = loss, prediction.targets, batch
+        self._loss, self._batch = loss, batch
+        self._prediction = prediction._replace(own_loss=None, class_axis=None, probabilities=None)
         self.output = prediction.logits if loss is None else prediction.output
         self.likelihood = (
             _default(prediction, batch)
@@ -126,7 +128,7 @@ class _Curved:
         )
 
     def losses(self, output: Tensor) -> Tensor:
-        return example_losses(self._loss, Prediction(output, self._targets, None), self._batch)
+        return example_losses(self._loss, self._prediction._replace(output=output), self._batch)
 
 
 def _projection(vector: Tensor, read: Read, prediction: Prediction, rows: Rows) -> Tensor:

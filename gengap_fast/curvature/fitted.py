@@ -15,7 +15,8 @@ from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.fisher import FISHERS
 from gengap_fast.curvature.version_1 import upgraded
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.calls import resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
@@ -28,7 +29,6 @@ from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage.files import checked_path
 from gengap_fast.storage.fingerprints import (
     are_same_loss_samples,
-    data_fingerprint,
     weights_difference,
     weights_fingerprint,
 )
@@ -99,6 +99,7 @@ def fit_curvature(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: str | os.PathLike[str] | None = None,
 ) -> Curvature:
     """Fits the curvature H of the mean loss on `train`, for the influence calls to use.
@@ -112,7 +113,7 @@ def fit_curvature(
     >>> fit_curvature(model, (torch.randn(10, 4), torch.arange(10) % 3)).diagonal
     ('1.weight', '1.bias')
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> Curvature:
         recipe = _checked_recipe(kind, fisher, seed, solver)
@@ -130,11 +131,11 @@ def fit_curvature(
             kind,
             recipe.fisher,
             recipe.seed,
-            tuple(context.capture.parameters),
+            tuple(context.parameters),
             len(examples),
             _record=record,
             _weights=weights,
-            _data=data_fingerprint(examples),
+            _data=examples.fingerprint(),
             _losses=losses,
             _examples=examples if kinds.needs_data(record) else None,
         )
@@ -200,7 +201,7 @@ def fitted_examples(
 ) -> Examples:
     """Those of the fit, or `train` if they are not needed. With them, the loss is checked."""
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
-    found = next((e for e in at_hand if data_fingerprint(e) == curvature._data), None)
+    found = next((e for e in at_hand if e.has_fingerprint(curvature._data)), None)
     if found is None and kinds.needs_data(curvature._record):
         raise ValueError(
             f"An iterative curvature solves on the data that it was fitted on ({curvature._data}), "
@@ -208,7 +209,7 @@ def fitted_examples(
             "place. Pass that as train, or call fit_curvature again, which costs little."
         )
     is_own = functools.partial(
-        are_same_loss_samples, curvature._losses, model_dtype=context.capture.runner.model_dtype
+        are_same_loss_samples, curvature._losses, model_dtype=context.runner.model_dtype
     )
     has_loss = curvature.kind != "identity"
     if found is not None and has_loss and not is_own(loss_sample(context, found, loss)):

@@ -9,7 +9,7 @@ from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
 from gengap_fast.curvature.version_1 import upgraded
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record
@@ -41,7 +41,7 @@ def fit(context: CallContext, examples: Examples, recipe: FitSettings, loss: Los
         # Today's factors differ from those of version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
-            context.capture.lessons.start_over()
+            context.attempts.start_over()
     record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss))
     return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
 
@@ -57,7 +57,7 @@ def _fit(
     if solver == "iterative" or (solver == "auto" and not suits_dense(context)):
         return Record({"form": "iterative"}, {})
     require_room_for_dense(context)
-    return fit_dense(context, ExactCurvature(context, examples, kind, loss))
+    return fit_dense(context, ExactCurvature.checked(context, examples, kind, loss))
 
 
 def diagonal(record: Record) -> tuple[str, ...]:
@@ -81,4 +81,8 @@ def operator(
             return Kronecker(record, context.dtype)
         case "dense":
             return Dense(record, context)
-    return Iterative(context, ExactCurvature(context, examples, kind, loss))
+    iterative = Iterative(
+        context, curvature := ExactCurvature.checked(context, examples, kind, loss)
+    )
+    curvature.require_products()
+    return iterative

@@ -15,11 +15,11 @@ from gengap_fast.curvature.base import Inverse, default_damping
 from gengap_fast.curvature.blocks import Block
 from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
 from gengap_fast.curvature.layers import gather_moments
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.contractions import add_squares
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record, Tensors
@@ -71,7 +71,7 @@ def fit_kronecker(
     fisher = _fisher(loss, kind, seed)
     bases = context.store.stage("bases", lambda: _fit_bases(context, examples, loss, kind, seed))
     blocks, others = _blocks(bases), bases.fields["others"]
-    if not blocks and any(context.capture.parameters[name].ndim > 1 for name in others):
+    if not blocks and any(context.parameters[name].ndim > 1 for name in others):
         warn(
             "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear "
             "or convolutional layer that is not scripted, shared or computed."
@@ -102,8 +102,7 @@ def _fit_bases(
     context: CallContext, examples: Examples, loss: Loss | None, kind: str, seed: int
 ) -> Record:
     lead = kind == "exact"
-    with context.progress_bar("Kronecker factors", len(examples)) as advance:
-        moments = gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead, advance)
+    moments = gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead)
     fields: dict[str, Any] = {
         "estimator": RANDOM_SIGNS if kind == "sampled" else None,
         "selective": any(layer.is_selective for layer in moments.values()),
@@ -125,7 +124,7 @@ def _fit_bases(
         for name, form in forms.items()
     ]
     in_blocks = {*forms, *(form.bias for form in forms.values())}
-    others = [name for name in context.capture.parameters if name not in in_blocks]
+    others = [name for name in context.parameters if name not in in_blocks]
     return Record({**fields, "blocks": blocks, "others": others}, tensors)
 
 
@@ -137,19 +136,17 @@ def _mean_squares(
     others: Sequence[str],
 ) -> Tensors:
     shapes = {block.weight: block.rotated_shape for block in blocks}
-    shapes |= {name: (1, 1, context.capture.parameters[name].numel()) for name in others}
+    shapes |= {name: (1, 1, context.parameters[name].numel()) for name in others}
     sums = {
         name: torch.zeros(shape, dtype=torch.float64, device=context.device)
         for name, shape in shapes.items()
     }
     if sums:
-        live = LiveGradients(
-            context, examples, fisher, functools.partial(_rotated, blocks, others, {})
-        )
-        with context.progress_bar("Eigenvalues", len(examples)) as advance:
-            for _, _, gradients in live.batches(advance):
+        rotate = functools.partial(_rotated, blocks, others, {})
+        for _, components in live_gradients(context, examples, fisher, rotate).each("Eigenvalues"):
+            for gradients in components:
                 add_squares(sums, gradients, context.scratch_bytes)
-    return {name: context.ranks.sum_(total).div_(len(examples)) for name, total in sums.items()}
+    return {name: context.mean_(total, examples) for name, total in sums.items()}
 
 
 def _blocks(record: Record) -> list[Block]:

@@ -7,33 +7,32 @@ model, and not on how a batch happened to be sorted, cut into chunks or routed.
 from collections import Counter
 from collections.abc import Iterator
 
-from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.moments import LayerMoments
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.capture.lessons import Lessons
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
-from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Objective
 
 
 def gather_moments(
-    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool, advance: Advance
+    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool
 ) -> dict[str, LayerMoments]:
     """By weight, in the model's order. A lead component only shows which rows have a gradient."""
     gatherer = _Gatherer(context, fisher, has_lead)
-    live = LiveGradients(context, examples, fisher, lambda gradients: gradients)
-    for batch in context.ranks.share(examples.batches(live.batch_size, parts=context.ranks.size)):
-        gatherer.add(batch, live.components(batch))
-        advance(len(batch))
+    live = live_gradients(context, examples, fisher, lambda gradients: gradients)
+    for batch, components in live.each("Kronecker factors"):
+        gatherer.add(batch, components)
     return gatherer.joined()
 
 
 class _Gatherer:
     def __init__(self, context: CallContext, fisher: Objective, has_lead: bool) -> None:
         self._context, self._fisher, self._has_lead = context, fisher, has_lead
-        self._alone = Capture(context.capture.runner, context.capture.parameters, Lessons())
+        self._alone = Capture(context.runner, context.parameters, Lessons())
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
 
@@ -59,7 +58,7 @@ class _Gatherer:
         owners = Counter(form.bias for form in forms.values() if form.bias)
         irregular |= {bias for bias, count in owners.items() if count > 1}
         regular = {}
-        for name in context.capture.parameters:
+        for name in context.parameters:
             if name in forms and irregular.isdisjoint((name, forms[name].bias)):
                 regular[name] = self._moments.get(name) or LayerMoments(forms[name], context.device)
                 regular[name].join(context.ranks)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from gengap_fast.curvature.base import Inverse
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients, concatenated
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Objective
 
 _EXAMPLES = 16
@@ -23,9 +23,12 @@ _MOST_ERROR = 2e-3
 
 
 def require_above_rounding(
-    context: CallContext, inverse: Inverse, objective: Objective, train: Examples, test: Examples
+    context: CallContext,
+    inverse: Inverse,
+    train: tuple[Examples, Objective],
+    test: tuple[Examples, Objective],
 ) -> None:
-    context, dtype = context.alone().apart(), context.capture.runner.model_dtype
+    context, dtype = context.alone(), context.runner.model_dtype
     rounding, generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
     if inverse.condition * rounding < _HARMLESS:
         return
@@ -43,17 +46,17 @@ def require_above_rounding(
         other = replace(gradients, outer=outer, dense=dense)
         return concatenated([inverse.prepare(gradients), inverse.prepare(other)])
 
-    def sample(examples: Examples) -> tuple[Gradients, Tensor]:
+    def sample(examples: Examples, objective: Objective) -> tuple[Gradients, Tensor]:
         """The gradients, and which of them are moved."""
-        live = LiveGradients(context, examples.sample(_EXAMPLES), objective, twice)
+        live = live_gradients(context, examples.sample(_EXAMPLES), objective, twice)
         span = range(min(len(live.examples), live.panel_size))
-        parts = [gradients for _, _, gradients in live.batches(lambda amount: None, span)]
+        parts = [part for _, (part,) in live.of(live.examples.batches(live.batch_size, span))]
         marks = [
             torch.arange(part.count, device=context.device) >= part.count // 2 for part in parts
         ]
         return concatenated(parts), torch.cat(marks)
 
-    (left, rows), (right, columns) = sample(train), sample(test)
+    (left, rows), (right, columns) = sample(*train), sample(*test)
     right = inverse.solver.solve(context, right) if inverse.solver else right
     scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=context.device)
     Products(context.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)

@@ -12,14 +12,12 @@ from gengap_fast.curvature import kinds
 from gengap_fast.curvature.base import Inverse
 from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
 from gengap_fast.curvature.rounding import require_above_rounding
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.calls import resumable
-from gengap_fast.gradients.engine.context import CallContext, Options, open_context
-from gengap_fast.gradients.engine.live import LiveGradients
-from gengap_fast.gradients.engine.ranks import joined
-from gengap_fast.gradients.engine.restarts import Lessons, until_settled
+from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
-from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import choose_parameters
 from gengap_fast.storage.fingerprints import weights_fingerprint
@@ -33,16 +31,18 @@ class Scorer:
     """Its products are n times the scores."""
 
     context: CallContext
-    objective: Scalar
+    objective: Objective  # of the training examples
+    test_objective: Objective
     inverse: Inverse
     diagonal: tuple[str, ...]
 
-    def live(self, examples: Examples) -> LiveGradients:
-        return LiveGradients(self.context, examples, self.objective, self.inverse.prepare)
+    def live(self, train: Examples) -> LiveGradients:
+        return live_gradients(self.context, train, self.objective, self.inverse.prepare)
 
     def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
-        _, weights, solver, _ = self.inverse
-        reduce_tiles(self.context, label, self.live(train), self.live(test), into, weights, solver)
+        prepare, weights, solver, _ = self.inverse
+        sides = self.live(train), live_gradients(self.context, test, self.test_objective, prepare)
+        reduce_tiles(self.context, label, *sides, into, weights, solver)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,16 @@ class Request:
     weights: Mapping[str, str]
 
     def scorer(
-        self, call: str, train: Examples, test: Examples | None = None, **settings: Any
+        self,
+        call: str,
+        train: Examples,
+        test: Examples | None = None,
+        test_objective: Objective | None = None,
+        **settings: Any,
     ) -> Scorer:
         """`settings` are the call's own arguments that decide its result."""
         context, objective = self.context, Scalar("loss", self.loss)
+        asked = train if test is None else test, test_objective or objective
         sides = {"train": train} if test is None else {"train": train, "test": test}
         settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
         if isinstance(self.curvature, Curvature):
@@ -75,16 +81,16 @@ class Request:
         else:
             kind, examples = self.curvature, train
             if test is not None:
-                # Bad test data should not wait for the fit to end, nor have a say in it.
-                LiveGradients(context.alone().apart(), test, objective)
+                # Bad test data should not wait for the fit to end.
+                live_gradients(context.alone(), *asked)
             settings["curvature"] = kind
             context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
             record = kinds.fit(
                 context, train, kinds.FitSettings.of(kind, seed=self.seed), self.loss
             )
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
-        require_above_rounding(context, inverse, objective, train, train if test is None else test)
-        return Scorer(context, objective, inverse, kinds.diagonal(record))
+        require_above_rounding(context, inverse, (train, objective), asked)
+        return Scorer(context, objective, asked[1], inverse, kinds.diagonal(record))
 
 
 def run_request(
@@ -98,7 +104,7 @@ def run_request(
     seed: int = 0,
 ) -> Result:
     """As `run_call`."""
-    with joined(model, options.distributed) as ranks:
+    with attempts_at(model, options) as attempts:
         damping = None if damping is None else require_number("damping", damping)
         seed = require_integer("seed", seed, 0)
         params, is_fitted = options.params, isinstance(curvature, Curvature)
@@ -112,12 +118,12 @@ def run_request(
         else:
             require_choice("curvature", curvature, kinds.KINDS)
 
-        def attempt(lessons: Lessons) -> Result:
-            with open_context(model, options, ranks, lessons) as context:
+        def attempt() -> Result:
+            with open_context(model, options, attempts) as context:
                 # Before any pass, which may write to the weights.
                 weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
                 if isinstance(curvature, Curvature):
                     require_own_model(curvature, model, weights, params)
                 return work(Request(context, curvature, damping, seed, loss, resume_dir, weights))
 
-        return until_settled(ranks, attempt)
+        return attempts.until_settled(attempt)

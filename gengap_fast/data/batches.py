@@ -1,63 +1,18 @@
-"""Batches of examples, and a data set as a fixed list of them."""
+"""Some examples of one shape, which the model can run together."""
 
-import itertools
-import numbers
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.tensors import from_array, require_unmasked
+from gengap_fast.data.trees import bundle_in, has_rows, layout_of, leaves, map_leaves, tensors_in
 
-
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies `function` to the leaves of nested dicts and tuples, which `others` mirror."""
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
-    if isinstance(tree, tuple):
-        items = [map_leaves(function, *group) for group in zip(tree, *others, strict=True)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    return function(tree, *others)
-
-
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
-
-
-def has_rows(leaf: Any) -> bool:
-    """Whether a leaf holds one entry an example. The others, such as flags, hold for all."""
-    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
-
-
-def normalized(value: Any) -> Any:
-    """A user's nested values as dicts and tuples of tensors. Lists of text become object arrays."""
-    require_unmasked(value, "The data")
-    if isinstance(value, Tensor):
-        return value.detach()
-    if isinstance(value, Mapping):
-        return {key: normalized(item) for key, item in value.items()}
-    if is_array_like(value):
-        array = np.asarray(value)
-        return from_array(array) if array.dtype.kind in "biufc" else array.astype(object)
-    if isinstance(value, list | tuple):
-        items = [normalized(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
-
-
-def is_array_like(value: Any) -> bool:
-    """Tensors, arrays, pandas objects, and lists of plain numbers or text."""
-    if isinstance(value, list | range):
-        first: Any = value
-        while isinstance(first, list | range) and len(first):
-            first = first[0]
-        return isinstance(first, numbers.Number | np.generic | str | list | range)
-    return hasattr(value, "__array__")
+Positions = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -66,15 +21,15 @@ class Batch:
     targets: Any  # None if there are none
     rows: Tensor  # each example's number in its data set
     source: str  # the argument that it came from
-    from_labels: bool = False  # whether the targets were a mapping's "labels"
+    label_key: str | None = None  # under which a mapping held the targets
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def name(self, position: int) -> str:
         return f"example {int(self.rows[position])} of {self.source}"
 
-    def take(self, which: slice | list[int] | np.ndarray[Any, Any]) -> "Batch":
+    def take(self, which: slice | list[int] | Positions) -> "Batch":
         def pick(leaf: Any) -> Any:
             if isinstance(which, np.ndarray) and isinstance(leaf, Tensor) and leaf.ndim:
                 return leaf.index_select(0, torch.from_numpy(which).to(leaf.device))
@@ -85,19 +40,27 @@ class Batch:
 
     def layout(self) -> Hashable:
         """Equal for batches that can be joined."""
+        return layout_of((self.inputs, self.targets)), self.label_key
 
-        def describe(leaf: Any) -> Any:
-            if has_rows(leaf):
-                return str((leaf.shape[1:], leaf.dtype, getattr(leaf, "device", None)))
-            return leaf if isinstance(leaf, numbers.Number | str | None) else id(leaf)
+    @property
+    def runs_alone(self) -> bool:
+        bundles = filter(None, map(bundle_in, leaves((self.inputs, self.targets))))
+        return any(bundle.collate is None for bundle in bundles)
 
-        return repr(map_leaves(describe, (self.inputs, self.targets))), self.from_labels
-
-    def example_size(self) -> int:
-        return sum(int(np.prod(leaf.shape[1:])) for leaf in leaves(self.inputs) if has_rows(leaf))
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, filter(has_rows, leaves((self.inputs, self.targets)))))
 
 
-def _joined(batches: list[Batch]) -> Batch:
+def _nbytes(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.nbytes
+    values = [one.value for one in leaf] if bundle_in(leaf) else leaf.tolist()
+    # A picture of PIL's does not show its size otherwise.
+    pictures = (np.asarray(one).nbytes for one in values if hasattr(one, "__array_interface__"))
+    return sum(map(_nbytes, tensors_in(values))) + sum(map(sys.getsizeof, values)) + sum(pictures)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
     def join(*parts: Any) -> Any:
         if not has_rows(parts[0]):
             return parts[0]
@@ -107,39 +70,6 @@ def _joined(batches: list[Batch]) -> Batch:
         return batches[0]
     inputs, targets, rows = map_leaves(join, *((b.inputs, b.targets, b.rows) for b in batches))
     return replace(batches[0], inputs=inputs, targets=targets, rows=rows)
-
-
-class Examples:
-    """A data set, read once. Each segment is a run of examples of one shape."""
-
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        runs = itertools.groupby(batches, Batch.layout)
-        self.segments = [_joined(list(run)) for _, run in runs]
-        self._starts = list(itertools.accumulate(map(len, self.segments), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def batches(self, size: int, span: range | None = None, parts: int = 1) -> Iterator[Batch]:
-        """The examples at the positions `span`, in near-equal batches of at most `size`."""
-        span = range(len(self)) if span is None else span
-        for start, segment in zip(self._starts, self.segments, strict=False):
-            inside = range(max(span.start - start, 0), min(span.stop - start, len(segment)))
-            for part in split_evenly(inside, size, parts if len(self.segments) < parts else 1):
-                yield segment.take(slice(part.start, part.stop))
-
-    def sample(self, most: int) -> "Examples":
-        """The same few each time."""
-        return self.subset(torch.from_numpy(np.random.RandomState(0).permutation(len(self)) < most))
-
-    def subset(self, chosen: Tensor) -> "Examples":
-        """The examples for which the mask `chosen` is true."""
-        masks = chosen.split([len(segment) for segment in self.segments])
-        return Examples(
-            segment.take(mask.nonzero()[:, 0].tolist())
-            for segment, mask in zip(self.segments, masks, strict=True)
-            if mask.any()
-        )
 
 
 def split_evenly(span: range, most: int, parts: int = 1) -> list[range]:

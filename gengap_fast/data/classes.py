@@ -1,6 +1,6 @@
 """Outputs read as class logits, with their labels."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Classified(NamedTuple):
         return (values.masked_fill(self.weights == 0, 0) * self.weights).sum(1)
 
 
-def is_labels(targets: Any) -> bool:
+def is_labels(targets: Any) -> TypeGuard[Tensor]:
     return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.results import table
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.labels import Names, class_labels, shared_codes
 
 _MOST_PRINTED = 12
@@ -27,12 +27,12 @@ class Groups:
     def sizes(self) -> Tensor:
         return self.members.bincount(minlength=len(self.names))
 
-    def present(self, examples: slice) -> Tensor:
+    def present(self, examples: slice | Tensor) -> Tensor:
         """The groups that these examples belong to, ascending."""
         groups: Tensor = self.members[examples].unique()
         return groups
 
-    def sums(self, values: Tensor, examples: slice, axis: int) -> Tensor:
+    def sums(self, values: Tensor, examples: slice | Tensor, axis: int) -> Tensor:
         """Along an axis of `examples`, for each group present. A CPU adds in a fixed order."""
         groups, members = self.members[examples].unique(return_inverse=True)
         shape = *values.shape[:axis], len(groups), *values.shape[axis + 1 :]
@@ -53,13 +53,12 @@ class Groups:
 def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Groups:
     """From `groups`, one label for each example, or else from the targets."""
     if groups is None:
-        targets = [segment.targets for segment in examples.segments]
-        if not all(isinstance(t, Tensor) and t.numel() == len(t) and _is_whole(t) for t in targets):
+        if (targets := examples.labels()) is None or not _is_whole(targets):
             raise ValueError(
                 f"{side} does not have one integer target for each example, so it has no classes. "
                 f"Pass (inputs, targets), and {argument}= if the targets are not class labels."
             )
-        groups = torch.cat([part.flatten().long().cpu() for part in targets])
+        groups = targets.flatten().long()
     names, (members,) = shared_codes({argument: groups})
     if len(members) != len(examples):
         raise ValueError(

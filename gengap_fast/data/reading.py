@@ -1,198 +1,177 @@
-"""Reads every form of data into `Examples`."""
+"""Recognizes the form of a user's data."""
 
+import functools
 import itertools
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from gengap_fast.data.batches import (
-    Batch,
-    Examples,
-    has_rows,
+from gengap_fast.common.memory import room_for_data
+from gengap_fast.common.messages import listed
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.collating import Collate, Collation, batches_in, whole_batch
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.loaders import loader_source
+from gengap_fast.data.sources import Indexed, Items, Sequential, Source
+from gengap_fast.data.trees import (
     is_array_like,
+    is_graph,
     leaves,
     map_leaves,
-    normalized,
 )
 
 Data = Any
-# For a loader whose batch sampler states no size.
-_COLLATED_TOGETHER = 32
+
+_LOOKED_AT = 16
 
 
-def read_examples(data: Data, name: str) -> Examples:
-    """Reads `data` once, in its data set's order, so that each example is one fixed draw."""
+def read_examples(
+    data: Data,
+    name: str,
+    collate_fn: Collate | None = None,
+    max_memory: float | str | None = None,
+    seed: int = 0,
+) -> Examples:
+    """In the data set's order. `seed` is for random augmentation."""
     if isinstance(data, Examples):
         return data
-
-    def numbered() -> Iterator[Batch]:
-        first = 0
-        for batch in _batches(data, name):
-            if len(batch):
-                yield replace(batch, rows=batch.rows + first)
-                first += len(batch)
-
-    examples = Examples(numbered())
-    if not len(examples):
-        raise ValueError(f"{name} is empty. It needs at least one example.")
-    return examples
-
-
-def _batches(data: Data, name: str) -> Iterable[Batch]:
-    if _is_one_batch(data):
-        return [_batch(normalized(data), name)]
-    if type(data) is TensorDataset:
-        return [_batch(normalized(data.tensors), name)]
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError("collate_fn must be a function from a list of examples to a batch.")
     if isinstance(data, DataLoader):
         # Accelerate's loaders wrap the user's.
-        return _loader_batches(getattr(data, "base_dataloader", data), name)
-    if isinstance(data, IterableDataset):
-        return (_batch(_with_example_axis(item), name) for item in data)
-    if hasattr(data, "__getitem__") and not isinstance(data, Sequence):
-        return (_batch(_with_example_axis(data[i]), name) for i in range(len(data)))
-    if isinstance(data, tuple) and len(data) > 2 and all(map(is_array_like, data)):
-        raise _not_a_pair(name, len(data))
-    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        return (_batch(_copied(batch), name) for batch in data)
-    raise TypeError(
-        f"{name} is a {type(data).__name__}. Pass an (inputs, targets) pair, a tensor, "
-        "a mapping of tensors, a Dataset, a DataLoader or an iterable of batches."
-    )
+        found = loader_source(getattr(data, "base_dataloader", data), name, seed)
+    else:
+        found = _source(data, name, collate_fn, seed)
+    if isinstance(found, Batch):
+        return Examples.of(found)
+    return Examples.from_source(found, name, room_for_data(max_memory, isinstance(data, Iterator)))
 
 
-def _is_one_batch(data: Data) -> bool:
-    if isinstance(data, tuple):
-        return len(data) == 2
+def _source(data: Data, name: str, collate: Collate | None, seed: int) -> Source | Batch:
+    collation = Collation(collate, name)
+    data = data.tensors if type(data) is TensorDataset else data
     # A loader yields its pairs as lists.
     if isinstance(data, list) and len(data) == 2 and hasattr(data[1], "__array__"):
-        return True
+        data = tuple(data)
+    if type(data).__name__ in ("DatasetDict", "IterableDatasetDict"):
+        raise TypeError(f"{name} has the splits {listed(data)}. Pass one of them.")
+    if is_graph(data):
+        data = data if hasattr(data, "to_data_list") else [data]
+    elif _is_columns(data):
+        if collate is None and (batch := _as_one_batch(data, name)) is not None:
+            return batch
+        data = _Rows(data, name)
+    elif isinstance(data, str | bytes) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass an (inputs, targets) pair, a tensor, a "
+            "mapping of tensors, a Dataset, a list of examples, a DataLoader or an iterable of "
+            "batches."
+        )
+    elif isinstance(data, IterableDataset) or not (
+        hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    ):
+        if collate is None and not isinstance(data, IterableDataset):
+            return Sequential(data, functools.partial(batches_in, name=name), seed)
+        return Sequential(data, lambda item: [collation(item)], seed)
+    elif isinstance(data, Sequence) and collate is None and not _holds_examples(data, name):
+        return Sequential(data, functools.partial(batches_in, name=name), seed)
+    return Indexed(Items(data.__getitem__, range(len(data)), collation, name, seed), {})
+
+
+def _is_columns(data: Data) -> bool:
+    """Whether it is one tree, with the examples along each of its leaves."""
+    if isinstance(data, tuple):
+        return len(data) == 2 or (bool(data) and all(map(is_array_like, data)))
     return isinstance(data, Mapping) or is_array_like(data)
 
 
-def _copied(value: Any) -> Any:
-    """An iterator may fill the same memory again for its next batch."""
-    return map_leaves(
-        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, normalized(value)
+def _as_one_batch(data: Data, name: str) -> Batch | None:
+    """None if it is read by rows: they differ in length, or lie in a list or on a disk."""
+    columns = _columns_of(data)
+    is_listed = isinstance(data, Mapping) and any(
+        isinstance(c, list) and not is_array_like(c) for c in columns
     )
-
-
-def _with_example_axis(item: Any) -> Any:
-    def lift(leaf: Any) -> Any:
-        if isinstance(leaf, numbers.Number | str):
-            return normalized([leaf])
-        return leaf[None] if isinstance(leaf, Tensor | np.ndarray) else leaf
-
-    return map_leaves(lift, _copied(item))
-
-
-def _not_a_pair(name: str, count: int) -> ValueError:
-    return ValueError(
-        f"{name} has {count} parts where (inputs, targets) is expected. Several inputs go in a "
-        "tuple of their own, ((x, mask), y), and several batches in a list."
+    is_even = len(set(map(len, columns))) == 1
+    if any(map(_is_on_disk, columns)) or (is_listed and is_even):
+        return None
+    try:
+        batch = whole_batch(data, name)
+    except (ValueError, TypeError):
+        if any(isinstance(c, list) for c in columns) and is_even:
+            return None
+        raise
+    # pandas keeps lists as objects.
+    firsts = (
+        x.flat[0]
+        for x in leaves((batch.inputs, batch.targets))
+        if isinstance(x, np.ndarray) and x.size
     )
+    return None if any(map(is_array_like, firsts)) else batch
 
 
-def _batch(tree: Any, name: str) -> Batch:
-    inputs, targets = tree, None
-    if isinstance(tree, tuple):
-        if len(tree) not in (1, 2):
-            raise _not_a_pair(name, len(tree))
-        inputs, targets = (*tree, None)[:2]
-    from_labels = targets is None and isinstance(inputs, dict) and "labels" in inputs
-    if from_labels:
-        inputs = dict(inputs)
-        targets = inputs.pop("labels")
-
-    if isinstance(inputs, dict) and isinstance(inputs.get("position_ids"), Tensor):
-        # Models take these with one row for the whole batch.
-        count = max(len(leaf) for leaf in leaves(inputs) if has_rows(leaf))
-        if inputs["position_ids"].shape[:-1] == (1,):
-            inputs = {**inputs, "position_ids": inputs["position_ids"].expand(count, -1)}
-    if any(isinstance(leaf, Tensor) and leaf.layout != torch.strided for leaf in leaves(tree)):
-        raise TypeError(f"{name} holds a sparse or jagged tensor. Make it dense.")
-
-    input_counts, target_counts = (
-        sorted({len(leaf) for leaf in leaves(part) if has_rows(leaf)}) for part in (inputs, targets)
-    )
-    if not input_counts or (targets is not None and not target_counts):
-        raise TypeError(
-            f"The {'targets' if input_counts else 'inputs'} in {name} hold no tensor with an axis "
-            "of examples. A list is read as batches: wrap a list of examples in a DataLoader."
-        )
-    if len({*input_counts, *target_counts}) > 1:
-        found = f"inputs of length {' and '.join(map(str, input_counts))}"
-        if target_counts:
-            found += f" and targets of length {' and '.join(map(str, target_counts))}"
-        raise ValueError(f"{name} has {found}. Every tensor needs one row for each example.")
-    return Batch(inputs, targets, torch.arange(input_counts[0], device="cpu"), name, from_labels)
+def _is_on_disk(column: Any) -> bool:
+    """A memory map, a data set of HDF5 or Zarr, or a column of Hugging Face's datasets."""
+    is_lazy_list = isinstance(column, Sequence) and type(column).__module__.startswith("datasets.")
+    return isinstance(column, np.memmap) or hasattr(type(column), "chunks") or is_lazy_list
 
 
-def _loader_batches(loader: "DataLoader[Any]", name: str) -> Iterator[Batch]:
-    """The loader's examples, with none shuffled, repeated or dropped."""
-    if type(loader).__iter__ is not DataLoader.__iter__:
-        if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
+class _Rows:
+    """Columns as a data set."""
+
+    def __init__(self, columns: Any, name: str) -> None:
+        self._tree = _with_dicts(columns)
+        if len(lengths := sorted(set(map(len, _columns_of(columns))))) != 1:
             raise ValueError(
-                f"{name} is a {type(loader).__name__} with an __iter__ of its own, so it cannot be "
-                "put in order. Turn off its shuffle and drop_last, or pass list(loader)."
+                f"{name} has columns of the lengths {lengths}. Each needs one row for each example."
             )
-        yield from (_batch(_copied(batch), name) for batch in loader)
-        return
-    order: dict[str, Any]
-    sizes: Iterable[int | None] = itertools.repeat(None)
-    if isinstance(loader.dataset, IterableDataset):
-        order = {"batch_size": loader.batch_size}
-    elif loader.batch_sampler is None and not isinstance(loader.sampler, torch_data.BatchSampler):
-        # The data set's items are whole batches.
-        order = {"batch_size": None, "sampler": _sampled_indices(loader, name)}
-    else:
-        indices = _sampled_indices(loader, name)
-        batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        size = getattr(batcher, "batch_size", None) or _COLLATED_TOGETHER
-        groups = [indices[first : first + size] for first in range(0, len(indices), size)]
-        sizes = map(len, groups)
-        by_item = loader.batch_sampler is not None
-        order = {"batch_sampler": groups} if by_item else {"batch_size": None, "sampler": groups}
-    in_order = DataLoader(
-        loader.dataset,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-        **order,
-    )
-    for collated, expected in zip(in_order, sizes, strict=False):
-        batch = _batch(_copied(collated), name)
-        if expected not in (None, len(batch)):
-            raise ValueError(
-                f"The collate_fn of {name} turned {expected} examples into {len(batch)} rows. It "
-                "must put the examples on the first axis. Transpose in forward= if need be."
-            )
-        yield batch
+        self._count = lengths[0]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        def row(column: Any) -> Any:
+            return getattr(column, "iloc", column)[index] if _is_column(column) else column
+
+        return map_leaves(row, self._tree)
 
 
-def _sampled_indices(loader: "DataLoader[Any]", name: str) -> list[int]:
-    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    # Accelerate wraps the batch sampler once more.
-    sampler = getattr(sampler, "batch_sampler", sampler)
-    if isinstance(sampler, torch_data.BatchSampler):
-        sampler = getattr(sampler, "sampler", sampler)
-    if isinstance(sampler, torch_data.WeightedRandomSampler | torch_data.DistributedSampler):
-        return list(range(len(loader.dataset)))  # type: ignore[arg-type]
-    if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
-        return list(range(len(sampler.data_source)))
-    if type(sampler) is torch_data.SubsetRandomSampler:
-        return sorted({int(index) for index in sampler.indices})
-    first, second = ({int(i) for drawn in sampler for i in np.ravel(drawn)} for _ in range(2))
-    if first != second:
+def _columns_of(data: Any) -> list[Any]:
+    return list(filter(_is_column, leaves(_with_dicts(data))))
+
+
+def _with_dicts(data: Any) -> Any:
+    return map_leaves(lambda x: _with_dicts(dict(x)) if isinstance(x, Mapping) else x, data)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | range) or _is_on_disk(value) or getattr(value, "ndim", 0) > 0
+
+
+def _holds_examples(values: Sequence[Any], name: str) -> bool:
+    """Or else batches. It takes a label with no axis, or lengths that differ, to be sure."""
+    is_doubtful = bool(values)
+    for value in itertools.islice(values, _LOOKED_AT):
+        if is_graph(value):
+            return not hasattr(value, "to_data_list")
+        try:
+            inputs = whole_batch(value, name).inputs
+        except (ValueError, TypeError):
+            return True
+        ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
+        if isinstance(ids, Tensor) and ids.ndim == 1:
+            return True
+        is_doubtful &= all(x.ndim == 1 for x in leaves(inputs) if isinstance(x, Tensor))
+        is_doubtful &= not any(isinstance(x, np.ndarray) for x in leaves(inputs))
+    if is_doubtful:
         raise ValueError(
-            f"The sampler of {name} draws other examples each time, so it is not clear which are "
-            "meant. Pass a loader with no sampler, over the data set or a Subset of it."
+            f"{name} is a list whose entries could be examples, or batches of single numbers. For "
+            "examples, pass collate_fn=torch.utils.data.default_collate. For batches, pass "
+            f"DataLoader({name}, batch_size=None)."
         )
-    return sorted(first)
+    return False

@@ -10,8 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.messages import warn
-from gengap_fast.data.batches import Batch, has_rows, leaves, map_leaves
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.trees import (
+    has_rows,
+    leaves,
+    map_leaves,
+)
 from gengap_fast.experiments.run import Run
+from gengap_fast.experiments.steps import read_steps
 from gengap_fast.gradients.model.runner import Prediction
 
 
@@ -44,11 +51,11 @@ class Draws(NamedTuple):
 
 def coupled_epochs(
     run: Run,
-    train: Batch,
+    train: Examples,
     row: int,
     variants: Sequence[Batch],
     draws: Draws,
-    observe: Callable[[Prediction], None],
+    observe: Callable[[list[Prediction]], None],
 ) -> Iterator[list[Run]]:
     """After each epoch of `run`, the runs that have each variant in place of `row`.
 
@@ -57,15 +64,25 @@ def coupled_epochs(
     """
     first = draws.first_step_with(row)
     forks: list[Run] = []
+    own = train.batch([row])
+    # An example of another shape is a part by itself in all runs, or the masks would differ.
+    is_apart = not train.has_one_shape or any(v.layout() != own.layout() for v in variants)
+
+    def with_example(parts: list[Batch], where: NDArray[np.bool_], example: Batch) -> list[Batch]:
+        if is_apart:
+            return parts + [example] * int(where.sum())
+        return parts if example is own else [_with_example(parts[0], where, example)]
+
     for epoch in range(draws.epochs):
-        steps = zip(*draws.epoch(epoch), strict=True)
-        for step, (rows, seed) in enumerate(steps, epoch * draws.steps_per_epoch):
+        drawn, seeds = draws.epoch(epoch)
+        read = read_steps(train, [rows[rows != row] if is_apart else rows for rows in drawn])
+        steps = zip(drawn == row, read, seeds, strict=True)
+        for step, (where, parts, seed) in enumerate(steps, epoch * draws.steps_per_epoch):
             if first >= 0 and step == max(first - 1, 0):
                 forks = [run.fork() for _ in variants]
-            batch, is_replaced = train.take(rows), rows == row
-            run.step(batch, seed, observe)
+            run.step(with_example(parts, where, own), seed, observe)
             for fork, variant in zip(forks, variants, strict=False):
-                fork.step(_with_example(batch, is_replaced, variant), seed)
+                fork.step(with_example(parts, where, variant), seed)
             if step == first - 1:
                 _warn_unless_equal(run, forks[0])
         for each in (run, *forks):

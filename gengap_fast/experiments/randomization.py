@@ -13,26 +13,28 @@ from gengap_fast.bounds.result import checked_batch_size
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import is_labels
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import with_integer_labels
 from gengap_fast.experiments.corruption import corrupt_labels
+from gengap_fast.experiments.pixels import PIXELS, with_pixels
 from gengap_fast.experiments.run import (
     MakeOptimizer,
     MakeScheduler,
     Recipe,
     Run,
-    read_stacked,
     starting_point,
 )
+from gengap_fast.experiments.steps import read_steps, reading
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PIXELS = ("shuffled", "random", "gaussian")
 _MOST_PADDED_EPOCHS = 100_000
 
 
@@ -68,7 +70,7 @@ class RandomizationTest(Result):
 
 class _Case(NamedTuple):
     name: str
-    make: Callable[[], tuple[Batch, Batch]]
+    make: Callable[[], tuple[Examples, Examples]]
 
 
 def randomization_test(
@@ -87,6 +89,7 @@ def randomization_test(
     seed: int = 0,
     loss: Loss | None = None,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     progress: bool | None = None,
 ) -> RandomizationTest:
     """Trains a copy of `model` for each rate of label noise, and each way of spoiling the pixels.
@@ -105,10 +108,10 @@ def randomization_test(
     fit_error = require_number("fit_error", fit_error, below=1)
     batch_size = require_integer("batch_size", batch_size, 1)
     recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
-    with starting_point(recipe) as start:
-        rows, spare = _labelled(train, "train", loss), _labelled(test, "test", loss)
+    with starting_point(recipe) as start, reading(train, test, "test", collate_fn) as (rows, spare):
+        labels, _ = _labels(rows, loss), _labels(spare, loss)
         checked_batch_size(batch_size, len(rows))
-        cases = _cases(rows, spare, rates, pixels, seed)
+        cases = _cases(rows, spare, labels, rates, pixels, seed)
         if not cases and not draws:
             raise ValueError("There is nothing to train: give rates, pixels or rademacher_draws.")
         # Found now, a fault in test costs no training.
@@ -122,7 +125,7 @@ def randomization_test(
                 test_errors.append(_error(run, scored))
             least = [
                 min(_fit(Run(recipe, start), flips, epochs, batch_size, 0, seed, advance))
-                for flips in (_coin_flips(rows, seed, draw) for draw in range(draws))
+                for flips in (_coin_flips(rows, labels, seed, draw) for draw in range(draws))
             ]
 
     # Many epochs mean "until fitted".
@@ -141,61 +144,56 @@ def randomization_test(
     )
 
 
-def _labelled(data: Data, name: str, loss: Loss | None) -> Batch:
-    batch = read_stacked(data, name)
-    labels = with_integer_labels(batch, loss).targets
-    if not is_labels(labels) or labels.numel() != len(batch):
-        raise ValueError(f"{name} needs one integer label for each example.")
-    return batch
+def _labels(examples: Examples, loss: Loss | None) -> Tensor:
+    labels = examples.labels()
+    whole = Batch(None, labels, torch.arange(len(examples), device="cpu"), examples.source)
+    if labels is None or not is_labels(with_integer_labels(whole, loss).targets):
+        raise ValueError(f"{examples.source} needs one integer label for each example.")
+    return labels
+
+
+def _relabelled(examples: Examples, labels: Tensor) -> Examples:
+    return examples.changed(
+        lambda b: replace(b, targets=labels[b.rows].view(b.targets.shape).to(b.targets))
+    )
 
 
 def _cases(
-    train: Batch, test: Batch, rates: Sequence[float], pixels: str | Sequence[str], seed: int
+    train: Examples,
+    test: Examples,
+    labels: Tensor,
+    rates: Sequence[float],
+    pixels: str | Sequence[str],
+    seed: int,
 ) -> list[_Case]:
     def noisy(rate: float) -> _Case:
-        labels = corrupt_labels(train.targets, rate, seed=seed)
-        return _Case(f"label noise {rate:g}", lambda: (replace(train, targets=labels), test))
+        noise = corrupt_labels(labels, rate, seed=seed)
+        return _Case(f"label noise {rate:g}", lambda: (_relabelled(train, noise), test))
 
     def spoilt(kind: str) -> _Case:
-        require_choice("pixels", kind, _PIXELS)
-        for inputs in (train.inputs, test.inputs):
-            if not isinstance(inputs, Tensor) or inputs.shape[1:] != train.inputs.shape[1:]:
+        require_choice("pixels", kind, PIXELS)
+        for side in (train, test):
+            inputs, first = side.first(1).inputs, train.first(1).inputs
+            if not (
+                side.has_one_shape and isinstance(inputs, Tensor) and inputs.shape == first.shape
+            ):
                 raise ValueError("pixels needs inputs that are one tensor, of one shape in both.")
             if kind == "gaussian" and not inputs.is_floating_point():
                 raise ValueError("Gaussian pixels need floating-point inputs.")
-        return _Case(f"{kind} pixels", lambda: _with_pixels(kind, train, test, seed))
+        return _Case(f"{kind} pixels", lambda: with_pixels(kind, train, test, seed))
 
     kinds = [pixels] if isinstance(pixels, str) else pixels
     return [*map(noisy, np.ravel(rates).tolist()), *map(spoilt, kinds)]
 
 
-def _with_pixels(kind: str, train: Batch, test: Batch, seed: int) -> tuple[Batch, Batch]:
-    generator = np.random.default_rng([seed, 0, _PIXELS.index(kind) + 1])
-    order = generator.permutation(train.inputs[0].numel())
-
-    def spoil(batch: Batch) -> Batch:
-        flat = batch.inputs.reshape(len(batch), -1)
-        if kind == "gaussian":
-            spread, mean = torch.std_mean(train.inputs)
-            noise = torch.from_numpy(generator.standard_normal(flat.shape, dtype=np.float32))
-            flat = noise.to(flat) * spread + mean
-        elif kind == "random":
-            flat = torch.stack([row[generator.permutation(order)] for row in flat])
-        else:
-            flat = flat[:, order]
-        return replace(batch, inputs=flat.view(batch.inputs.shape))
-
-    return spoil(train), spoil(test)
-
-
-def _coin_flips(train: Batch, seed: int, draw: int) -> Batch:
-    flips = np.random.default_rng([seed, 1, draw]).integers(2, size=train.targets.shape)
-    return replace(train, targets=torch.from_numpy(flips).to(train.targets))
+def _coin_flips(train: Examples, labels: Tensor, seed: int, draw: int) -> Examples:
+    flips = np.random.default_rng([seed, 1, draw]).integers(2, size=labels.shape)
+    return _relabelled(train, torch.from_numpy(flips))
 
 
 def _fit(
     run: Run,
-    train: Batch,
+    train: Examples,
     epochs: int,
     batch_size: int,
     fit_error: float,
@@ -206,8 +204,9 @@ def _fit(
     generator, errors = np.random.default_rng([seed, 2]), []
     for _ in range(epochs):
         # Near-equal batches, as batch norm cannot train on a last one of a single example.
-        for rows in np.array_split(generator.permutation(len(train)), -(-len(train) // batch_size)):
-            run.step(train.take(rows), int(generator.integers(1 << 32)))
+        steps = np.array_split(generator.permutation(len(train)), -(-len(train) // batch_size))
+        for parts in read_steps(train, steps):
+            run.step(parts, int(generator.integers(1 << 32)))
         run.end_epoch()
         errors.append(_error(run, train))
         advance(1)
@@ -217,7 +216,7 @@ def _fit(
     return errors
 
 
-def _error(run: Run, data: Batch) -> float:
-    if (error := run.score(Examples([data])).error) is None:
+def _error(run: Run, data: Examples) -> float:
+    if (error := run.score(data).error) is None:
         raise ValueError(f"The model's output is not one logit for each class of {data.source}.")
     return error

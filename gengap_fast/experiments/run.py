@@ -7,27 +7,27 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from gengap_fast.data.batches import Batch, Examples, leaves, require_finite
-from gengap_fast.data.classes import require_labels_in_range
-from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.common.randomness import seed_all
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.trees import map_leaves, tensors_in, unpacked
 from gengap_fast.experiments.binary import as_classes
+from gengap_fast.experiments.steps import require_no_batch_norm, step_loss
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_plain_loss,
     example_losses,
-    is_default_form,
-    on_batch,
 )
 from gengap_fast.gradients.model.copies import copy_of, require_independent
 from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.gradients.model.protection import TURN
 from gengap_fast.gradients.model.runner import Forward, ModelRunner, Prediction
-from gengap_fast.gradients.model.state import evaluating, seed_all, use_plain_torch
+from gengap_fast.gradients.model.state import evaluating, use_plain_torch
 from gengap_fast.networks.layers import read_layers
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -64,26 +64,15 @@ def starting_point(recipe: Recipe) -> Iterator[nn.Module]:
             "scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 30)."
         )
     Scalar("loss", recipe.loss)
-    devices = {p.device for p in choose_parameters(recipe.original, None).values()}
-    start = copy_of(recipe.original)
-    # In a model that is in train mode, a part in eval mode is meant to stay so.
-    if not start.training:
-        start.train()
-    with contextlib.ExitStack() as stack:
+    with TURN, contextlib.ExitStack() as stack:
+        devices = {p.device for p in choose_parameters(recipe.original, None).values()}
+        start = copy_of(recipe.original)
+        # In a model that is in train mode, a part in eval mode is meant to stay so.
+        if not start.training:
+            start.train()
         stack.enter_context(evaluating(recipe.original, ()))
         use_plain_torch(stack, list(start.modules()), devices)
         yield start
-
-
-def read_stacked(data: Data, name: str) -> Batch:
-    """All of `data` as one batch, from which any rows can be drawn."""
-    first, *others = read_examples(data, name).segments
-    if others:
-        raise ValueError(
-            f"The examples of {name} differ in shape or dtype, so random batches cannot be drawn "
-            "from them. Pad them all to one length."
-        )
-    return first
 
 
 class Run:
@@ -93,7 +82,7 @@ class Run:
         self._recipe = recipe
         self.model = copy_of(model, memo)
         self._parameters = list(self.model.parameters())
-        self._runner = ModelRunner(self.model, recipe.forward, trains=True)
+        self._runner = ModelRunner(self.model, recipe.forward, None)
         self._optimizer = _own_optimizer(recipe.optimizer, self.model)
         self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
@@ -120,20 +109,23 @@ class Run:
         return twin
 
     def step(
-        self, batch: Batch, seed: int, observe: Callable[[Prediction], None] | None = None
+        self,
+        parts: list[Batch],
+        seed: int,
+        observe: Callable[[list[Prediction]], None] | None = None,
     ) -> None:
         """`observe` is called between the backward pass and the update."""
         # For the batch before, so that a schedule is never stepped past the end of the run.
         if self._steps and self._steps_by_batch:
             self._step_scheduler()
-        prediction, loss = self._backward(batch, seed)
+        predictions, loss = self._backward(parts, seed)
         self._losses.append(loss)
         self._steps += 1
         if observe:
-            observe(prediction)
+            observe(predictions)
         if self._needs_closure:
             known = [loss]
-            self._optimizer.step(lambda: known.pop() if known else self._backward(batch, seed)[1])  # type: ignore[arg-type, return-value]
+            self._optimizer.step(lambda: known.pop() if known else self._backward(parts, seed)[1])  # type: ignore[arg-type, return-value]
         else:
             self._optimizer.step()
 
@@ -165,19 +157,19 @@ class Run:
         """The means over `examples`, in eval mode."""
         size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         with self._in_eval_mode():
-            sums = [self._sums(batch) for batch in examples.batches(size)]
+            sums = [self._sums(batch) for batch in examples.by_shape().batches(size)]
         errors = [error for _, error in sums if error is not None]
         error = sum(errors) / len(examples) if len(errors) == len(sums) else None
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
 
-    def require_usable(self, data: Batch) -> None:
-        """Scores the examples that hold NaN or infinity, which a model may take, as in a mask."""
-        is_odd = torch.zeros(len(data), dtype=torch.bool, device="cpu")
-        for leaf in leaves((data.inputs, data.targets)):
-            if isinstance(leaf, Tensor) and leaf.ndim and not leaf.sum().isfinite():
-                is_odd |= ~leaf.isfinite().reshape(len(data), -1).all(1).cpu()
-        if is_odd.any():
-            self.score(Examples([data]).subset(is_odd))
+    def require_usable(self, examples: Examples) -> None:
+        """Scores the batches that hold NaN or infinity, which a model may take, as in a mask."""
+        for batch in examples.by_shape().batches(
+            max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
+        ):
+            tensors = tensors_in(map_leaves(unpacked, (batch.inputs, batch.targets)))
+            if not all(tensor.sum().isfinite() for tensor in tensors):
+                self.score(Examples.of(batch))
 
     def folded_weights(self, sample: Batch) -> list[Tensor]:
         frozen = [p for p in self.parameters() if not p.requires_grad]
@@ -214,17 +206,19 @@ class Run:
     def _takes_labels(self, batch: Batch) -> bool:
         return self._recipe.loss is None and self._runner.takes_labels(batch)
 
-    def _backward(self, batch: Batch, seed: int) -> tuple[Prediction, Tensor]:
+    def _backward(self, parts: list[Batch], seed: int) -> tuple[list[Prediction], Tensor]:
+        if len(parts) > 1:
+            require_no_batch_norm(self.model)
         # Each step has its own seed, so that runs draw the same masks whatever came before.
         seed_all(seed, self._runner.device)
         for parameter in self._parameters:
             parameter.grad = None
-        prediction = self._runner.predict(batch, self._takes_labels(batch))
-        loss = _batch_loss(self._recipe.loss, prediction, batch)
+        predictions = [self._runner.predict(part, self._takes_labels(part)) for part in parts]
+        loss = step_loss(self._recipe.loss, predictions, parts)
         if not self._steps:
             require_independent(loss, self._recipe.original)
         loss.backward()
-        return prediction, loss.detach()
+        return predictions, loss.detach()
 
     def _sums(self, batch: Batch) -> tuple[float, float | None]:
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
@@ -266,16 +260,3 @@ def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
             "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
         )
     return optimizer
-
-
-def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
-    """What a plain training loop would compute."""
-    output, targets, own, *_ = prediction
-    if own is not None:
-        return own.value.mean()
-    if loss is not None and not is_default_form(loss, prediction):
-        return on_batch(loss, output, targets).mean()
-    if not is_default_form(F.cross_entropy, prediction):
-        return example_losses(None, prediction, batch).mean()
-    require_labels_in_range(targets, output.shape[1], batch)
-    return (loss or F.cross_entropy)(output, targets.long()).mean()

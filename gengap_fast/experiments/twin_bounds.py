@@ -11,7 +11,7 @@ from torch import nn
 from gengap_fast.bounds.constants import Chain
 from gengap_fast.bounds.generalization import average_stability_bound
 from gengap_fast.bounds.result import Bound, bound, product
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.classifier import Logits, NotAClassifierError, read_logits
 from gengap_fast.networks.layers import NotHomogeneousError
@@ -47,17 +47,17 @@ def chain_or_reason(
 ) -> tuple[Chain | None, str | None]:
     with whole_model_context(model, forward) as context:
         try:
-            network = Network(context, sample)
+            network = Network.read(context, sample)
             read_logits(network.predictions(sample, network.layers))
             return Chain.of(network), None
         except (NotHomogeneousError, NotAClassifierError, NotCoveredError) as error:
             return None, str(error)
 
 
-def evaluated(model: nn.Module, forward: Forward | None, parts: Sequence[Batch]) -> Evaluated:
+def evaluated(model: nn.Module, forward: Forward | None, parts: Sequence[Examples]) -> Evaluated:
     with whole_model_context(model, forward) as context:
-        network = Network(context, Examples(parts[-1:]))
-        predictions = (network.predictions(Examples([part]), network.layers) for part in parts)
+        network = Network.read(context, parts[-1])
+        predictions = (network.predictions(part, network.layers) for part in parts)
         return Evaluated(list(map(read_logits, predictions)), network.norms, network.unmet)
 
 

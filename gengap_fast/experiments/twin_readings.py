@@ -59,7 +59,7 @@ class StepWatch:
         self._labels: list[Tensor] = []
         self.largest_gradient = self.largest_loss = 0.0
 
-    def __call__(self, prediction: Prediction) -> None:
+    def __call__(self, predictions: list[Prediction]) -> None:
         weights = [weight for weight in self._layers if weight.grad is not None]
         gradients = [
             stored_values("A parameter", gradient) if gradient.is_sparse else gradient
@@ -67,7 +67,7 @@ class StepWatch:
             if (gradient := p.grad) is not None
         ]
         self._norms.append((len(weights), start_norms([*weights, *gradients])))
-        if self._is_classifier:
+        for prediction in predictions if self._is_classifier else ():
             self._logits.append(prediction.output.detach())
             self._labels.append(prediction.targets)
             if len(self._logits) * prediction.output.numel() > _MOST_KEPT_LOGITS:

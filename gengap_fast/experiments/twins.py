@@ -14,7 +14,8 @@ from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, 
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.progress import progress_bar
 from gengap_fast.common.results import Result, printable, table
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
@@ -23,9 +24,9 @@ from gengap_fast.experiments.run import (
     MakeScheduler,
     Recipe,
     Run,
-    read_stacked,
     starting_point,
 )
+from gengap_fast.experiments.steps import reading
 from gengap_fast.experiments.twin_bounds import (
     PairEnd,
     chain_or_reason,
@@ -100,6 +101,7 @@ def twin_runs(
     control: float | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     progress: bool | None = None,
 ) -> TwinRuns:
     """Trains copies of `model` on `train`, and on `train` with one example from `held_out`.
@@ -120,31 +122,34 @@ def twin_runs(
     batch_size = require_integer("batch_size", batch_size, 1)
     recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
     labelled = functools.partial(with_integer_labels, loss=loss)
-    with starting_point(recipe) as start:
-        rows, spare = _read_alike(train, held_out)
+    with (
+        starting_point(recipe) as start,
+        reading(train, held_out, "held_out", collate_fn) as (rows, spare),
+    ):
+        _require_alike(rows, spare)
         checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
         chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
         for data in (rows, spare):
             Run(recipe, start).require_usable(data)
         draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
-        sample = labelled(rows).take([0, 1])
-        chain, reason = chain_or_reason(start, forward, Examples([sample]))
+        sample = labelled(rows.first(2))
+        chain, reason = chain_or_reason(start, forward, Examples.of(sample))
         curves: dict[str, list[Any]] = defaultdict(list)
-        ends, scored = [], Examples([spare])
+        ends = []
         with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
             for (row, other), batches in zip(chosen, draws, strict=True):
-                run, variants = Run(recipe, start), [spare.take([other])]
-                variants += [nudged(rows.take([row]), control, run.dtype)] if control else []
+                run, variants = Run(recipe, start), [spare.batch([other])]
+                variants += [nudged(rows.batch([row]), control, run.dtype)] if control else []
                 watch = StepWatch(run, chain is not None)
                 for forks in coupled_epochs(run, rows, row, variants, batches, watch):
                     curves["distances"].append(layer_distances(run, forks, chain and sample))
                     curves["euclidean"].append(euclidean_distance(run, forks[0]))
                     curves["zeta"].append(watch.end_epoch())
-                    curves["scores"].append(run.score(scored))
+                    curves["scores"].append(run.score(spare))
                     advance(1)
                 if chain:
-                    swapped = labelled(variants[0])
-                    first = evaluated(run.model, forward, [swapped, labelled(rows)])
+                    swapped = Examples.of(labelled(variants[0]))
+                    first = evaluated(run.model, forward, [swapped, rows.changed(labelled)])
                     second = evaluated(forks[0].model, forward, [swapped])
                     last = curves["distances"][-1][0], curves["euclidean"][-1]
                     largest = watch.largest_loss, watch.largest_gradient
@@ -173,18 +178,20 @@ def twin_runs(
     )
 
 
-def _read_alike(train: Data, held_out: Data) -> tuple[Batch, Batch]:
-    rows, spare = read_stacked(train, "train"), read_stacked(held_out, "held_out")
-    if rows.layout() != spare.layout():
+def _require_alike(train: Examples, held_out: Examples) -> None:
+    if (
+        train.has_one_shape
+        and held_out.has_one_shape
+        and train.first(1).layout() != held_out.first(1).layout()
+    ):
         raise ValueError(
             "An example of held_out takes the place of one of train, so the two need the same "
             "parts, shapes, dtypes and device."
         )
-    return rows, spare
 
 
 def _chosen_swaps(
-    swaps: Any, pairs: int, train: Batch, held_out: Batch, seed: int
+    swaps: Any, pairs: int, train: Examples, held_out: Examples, seed: int
 ) -> list[tuple[int, int]]:
     sizes = len(train), len(held_out)
     if swaps is None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.data.groups import Groups
-from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.cells import Place, grid
 from gengap_fast.storage.records import Tensors
 
 
@@ -24,9 +24,9 @@ class ClassSums:
             self._squares = _zeros(*cells)
             self._by_row, self._by_column = _zeros(rows, cells[1]), _zeros(cells[0], columns)
 
-    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
         """Axes of classes hold only those that are present in the tile."""
-        rows, columns = cell.slices
+        rows, columns, _ = place
 
         def by_test_class(values: Tensor) -> Tensor:
             return self._test.sums(values, columns, 1)
@@ -43,16 +43,16 @@ class ClassSums:
         summary |= {"by_row": by_row, "by_column": by_train_class(scores)}
         return summary | {"squares": by_train_class(by_test_class(scores.square_()))}
 
-    def add(self, cell: Cell, summary: Tensors) -> None:
-        rows, columns = cell.slices
+    def add(self, place: Place, summary: Tensors) -> None:
+        rows, columns, _ = place
         train_classes, test_classes = self._train.present(rows), self._test.present(columns)
         cells = train_classes[:, None], test_classes
         self._signed[cells] += summary["signed"]
         self._absolute[cells] += summary["absolute"]
         self.largest = torch.maximum(self.largest, summary["largest"])
         if self._with_spread:
-            self._by_row[rows, test_classes] += summary["by_row"]
-            self._by_column[train_classes, columns] += summary["by_column"]
+            self._by_row[grid(rows, test_classes)] += summary["by_row"]
+            self._by_column[grid(train_classes, columns)] += summary["by_column"]
             self._squares[cells] += summary["squares"]
         else:
             self._row_totals[rows] += summary["row_totals"]

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from gengap_fast.common.messages import require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_matrix
@@ -58,6 +60,7 @@ def elasticity_clustering(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Clustering:
     """Clusters `primary` by how the SGD steps of one pass on a one-output model move it.
 
@@ -70,7 +73,7 @@ def elasticity_clustering(
     >>> elasticity_clustering(nn.Linear(2, 1), primary, -primary, n_clusters=2, lr=0.01).labels
     tensor([0, 1, 0, 1])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> tuple[Tensor, Tensor]:
         rate, first = checked_rate(lr), require_integer("seed", seed, 0)
@@ -104,9 +107,8 @@ def _is_binary(loss: Loss | None) -> bool:
 
 def _labelled(context: CallContext, examples: Examples, target: float) -> Examples:
     """Targets that the data has are replaced."""
-    shape = context.capture.runner.predict(
-        next(examples.batches(min(2, context.batch_size or 2)))
-    ).output.shape[1:]
+    first = examples.first(min(2, context.options.batch_size or 2))
+    shape = context.runner.predict(first).output.shape[1:]
     if shape.numel() != 1:
         raise ValueError(
             f"The model has {shape.numel()} outputs, and clustering needs one, for primary against "
@@ -115,10 +117,10 @@ def _labelled(context: CallContext, examples: Examples, target: float) -> Exampl
 
     def labelled(batch: Batch) -> Batch:
         return replace(
-            batch, targets=torch.full((len(batch), *shape), float(target)), from_labels=False
+            batch, targets=torch.full((len(batch), *shape), float(target)), label_key=None
         )
 
-    return Examples(map(labelled, examples.segments))
+    return examples.changed(labelled)
 
 
 def _one_pass(
@@ -132,20 +134,27 @@ def _one_pass(
 ) -> Tensor:
     """S_ker, a row for each step on a primary example."""
     changes = empty_result(context, Sides(primary, primary))
-    stepper = Stepper(context, Sides(primary, primary), loss, rate)
-    examples = [*primary.batches(1), *auxiliary.batches(1)]
+    stepper = Stepper.checked(context, primary, loss, rate)
+
+    def example(index: int) -> Batch:
+        return (
+            primary.batch([index])
+            if index < len(primary)
+            else auxiliary.batch([index - len(primary)])
+        )
+
     measured = [step for step, index in enumerate(order) if index < len(primary)]
     taken = 0
     with context.progress_bar("SGD steps", len(measured)) as advance:
         for step in context.ranks.share(measured):
             # Auxiliary examples, and those that other ranks measure.
             for index in () if restart else order[taken:step]:
-                stepper.train(examples[index])
+                stepper.train(example(index))
             index, taken = order[step], step + 1
-            if effect := stepper.step(examples[index], index, undo=restart):
+            if effect := stepper.step(example(index), index, undo=restart):
                 changes[index] = effect.columns
             else:
-                sides = Sides(Examples([examples[index]]), primary)
+                sides = Sides(primary.select([index]), primary)
                 changes[index] = gram_matrix(context.alone(), stepper.scalar, sides)[0]
             advance(1)
     return context.ranks.sum_(changes)

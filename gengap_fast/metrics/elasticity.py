@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.pairs import Sides, empty_result, gram_with_norms, read_sides
@@ -28,6 +29,7 @@ def kernelized_similarity(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Tensor:
     """S_ker[i, j]: how far an SGD step on data[i] moves f at other[j], over −lr · ∂L/∂f at i.
 
@@ -40,7 +42,7 @@ def kernelized_similarity(
     tensor([[ 4., -4.],
             [-4.,  4.]])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
     if lr is not None:
         return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=False)
     return gradient_gram(
@@ -55,6 +57,7 @@ def kernelized_similarity(
         max_memory=max_memory,
         progress=progress,
         distributed=distributed,
+        collate_fn=collate_fn,
     )
 
 
@@ -72,6 +75,7 @@ def relative_similarity(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Tensor:
     """S_rel[i, j]: how far an SGD step on data[i] moves f at other[j], over how far at data[i].
 
@@ -81,7 +85,7 @@ def relative_similarity(
     tensor([[1.0000, 2.0000],
             [0.5000, 1.0000]])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
     if lr is not None:
         return _by_real_steps(model, data, other, of, lr, loss, options, is_relative=True)
 
@@ -107,13 +111,13 @@ def _by_real_steps(
         sides = read_sides(context, data, other)
         changes = empty_result(context, sides)
         own = changes.new_zeros(len(changes))
-        stepper = Stepper(context, sides, loss, checked_rate(lr), of)
-        negligible = torch.zeros(len(changes), dtype=torch.int64)
+        stepper = Stepper.checked(context, sides.columns, loss, checked_rate(lr), of)
+        negligible, ranks = torch.zeros(len(changes), dtype=torch.int64), context.ranks
+        examples = sides.rows.select(range(ranks.rank, len(changes), ranks.size)).batches(1)
         with context.progress_bar("SGD steps", len(changes)) as advance:
-            for index, example in context.ranks.share(enumerate(sides.rows.batches(1))):
-                if effect := stepper.step(
-                    example, index if sides.is_symmetric else None, undo=True
-                ):
+            for index in ranks.share(range(len(changes))):
+                column = index if sides.is_symmetric else None
+                if effect := stepper.step(next(examples), column, undo=True):
                     changes[index], own[index] = effect
                 negligible[index] = not effect
                 advance(1)
@@ -122,7 +126,7 @@ def _by_real_steps(
         negligible = negligible.bool()
         if negligible.any():
             some = (
-                sides if negligible.all() else Sides(sides.rows.subset(negligible), sides.columns)
+                sides if negligible.all() else Sides(sides.rows.select(negligible), sides.columns)
             )
             changes[negligible], own[negligible] = gram_with_norms(context, stepper.scalar, some)
         return relative(changes, own, sides.rows) if is_relative else changes

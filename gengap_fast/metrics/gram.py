@@ -1,13 +1,12 @@
 """Gram matrices of per-example gradients."""
 
-from collections import ChainMap
-
 from torch import Tensor, nn
 
 from gengap_fast.common.naming import Selector
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.pairs import gram_matrix, outputs_gram, read_sides
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -27,6 +26,7 @@ def gradient_gram(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Tensor:
     """K[i, j] = ⟨∇f(data[i]), ∇f(other[j])⟩, `[n, m]`, where `of` names the scalar f.
 
@@ -39,7 +39,7 @@ def gradient_gram(
     tensor([[2., 2.],
             [2., 6.]])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> Tensor:
         objective = None if isinstance(of, str) and of in ("trace", "all") else Scalar(of, loss)
@@ -64,6 +64,7 @@ def fallback_parameters(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> dict[str, str]:
     """The parameters whose gradients take the slow loop over examples, each with the reason.
 
@@ -75,14 +76,11 @@ def fallback_parameters(
     >>> fallback_parameters(model, torch.ones(4, 5, 2), of=0, forward=last_output)["weight_hh_l0"]
     'it meets the data in a call of lstm that no fast rule covers'
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> dict[str, str]:
-        live = LiveGradients(context, context.read(data, "data"), Scalar(of, loss))
-        with context.progress_bar("Gradients", len(live.examples)) as advance:
-            for _ in live.batches(advance):
-                pass
-        reasons = dict(ChainMap(*context.ranks.gather(context.capture.fallback)))
-        return {name: reasons[name] for name in context.capture.parameters if name in reasons}
+        live = live_gradients(context, context.read(data, "data"), Scalar(of, loss))
+        reasons = live.all_fallback("Gradients")
+        return {name: reasons[name] for name in context.parameters if name in reasons}
 
     return run_call(model, options, work)

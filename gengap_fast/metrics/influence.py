@@ -11,12 +11,13 @@ from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result, table
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.scoring import Folder, Request, Scorer, run_request
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.contractions import add_sums, own_products, products_with
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.tiling import example_values
 from gengap_fast.gradients.losses.per_example import Loss
@@ -57,6 +58,7 @@ def influence_scores(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
     """s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n for each training example i and test example z.
@@ -70,7 +72,7 @@ def influence_scores(
     >>> influence_scores(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
     torch.Size([30, 5])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> Tensor:
         context = request.context
@@ -103,6 +105,7 @@ def top_influences(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> TopInfluences:
     """The `k` largest `influence_scores` of each test example, without holding the others.
@@ -114,7 +117,7 @@ def top_influences(
     tensor([[2],
             [3]])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> TopInfluences:
         context, count = request.context, require_integer("k", k, 1)
@@ -147,6 +150,7 @@ def mean_influence(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
     """The mean of `influence_scores` over `test`, `[n_train]`. It scores no pairs.
@@ -155,7 +159,7 @@ def mean_influence(
     >>> mean_influence(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
     torch.Size([30])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> Tensor:
         rows, columns = request.context.read(train, "train"), request.context.read(test, "test")
@@ -184,6 +188,7 @@ def self_influence(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
     """Each training example's score on itself, `[n_train]`. Mislabelled ones tend to score high.
@@ -192,7 +197,7 @@ def self_influence(
     >>> bool((self_influence(nn.Linear(4, 3), (x, y)) > 0).all())
     True
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> Tensor:
         rows = request.context.read(train, "train")
@@ -220,13 +225,12 @@ def _preconditioned_mean(scorer: Scorer, test: Examples) -> Tensors:
     def mean_gradient() -> Record:
         sums = {
             name: torch.zeros(parameter.numel(), dtype=torch.float64, device=context.device)
-            for name, parameter in context.capture.parameters.items()
+            for name, parameter in context.parameters.items()
         }
-        live = LiveGradients(context, test, scorer.objective, lambda gradients: gradients)
-        with context.progress_bar("Test gradients", len(test)) as advance:
-            for _, _, gradients in live.batches(advance):
-                add_sums(sums, gradients)
-        means = {name: context.ranks.sum_(total).div_(len(test)) for name, total in sums.items()}
+        live = live_gradients(context, test, scorer.test_objective, lambda gradients: gradients)
+        for _, (gradients,) in live.each("Test gradients"):
+            add_sums(sums, gradients)
+        means = {name: context.mean_(total, test) for name, total in sums.items()}
         return Record({}, {name: mean.to(context.dtype)[None] for name, mean in means.items()})
 
     mean = prepare(Gradients(1, dense=context.store.stage("test-gradient", mean_gradient).tensors))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.data.batches import require_finite
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -19,6 +20,7 @@ def normalized_loss(
     alpha: Alpha = 1.0,
     loss: Loss | None = None,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
     """The mean loss with each layer's weight scaled to the norm `alpha`, as 0-dim float64.
@@ -33,9 +35,9 @@ def normalized_loss(
     tensor(9., dtype=torch.float64)
     """
     objective = Scalar("loss", loss)
-    with whole_model_context(model, forward, batch_size) as context:
+    with whole_model_context(model, forward, collate_fn, batch_size) as context:
         examples = context.read(data, "data")
-        network = Network(context, examples)
+        network = Network.read(context, examples)
         total = torch.zeros((), dtype=torch.float64, device=context.device)
         layers = network.normalized(network.alphas(alpha))
         for batch, prediction, _ in network.predictions(examples, layers):

@@ -7,18 +7,17 @@ import contextlib
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import predicted_labels
-from gengap_fast.gradients.engine.context import CallContext, Options, open_context
-from gengap_fast.gradients.engine.live import LiveGradients
-from gengap_fast.gradients.engine.pairs import Sides
-from gengap_fast.gradients.engine.ranks import joined
-from gengap_fast.gradients.engine.restarts import Lessons, until_settled
+from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.losses.objectives import Component, Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss, example_losses
 from gengap_fast.gradients.model.float64 import InFloat64, float64_copy
@@ -43,21 +42,21 @@ def run_on_float64_copy(
     model: nn.Module, options: Options, work: Callable[[CallContext], Result]
 ) -> tuple[Result, torch.dtype]:
     """As `run_call`. It also gives the dtype that results for the model take."""
-    with joined(model, options.distributed) as ranks:
+    with attempts_at(model, options) as attempts:
         originals = choose_parameters(model, options.params)
-        dtype = ModelRunner(model, options.forward).dtype
+        dtype = ModelRunner(model, options.forward, None).dtype
         options = options._replace(params=lambda name, _: name in originals)
 
-        def attempt(lessons: Lessons) -> Result:
+        def attempt() -> Result:
             copy = float64_copy(model)
             with (
-                open_context(copy, options, ranks, lessons, model) as context,
+                open_context(copy, options, attempts, model) as context,
                 InFloat64(originals),
             ):
                 return work(context)
 
         try:
-            return until_settled(ranks, attempt), dtype
+            return attempts.until_settled(attempt), dtype
         except RuntimeError as error:
             raise ValueError(
                 f"Real steps run a float64 copy of the model, and that failed: {error}\n"
@@ -68,10 +67,10 @@ def run_on_float64_copy(
 def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
     """|changes| over each row's own change, in place."""
     if (still := own == 0).any():
-        example = next(examples.batches(1, range(int(still.nonzero()[0]), len(own))))
         raise ValueError(
-            f"A step on {example.name(0)} does not move the model at that example, so its "
-            "relative similarity is undefined. Leave it out, or use kernelized_similarity."
+            f"A step on {examples.name(int(still.nonzero()[0]))} does not move the model at that "
+            "example, so its relative similarity is undefined. Leave it out, or use "
+            "kernelized_similarity."
         )
     return changes.div_(own[:, None]).abs_()
 
@@ -84,27 +83,29 @@ class Effect(NamedTuple):
 
 
 class Stepper:
-    def __init__(
-        self,
+    def __init__(self, live: LiveGradients, loss: Loss | None, rate: float, of: Of | None) -> None:
+        self.scalar, self._live, self._runner = live.objective, live, live.context.runner
+        self._parameters = list(live.context.parameters.values())
+        self._loss, self._rate, self._of = loss, rate, of
+        self._columns: list[Component] = []
+        self._values: Tensor | None = None
+
+    @classmethod
+    def checked(
+        cls,
         context: CallContext,
-        sides: Sides,
+        columns: Examples,
         loss: Loss | None,
         rate: float,
         of: Of | None = None,
-    ) -> None:
+    ) -> Self:
         context.ranks.require_same("lr", rate)
-        self.scalar = Scalar(None, loss)
-        self._runner = context.capture.runner
-        self._parameters = list(context.capture.parameters.values())
-        self._loss, self._rate, self._of = loss, rate, of
-        live = LiveGradients(context, sides.columns, self.scalar)
-        live.verify_outputs()
+        stepper = cls(live := live_gradients(context, columns, Scalar(None, loss)), loss, rate, of)
         # Each example keeps the class that it has now.
-        self._columns: list[tuple[Batch, Component]] = []
-        for batch in sides.columns.batches(live.batch_size):
-            (column,) = self.scalar.components(self._predict(batch), batch)
-            self._columns.append((batch, column))
-        self._values: Tensor | None = None
+        for batch in live.verified(columns.batches(live.batch_size)):
+            prediction = stepper._predict(batch)
+            stepper._columns += live.objective.components(prediction, replace(batch, inputs=None))
+        return stepper
 
     def step(self, example: Batch, column: int | None, *, undo: bool) -> Effect | None:
         """None if the step is too small to measure. `column` is the example's, if it has one."""
@@ -176,10 +177,12 @@ class Stepper:
     def _column_values(self) -> Tensor:
         if self._values is None:
             # Gradients stay on, for a model that takes them in its forward pass.
-            predict = self._runner.predict
-            self._values = torch.cat(
-                [f(predict(b), slice(None)).detach() for b, f in self._columns]
+            batches, predict = (
+                self._live.examples.batches(self._live.batch_size),
+                self._runner.predict,
             )
+            pairs = zip(self._columns, batches, strict=True)
+            self._values = torch.cat([f(predict(b), slice(None)).detach() for f, b in pairs])
         return self._values
 
     @contextlib.contextmanager

@@ -14,7 +14,8 @@ from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.scoring import Folder, Request, run_request
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
 from gengap_fast.data.labels import Names, require_one_spelling
 from gengap_fast.data.reading import Data
@@ -82,6 +83,7 @@ def class_sensitivity(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> ClassSensitivity:
     """The mean of |s(i, z)| for each pair of classes, with s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n.
@@ -95,7 +97,7 @@ def class_sensitivity(
     >>> class_sensitivity(nn.Linear(4, 3), data, data).matrix.shape
     torch.Size([3, 3])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> ClassSensitivity:
         context = request.context
@@ -155,4 +157,4 @@ def _sample(
     if per_class is None:
         return examples, groups
     kept = groups.sample(per_class, generator)
-    return examples.subset(kept), replace(groups, members=groups.members[kept])
+    return examples.select(kept), replace(groups, members=groups.members[kept])

@@ -10,12 +10,13 @@ from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import Groups, class_table, read_groups
 from gengap_fast.data.labels import Names
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.cells import Place
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.pairs import (
     gradient_squares,
     gram_matrix,
@@ -64,6 +65,7 @@ def stiffness(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> Tensor:
     """The cosine between the loss gradients of data[i] and other[j], or its sign, `[n, m]`.
 
@@ -74,7 +76,7 @@ def stiffness(
     tensor([[ 1.0000, -0.6000],
             [-0.6000,  1.0000]])
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> Tensor:
         context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
@@ -107,6 +109,7 @@ def class_stiffness(
     max_memory: float | str | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    collate_fn: Collate | None = None,
 ) -> ClassStiffness:
     """The mean `stiffness` for each pair of classes, without each example's pair with itself.
 
@@ -119,7 +122,7 @@ def class_stiffness(
     0       0.000  -0.500
     1      -0.500   1.000
     """
-    options = Options(forward, params, batch_size, max_memory, progress, distributed)
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> ClassStiffness:
         context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
@@ -129,7 +132,7 @@ def class_stiffness(
         context.ranks.require_same("groups", classes.fingerprint())
         count, cpu = len(classes.names), torch.device("cpu")
         require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
-        live = LiveGradients(context, examples, objective)
+        live = live_gradients(context, examples, objective)
         totals = _ClassTotals(classes, squared_norms(context, live) if kind == "cosine" else None)
         reduce_tiles(context, "Class stiffness", live, live, totals)
         pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
@@ -148,17 +151,17 @@ class _ClassTotals:
         self._classes, self._squares = classes, squares
         self.sums = torch.zeros((len(classes.names),) * 2, dtype=torch.float64, device="cpu")
 
-    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
-        rows, columns = cell.slices
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
+        rows, columns, is_diagonal = place
         if self._squares is None:
             values = values.sign()
         else:
             values = _cosines(values, self._squares[rows], self._squares[columns])
-        values = (values.triu(1) if rows == columns else values).cpu()
+        values = (values.triu(1) if is_diagonal else values).cpu()
         return {"sums": self._classes.sums(self._classes.sums(values, columns, 1), rows, 0)}
 
-    def add(self, cell: Cell, summary: Tensors) -> None:
-        rows, columns = map(self._classes.present, cell.slices)
+    def add(self, place: Place, summary: Tensors) -> None:
+        rows, columns = map(self._classes.present, place[:2])
         self.sums[rows[:, None], columns] += summary["sums"]
 
 

@@ -106,8 +106,8 @@ def run_layers(
     produce: Produce,
     perform: Perform,
 ) -> Prediction:
-    with InFloat64(), _Chain(context.capture.parameters, layers, produce, perform) as chain:
-        prediction = context.capture.runner.predict(batch)
+    with InFloat64(), _Chain(context.parameters, layers, produce, perform) as chain:
+        prediction = context.runner.predict(batch)
     if len(chain.layers) != len(layers):
         raise NotHomogeneousError("which layers run depends on the data.")
     return prediction

@@ -82,7 +82,7 @@ def find_links(
 ) -> tuple[list[Link], str | None]:
     """One for each layer, and why no bound covers what comes before the first, if none does."""
     plain, *scaled = (_Trial(context, batch, layers, multiple) for multiple in (1.0, *_MULTIPLES))
-    names = {id(parameter): name for name, parameter in context.capture.parameters.items()}
+    names = {id(parameter): name for name, parameter in context.parameters.items()}
     noises = {id(noise): index for index, noise in enumerate(plain.noises)}
 
     def leaves_of(position: int) -> tuple[list[int], list[str]]:

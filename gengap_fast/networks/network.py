@@ -5,17 +5,17 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import listed, require_number
-from gengap_fast.data.batches import Batch, Examples, require_finite
-from gengap_fast.gradients.engine.context import CallContext, Options, open_context
-from gengap_fast.gradients.engine.ranks import Ranks
-from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.layers import (
     ChainLayer,
@@ -24,7 +24,7 @@ from gengap_fast.networks.layers import (
     read_layers,
     run_layers,
 )
-from gengap_fast.networks.links import find_links
+from gengap_fast.networks.links import Link, find_links
 
 Alpha = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any, Any]
 
@@ -39,40 +39,47 @@ class NotCoveredError(ValueError):
 def whole_model_context(
     model: nn.Module,
     forward: Forward | None,
+    collate_fn: Collate | None = None,
     batch_size: int | None = None,
     progress: bool | None = False,
 ) -> Iterator[CallContext]:
     """Frozen layers count as the others do."""
     options = Options(
-        forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False
+        forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False, collate_fn
     )
-    with open_context(model, options, Ranks(), Lessons()) as context:
+    with attempts_at(model, options) as attempts, open_context(model, options, attempts) as context:
         yield context
 
 
 def folded_layers(context: CallContext, examples: Examples) -> list[ChainLayer]:
-    return read_layers(
-        context.capture.runner, context.capture.parameters, next(examples.batches(2))
-    )[0]
+    return read_layers(context.runner, context.parameters, examples.first(2))[0]
 
 
+@dataclass
 class Network:
-    """Making one checks that the model is a homogeneous chain. It lasts as long as its context."""
+    """It lasts as long as its context."""
 
-    def __init__(self, context: CallContext, examples: Examples) -> None:
-        self._context = context
-        batch = max(examples.segments, key=Batch.example_size)
-        batch = batch.take([0, len(batch) - 1][: context.batch_size])
-        layers, prediction = read_layers(context.capture.runner, context.capture.parameters, batch)
+    _context: CallContext
+    layers: list[ChainLayer]
+    links: list[Link]
+    _before: str | None  # why no bound covers what comes before the first layer
+    classes: int
+    _examples_read: int
+
+    @classmethod
+    def read(cls, context: CallContext, examples: Examples) -> Self:
+        """Checks that the model is a homogeneous chain."""
+        batch = next(examples.shapes()).batch([0, -1][: context.options.batch_size])
+        layers, prediction = read_layers(context.runner, context.parameters, batch)
         if not layers:
             raise NotHomogeneousError("no linear layer or convolution was seen to run.")
         if broken := [layer.name for layer in layers if not layer.weight.isfinite().all()]:
             raise ValueError(f"The weights of {listed(broken)} are not finite.")
         require_finite([("output", prediction.output.detach())], "{}", batch)
-        self.layers, self._examples_read = layers, len(batch)
-        self.links, self._before = find_links(context, batch, layers)
-        self.classes = prediction.output[0].numel()
-        self._require_reproduced(batch, prediction.output.detach())
+        links, before = find_links(context, batch, layers)
+        network = cls(context, layers, links, before, prediction.output[0].numel(), len(batch))
+        network._require_reproduced(batch, prediction.output.detach())
+        return network
 
     @functools.cached_property
     def norms(self) -> list[float]:
@@ -137,8 +144,8 @@ class Network:
     ) -> Iterator[tuple[Batch, Prediction, float]]:
         """Under these layers, in float64, each with the largest norm that entered the first."""
         largest = max(map(self.activations, self.layers))
-        size = self._context.batch_size or max(1, _BATCH_BYTES // (32 * largest))
-        for batch in examples.batches(size):
+        size = self._context.options.batch_size or max(1, _BATCH_BYTES // (32 * largest))
+        for batch in examples.by_shape().batches(size):
             prediction, radius = self._predict(batch, layers)
             require_finite([("output", prediction.output)], "{}", batch)
             yield batch, prediction, radius

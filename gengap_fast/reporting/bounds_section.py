@@ -77,6 +77,6 @@ def _monitored(subject: Subject) -> Bound:
     if monitor is None or batch_size is None:
         # Ask for them only if they would help.
         with whole_model_context(subject.model, forward) as context:
-            Chain.of(Network(context, train))
+            Chain.of(Network.read(context, train))
         raise ValueError("Pass the run's monitor= and train_batch_size=.")
     return monitored_bound(monitor, train, batch_size=batch_size, forward=forward)

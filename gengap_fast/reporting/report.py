@@ -13,9 +13,11 @@ from torch.utils._pytree import tree_leaves
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.protection import TURN
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.reporting.subject import Settings, Subject
 from gengap_fast.storage.files import (
@@ -55,6 +57,7 @@ def report(
     seed: int = 0,
     loss: Loss | None = None,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
     params: Selector | None = None,
     batch_size: int | None = None,
     max_memory: float | str | None = None,
@@ -97,12 +100,17 @@ def report(
         damping=None if damping is None else require_number("damping", damping),
         seed=require_integer("seed", seed, 0),
         loss=loss,
-        options=Options(forward, params, batch_size, max_memory, progress, False),
+        options=Options(forward, params, batch_size, max_memory, progress, False, collate_fn),
     )
-    subject = Subject(model, train, test, settings)
-    # A folder that cannot be made should not wait for the measurements.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    found = sections(subject)
+    with TURN:
+        (subject := Subject(model, settings)).measure(train, test)
+        # A folder that cannot be made should not wait for the sections.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            found = sections(subject)
+        finally:
+            subject.train.examples.close()
+            subject.test.examples.close()
     page = render(type(model).__name__, found)
     with replacing(path) as partial:
         partial.write_text(page, "utf-8")

@@ -100,7 +100,7 @@ def influential_examples(subject: Subject) -> list[Block]:
     scores = torch.stack([means, selves], 1)
 
     def row(position: int) -> dict[str, object]:
-        example = next(train.examples.batches(1, range(position, position + 1)))
+        example = train.examples.batch([position])
         cells: dict[str, object] = {"example": example.rows[0]}
         if subject.settings.show_inputs and (picture := thumbnail(example.inputs)):
             cells["input"] = picture

@@ -14,18 +14,16 @@ from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature.fitted import Curvature, fit_curvature
 from gengap_fast.curvature.likelihoods import NoLikelihoodError
-from gengap_fast.data.batches import Examples, require_finite
+from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
-from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import as_classes, with_integer_labels
-from gengap_fast.gradients.engine.context import CallContext, Options, open_context
-from gengap_fast.gradients.engine.live import LiveGradients
-from gengap_fast.gradients.engine.ranks import joined
-from gengap_fast.gradients.engine.restarts import Lessons
+from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import require_module
-from gengap_fast.gradients.model.state import seed_all
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.reporting.attempts import Missing, attempted, is_refusal
@@ -61,11 +59,11 @@ class MeasuredData(NamedTuple):
         count = len(self.examples)
         kept = torch.from_numpy(np.random.default_rng(seed).permutation(count) < most)
         parts: list[Any] = [x[kept] if isinstance(x, Tensor) else x for x in self[1:]]
-        return MeasuredData(self.examples.subset(kept), *parts) if count > most else self
+        return MeasuredData(self.examples.select(kept), *parts) if count > most else self
 
     def labelled(self, loss: Loss | None) -> Examples:
         """With integer labels in place of the floats of a binary loss."""
-        return Examples(with_integer_labels(part, loss) for part in self.examples.segments)
+        return self.examples.changed(functools.partial(with_integer_labels, loss=loss))
 
     def require_losses(self) -> Tensor:
         if isinstance(self.losses, ValueError):
@@ -101,9 +99,7 @@ def _once(measure: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
 
 
 class Subject:
-    """Making one raises for whatever is a mistake in the call, and no limit of a section."""
-
-    def __init__(self, model: nn.Module, train: Data, test: Data, settings: Settings) -> None:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
         require_module(model)
         if settings.options.params is None and not any(p.requires_grad for p in model.parameters()):
             every = settings.options._replace(params=lambda _, p: p.is_floating_point())
@@ -112,17 +108,19 @@ class Subject:
         self.outcomes: dict[object, Any] = {}
         self.faults: list[Exception] = []
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
-        # In the user's layout, and with no gradients to check, nothing can ask for a restart.
-        options, lessons = settings.options, Lessons(keeps_layout=True)
+
+    def measure(self, train: Data, test: Data) -> None:
+        """Raises for whatever is a mistake in the call, and no limit of a section."""
+        model, settings, options = self.model, self.settings, self.settings.options
         with (
-            joined(model, options.distributed) as ranks,
-            open_context(model, options, ranks, lessons) as context,
+            attempts_at(model, options) as attempts,
+            open_context(model, options, attempts) as context,
         ):
+            # In the user's layout, and with no gradients to check, nothing can ask for a restart.
+            attempts.lessons.keeps_layout = True
             _require_own_monitor(settings.monitor, model)
             self.geometry = _geometry(model, settings)
-            self.differentiated = sum(p.numel() for p in context.capture.parameters.values())
-            # For random augmentation. The context puts the random state back.
-            seed_all(settings.seed % 2**32, context.device)
+            self.differentiated = sum(p.numel() for p in context.parameters.values())
             self.train = _read_side(context, train, "train", settings)
             self.test = _read_side(context, test, "test", settings)
         # For what takes pairs of examples.
@@ -203,13 +201,13 @@ def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
 
 
 def _read_side(context: CallContext, data: Data, name: str, settings: Settings) -> MeasuredData:
-    examples, objective = read_examples(data, name), Scalar("loss", settings.loss)
-    losses, parts = [], []
+    examples, objective = context.read(data, name, settings.seed), Scalar("loss", settings.loss)
+    losses, parts, rows = [], [], []
     try:
-        live = LiveGradients(context.apart(), examples, objective)
-        live.verify_outputs()
-        for batch in examples.batches(live.batch_size):
+        live = live_gradients(context, examples, objective)
+        for batch in live.verified(examples.by_shape().batches(live.batch_size)):
             prediction = live.predict(batch)
+            rows.append(batch.rows)
             losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
             parts.append(_labels_and_predictions(as_classes(prediction, batch, settings.loss)))
@@ -218,10 +216,10 @@ def _read_side(context: CallContext, data: Data, name: str, settings: Settings) 
             raise
         warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
         return MeasuredData(examples, error)
-    side = MeasuredData(examples, torch.cat(losses))
+    side = MeasuredData(examples, torch.cat(losses)[order := torch.cat(rows).argsort()])
     if len(classes := [part for part in parts if part is not None]) < len(parts):
         return side
-    labels, predictions = torch.cat(classes, 1)
+    labels, predictions = torch.cat(classes, 1)[:, order]
     return side._replace(labels=labels, predictions=predictions)
 
 

@@ -1,18 +1,13 @@
-"""Tells whether weights and data are those of another call, or of another rank."""
+"""Tells whether weights and losses are those of another call, or of another rank."""
 
-import hashlib
-import os
 from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import listed
 from gengap_fast.common.naming import walk_modules
-from gengap_fast.data.batches import Examples, map_leaves
 
 
 def weights_fingerprint(model: nn.Module) -> dict[str, str]:
@@ -35,25 +30,6 @@ def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str
         if first != second:
             return f"{name!r} is {second}, against {first}"
     return f"the values of {listed(changed, 3)} are not the same" if changed else None
-
-
-def data_fingerprint(examples: Examples) -> str:
-    def describe(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return digest([leaf])
-        if isinstance(leaf, np.ndarray):
-            return [describe(item) for item in leaf.flat]
-        if isinstance(leaf, int | float | str | None):
-            return leaf
-        if isinstance(leaf, bytes | os.PathLike):
-            return hashlib.sha256(os.fsencode(leaf)).hexdigest()
-        if hasattr(leaf, "__array_interface__"):
-            return hashlib.sha256(np.ascontiguousarray(leaf).tobytes()).hexdigest()
-        # Another object's repr may hold its address.
-        return type(leaf).__name__
-
-    segments = (map_leaves(describe, (s.inputs, s.targets)) for s in examples.segments)
-    return f"{len(examples)} examples, {digest(segments)}"
 
 
 def are_same_values(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from gengap_fast.bounds.generalization import average_stability_bound
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.stability import nonsmooth_stability
 from gengap_fast.common.messages import require_number
+from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.network import Network, whole_model_context
@@ -31,6 +32,7 @@ def monitored_bound(
     alpha: float = 1.0,
     delta: float = 0.05,
     forward: Forward | None = None,
+    collate_fn: Collate | None = None,
 ) -> Bound:
     """Theorem 6's bound on test error, with ε from Theorem 5 and the monitor's record of the run.
 
@@ -58,11 +60,11 @@ def monitored_bound(
             f"ζ was recorded with gaps, at {len(history['step'])} of {monitor._step} steps, and "
             "the bound sums it over every step. Use Monitor(every=1) for the whole run."
         )
-    with whole_model_context(monitor._model, forward) as context:
+    with whole_model_context(monitor._model, forward, collate_fn) as context:
         examples = context.read(train, "train")
-        network = Network(context, examples)
+        network = Network.read(context, examples)
         chain, logits = Chain.of(network), normalized_logits(network, examples, alpha)
-        weights = {x.name: context.capture.parameters.get(x.name) for x in network.layers}
+        weights = {x.name: context.parameters.get(x.name) for x in network.layers}
     columns = [_column(layer.name, weights[layer.name], watched) for layer in network.layers]
     taus, max_loss = chain.tau(alpha, logits.radius), chain.max_loss(alpha, logits.radius)
     zetas, unmet = _zetas(history, columns, taus)

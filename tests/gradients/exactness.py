@@ -6,7 +6,7 @@ from gengap_fast import gradient_gram
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options, run_call
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from tests.oracles import assert_close, call, gram_of, loop_gradients
 
@@ -25,10 +25,10 @@ def captured(model, data, of="loss", loss=None, forward=None, batch_size=None):
     """The gradients of all of `data`, in the form that the kernels get."""
 
     def work(context):
-        live = LiveGradients(context, context.read(data, "data"), Scalar(of, loss))
+        live = live_gradients(context, context.read(data, "data"), Scalar(of, loss))
         return live.panel(range(len(live.examples)), lambda amount: None)[0]
 
-    return run_call(model, Options(forward, None, batch_size, None, False, False), work)
+    return run_call(model, Options(forward, batch_size=batch_size), work)
 
 
 def parameter_grams(model, data, names, **options):

@@ -1,12 +1,22 @@
 import contextlib
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from gengap_fast import class_sensitivity, fit_curvature, gradient_gram, kernelized_similarity
+from gengap_fast import (
+    Monitor,
+    class_sensitivity,
+    fit_curvature,
+    gradient_gram,
+    kernelized_similarity,
+)
+from gengap_fast.gradients.engine import context
 from tests import zoo
 from tests.oracles import assert_close, loop_gram
 
@@ -117,3 +127,79 @@ def test_a_model_made_in_inference_mode_is_refused():
         model = zoo.mlp()
     with pytest.raises(ValueError, match="inference_mode"):
         gradient_gram(model, zoo.labelled(3, 6))
+
+
+WRITES = {
+    "max_norm": lambda net, x: F.embedding(torch.arange(3), net.table, max_norm=0.1),
+    "max_norm of a bag": lambda net, x: F.embedding_bag(
+        torch.arange(3)[None], net.table, max_norm=0.1
+    ),
+    "inplace": lambda net, x: F.hardtanh(net.table.data, -0.1, 0.1, True),
+    "foreach": lambda net, x: torch._foreach_clamp_max_([net.table.data], 0.1),
+    "an operator": lambda net, x: torch.ops.aten.clamp_.default(net.table.data, 0.0),
+    "out": lambda net, x: torch.abs(net.table.data, out=net.table.data),
+    "init": lambda net, x: nn.init.constant_(net.table, 1),
+    "NumPy": lambda net, x: net.table.detach().numpy().fill(0),
+    "statistics": lambda net, x: F.batch_norm(torch.eye(3), *net.table.data[:2], training=True),
+    "a new parameter": lambda net, x: setattr(net, "table", nn.Parameter(torch.ones(3, 3), False)),
+    "backward": lambda net, x: net.a(x).sum().backward(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("caller", ["metric", "probe"])
+def test_writes_in_forward_are_undone_on_frozen_weights_too(write, caller):
+    model = zoo.Net(lambda net, x: [WRITES[write](net, x), net.a(x)][1], a=nn.Linear(4, 3))
+    model.table, (x, y) = (
+        nn.Parameter(torch.randn(3, 3), False),
+        (torch.randn(5, 4), torch.arange(5) % 3),
+    )
+    model.a.bias.grad = torch.ones(3)
+    before = snapshot(model, x)
+    if caller == "metric":
+        gradient_gram(model, (x, y))
+    else:
+        optimizer = torch.optim.SGD(model.a.parameters(), 0.1)
+        assert Monitor(model, optimizer, probes={"run": lambda model: model(x)}).probe()
+    assert snapshot(model, x) == before
+
+
+def test_calls_on_several_threads_take_turns():
+    model, data = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3)), zoo.labelled(9, 4)
+    model[0].requires_grad_(False)
+
+    def slowly():
+        time.sleep(0.02)
+        yield data
+
+    choices = ["*", None] * 3
+    expected = [gradient_gram(model, data, params=params) for params in choices]
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(lambda params: gradient_gram(model, slowly(), params=params), choices)
+        assert all(map(torch.equal, found, expected))
+    assert (model.training, model[0].weight.requires_grad) == (True, False)
+
+
+def test_float64_passes_leave_the_default_dtype_alone(monkeypatch):
+    def run(net, x):
+        hidden = torch.zeros(len(x), 3)
+        hidden[:] = net.a(x)
+        return hidden
+
+    monkeypatch.setattr(torch, "set_default_dtype", lambda _: pytest.fail("it was set"))
+    model, data = zoo.Net(run, a=nn.Linear(4, 3)), zoo.labelled(5, 4)
+    found = kernelized_similarity(model, data, lr=1e-6)
+    assert_close(found, kernelized_similarity(model.a, data, lr=1e-6), 1e-7)
+
+
+def test_each_data_set_and_objective_is_planned_once(monkeypatch, tmp_path):
+    planned, preflight = [], context.preflight
+
+    def spy(capture, examples, objective, *rest):
+        planned.append((examples.source, type(objective).__name__))
+        return preflight(capture, examples, objective, *rest)
+
+    monkeypatch.setattr(context, "preflight", spy)
+    data = zoo.labelled(9, 6)
+    class_sensitivity(zoo.mlp(), data, data, per_class=2, resume_dir=tmp_path)
+    assert sorted(planned) == [("test", "Scalar"), ("train", "ModelFisher"), ("train", "Scalar")]

@@ -27,7 +27,7 @@ class SecondDerivatives:
         self, context: CallContext, losses: LiveGradients, loss: Loss | None, gauss_newton: bool
     ) -> None:
         self._context, self._losses, self._loss = context, losses, loss
-        self._parameters = list(context.capture.parameters.values())
+        self._parameters = list(context.parameters.values())
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._gauss_newton = gauss_newton
 
@@ -48,7 +48,7 @@ class SecondDerivatives:
 
     def find_fault(self) -> str | None:
         """torch can leave terms out of a second derivative without a word, so they are checked."""
-        batch = next(self._losses.examples.batches(min(self._losses.batch_size, _CHECKED_EXAMPLES)))
+        batch = self._losses.examples.first(min(self._losses.batch_size, _CHECKED_EXAMPLES))
         generator = torch.Generator().manual_seed(0)
 
         def random(*shape: int) -> Tensor:

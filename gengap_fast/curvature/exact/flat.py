@@ -10,11 +10,11 @@ _ALL = "all parameters"
 
 
 def parameter_count(context: CallContext) -> int:
-    return sum(parameter.numel() for parameter in context.capture.parameters.values())
+    return sum(parameter.numel() for parameter in context.parameters.values())
 
 
 def flattened(context: CallContext, gradients: Gradients) -> Gradients:
-    parameters = context.capture.parameters
+    parameters = context.parameters
     rows = torch.zeros(
         gradients.count, parameter_count(context), dtype=context.dtype, device=context.device
     )

@@ -37,7 +37,6 @@ class Iterative:
                 'params, or use "ekfac".'
             )
         self._together = max(1, min(context.budget // 4 // each, _MOST_TOGETHER))
-        curvature.require_products()
 
     def inverse(self, damping: float | None) -> Inverse:
         if damping is None:
@@ -58,7 +57,7 @@ class Iterative:
 
     def _solve(self, damping: float, context: CallContext, gradients: Gradients) -> Gradients:
         def times(vectors: Tensor) -> Tensor:
-            return self._curvature.times(vectors, context.ranks).add_(vectors, alpha=damping)
+            return self._curvature.times(vectors, context).add_(vectors, alpha=damping)
 
         agreed = context.ranks.copy_first_
         targets = agreed(as_rows(gradients).to(torch.float64, copy=True))

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,10 +12,12 @@ from gengap_fast import kernels
 from gengap_fast.curvature.exact.derivatives import SecondDerivatives
 from gengap_fast.curvature.exact.flat import as_rows, flattened, parameter_count
 from gengap_fast.curvature.fisher import ModelFisher
-from gengap_fast.data.batches import Examples, split_evenly
+from gengap_fast.data.batches import split_evenly
+from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.capture.capture import mixes_gradients
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
-from gengap_fast.gradients.engine.ranks import Ranks
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.engine.resume import ResumeStore
 from gengap_fast.gradients.engine.tiling import squared_norms
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -28,28 +32,33 @@ class ExactCurvature:
     """
 
     def __init__(
-        self, context: CallContext, examples: Examples, kind: str, loss: Loss | None
+        self, losses: LiveGradients, kind: str, loss: Loss | None, batch_size: int
     ) -> None:
-        if (dtype := context.capture.runner.model_dtype).itemsize < 4:
+        self._context, self._examples, self._losses = losses.context, losses.examples, losses
+        self.kind, self.size = kind, parameter_count(losses.context)
+        self._loss, self._size = loss, batch_size
+        self._derivatives = SecondDerivatives(losses.context, losses, loss, kind == "ggn")
+        self._has_few_outputs = kind == "ggn" and losses.plan.outputs <= self.size
+
+    @classmethod
+    def checked(
+        cls, context: CallContext, examples: Examples, kind: str, loss: Loss | None
+    ) -> Self:
+        """After a pass with all the checks, as the products run plain autograd on whole batches."""
+        if (dtype := context.runner.model_dtype).itemsize < 4:
             raise ValueError(
                 f'The "{kind}" is too coarse in {dtype} to solve with. '
                 'Use model.float(), or "ekfac".'
             )
-        self.kind, self.size = kind, parameter_count(context)
-        self._context, self._examples, self._loss = context, examples, loss
-        self._losses = LiveGradients(context, examples, Scalar("loss", loss))
-        self._size = max(1, self._losses.batch_size // 2)  # two derivatives hold twice the graph
-        for _ in self._losses.batches(lambda amount: None):
-            pass  # For its checks, as the products run plain autograd on whole batches.
-        if any(context.ranks.gather(context.capture.mixes_gradients)):
-            self._size = 1
-        self._derivatives = SecondDerivatives(context, self._losses, loss, kind == "ggn")
-        self._has_few_outputs = kind == "ggn" and self._losses.outputs <= self.size
+        losses = live_gradients(context, examples, Scalar("loss", loss))
+        is_mixed = mixes_gradients(losses.all_fallback())
+        # Two derivatives hold twice the graph.
+        return cls(losses, kind, loss, 1 if is_mixed else max(1, losses.batch_size // 2))
 
     @property
     def passes(self) -> int:
         """Over the data, for the matrix or its trace."""
-        return self._losses.outputs if self._has_few_outputs else self.size
+        return self._losses.plan.outputs if self._has_few_outputs else self.size
 
     def require_products(self) -> None:
         if self._fault and self.kind == "hessian":
@@ -58,18 +67,16 @@ class ExactCurvature:
                 'Use "ggn", which does not.'
             )
 
-    def times(self, vectors: Tensor, ranks: Ranks) -> Tensor:
-        """Of each float64 row. The `ranks` share the data."""
+    def times(self, vectors: Tensor, context: CallContext) -> Tensor:
+        """Of each float64 row."""
         products = torch.zeros_like(vectors)
-        size = self._fisher.batch_size if self._fault else self._size
-        for batch in ranks.share(self._examples.batches(size, parts=ranks.size)):
-            if self._fault:
-                for gradients in self._fisher.components(batch):
-                    rows = as_rows(gradients).double()
-                    products.addmm_(vectors @ rows.T, rows)
-            else:
+        if self._fault:
+            for rows in self._fisher_rows(context):
+                products.addmm_(vectors @ rows.T, rows)
+        else:
+            for batch in context.share(self._examples, self._size):
                 self._derivatives.add_products(products, vectors, batch)
-        return ranks.sum_(products).div_(len(self._examples))
+        return context.mean_(products, self._examples)
 
     def matrix(self) -> tuple[Tensor, bool]:
         """In float64, and whether only its upper triangle is defined."""
@@ -79,16 +86,14 @@ class ExactCurvature:
             for span, rows in self._rows(_ROWS_TOGETHER):
                 matrix[span.start : span.stop] = rows
             return matrix, False
-        with context.progress_bar("Gauss-Newton matrix", len(self._examples)) as advance:
-            for _, _, gradients in self._fisher.batches(advance):
-                columns = as_rows(gradients).double().T
-                kernels.dense_gram(matrix, columns, columns, upper=True)
-        return context.ranks.sum_(matrix).div_(len(self._examples)), True
+        for columns in map(Tensor.t, self._fisher_rows(context, "Gauss-Newton matrix")):
+            kernels.dense_gram(matrix, columns, columns, upper=True)
+        return context.mean_(matrix, self._examples), True
 
     def trace(self, together: int) -> Tensor:
         if self._has_few_outputs:
-            live = LiveGradients(self._context, self._examples, ModelFisher(self._loss, False, 0))
-            return squared_norms(self._context.without_store(), live).mean()
+            live = live_gradients(self._context, self._examples, ModelFisher(self._loss, False, 0))
+            return squared_norms(replace(self._context, store=ResumeStore()), live).mean()
         diagonals = [rows.diagonal(span.start).sum() for span, rows in self._rows(together)]
         return torch.stack(diagonals).sum()
 
@@ -101,20 +106,20 @@ class ExactCurvature:
                     len(span), self.size, dtype=torch.float64, device=context.device
                 )
                 units.diagonal(span.start).fill_(1)
-                yield span, self.times(units, context.ranks)
+                yield span, self.times(units, context)
                 advance(len(span) / context.ranks.size)
+
+    def _fisher_rows(self, context: CallContext, label: str | None = None) -> Iterator[Tensor]:
+        objective, prepare = (
+            ModelFisher(self._loss, False, 0),
+            functools.partial(flattened, context),
+        )
+        for _, components in live_gradients(context, self._examples, objective, prepare).each(
+            label
+        ):
+            yield from (as_rows(gradients).double() for gradients in components)
 
     @functools.cached_property
     def _fault(self) -> str | None:
-        """Why second derivatives cannot serve. It readies the other way, as all ranks are here."""
-        fault = next(filter(None, self._context.ranks.gather(self._derivatives.find_fault())), None)
-        if fault and self.kind == "ggn":
-            _ = self._fisher
-        return fault
-
-    @functools.cached_property
-    def _fisher(self) -> LiveGradients:
-        objective = ModelFisher(self._loss, False, 0)
-        return LiveGradients(
-            self._context, self._examples, objective, functools.partial(flattened, self._context)
-        )
+        """Why second derivatives cannot serve."""
+        return next(filter(None, self._context.ranks.gather(self._derivatives.find_fault())), None)

@@ -1,24 +1,27 @@
 """From a batch to its per-example gradients: record, prove coverage, find owners, fall back."""
 
 import contextlib
+import copy
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from gengap_fast.data.batches import Batch, leaves, require_finite
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.trees import tensors_in
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.assembly import Assembly
 from gengap_fast.gradients.capture.coverage import Coverage
 from gengap_fast.gradients.capture.fallback import looped_gradients
+from gengap_fast.gradients.capture.lessons import Lessons
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.ownership import Layout, RowOwnership, find_layouts
 from gengap_fast.gradients.capture.recorder import Recorder
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.capture.uses import Use
-from gengap_fast.gradients.engine.restarts import Lessons
 from gengap_fast.gradients.losses.objectives import Component, Objective
 from gengap_fast.gradients.model.graph import is_routed_by_shape, prepare_backward
 from gengap_fast.gradients.model.runner import ModelRunner
@@ -31,12 +34,17 @@ _DIFFERS = (
 )
 
 
+def mixes_gradients(fallback: Mapping[str, str]) -> bool:
+    """Whether a batch's backward pass may be other than the sum of its examples'."""
+    return not {_SHARED, _DIFFERS}.isdisjoint(fallback.values())
+
+
 class _WrongGuessError(Exception):
     """A call on constants turned out to serve the whole batch, so the model must run again."""
 
 
 class Capture:
-    """Captures gradients for the length of one call, and keeps what it learns about the model."""
+    """Captures gradients batch after batch, and keeps what it learns about the model."""
 
     def __init__(
         self, runner: ModelRunner, parameters: Mapping[str, Tensor], lessons: Lessons
@@ -48,13 +56,15 @@ class Capture:
         self.channels_last: set[torch.Size] = set()  # the shapes of example that run so
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
-        self._copy_inputs = False
+        self._copy_inputs, self._room = False, math.inf
         self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
 
-    @property
-    def mixes_gradients(self) -> bool:
-        """Whether a batch's backward pass may be other than the sum of its examples'."""
-        return not {_SHARED, _DIFFERS}.isdisjoint(self.fallback.values())
+    def fork(self, room: float) -> "Capture":
+        """One that goes on from here by itself, and restarts the call if a batch passes `room`."""
+        other = copy.copy(self)
+        other.fallback, other._routed = dict(self.fallback), set(self._routed)
+        other._shared_sites, other._room = set(self._shared_sites), room
+        return other
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         self.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
@@ -67,12 +77,19 @@ class Capture:
         )
         inputs = self.runner.inputs(batch, with_labels, is_channels_last)
         origins = Origins(self.parameters, set(self.fallback))
-        for leaf in leaves(inputs):
-            if isinstance(leaf, Tensor):
-                origins.mark_as_data(leaf)
+        for tensor in tensors_in(inputs):
+            origins.mark_as_data(tensor)
+        # Activations have gradients of their size.
+        recorder = Recorder(
+            origins,
+            len(batch),
+            self._shared_sites,
+            self._copy_inputs,
+            lambda size: self._reserve(2 * size, batch),
+        )
         try:
-            with Recorder(origins, len(batch), self._shared_sites, self._copy_inputs) as recorder:
-                result = self.runner.call(inputs, with_labels, len(batch))
+            with recorder:
+                result = self.runner.call(inputs, with_labels, batch)
         except TypeError as error:
             if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
                 raise
@@ -133,9 +150,15 @@ class Capture:
             gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
+                size = sum(parameter.numel() for parameter in slow.values())
+                self._reserve(len(trace.batch) * size * self.runner.dtype.itemsize, trace.batch)
                 gradients.dense |= looped_gradients(slow, trace, component)
             require_finite(gradients.tensors(), "gradient of {!r}", trace.batch)
             yield component, gradients
+
+    def _reserve(self, size: int, batch: Batch) -> None:
+        if size > self._room:
+            self.lessons.require_within(self._room, "passing", size, len(batch))
 
     def _fast_gradients(
         self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], batch: Batch

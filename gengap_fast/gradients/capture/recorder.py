@@ -35,9 +35,16 @@ class Recorder(TorchFunctionMode):
     """
 
     def __init__(
-        self, origins: Origins, examples: int, shared_sites: set[Hashable], copy_inputs: bool
+        self,
+        origins: Origins,
+        examples: int,
+        shared_sites: set[Hashable],
+        copy_inputs: bool,
+        reserve: Callable[[int], None],
     ) -> None:
+        """`reserve` is told the bytes that the pass has made or is about to make."""
         super().__init__()
+        self._reserve = reserve
         self._origins = origins
         self._examples = examples
         self._shared_sites = shared_sites
@@ -77,6 +84,8 @@ class Recorder(TorchFunctionMode):
 
         call = _rule_call(func, args, kwargs, tensors, operands) if operands else None
         site = None
+        if call is not None and call.weight is not None:
+            self._reserve(self.output_bytes + call.output_size * call.weight.itemsize)
         if call is not None and not meets_data:
             site = self._guessed_site(func, call, operands)
         if call is not None and (meets_data or site):
@@ -103,6 +112,7 @@ class Recorder(TorchFunctionMode):
                 self.dtypes.add(tensor.dtype)
             if type(tensor) is Tensor and _is_plain(tensor) and not tensor._is_view():
                 self.output_bytes += tensor.nbytes
+                self._reserve(self.output_bytes)
         return output
 
     def _note_spanning(

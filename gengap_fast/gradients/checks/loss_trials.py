@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gengap_fast.data.batches import Batch, leaves
+from gengap_fast.data.batches import Batch, joined
 from gengap_fast.data.classes import is_labels
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.trees import leaves
 from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.losses.per_example import Loss, for_each_example
 from gengap_fast.gradients.model.runner import ModelRunner
 from gengap_fast.gradients.model.standard_losses import StandardLosses
 
-_MOST_CLASSES = 32
+_MOST_CLASSES, _READ_TOGETHER = 32, 16
 
 
 class LossTrial(Protocol):
@@ -34,8 +37,12 @@ class LossTrial(Protocol):
         """What a mean over each example's labels may have divided by. Nothing, if unknown."""
 
 
-def varied_batch(segment: Batch, most: int) -> Batch:
+def varied_batch(examples: Examples, most: int) -> Batch:
     """Of many classes, and with each example twice if there is room, as pairs of a class need."""
+    pool = np.linspace(0, len(examples) - 1, min(len(examples), max(2, most))).astype(np.int64)
+    if is_labels(known := examples.labels()):
+        pool = np.union1d(pool, np.unique(known.numpy(), return_index=True)[1][:_MOST_CLASSES])
+    segment = joined(list(examples.select(pool).batches(_READ_TOGETHER)))
     count, labels = len(segment), _class_labels(segment)
     rows = torch.linspace(0, count - 1, min(count, _MOST_CLASSES), device="cpu").long().tolist()
     if labels is not None:

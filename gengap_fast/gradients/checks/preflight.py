@@ -1,14 +1,16 @@
 """Runs two examples first, to plan the capture: its sizes, its layout and how its loss splits."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gengap_fast.data.batches import Batch, Examples
 from gengap_fast.data.classes import class_axes, is_labels
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
@@ -25,18 +27,20 @@ _TRIED_ON_A_LOSS, _TRIED_ON_A_MODEL = 128, 8
 _LOSS_TRIAL_BYTES = 32 << 20
 
 
-class Preflight(NamedTuple):
-    gradients: Gradients
+class Plan(NamedTuple):
+    capture: Capture  # never used itself: each pass over the data takes a fork of it
+    sample: Gradients
     pass_bytes: int  # what the model's passes need for one example
+    data_bytes: int
     one_at_a_time: bool  # whether the loss is the model's own, and cannot be split by example
     outputs: int  # how many the model has for one example
 
 
 def preflight(
     capture: Capture, examples: Examples, objective: Objective, batch_size: int | None, memory: int
-) -> Preflight:
+) -> Plan:
     """On the largest examples, which bound the memory that the others need."""
-    runner, largest = capture.runner, max(examples.segments, key=Batch.example_size)
+    runner, largest = capture.runner, next(examples.shapes())
     runner.caches.note(runner.model)
     trace = _first_trace(capture, largest, objective, batch_size)
     if runner.caches.search(
@@ -58,27 +62,34 @@ def preflight(
 
     stored = sum(tensor.nbytes for _, tensor in gradients.tensors())
     # Activations, their gradients, and the terms that are made of them.
-    pass_bytes = (2 * trace.recorder.output_bytes + stored) // len(trace.batch)
-    return Preflight(gradients, pass_bytes, one_at_a_time, trace.prediction.output[0].numel())
+    passing = (2 * trace.recorder.output_bytes + stored) // len(
+        trace.batch
+    ) + objective.example_bytes
+    outputs, size = trace.prediction.output[0].numel(), trace.batch.nbytes() // len(trace.batch)
+    return Plan(capture, gradients, passing, size, one_at_a_time, outputs)
 
 
 def _require_separable(
     trace: Trace,
-    segment: Batch,
+    largest: Examples,
     objective: Objective,
     one_at_a_time: bool,
     batch_size: int | None,
     memory: int,
 ) -> None:
     runner, output = trace.runner, trace.prediction.output
+    if trace.prediction.added_axes:
+        return  # Such targets make no batch.
     if objective.users_function and not is_torchs_own(objective.users_function[0]):
         # With room for its intermediate values.
         fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
-        batch = varied_batch(segment, min(fitting, _TRIED_ON_A_LOSS))
+        batch = varied_batch(
+            largest.changed(lambda b: replace(b, inputs=None)), min(fitting, _TRIED_ON_A_LOSS)
+        )
         require_separable(UsersLoss(*objective.users_function, runner, output, batch), output.dtype)
     elif one_at_a_time and not _is_standard_on_own_rows(trace):
         fitting = memory * len(output) // max(1, 2 * trace.recorder.output_bytes)
-        batch = varied_batch(segment, min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL))
+        batch = varied_batch(largest, min(fitting, batch_size or fitting, _TRIED_ON_A_MODEL))
         require_separable(ModelsOwnLoss(runner, batch), trace.precision)
 
 
@@ -95,9 +106,9 @@ def _first(capture: Capture, trace: Trace, objective: Objective) -> Gradients:
 
 
 def _first_trace(
-    capture: Capture, segment: Batch, objective: Objective, batch_size: int | None
+    capture: Capture, largest: Examples, objective: Objective, batch_size: int | None
 ) -> Trace:
-    batch = segment.take([0, len(segment) - 1][:batch_size])
+    batch = largest.batch([0, -1][:batch_size])
     try:
         return capture.trace(batch, objective)
     except REFUSALS:
@@ -114,13 +125,11 @@ def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
     output, labels, own_loss, known, *_ = trace.prediction
     if own_loss or known or not is_labels(labels) or labels.ndim < 2:
         return False
-    other = next(
-        (s for s in examples.segments if getattr(s.targets, "shape", ())[1:] != labels.shape[1:]),
-        None,
-    )
-    if other is None or len(class_axes(output, labels)) < 2:
+    if len(class_axes(output, labels)) < 2:
         return False
-    return trace.runner.predict(other.take([0])).class_axis is not None
+    others = (alike.first(1) for alike in examples.shapes())
+    other = next((b for b in others if np.shape(b.targets)[1:] != labels.shape[1:]), None)
+    return other is not None and trace.runner.predict(other).class_axis is not None
 
 
 def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> Gradients | None:

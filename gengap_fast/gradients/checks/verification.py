@@ -11,11 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
 from gengap_fast.gradients.checks.output_check import interaction
-from gengap_fast.gradients.engine.ranks import Restart
-from gengap_fast.gradients.engine.restarts import Lessons
 from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import has_custom_backward
 
@@ -56,7 +55,7 @@ class Verifier:
     def choose(self, trace: Trace, purpose: Hashable) -> Sample | None:
         """None if this batch goes unchecked."""
         batch, recorder, count = trace.batch, trace.recorder, len(trace.batch)
-        is_due = self._is_due((recorder.signature, purpose), count * batch.example_size())
+        is_due = self._is_due((recorder.signature, purpose), batch.nbytes())
         first, last = batch.rows[[0, -1]].tolist()
         identity = batch.source, first, last, count
         is_new = count > 1 and identity not in self._compared

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.loss_samples import loss_sample
 from gengap_fast.gradients.engine.resume import CallIdentity, ResumeFolder
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.files import checked_path
-from gengap_fast.storage.fingerprints import data_fingerprint
 from gengap_fast.storage.records import Tensors
 
 
@@ -29,11 +28,11 @@ def resumable(
     if resume_dir is None:
         return context
     folder = checked_path("resume_dir", resume_dir)
-    data = {name: data_fingerprint(examples) for name, examples in sides.items()}
+    data = {name: examples.fingerprint() for name, examples in sides.items()}
     losses = {name: loss_sample(context, examples, loss) for name, examples in sides.items()}
-    settings = {**settings, "params": list(context.capture.parameters)}
-    call = CallIdentity(weights, data, settings, losses | (more_losses or {}))
-    model_dtype = context.capture.runner.model_dtype
+    settings = {**settings, "params": list(context.parameters)}
+    call = CallIdentity(weights, sides, data, settings, losses | (more_losses or {}))
+    model_dtype = context.runner.model_dtype
     store = ResumeFolder(folder, call, context.ranks, context.device, model_dtype)
-    context.capture.lessons.keep_in(store)
+    context.attempts.keep_in(store)
     return replace(context, store=store)

@@ -1,34 +1,36 @@
-"""What one call of a gradient metric works with."""
+"""What one call works with, and the loop that starts it again if a check changes its plan."""
 
 import contextlib
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance, progress_bar
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.capture.lessons import Lessons, Restart
+from gengap_fast.gradients.checks.preflight import Plan, preflight
 from gengap_fast.gradients.checks.verification import Verifier
 from gengap_fast.gradients.engine.ranks import Ranks, joined
-from gengap_fast.gradients.engine.restarts import Lessons, until_settled
 from gengap_fast.gradients.engine.resume import ResumeStore
+from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.gradients.model.protection import TURN
 from gengap_fast.gradients.model.runner import Forward, ModelRunner
 from gengap_fast.gradients.model.state import evaluating
-from gengap_fast.storage.fingerprints import (
-    data_fingerprint,
-    weights_difference,
-    weights_fingerprint,
-)
+from gengap_fast.storage.fingerprints import weights_difference, weights_fingerprint
+from gengap_fast.storage.records import Record
 
 Result = TypeVar("Result")
 
@@ -38,31 +40,71 @@ _SCRATCH_SHARE = 8
 class Options(NamedTuple):
     """The keywords that gradient metrics share, but for the loss."""
 
-    forward: Forward | None
-    params: Selector | None
-    batch_size: int | None
-    max_memory: float | str | None
-    progress: bool | None
-    distributed: bool
+    forward: Forward | None = None
+    params: Selector | None = None
+    batch_size: int | None = None
+    max_memory: float | str | None = None
+    progress: bool | None = False
+    distributed: bool = False
+    collate_fn: Collate | None = None
+
+
+@dataclass
+class Attempts:
+    """What outlives one attempt at a call."""
+
+    ranks: Ranks = field(default_factory=Ranks)
+    lessons: Lessons = field(default_factory=Lessons)
+    store: ResumeStore = field(default_factory=ResumeStore)
+    examples: dict[str, Examples] = field(default_factory=dict)  # an iterator is read only once
+
+    def keep_in(self, store: ResumeStore) -> None:
+        """A call that resumes must capture as the one that it goes on from."""
+        self.store = store
+        if record := store.kept("plan"):
+            self.lessons.learn(record.fields)
+
+    def start_over(self) -> None:
+        """Discards what the call has stored, but for its lessons."""
+        self.store.discard()
+        if self.lessons != Lessons():
+            self.store.stage("plan", lambda: Record(self.lessons.fields(), {}))
+
+    def until_settled(self, attempt: Callable[[], Result]) -> Result:
+        """Repeats `attempt`, on all ranks, until none of them raises `Restart`."""
+        while True:
+            try:
+                result = attempt()
+                self.ranks.check_in("settled")
+                return result
+            except Restart as restart:
+                if not restart.is_known_to_all:
+                    with contextlib.suppress(Restart):
+                        self.ranks.check_in("restart", restart)
+            for fields in self.ranks.gather(self.lessons.fields()):
+                self.lessons.learn(fields)
+            self.start_over()
 
 
 @dataclass(frozen=True)
 class CallContext:
-    capture: Capture
-    verifier: Verifier
+    runner: ModelRunner
+    parameters: Mapping[str, Tensor]
+    options: Options
     budget: int  # bytes of working memory
-    batch_size: int | None
-    progress: bool | None
+    verifier: Verifier
+    attempts: Attempts
     ranks: Ranks
     store: ResumeStore = field(default_factory=ResumeStore)
+    _plans: dict[Hashable, Plan] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
-        return self.capture.runner.device
+        return self.runner.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.capture.runner.dtype
+        return self.runner.dtype
 
     @property
     def scratch_bytes(self) -> int:
@@ -71,29 +113,45 @@ class CallContext:
 
     def alone(self) -> "CallContext":
         """For a piece of work that one rank does by itself, with no bar."""
-        return replace(self.without_store(), progress=False, ranks=Ranks())
+        quiet = self.options._replace(progress=False)
+        return replace(self, options=quiet, ranks=Ranks(), store=ResumeStore())
 
-    def without_store(self) -> "CallContext":
-        """For tiles that are not the call's own."""
-        return replace(self, store=ResumeStore())
-
-    def apart(self) -> "CallContext":
-        """For passes that must have no say in how later ones capture gradients."""
-        own = self.capture
-        return replace(self, capture=Capture(own.runner, own.parameters, own.lessons))
-
-    def read(self, data: Data, name: str) -> Examples:
-        read = self.capture.lessons.examples
-        examples = read[name] = read_examples(read.get(name, data), name)
+    def read(self, data: Data, name: str, seed: int = 0) -> Examples:
+        read, options = self.attempts.examples, self.options
+        if name not in read:
+            read[name] = read_examples(data, name, options.collate_fn, options.max_memory, seed)
         if self.ranks.size > 1:
-            advice = "Pass all of it on each, and seed any random augmentation alike."
-            self.ranks.require_same(f"data as {name}", data_fingerprint(examples), advice)
-        return examples
+            advice = "Pass all of it on each."
+            self.ranks.require_same(f"data as {name}", read[name].fingerprint(), advice)
+        return read[name]
+
+    def plan(self, examples: Examples, objective: Objective) -> Plan:
+        """Made once for each data set and objective. None has a say in another."""
+        if (key := (examples.identity, objective.key)) not in self._plans:
+            capture = Capture(self.runner, self.parameters, self.attempts.lessons)
+            size, memory = self.options.batch_size, self.budget // 4
+            self._plans[key] = preflight(capture, examples.whole, objective, size, memory)
+        return self._plans[key]
+
+    def share(self, examples: Examples, size: int, label: str | None = None) -> Iterator[Batch]:
+        """This rank's batches, in any order, with a progress bar if there is a `label`."""
+        examples, ranks = examples.by_shape(), self.ranks
+        cuts = examples.cuts(size, parts=ranks.size)
+        own = examples.read(cuts[ranks.rank :: ranks.size])
+        with self.progress_bar(label, len(examples)) as advance:
+            for cut in ranks.share(cuts):
+                yield next(own)
+                advance(len(cut))
+
+    def mean_(self, total: Tensor, examples: Examples) -> Tensor:
+        """Turns a sum over this rank's `share` into the mean over all the examples."""
+        return self.ranks.sum_(total).div_(len(examples))
 
     @contextlib.contextmanager
-    def progress_bar(self, label: str, total: float) -> Iterator[Advance]:
+    def progress_bar(self, label: str | None, total: float) -> Iterator[Advance]:
         """Rank 0 shows it, and counts its own share of the work for every rank."""
-        with progress_bar(label, total, False if self.ranks.rank else self.progress) as advance:
+        progress = False if self.ranks.rank or not label else self.options.progress
+        with progress_bar(label or "", total, progress) as advance:
             yield lambda amount: advance(amount * self.ranks.size)
 
 
@@ -103,30 +161,37 @@ def run_call(model: nn.Module, options: Options, work: Callable[[CallContext], R
     Arguments are best checked inside it, where an error reaches the other ranks.
     """
 
-    def attempt(lessons: Lessons) -> Result:
-        with open_context(model, options, ranks, lessons) as context:
+    def attempt() -> Result:
+        with open_context(model, options, attempts) as context:
             return work(context)
 
-    with joined(model, options.distributed) as ranks:
-        return until_settled(ranks, attempt)
+    with attempts_at(model, options) as attempts:
+        return attempts.until_settled(attempt)
+
+
+@contextlib.contextmanager
+def attempts_at(model: nn.Module, options: Options) -> Iterator[Attempts]:
+    """Waits for other threads' calls, and joins the ranks."""
+    with TURN, joined(model, options.distributed) as ranks:
+        attempts = Attempts(ranks)
+        try:
+            yield attempts
+        finally:
+            for examples in attempts.examples.values():
+                examples.close()
 
 
 @contextlib.contextmanager
 def open_context(
-    model: nn.Module,
-    options: Options,
-    ranks: Ranks,
-    lessons: Lessons,
-    original: nn.Module | None = None,
+    model: nn.Module, options: Options, attempts: Attempts, original: nn.Module | None = None
 ) -> Iterator[CallContext]:
     """Checks the shared keywords, and holds the model in eval mode. It may be a copy."""
-    parameters = choose_parameters(model, options.params)
-    runner = ModelRunner(model, options.forward)
-    batch_size = options.batch_size
-    if batch_size is not None:
-        batch_size = require_integer("batch_size", batch_size, 1)
-    budget = memory_budget(options.max_memory, runner.device)
-    with evaluating(model, parameters.values()):
+    parameters, ranks = choose_parameters(model, options.params), attempts.ranks
+    if options.batch_size is not None:
+        options = options._replace(batch_size=require_integer("batch_size", options.batch_size, 1))
+    with evaluating(model, parameters.values()) as guard:
+        runner = ModelRunner(model, options.forward, guard)
+        budget = memory_budget(options.max_memory, runner.device)
         if ranks.size > 1:
             budget = _common_budget(ranks, budget, runner.device, options.max_memory is None)
             ranks.require_same("params", list(parameters))
@@ -136,13 +201,11 @@ def open_context(
                 _take_first_buffers(ranks, model)
             _require_one_model(ranks, model)
         weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        verifier = Verifier(parameters, weight_bytes, lessons, budget // _SCRATCH_SHARE)
-        capture = Capture(runner, parameters, lessons)
+        verifier = Verifier(parameters, weight_bytes, attempts.lessons, budget // _SCRATCH_SHARE)
         try:
-            yield CallContext(capture, verifier, budget, batch_size, options.progress, ranks)
+            yield CallContext(runner, parameters, options, budget, verifier, attempts, ranks)
         finally:
             runner.caches.restore()
-            runner.write_guard.restore()
 
 
 def _common_budget(ranks: Ranks, budget: int, device: torch.device, is_default: bool) -> int:

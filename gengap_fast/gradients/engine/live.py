@@ -3,23 +3,25 @@
 A batch is what the model runs at once. A panel is the batches whose gradients are held together,
 and a tile is the pairs of two panels. The budget gives a quarter to a batch, a sixth to each
 panel, an eighth to gradients that are formed a block at a time, and a sixteenth to the tile. The
-rest is for joining a panel's batches, and for what the allocator holds on to.
+rest is for the data, for joining a panel's batches, and for what the allocator holds on to.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import ChainMap, Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import size_text
 from gengap_fast.common.progress import Advance
-from gengap_fast.data.batches import Batch, Examples, require_finite
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
-from gengap_fast.gradients.checks.preflight import preflight
+from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.checks.preflight import Plan
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.runner import Prediction
 from gengap_fast.storage.fingerprints import are_same_values
@@ -37,123 +39,126 @@ _COMPARED = 16
 Prepare = Callable[[Gradients], Gradients]
 
 
+@dataclass
 class LiveGradients:
-    """The gradients of one data set, passed through `prepare` a batch at a time.
+    """Computed when they are asked for, and passed through `prepare` a batch at a time."""
 
-    A panel holds `width` components of the objective. Tiles have every pair of them if `crossed`,
-    and else the sum over equal ones.
-    """
+    context: CallContext
+    examples: Examples
+    objective: Objective
+    plan: Plan
+    prepare: Prepare
+    batch_size: int
+    panel_size: int
+    crossed: bool  # whether tiles have every pair of components, or the sum over equal ones
 
-    def __init__(
-        self,
-        context: CallContext,
-        examples: Examples,
-        objective: Objective,
-        prepare: Prepare = compacted,
-        width: int = 1,
-        crossed: bool = False,
-    ) -> None:
-        self.examples, self.crossed = examples, crossed
-        self._context, self._objective, self._prepare = context, objective, prepare
-        self._width = width
-        self._plan()
-        if context.ranks.size > 1:
-            self._agree_with_ranks()
+    def each(self, label: str | None = None) -> Iterator[tuple[Batch, Iterator[Gradients]]]:
+        """This rank's batches, in any order, each with a gradient for each component."""
+        return self.of(self.context.share(self.examples, self.batch_size, label))
 
-    def batches(
-        self, advance: Advance, span: range | None = None
-    ) -> Iterator[tuple[Batch, int, Gradients]]:
-        """Each batch with each component of the objective, by number. Advances by 1 an example.
-
-        With no `span`, it is this rank's share of the whole data set.
-        """
-        ranks = self._context.ranks if span is None else Ranks()
-        for batch in ranks.share(self.examples.batches(self.batch_size, span, ranks.size)):
-            for component, gradients in enumerate(self.components(batch)):
-                yield batch, component, gradients
-            advance(len(batch))
-
-    def components(self, batch: Batch) -> Iterator[Gradients]:
-        capture, verifier = self._context.capture, self._context.verifier
-        trace = capture.trace(batch, self._objective)
-        if sample := verifier.choose(trace, type(self._objective)):
-            verifier.check_outputs(trace, sample.groups)
-        for number, (component, gradients) in enumerate(
-            capture.gradients(trace, self._objective), 1
-        ):
-            if sample and number.bit_count() == 1:
-                verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
-            yield self._prepare(gradients)
-
-    def verify_outputs(self) -> None:
-        """For a caller that runs the model on these batches itself, and captures nothing."""
-        capture, verifier = self._context.capture, self._context.verifier
-        for batch in self.examples.batches(self.batch_size):
-            trace = capture.trace(batch, self._objective)
-            if sample := verifier.choose(trace, None):
-                alone = [[position] for position in sample.differentiated]
-                verifier.check_outputs(trace, [*alone, *sample.groups])
+    def of(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Iterator[Gradients]]]:
+        """Each pass starts from the plan, so that its bits do not depend on earlier ones."""
+        capture = self.plan.capture.fork(self.context.budget // 2)
+        return ((batch, self._components(capture, batch)) for batch in batches)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
         """One entry for each component."""
-        parts = defaultdict(list)
-        for _, component, gradients in self.batches(advance, span):
-            parts[component].append(gradients)
+        parts, sizes = defaultdict(list), Counter[tuple[int, str]]()
+        for batch, components in self.of(self.examples.batches(self.batch_size, span)):
+            own = Counter[tuple[int, str]]()
+            for number, gradients in enumerate(components):
+                parts[number].append(gradients)
+                for name, tensor in gradients.tensors():
+                    own[number, name] += tensor.nbytes // gradients.count
+            # Joining pads every example to the largest.
+            size, lessons = (sizes := sizes | own).total(), self.context.attempts.lessons
+            lessons.require_within(self.context.budget / 3, "held", size * len(span), len(span))
+            advance(len(batch))
         return [concatenated(batches) for batches in parts.values()]
+
+    def all_fallback(self, label: str | None = None) -> dict[str, str]:
+        """Runs over all the data, to find the parameters that take the slow loop, and why."""
+        capture = self.plan.capture.fork(self.context.budget // 2)
+        for batch in self.context.share(self.examples, self.batch_size, label):
+            deque(self._components(capture, batch), maxlen=0)
+        return dict(ChainMap(*self.context.ranks.gather(capture.fallback)))
+
+    def verified(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """For a caller that runs the model on these batches itself, and captures nothing."""
+        capture, verifier = self.plan.capture.fork(math.inf), self.context.verifier
+        for batch in batches:
+            trace = capture.trace(batch, self.objective)
+            if sample := verifier.choose(trace, None):
+                alone = [[position] for position in sample.differentiated]
+                verifier.check_outputs(trace, [*alone, *sample.groups])
+            del trace
+            yield batch
 
     def predict(self, batch: Batch) -> Prediction:
         """A plain forward pass, which records nothing."""
-        runner = self._context.capture.runner
-        return runner.predict(batch, self._objective.offers_labels and runner.takes_labels(batch))
+        runner = self.context.runner
+        return runner.predict(batch, self.objective.offers_labels and runner.takes_labels(batch))
 
     def scalars(self, prediction: Prediction, batch: Batch) -> Tensor:
         """The objective's first component."""
-        return next(iter(self._objective.components(prediction, batch)))(prediction, slice(None))
+        return next(iter(self.objective.components(prediction, batch)))(prediction, slice(None))
 
-    def _plan(self) -> None:
-        """Sizes batches and panels by what one example takes."""
-        context = self._context
-        sample = preflight(
-            context.capture, self.examples, self._objective, context.batch_size, context.budget // 4
+    def _components(self, capture: Capture, batch: Batch) -> Iterator[Gradients]:
+        verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
+        if sample := verifier.choose(trace, type(self.objective)):
+            verifier.check_outputs(trace, sample.groups)
+        for number, (component, gradients) in enumerate(
+            capture.gradients(trace, self.objective), 1
+        ):
+            if sample and number.bit_count() == 1:
+                verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
+            yield self.prepare(gradients)
+
+
+def live_gradients(
+    context: CallContext,
+    examples: Examples,
+    objective: Objective,
+    prepare: Prepare = compacted,
+    width: int = 1,
+    crossed: bool = False,
+) -> LiveGradients:
+    """Sizes batches and panels by what one example takes. A panel holds `width` components."""
+    plan, budget = context.plan(examples, objective), context.budget
+    prepared, least = prepare(plan.sample.part(slice(None))), context.attempts.lessons.least_bytes
+    held = width * max(1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count)
+    passing = plan.pass_bytes + held
+    if (needed := passing + 2 * held) > budget:
+        raise ValueError(
+            f"One example needs about {size_text(needed)}, and max_memory allows "
+            f"{size_text(budget)}. Raise max_memory, or choose fewer params."
         )
-        self.outputs, prepared = sample.outputs, self._prepare(sample.gradients)
-        component_bytes = sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count
-        held = self._width * max(1, component_bytes)
-        passing = sample.pass_bytes + self._objective.example_bytes + held
-        if (needed := passing + 2 * held) > context.budget:
+    # A batch is read, joined, and copied for the model.
+    passing += 3 * plan.data_bytes
+    passing, held = max(passing, least.get("passing", 0)), max(held, least.get("held", 0))
+    fitting = preferred = 1 if plan.one_at_a_time else budget // 4 // passing
+    if context.device.type == "cpu":
+        preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
+    size = max(1, min(fitting, context.options.batch_size or max(preferred, _LEAST_CPU_BATCH)))
+    widest_tile = math.isqrt(budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
+    panel = max(1, min(budget // 6 // held, widest_tile, _LARGEST_PANEL))
+    live = LiveGradients(context, examples, objective, plan, prepare, size, panel, crossed)
+    if context.ranks.size > 1:
+        _agree_with_ranks(live)
+    return live
+
+
+def _agree_with_ranks(live: LiveGradients) -> None:
+    values = []
+    for batch in live.examples.sample(_COMPARED).batches(live.batch_size):
+        values.append(live.scalars(live.predict(batch), batch).detach())
+        require_finite([("loss or output", values[-1])], "{}", batch)
+    own = live.batch_size, live.panel_size, torch.cat(values).to("cpu", torch.float64)
+    batch_sizes, panel_sizes, scalars = zip(*live.context.ranks.gather(own), strict=True)
+    live.batch_size, live.panel_size = min(batch_sizes), min(panel_sizes)
+    for rank, other in enumerate(scalars):
+        if not are_same_values(scalars[0], other, live.context.runner.model_dtype):
             raise ValueError(
-                f"One example needs about {size_text(needed)}, and max_memory allows "
-                f"{size_text(context.budget)}. Raise max_memory, or choose fewer params."
+                "With distributed=True, every rank must pass the same loss, forward and of. "
+                f"They give other values on rank {rank} than on rank 0."
             )
-        fitting = preferred = context.budget // 4 // passing
-        if context.device.type == "cpu":
-            preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
-        self.batch_size = max(
-            1, min(fitting, context.batch_size or max(preferred, _LEAST_CPU_BATCH))
-        )
-        if sample.one_at_a_time:
-            self.batch_size = 1
-        widest_tile = math.isqrt(context.budget // 16 // _BYTES_A_PAIR)
-        widest_tile //= self._width if self.crossed else 1
-        self.panel_size = max(1, min(context.budget // 6 // held, widest_tile, _LARGEST_PANEL))
-
-    def _sampled_scalars(self) -> Tensor:
-        """Those of the same few examples each time, in float64 on the CPU."""
-        batches = self.examples.sample(_COMPARED).batches(self.batch_size)
-        values = []
-        for batch in batches:
-            values.append(self.scalars(self.predict(batch), batch).detach())
-            require_finite([("loss or output", values[-1])], "{}", batch)
-        return torch.cat(values).to("cpu", torch.float64)
-
-    def _agree_with_ranks(self) -> None:
-        own = self.batch_size, self.panel_size, self._sampled_scalars()
-        batch_sizes, panel_sizes, scalars = zip(*self._context.ranks.gather(own), strict=True)
-        self.batch_size, self.panel_size = min(batch_sizes), min(panel_sizes)
-        dtype = self._context.capture.runner.model_dtype
-        for rank, other in enumerate(scalars):
-            if not are_same_values(scalars[0], other, dtype):
-                raise ValueError(
-                    "With distributed=True, every rank must pass the same loss, forward and of. "
-                    f"They give other values on rank {rank} than on rank 0."
-                )

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.data.batches import Batch, Examples
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import is_labels
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 
@@ -21,11 +22,9 @@ def loss_sample(context: CallContext, examples: Examples, loss: Loss | None) -> 
 
     The second is free of the model's rounding, and the third shows what a pass detaches.
     """
-    context = context.alone().apart()
-    sample = examples.subset(_chosen(examples))
-    live = LiveGradients(context, sample, Scalar("loss", loss))
+    live = live_gradients(context.alone(), examples.select(_chosen(examples)), Scalar("loss", loss))
     parts = []
-    for batch, _, gradients in live.batches(lambda amount: None):
+    for batch, (gradients,) in live.of(live.examples.batches(live.batch_size)):
         norms = own_products(gradients, {}, context.scratch_bytes).clamp_min(0).sqrt()
         parts.append(torch.stack([row.cpu().double() for row in (*_losses(live, batch), norms)]))
     return torch.cat(parts, 1)
@@ -46,8 +45,7 @@ def _losses(live: LiveGradients, batch: Batch) -> tuple[Tensor, Tensor]:
 def _chosen(examples: Examples) -> Tensor:
     """A few at random, and one of each class, which may have a weight of its own."""
     chosen = np.random.RandomState(0).permutation(len(examples)) < _RANDOM_EXAMPLES
-    targets = [segment.targets for segment in examples.segments]
-    if all(is_labels(part) and part.ndim == 1 for part in targets):
-        _, firsts = np.unique(torch.cat(targets).cpu().numpy(), return_index=True)
+    if is_labels(labels := examples.labels()) and labels.ndim == 1:
+        _, firsts = np.unique(labels.numpy(), return_index=True)
         chosen[firsts[:_MOST_CLASSES]] = True
     return torch.from_numpy(chosen)

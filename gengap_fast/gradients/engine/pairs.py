@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.data.batches import Examples
+from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.reductions import WholeMatrix
 from gengap_fast.gradients.engine.tiling import reduce_tiles, squared_norms
 from gengap_fast.gradients.losses.objectives import Objective, Outputs
@@ -36,6 +36,11 @@ def read_sides(context: CallContext, data: Data, other: Data | None) -> Sides:
 
 
 def empty_result(context: CallContext, sides: Sides, *outputs: int) -> Tensor:
+    shape = _require_room(context, sides, *outputs)
+    return torch.zeros(shape, dtype=context.dtype, device=context.device)
+
+
+def _require_room(context: CallContext, sides: Sides, *outputs: int) -> tuple[int, ...]:
     shape = len(sides.rows), len(sides.columns), *outputs
     require_room(
         f"The {list(shape)} result",
@@ -43,7 +48,7 @@ def empty_result(context: CallContext, sides: Sides, *outputs: int) -> Tensor:
         context.device,
         "Pass a sample of the data, or take it in blocks by passing slices as data and other.",
     )
-    return torch.zeros(shape, dtype=context.dtype, device=context.device)
+    return shape
 
 
 def gram_matrix(context: CallContext, objective: Objective, sides: Sides) -> Tensor:
@@ -63,13 +68,17 @@ def gram_with_norms(
 
 
 def gradient_squares(context: CallContext, objective: Objective, examples: Examples) -> Tensor:
-    return squared_norms(context, LiveGradients(context, examples, objective))
+    return squared_norms(context, live_gradients(context, examples, objective))
 
 
 def outputs_gram(context: CallContext, sides: Sides, *, every_pair: bool) -> Tensor:
     """`[n, m, C, C]` over all pairs of the C outputs, or its trace."""
-    first = next(sides.rows.batches(min(2, context.batch_size or 2)))
-    count = context.capture.runner.predict(first).output[0].numel()
+    _require_room(context, sides)
+    count = (
+        context.runner.predict(sides.rows.first(min(2, context.options.batch_size or 2)))
+        .output[0]
+        .numel()
+    )
     gram = empty_result(context, sides, *(count, count) if every_pair else ())
     step = count if every_pair else _OUTPUTS_TOGETHER
     for start in range(0, count, step):
@@ -82,9 +91,9 @@ def _add_products(
     gram: Tensor, context: CallContext, objective: Objective, sides: Sides, width: int = 1
 ) -> None:
     crossed = gram.ndim > 2
-    rows = columns = LiveGradients(context, sides.rows, objective, width=width, crossed=crossed)
+    rows = columns = live_gradients(context, sides.rows, objective, width=width, crossed=crossed)
     if not sides.is_symmetric:
-        columns = LiveGradients(context, sides.columns, objective, width=width, crossed=crossed)
+        columns = live_gradients(context, sides.columns, objective, width=width, crossed=crossed)
     reduce_tiles(
         context, "Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric)
     )

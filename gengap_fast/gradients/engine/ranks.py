@@ -15,18 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gengap_fast.gradients.capture.lessons import Restart
 from gengap_fast.storage.records import Tensors
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
-
-
-class Restart(Exception):
-    """Asks for the call to start again, on all ranks."""
-
-    def __init__(self, is_known_to_all: bool = False) -> None:
-        super().__init__()
-        self.is_known_to_all = is_known_to_all
 
 
 class Ranks:

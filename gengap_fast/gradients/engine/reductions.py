@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.cells import Place, grid
 from gengap_fast.storage.records import Tensors
 
 
@@ -13,18 +13,19 @@ class WholeMatrix:
     def __init__(self, out: Tensor, divisor: int = 1, mirrored: bool = False) -> None:
         self._out, self._divisor, self._mirrored = out, divisor, mirrored
 
-    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
         if self._divisor != 1:
             values /= self._divisor
         return {"values": values.to(self._out.dtype)}
 
-    def add(self, cell: Cell, summary: Tensors) -> None:
-        rows, columns = cell.slices
+    def add(self, place: Place, summary: Tensors) -> None:
         values = summary["values"].to(self._out.device)
-        self._out[rows, columns].add_(values)
-        if self._mirrored and rows != columns:
+        self._out[grid(place.rows, place.columns)] += values
+        if self._mirrored and not place.is_diagonal:
             mirrored = values.transpose(0, 1)
-            self._out[columns, rows].add_(mirrored.mT if values.ndim > 2 else mirrored)
+            self._out[grid(place.columns, place.rows)] += (
+                mirrored.mT if values.ndim > 2 else mirrored
+            )
 
 
 class TopOfColumns:
@@ -36,12 +37,16 @@ class TopOfColumns:
         self.values = torch.full((columns, k), worst, dtype=torch.float64, device=device)
         self.rows = torch.full((columns, k), -1, device=device)
 
-    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
-        kept, rows = self._best(values.T.contiguous())
-        return {"values": kept, "rows": rows + cell.rows.start}
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
+        if isinstance(place.rows, slice):
+            kept, rows = self._best(values.T.contiguous())
+            return {"values": kept, "rows": rows + place.rows.start}
+        numbers, order = place.rows.to(values.device).sort()
+        kept, rows = self._best(values.T[:, order])
+        return {"values": kept, "rows": numbers[rows]}
 
-    def add(self, cell: Cell, summary: Tensors) -> None:
-        _, columns = cell.slices
+    def add(self, place: Place, summary: Tensors) -> None:
+        columns = place.columns
         values, rows = (
             torch.cat([kept[columns], summary[name].to(kept.device)], 1)
             for name, kept in (("values", self.values), ("rows", self.rows))

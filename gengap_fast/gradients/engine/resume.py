@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gengap_fast.common.digests import digest
+from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.storage.files import PARTIAL_PREFIX
@@ -33,7 +34,8 @@ class CallIdentity(NamedTuple):
     """All that decides a result."""
 
     weights: Mapping[str, str]
-    data: Mapping[str, str]  # a fingerprint for each argument
+    data: Mapping[str, Examples]  # by argument
+    fingerprints: Mapping[str, str]
     settings: Mapping[str, Any]
     losses: Tensors  # the `loss_sample` of each data set
 
@@ -49,6 +51,10 @@ class ResumeStore:
     def kept(self, name: str) -> Record | None:
         """A stage, if it is finished."""
         return None
+
+    def groups(self, examples: Examples) -> bool:
+        """Whether tiles take the examples shape by shape, and not in the data set's order."""
+        return examples.takes_any_order
 
     def discard(self) -> None:
         """All stages and tiles."""
@@ -73,7 +79,9 @@ class ResumeFolder(ResumeStore):
         model_dtype: torch.dtype,
     ) -> None:
         self._path, self._ranks, self._device = path, ranks, device
-        self._owner, self.version = ranks.from_first(lambda: _claim(path, call, model_dtype))
+        self._owner, self.version, self._grouped = ranks.from_first(
+            lambda: _claim(path, call, model_dtype)
+        )
 
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
         if kept := self.kept(name):
@@ -85,6 +93,9 @@ class ResumeFolder(ResumeStore):
         file = self._stage(name)
         kept = self._ranks.from_first(lambda: self._read(file) if file.exists() else None)
         return kept and kept.to(self._device)
+
+    def groups(self, examples: Examples) -> bool:
+        return examples.source in self._grouped
 
     def discard(self) -> None:
         # Tiles first, so that none outlives the stages that it was made from.
@@ -138,10 +149,12 @@ def _disjoint(cells: list[Cell]) -> list[Cell]:
     return kept
 
 
-def _claim(folder: Path, call: CallIdentity, model_dtype: torch.dtype) -> tuple[str, int]:
+def _claim(
+    folder: Path, call: CallIdentity, model_dtype: torch.dtype
+) -> tuple[str, int, list[str]]:
     """Marks a new folder as this call's, or checks that an old one is.
 
-    Gives the mark's digest and version.
+    Gives the mark's digest, its version, and the data sets that it groups by shape.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"resume_dir must be a folder, and {folder} is a file.")
@@ -159,22 +172,29 @@ def _claim(folder: Path, call: CallIdentity, model_dtype: torch.dtype) -> tuple[
             "Use another folder, or delete this one to start again."
         )
     else:
-        fields = {"weights": call.weights, "data": call.data, "settings": call.settings}
+        fields: dict[str, Any] = {
+            "weights": call.weights,
+            "data": call.fingerprints,
+            "settings": call.settings,
+        }
+        fields["grouped"] = [
+            name for name, examples in call.data.items() if examples.takes_any_order
+        ]
         FORMAT.write(file, mark := Record(fields, call.losses))
     for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
         shutil.rmtree(partial, ignore_errors=True)
     owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
-    return owner, mark.version or FORMAT.version
+    return owner, mark.version or FORMAT.version, mark.fields.get("grouped", [])
 
 
 def _difference(mark: Record, call: CallIdentity, model_dtype: torch.dtype) -> str | None:
     if difference := weights_difference(mark.fields["weights"], call.weights):
         return f"other weights: {difference}"
-    for name, data in call.data.items():
-        if (before := mark.fields["data"].get(name, data)) != data:
+    for name, data in call.fingerprints.items():
+        before = mark.fields["data"].get(name, data)
+        if before != data and not call.data[name].has_fingerprint(before):
             return (
-                f"other data: {name} was ({before}), and is now ({data}). Order, padding and "
-                "random augmentation count"
+                f"other data: {name} was ({before}), and is now ({data}). Order and padding count"
             )
     settings = mark.fields["settings"]
     if mark.version == 1 and settings.get("curvature fisher") == "sampled":

@@ -1,8 +1,10 @@
 """The one loop over tiles of pairs. It shares them among ranks, and keeps those that are done."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,33 +12,31 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.progress import Advance
-from gengap_fast.data.batches import split_evenly
+from gengap_fast.data.batches import Positions, split_evenly
 from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.cells import Cell, Place
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.storage.records import Tensors
 
 
 class Reduction(Protocol):
-    def summarize(self, cell: Cell, values: Tensor) -> Tensors:
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
         """All that is needed of a tile, which it may overwrite. This is what is sent and stored.
 
         `values` is float64 `[rows, columns]`, or `[rows, columns, width, width]` if crossed.
         """
 
-    def add(self, cell: Cell, summary: Tensors) -> None:
+    def add(self, place: Place, summary: Tensors) -> None:
         """The summary may be on any device."""
 
 
 class Solver(NamedTuple):
     """A costly map that only one side's gradients take, each of them once."""
 
-    solve: Callable[
-        [CallContext, Gradients], Gradients
-    ]  # all ranks of the context call it together
+    solve: Callable[[CallContext, Gradients], Gradients]  # all ranks call it together
     most: int  # examples at once
 
 
@@ -51,6 +51,8 @@ def reduce_tiles(
 ) -> None:
     """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
     symmetric, count = columns is rows, context.ranks.size
+    rows, row_order = _by_shape(context, rows)
+    columns, column_order = (rows, row_order) if symmetric else _by_shape(context, columns)
     # One side's panels are held in turn, and the other's are computed again for each.
     transposed = _passes(columns, rows, count) < _passes(rows, columns, count)
     if solver:
@@ -60,9 +62,13 @@ def reduce_tiles(
     def turned(first: range, second: range) -> Cell:
         return Cell(second, first) if transposed else Cell(first, second)
 
+    def place(cell: Cell) -> Place:
+        positions = _positions(cell.rows, row_order), _positions(cell.columns, column_order)
+        return Place(*positions, symmetric and cell.rows == cell.columns)
+
     finished = sorted((turned(*cell) for cell in context.store.finished()), key=_starts)
     for cell in itertools.starmap(turned, finished):
-        reduction.add(cell, context.store.read(cell))
+        reduction.add(place(cell), context.store.read(cell))
     inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, count)
     most = min(outer.panel_size, solver.most) if solver else outer.panel_size
     outer_panels = inner_panels if symmetric else split_evenly(range(len(outer.examples)), most)
@@ -82,11 +88,11 @@ def reduce_tiles(
             values = fill(context, products, *sides, lambda share: advance(share * len(span)))
             cell = turned(held_span, span)
             _require_representable(values, context.dtype, (rows, columns), cell)
-            return reduction.summarize(cell, values)
+            return reduction.summarize(place(cell), values)
 
         for span, tensors in context.ranks.map(summary, spans):
             context.store.write(turned(held_span, span), tensors)
-            reduction.add(turned(held_span, span), tensors)
+            reduction.add(place(turned(held_span, span)), tensors)
 
     held_passes = 0 if symmetric else sum(len(span) for span, _ in plan)
     with context.progress_bar(label, held_passes + 2 * visits) as advance:
@@ -105,11 +111,11 @@ def example_values(
 
     A tile, and so a batch, has at most `most` examples, if that is given.
     """
-    count, column = len(live.examples), range(1)
+    count, column, (live, order) = len(live.examples), range(1), _by_shape(context, live)
     values = torch.zeros(count, dtype=torch.float64, device=context.device)
     finished = context.store.finished()
     for cell in finished:
-        values[cell.rows.start : cell.rows.stop] = context.store.read(cell)["values"]
+        values[_positions(cell.rows, order)] = context.store.read(cell)["values"].to(values)
     size = min(most or count, max(live.panel_size, live.batch_size))
     panels = split_evenly(range(count), size, context.ranks.size)
     spans = [span for span, _ in _remaining(panels, [column], finished, False)]
@@ -118,15 +124,17 @@ def example_values(
 
         def summary(span: range) -> Tensors:
             parts: list[Tensor] = []
-            for _, index, gradients in live.batches(advance, span):
-                part = measure(gradients).to(context.device)
-                parts.append(parts.pop() + part if index else part)
+            for batch, components in live.of(live.examples.batches(live.batch_size, span)):
+                parts.append(
+                    functools.reduce(torch.add, map(measure, components)).to(context.device)
+                )
+                advance(len(batch))
             _require_representable(found := torch.cat(parts), context.dtype, (live,), (span,))
             return {"values": found}
 
         for span, tensors in context.ranks.map(summary, spans):
             context.store.write(Cell(span, column), tensors)
-            values[span.start : span.stop] = tensors["values"]
+            values[_positions(span, order)] = tensors["values"].to(values)
     return values
 
 
@@ -135,6 +143,17 @@ def squared_norms(context: CallContext, live: LiveGradients) -> Tensor:
     return example_values(
         context, "Gradient norms", live, lambda part: own_products(part, {}, context.scratch_bytes)
     )
+
+
+def _by_shape(context: CallContext, live: LiveGradients) -> tuple[LiveGradients, Positions | None]:
+    """With examples of one shape together, which fills batches and keeps padding out of panels."""
+    order = live.examples.order_by_shape() if context.store.groups(live.examples) else None
+    return live if order is None else replace(live, examples=live.examples.select(order)), order
+
+
+def _positions(span: range, order: Positions | None) -> slice | Tensor:
+    part = slice(span.start, span.stop)
+    return part if order is None else torch.from_numpy(order[part])
 
 
 def _remaining(
@@ -226,7 +245,7 @@ def _require_representable(
         return
     positions = (~(values.abs() <= largest)).nonzero()[0].tolist()
     names = (
-        next(live.examples.batches(1, span[position:])).name(0)
+        live.examples.name(span[position])
         for live, span, position in zip(sides, spans, positions, strict=False)
     )
     raise ValueError(

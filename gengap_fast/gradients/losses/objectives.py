@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Protocol
 
 import torch
@@ -31,6 +31,7 @@ _NAMES = ("loss", "output", "logit", "margin")
 
 
 class Objective(Protocol):
+    key: Hashable  # equal for those that one plan serves
     offers_labels: bool  # whether a model that takes a mapping's `labels` is given them
     uses_own_loss: bool  # whether the loss that it then computes is differentiated
     users_function: tuple[Loss, str] | None  # that it differentiates, and the argument that gave it
@@ -57,6 +58,7 @@ class Scalar:
                 "kernelized_similarity also take 'trace' and 'all'."
             )
         self._of, self._loss, self.example_bytes = of, loss, 0
+        self.key: Hashable = type(self).__name__, id(of) if callable(of) else of, id(loss)
         self.users_function: tuple[Loss, str] | None = None
         if callable(of):
             self.users_function = of, "of"
@@ -98,7 +100,7 @@ class Scalar:
         output, targets, *_ = prediction
         batch = batch.take(rows)
         if callable(of):
-            return for_each_example(of, "of", output, targets, batch)
+            return for_each_example(prediction.as_called(of), "of", output, targets, batch)
         if of == "loss":
             return example_losses(self._loss, prediction, batch)
         if of in ("logit", "margin"):
@@ -164,6 +166,7 @@ class Outputs:
 
     def __init__(self, chosen: range, count: int) -> None:
         self._chosen, self._count = chosen, count
+        self.key: Hashable = Outputs
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         if (count := prediction.output[0].numel()) != self._count:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gengap_fast.data.batches import Batch, has_rows, map_leaves
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import (
     IGNORED_LABEL,
     Classified,
@@ -19,6 +19,7 @@ from gengap_fast.data.classes import (
     is_labels,
     require_labels_in_range,
 )
+from gengap_fast.data.trees import has_rows, leaves, map_leaves
 from gengap_fast.gradients.model.probabilities import SIGMOID, Probabilities
 from gengap_fast.gradients.model.runner import REFUSALS, Prediction
 from gengap_fast.gradients.model.squeezing import SqueezeGuard
@@ -40,11 +41,11 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
     assert loss is not None
     label_losses = (F.cross_entropy, F.nll_loss)
     takes_labels = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in label_losses
-    if takes_labels and is_labels(targets) and output.ndim > 1:
+    if takes_labels and is_labels(targets) and output.ndim > 1 and not prediction.added_axes:
         # On a GPU, torch's own check ends the process's use of the device.
         ignored = getattr(loss, "ignore_index", IGNORED_LABEL)
         require_labels_in_range(targets, output.shape[1], batch, ignored)
-    return for_each_example(loss, "loss", output, targets, batch)
+    return for_each_example(prediction.as_called(loss), "loss", output, targets, batch)
 
 
 def is_plain_cross_entropy(loss: Loss | None) -> bool:
@@ -215,15 +216,19 @@ def for_each_example(
 
     if len(output) == 1:
         return first[None]
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            each = torch.vmap(mapped, (0, None if targets is None else 0))
-            values: Tensor = each(output, targets)
-        if torch.isclose(values[0], first, rtol=1e-4):
-            return values
-    except (RuntimeError, ValueError, TypeError, IndexError):
-        pass  # vmap is only a shortcut. The loop meets any real error again.
+    # vmap is only a shortcut. The loop meets any real error again.
+    with (
+        contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        # It would take a list of examples for a list of batches.
+        if list not in map(type, leaves(targets)):
+            values: Tensor = torch.vmap(mapped, (0, None if targets is None else 0))(
+                output, targets
+            )
+            if torch.isclose(values[0], first, rtol=1e-4):
+                return values
     return torch.stack([first, *(alone(form, position) for position in range(1, len(output)))])
 
 

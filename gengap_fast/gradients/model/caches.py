@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.hidden_weights import Reads, refusal, require_none_hidden
-from gengap_fast.gradients.model.state import MODULE_ATTRIBUTES
+from gengap_fast.gradients.model.protection import MODULE_ATTRIBUTES
 
 # What a module raises for an attribute that it cannot do without.
 _NEEDED = (TypeError, AttributeError, LookupError, RuntimeError, ValueError, AssertionError)

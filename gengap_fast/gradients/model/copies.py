@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.parameters import require_module
+from gengap_fast.gradients.model.protection import TURN
 
 
 def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
@@ -26,7 +27,7 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     # TorchScript copies its tensors with clone(), which would tie them to the originals.
-    with torch.inference_mode(False), torch.no_grad():
+    with TURN, torch.inference_mode(False), torch.no_grad():
         copied = copy.deepcopy(model, memo)
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):
         new.requires_grad = old.requires_grad

@@ -1,7 +1,7 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,16 +28,6 @@ class InFloat64(TorchFunctionMode):
     def __init__(self, originals: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
         self._originals = {id(tensor): name for name, tensor in (originals or {}).items()}
-
-    def __enter__(self) -> Self:
-        self._default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)  # type: ignore[no-untyped-call]
-        torch.set_default_dtype(self._default)
 
     def __torch_function__(
         self,
@@ -66,7 +56,8 @@ class InFloat64(TorchFunctionMode):
                         "still used, by a lambda or other closure in the model, forward= or "
                         "loss=. Make it a method, or use the model that forward= is given."
                     )
-        return result
+        # What is made in the default dtype, which is the whole process's and so is left alone.
+        return _widened(result) if isinstance(result, Tensor) and not kept else result
 
 
 def _widened(value: Any) -> Any:

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import listed
 from gengap_fast.gradients.model.state import evaluating
-from gengap_fast.gradients.model.write_guard import WriteGuard
 
 # Unrelated tensors of this size correlate so well once in several thousand times.
 _LEAST_SIZE, _LIKENESS = 16, 0.8
@@ -65,13 +64,9 @@ def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Re
     if names := [name for name, parameter in unread.items() if id(parameter) in adapters]:
         raise refusal(names, "a merged weight")
     if any(type(module).train is not nn.Module.train for module in model.modules()):
-        guard = WriteGuard(model)
-        try:
-            with evaluating(model, ()), guard, Reads() as switching:
-                model.train()
-                model.eval()
-        finally:
-            guard.restore()
+        with evaluating(model, ()) as guard, guard, Reads() as switching:
+            model.train()
+            model.eval()
         if names := [name for name, parameter in unread.items() if parameter in switching]:
             raise refusal(names, "a value that eval() makes")
     weights = {p.data_ptr() for p in model.parameters() if p.layout == torch.strided}

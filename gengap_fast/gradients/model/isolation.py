@@ -4,43 +4,22 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from gengap_fast.gradients.model.state import keep_entries, restore_buffers, use_plain_torch
-from gengap_fast.weights.shards import fsdp_modules, is_sharded, local_part, reshard
+from gengap_fast.gradients.model.protection import keep_entries, protected
+from gengap_fast.gradients.model.state import use_plain_torch
+from gengap_fast.weights.shards import fsdp_modules, reshard
 
 
 @contextlib.contextmanager
 def isolated(model: nn.Module) -> Iterator[None]:
-    """Eval mode. Copies go to the host, as a GPU is at its fullest when the gradients exist."""
+    """Eval mode, with the trainer kept out of it."""
     modules = list(model.modules())
     reshard(modules)
-    parameters = list(model.parameters())
     with contextlib.ExitStack() as stack:
-        use_plain_torch(stack, modules, {parameter.device for parameter in parameters})
-        # Its own train() may merge an adapter into a frozen weight.
-        merging = (module for module in modules if type(module).train is not nn.Module.train)
-        merged_into = {id(p) for module in merging for p in module.parameters(recurse=False)}
-        for parameter in parameters:
-            gradient = parameter.grad
-            stack.callback(setattr, parameter, "grad", gradient)
-            stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
-            if gradient is not None and gradient.layout != torch.strided:
-                parameter.grad = gradient.clone()
-            elif gradient is not None:
-                _keep(stack, gradient)
-            _keep(stack, parameter, values=parameter.requires_grad or id(parameter) in merged_into)
-        for buffer in model.buffers():
-            _keep(stack, buffer)
+        use_plain_torch(stack, modules, {parameter.device for parameter in model.parameters()})
+        guard = stack.enter_context(protected(model, from_anything=True))
         for module in modules:
-            stack.callback(restore_buffers, module, dict(module._buffers.items()))
-            stack.callback(vars(module).update, dict(vars(module)))
-            if hasattr(module, "training"):
-                stack.callback(setattr, module, "training", module.training)
-            for name, hooks in vars(module).items():
-                if "_hooks" in name and isinstance(hooks, dict):
-                    keep_entries(stack, hooks)
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 # DDP's own forward talks to the other ranks, where the probe may have failed.
                 stack.callback(vars(module).pop, "forward", None)
@@ -50,8 +29,9 @@ def isolated(model: nn.Module) -> Iterator[None]:
         if accelerate and (shared := accelerate.GradientState._shared_state):
             keep_entries(stack, shared)
         stack.enter_context(_leaving_fsdp_idle(modules))
-        model.eval()
-        yield
+        with guard:
+            model.eval()
+            yield
 
 
 @contextlib.contextmanager
@@ -72,24 +52,3 @@ def _leaving_fsdp_idle(modules: list[nn.Module]) -> Iterator[None]:
         raise
     finally:
         reshard(modules)
-
-
-def _keep(stack: contextlib.ExitStack, tensor: Tensor, *, values: bool = True) -> None:
-    # Through `.data`, so that a graph which is still needed sees no change in place.
-    data = local_part(tensor).data
-    if type(data) is not Tensor or data.layout != torch.strided or data.is_meta:
-        return
-    if not is_sharded(tensor):
-        stack.callback(_restore_memory, tensor, data)
-    if values:
-        stack.callback(_restore_values, data, data.to("cpu", copy=True))
-
-
-def _restore_memory(tensor: Tensor, data: Tensor) -> None:
-    if tensor.data_ptr() != data.data_ptr():
-        tensor.data = data
-
-
-def _restore_values(data: Tensor, copy: Tensor) -> None:
-    if not torch.equal(data.cpu(), copy):
-        data.copy_(copy)

@@ -1,6 +1,7 @@
 """Calls the model on a batch."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -13,15 +14,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
-from gengap_fast.data.batches import Batch, leaves, map_leaves
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import class_axes, is_labels
+from gengap_fast.data.trees import (
+    bundle_in,
+    map_leaves,
+    map_tensors,
+    tensors_in,
+    unpacked,
+)
 from gengap_fast.gradients.model.caches import Caches
+from gengap_fast.gradients.model.failures import explain
 from gengap_fast.gradients.model.graph import follows_by_shape
 from gengap_fast.gradients.model.probabilities import LogitKeeper, Probabilities, kind_in_graph
+from gengap_fast.gradients.model.protection import WriteGuard
 from gengap_fast.gradients.model.squeezing import SqueezeGuard
 from gengap_fast.gradients.model.standard_losses import OwnLoss, StandardLosses
 from gengap_fast.gradients.model.state import evaluating
-from gengap_fast.gradients.model.write_guard import WriteGuard
 
 Forward = Callable[[Any, Any], Any]
 Result = TypeVar("Result")
@@ -36,11 +45,21 @@ class Prediction(NamedTuple):
     own_loss: OwnLoss | None  # what the model made of its `labels`
     class_axis: int | None = None  # if more than this batch's shapes tell it
     probabilities: Probabilities | None = None  # if a sigmoid or a softmax made the output
+    # If the targets had no axis of examples: that they were given one, and whether the output was.
+    added_axes: tuple[bool, ...] = ()
 
     @property
     def logits(self) -> Tensor:
         """What classes, margins and the default loss are read from."""
         return self.output if self.probabilities is None else self.probabilities.logits
+
+    def as_called(self, function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+        """A user's function of the output and targets, which gets them with no added axis."""
+        if not self.added_axes:
+            return function
+        return lambda output, targets: function(
+            output[0] if self.added_axes[1] else output, map_tensors(lambda t: t[0], targets)
+        )
 
     def with_output(self, output: Tensor) -> "Prediction":
         known = self.probabilities
@@ -55,8 +74,8 @@ class Called(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: nn.Module, forward: Forward | None, trains: bool = False) -> None:
-        """A copy that it `trains` may be written to, and its own loss is left as it is."""
+    def __init__(self, model: nn.Module, forward: Forward | None, guard: WriteGuard | None) -> None:
+        """With no `guard`, the model is a copy in training, and its own loss is left as it is."""
         if forward is not None and not callable(forward):
             raise TypeError("forward must be a function (model, inputs) -> output.")
         first = next(p for p in model.parameters() if p.is_floating_point())
@@ -64,8 +83,7 @@ class ModelRunner:
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
         self.refuses_labels = False
         self.forward = forward
-        self.write_guard, self.caches = WriteGuard(model), Caches()
-        self._trains = trains
+        self._guard, self.caches = guard, Caches()
         self._class_axis: int | None = None
         self._has_seen_output = False
         self._last_step: str | None = None  # which made the output probabilities
@@ -75,17 +93,24 @@ class ModelRunner:
         inner: Any = getattr(model, "_orig_mod", model)
         self.model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
 
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(getattr(self.model, "_orig_mod", self.model).forward)
+
     def takes_labels(self, batch: Batch) -> bool:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
         if batch.targets is None:
             # They may go by other names, as the start and the end of a span do.
-            return isinstance(batch.inputs, dict) and self.forward is None
-        if self.refuses_labels or not batch.from_labels:
+            bundle = bundle_in(batch.inputs)
+            return (
+                isinstance(bundle.value if bundle else batch.inputs, dict) and self.forward is None
+            )
+        if self.refuses_labels or not batch.label_key:
             return False
-        call = getattr(self.model, "_orig_mod", self.model).forward
-        arguments = inspect.signature(call).parameters
+        arguments = self._signature.parameters
         if self.forward is None:
-            return "labels" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
+            is_named = "labels" in arguments or batch.label_key in arguments
+            return is_named or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
         if "labels" in arguments and math.prod(np.shape(batch.targets)[1:]) > 1:
             raise ValueError(
                 "With forward=, the model's own loss is out of reach, and it may shift its labels. "
@@ -95,10 +120,10 @@ class ModelRunner:
 
     def inputs(self, batch: Batch, with_labels: bool, is_channels_last: bool = False) -> Any:
         """Copies, as the model may write to its inputs."""
-        inputs = _arguments(batch, with_labels)
+        inputs = self._arguments(batch, with_labels)
         wide = tuple(
             (place, leaf.dtype)
-            for place, leaf in enumerate(leaves(inputs))
+            for place, leaf in enumerate(tensors_in(inputs))
             if _would_round(leaf, self.model_dtype)
         )
         if wide and wide not in self._unrounded:
@@ -108,32 +133,31 @@ class ModelRunner:
 
     def targets(self, batch: Batch, output: Tensor) -> Any:
         """Floats are widened to the output's dtype, and never rounded."""
-        wide = [
-            k for k, leaf in enumerate(leaves(batch.targets)) if _would_round(leaf, output.dtype)
-        ]
-        return _moved_to(batch.targets, output.device, output.dtype, wide)
+        targets = map_leaves(unpacked, batch.targets)
+        wide = [k for k, leaf in enumerate(tensors_in(targets)) if _would_round(leaf, output.dtype)]
+        targets = _moved_to(targets, output.device, output.dtype, wide)
+        return map_tensors(lambda t: t[None], targets) if bundle_in(batch.targets) else targets
 
-    def call(self, inputs: Any, with_labels: bool, count: int) -> Called:
-        """What the model returns for `count` examples, and the loss in it."""
+    def call(self, inputs: Any, with_labels: bool, batch: Batch) -> Called:
+        """What the model returns, and the loss in it."""
         self.caches.clear()
-        losses = StandardLosses(by_count=not self._trains)
+        losses = StandardLosses(by_count=self._guard is not None)
         keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
         modes = (
             keeper,
             with_labels and losses,
-            count == 1 and self._squeezes,
-            not self._trains and self.write_guard,
+            len(batch) == 1 and self._squeezes,
+            self._guard,
         )
         with contextlib.ExitStack() as stack:
             for mode in modes:
                 if isinstance(mode, TorchFunctionMode):
                     stack.enter_context(mode)
-            if self.forward is not None:
-                result = self.forward(self.model, inputs)
-            elif isinstance(inputs, dict):
-                result = self.model(**inputs)
-            else:
-                result = self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
+            try:
+                result = self._run(inputs)
+            except (*REFUSALS, TypeError, AttributeError, KeyError) as error:
+                explain(error, inputs, batch, is_spread=self.forward is None)
+                raise
         if not with_labels or (loss := _field(result, "loss")) is None:
             return Called(result, None, keeper)
         return Called(result, OwnLoss(loss, losses.call_behind(loss)), keeper)
@@ -192,14 +216,15 @@ class ModelRunner:
         if probabilities is None and kind:
             probabilities = Probabilities.from_values(kind, output)
         self._has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
-        return Prediction(output, targets, own_loss, self._class_axis, probabilities)
+        added = (True, output.ndim > returned.ndim) if bundle_in(batch.targets) else ()
+        return Prediction(output, targets, own_loss, self._class_axis, probabilities, added)
 
     def predict(
         self, batch: Batch, with_labels: bool = False, is_channels_last: bool = False
     ) -> Prediction:
         def run() -> Called:
             inputs = self.inputs(batch, with_labels, is_channels_last)
-            return self.call(inputs, with_labels, len(batch))
+            return self.call(inputs, with_labels, batch)
 
         return self.interpret(self.despite_squeeze(len(batch), run), batch)
 
@@ -210,11 +235,13 @@ class ModelRunner:
         sample = batch.take(slice(2))
 
         def runs(kept: Collection[int]) -> bool:
-            inputs = _moved_to(_arguments(sample, with_labels), self.device, self.model_dtype, kept)
+            inputs = _moved_to(
+                self._arguments(sample, with_labels), self.device, self.model_dtype, kept
+            )
             try:
                 # A copy in training must keep its statistics and its random draws.
                 with evaluating(self.model, ()):
-                    self.call(inputs, with_labels, len(sample))
+                    self.call(inputs, with_labels, sample)
             except (*REFUSALS, TypeError):
                 return False
             return True
@@ -226,10 +253,19 @@ class ModelRunner:
             kept += [place] if runs([*kept, place]) else []
         return kept
 
+    def _arguments(self, batch: Batch, with_labels: bool) -> Any:
+        inputs = map_leaves(unpacked, batch.inputs)
+        if not (with_labels and batch.label_key):
+            return inputs
+        key = batch.label_key if batch.label_key in self._signature.parameters else "labels"
+        return {**inputs, key: map_leaves(unpacked, batch.targets)}
 
-def _arguments(batch: Batch, with_labels: bool) -> Any:
-    is_labelled = with_labels and batch.from_labels
-    return {**batch.inputs, "labels": batch.targets} if is_labelled else batch.inputs
+    def _run(self, inputs: Any) -> Any:
+        if self.forward is not None:
+            return self.forward(self.model, inputs)
+        if isinstance(inputs, dict):
+            return self.model(**inputs)
+        return self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
 
 
 def _field(result: Any, name: str) -> Any:
@@ -245,11 +281,8 @@ def _moved_to(tree: Any, device: torch.device, dtype: torch.dtype, kept: Collect
     """Floats take `dtype`, but for the leaves whose numbers are in `kept`."""
     places = itertools.count()
 
-    def move(leaf: Any) -> Any:
-        is_kept = next(places) in kept
-        if isinstance(leaf, Tensor):
-            is_cast = leaf.is_floating_point() and not is_kept
-            return leaf.to(device, dtype if is_cast else leaf.dtype, copy=True)
-        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+    def move(tensor: Tensor) -> Tensor:
+        is_cast = next(places) not in kept and tensor.is_floating_point()
+        return tensor.to(device, dtype if is_cast else tensor.dtype, copy=True)
 
-    return map_leaves(move, tree)
+    return map_tensors(move, tree)

@@ -1,30 +1,30 @@
 """Puts a model and torch into the state that gradient metrics need, and back again."""
 
 import contextlib
-import random
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+from gengap_fast.common.randomness import keeping_random_state
+from gengap_fast.gradients.model.protection import TURN, WriteGuard, protected
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterator[None]:
+def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterator[WriteGuard]:
     """Eval mode, gradients on, full precision. All is restored, also after an error."""
     modules = list(model.modules())
     devices = {parameter.device for parameter in parameters}
-    with contextlib.ExitStack() as stack:
+    with TURN, contextlib.ExitStack() as stack:
         use_plain_torch(stack, modules, devices)
         for device_type in {device.type for device in devices}:
             _use_full_precision(stack, device_type, modules)
-        _keep_model(stack, model, modules)
+        guard = stack.enter_context(protected(model))
         if any(getattr(module, "training", False) for module in modules):
-            model.eval()
+            with guard:
+                model.eval()
         for parameter in parameters:
             parameter.requires_grad = True
             # A hook would change the gradient on the fallback alone.
@@ -34,7 +34,7 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         for module in modules:
             if isinstance(module, nn.TransformerEncoder):
                 _hide_interception_if_frozen(stack, module)
-        yield
+        yield guard
 
 
 def use_plain_torch(
@@ -43,7 +43,7 @@ def use_plain_torch(
     """Gradients on, autocast and compiling off, and the random state kept, until `stack` ends."""
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
-    _keep_random_state(stack, devices)
+    stack.enter_context(keeping_random_state(devices))
     for device_type in {device.type for device in devices}:
         stack.enter_context(torch.autocast(device_type, enabled=False))
     for module in modules:
@@ -58,21 +58,6 @@ def use_plain_torch(
 def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-def keep_entries(stack: contextlib.ExitStack, entries: dict[Any, Any]) -> None:
-    stack.callback(entries.update, dict(entries))
-    stack.callback(entries.clear)
-
-
-def _keep_random_state(stack: contextlib.ExitStack, devices: set[torch.device]) -> None:
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(np.random.set_state, np.random.get_state())
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
-    for device in devices:
-        if device.type != "cpu":
-            accelerator = torch.get_device_module(device)
-            stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
 
 
 def _use_full_precision(
@@ -91,50 +76,6 @@ def _use_full_precision(
             _set(stack, setting, "fp32_precision", "ieee")
 
 
-def _keep_model(stack: contextlib.ExitStack, model: nn.Module, modules: list[nn.Module]) -> None:
-    """Flags and buffers, and what a module may change out of the sight of `WriteGuard`."""
-    copied: list[Tensor] = []
-    for module in modules:
-        if hasattr(module, "training"):
-            stack.callback(setattr, module, "training", module.training)
-        if buffers := dict(module._buffers.items()):
-            stack.callback(restore_buffers, module, buffers)
-            copied += [b for b in buffers.values() if b is not None and b.layout == torch.strided]
-        # Its own train() may set anything, start a cache, or merge an adapter into its weight.
-        overrides_train = type(module).train is not nn.Module.train
-        if overrides_train:
-            stack.callback(vars(module).update, dict(vars(module)))
-            for name, value in vars(module).items():
-                if type(value) is dict and name not in MODULE_ATTRIBUTES:
-                    keep_entries(stack, value)
-        if overrides_train or getattr(module, "max_norm", None) is not None:
-            copied += module.parameters(recurse=False)
-    kept = [(p, p.data, p.requires_grad) for p in model.parameters()]
-    stack.callback(_restore_values, [(tensor, tensor.detach().clone()) for tensor in copied])
-    stack.callback(_restore_parameters, kept)
-
-
-def restore_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
-    for name, buffer in buffers.items():
-        if module._buffers[name] is not buffer:
-            module._buffers[name] = buffer
-
-
-def _restore_parameters(kept: list[tuple[nn.Parameter, Tensor, bool]]) -> None:
-    for parameter, data, requires_grad in kept:
-        parameter.requires_grad = requires_grad
-        if parameter.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
-            parameter.data = data
-
-
-def _restore_values(copies: list[tuple[Tensor, Tensor]]) -> None:
-    for tensor, copy in copies:
-        if tensor.shape != copy.shape:
-            tensor.data = copy
-        elif not torch.equal(tensor, copy):
-            tensor.data.copy_(copy)
-
-
 def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module) -> None:
     """A frozen TransformerEncoder zeroes its padded positions, unless it sees interception."""
     if any(parameter.requires_grad for parameter in encoder.parameters()):
@@ -146,12 +87,3 @@ def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module
 
     stack.enter_context(encoder.register_forward_pre_hook(hide))
     stack.enter_context(encoder.register_forward_hook(lambda *_: hidden.close(), always_call=True))
-
-
-def seed_all(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)

@@ -34,6 +34,11 @@ class LayerCall(ABC):
         assert self.input is not None
         return self.input.shape[:1]
 
+    @property
+    def output_size(self) -> int:
+        """Its elements, for a layer whose output may be far larger than its input. Else 0."""
+        return 0
+
     def by_row(self, tensor: Tensor) -> Tensor:
         """The input, or the output's gradient, with the axes of rows first and joined."""
         return tensor.reshape(-1, *tensor.shape[len(self.row_shape) :])

@@ -1,5 +1,6 @@
 """Linear maps over any number of leading axes: `F.linear`, and products with a bare matrix."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,12 @@ class LinearCall(LayerCall):
     @property
     def row_shape(self) -> Sequence[int]:
         return (self.input.mT if self.by_column else self.input).shape[:-1]
+
+    @property
+    def output_size(self) -> int:
+        assert self.weight is not None
+        width = self.weight.shape[self.transposed] if self.weight.ndim == 2 else 1
+        return math.prod(self.row_shape) * width
 
     def by_row(self, tensor: Tensor) -> Tensor:
         # A vector as the weight leaves the output no axis of features.

@@ -40,6 +40,14 @@ def reusing_memory(x, y):
     return ((buffer.copy_(x[i]), y[i, None]) for i in range(len(x)))
 
 
+def squeezing(items):
+    return [part.squeeze() for part in td.default_collate(items)]
+
+
+def shuffling(items):
+    return td.default_collate(random.sample(items, len(items)))
+
+
 FORMS = {
     "list": lambda x, y: [x, y],
     "arrays": lambda x, y: (x.double().numpy(), y.numpy().astype(np.uint8)),
@@ -54,6 +62,15 @@ FORMS = {
         7, lambda i: {"input": x[i].tolist(), "labels": y[i]}
     ),
     "Subset": lambda x, y: td.Subset(td.TensorDataset(x.flip(0), y.flip(0)), range(6, -1, -1)),
+    "a list of pairs": lambda x, y: list(zip(x, y, strict=True)),
+    "a list of mappings": lambda x, y: [
+        {"input": a, "label": int(b)} for a, b in zip(x, y, strict=True)
+    ],
+    "label_ids": lambda x, y: {"input": x, "label_ids": y},
+    "a column of tensors": lambda x, y: {"input": list(x), "labels": list(y)},
+    "a pair of lists": lambda x, y: (list(x), y),
+    "a collate_fn that squeezes": lambda x, y: loader(x, y, batch_size=7, collate_fn=squeezing),
+    "a collate_fn that shuffles": lambda x, y: loader(x, y, batch_size=7, collate_fn=shuffling),
     "IterableDataset": Stream,
     "two batches": lambda x, y: [(x[:3], y[:3]), (x[3:], y[3:])],
     "an empty batch": lambda x, y: [(x[:0], y[:0]), (x, y)],
@@ -75,7 +92,10 @@ FORMS = {
 
 @pytest.mark.filterwarnings("ignore:This process.*fork")
 @pytest.mark.parametrize("form", FORMS)
-def test_rows_follow_the_data_set(form):
+@pytest.mark.parametrize("is_held", [True, False], ids=["held", "read again"])
+def test_rows_follow_the_data_set(form, is_held, monkeypatch):
+    if not is_held and form != "one-shot iterator":
+        monkeypatch.setattr("gengap_fast.data.reading.room_for_data", lambda *_: 0)
     model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
     assert_close(gradient_gram(model, FORMS[form](x, y)), loop_gram(model, x, y), 1e-12)
 
@@ -178,7 +198,11 @@ class Shifting(td.Sampler):
         (lambda x, y: {"a": x, "b": x[:2]}, "inputs of length 2 and 7"),
         (lambda x, y: (x, x, y), "3 parts"),
         (lambda x, y: td.TensorDataset(x, x, y), "3 parts"),
-        (lambda x, y: list(zip(x, y, strict=True)), "wrap a list of examples"),
+        (lambda x, y: [(y, y), (y, y), (y, y)], "collate_fn=.*batch_size=None"),
+        (lambda x, y: [([row, row], 0) for row in x], r"spread as its arguments.*forward="),
+        (lambda x, y: {"input": x, "text": ["a"] * 7, "label": y}, r"'text'.*forward="),
+        (lambda x, y: iter([((x.flatten(), y), y)]), "pass the DataLoader itself"),
+        (lambda x, y: {"input": [[1.0], [1.0, 2.0]], "labels": [0]}, "one row for each"),
         (lambda x, y: Rescaling(td.TensorDataset(x, y), shuffle=True), r"list\(loader\)"),
         (lambda x, y: (x.to_sparse(), y), "sparse"),
         (lambda x, y: 3, "data is a int"),

@@ -1,0 +1,42 @@
+"""The limits on this process's memory that the machine's free memory does not show."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For each version of Linux's control groups: its folder, a limit, the use, and a prefix of counts.
+_VERSIONS = {
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def left_by_limits() -> Iterator[int]:
+    """The bytes that each leaves: `ulimit`'s, and those of a container or of a job under Slurm."""
+    if sys.platform != "linux":
+        return
+    import resource
+
+    for kind, use in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - getattr(psutil.Process().memory_info(), use)
+    with contextlib.suppress(OSError):
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            for version in _VERSIONS.keys() & controllers.split(","):
+                folder, *names = _VERSIONS[version]
+                # Any group above may set the limit, and a container may see its own as the root.
+                for group in (Path(own), *Path(own).parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        yield _left_in(_GROUPS / folder / group.relative_to("/"), *names)
+
+
+def _left_in(group: Path, limit: str, use: str, prefix: str) -> int:
+    """Raises if it has no limit. Cached files count as free, since the system drops them."""
+    left = int((group / limit).read_text()) - int((group / use).read_text())
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return left + sum(int(counts.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))

@@ -1,0 +1,29 @@
+"""The global random generators of torch, NumPy and Python, which users' code draws from."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+
+@contextlib.contextmanager
+def keeping_random_state(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in (device for device in devices if device.type != "cpu"):
+            accelerator = torch.get_device_module(device)
+            stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
+        yield
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if device is not None and device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)

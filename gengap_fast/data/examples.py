@@ -1,0 +1,206 @@
+"""A data set as the engine sees it: a length, and batches by position."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gengap_fast.data.batches import Batch, Positions, split_evenly
+from gengap_fast.data.fingerprints import RunDigest, fingerprint
+from gengap_fast.data.sources import Sequential, Source
+from gengap_fast.data.survey import Survey
+
+_DIGESTED_BYTES = 4 << 20
+
+
+@dataclass(eq=False)
+class _DataSet:
+    source: Source
+    room: int
+    name: str
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        (survey := Survey(self.source, self.name, self.room)).run()
+        return survey
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Nobody sees whether they are held or read again. Nothing is read before it is needed."""
+
+    _data: _DataSet
+    _chosen: Positions | None = None  # of the data set's examples, in this order
+    _change: Callable[[Batch], Batch] | None = None
+
+    @classmethod
+    def from_source(cls, source: Source, name: str, room: int) -> "Examples":
+        """They are held if they take at most `room` bytes."""
+        return cls(_DataSet(source, room, name))
+
+    @classmethod
+    def of(cls, *batches: Batch) -> "Examples":
+        """Held as they are, and with the numbers that they have."""
+        return cls.from_source(_Given(batches), batches[0].source, sys.maxsize)
+
+    def __len__(self) -> int:
+        if self._chosen is not None:
+            return len(self._chosen)
+        return self._data.source.count or len(self._data.survey.shape_numbers)
+
+    @property
+    def source(self) -> str:
+        """The argument that they came from."""
+        return self._data.name
+
+    @property
+    def whole(self) -> "Examples":
+        """The data set that these were chosen from."""
+        return replace(self, _chosen=None)
+
+    @property
+    def identity(self) -> object:
+        """Equal for all that are chosen from one data set."""
+        return self._data, self._change
+
+    @property
+    def has_one_shape(self) -> bool:
+        return len(shapes := self._data.survey.shapes) == 1 and not shapes[0].runs_alone
+
+    @property
+    def takes_any_order(self) -> bool:
+        """Without reading from the start again and again."""
+        return self._data.survey.kept is not None or not isinstance(self._data.source, Sequential)
+
+    def name(self, position: int) -> str:
+        return self.batch([position]).name(0)
+
+    def labels(self) -> Tensor | None:
+        """The targets that the data set has, on the CPU, if each is one number."""
+        labels = self._data.survey.labels
+        return labels if labels is None or self._chosen is None else labels[self._chosen]
+
+    def select(self, positions: Sequence[int] | NDArray[Any] | Tensor) -> "Examples":
+        """By their positions, or by a mask."""
+        index = np.asarray(positions)
+        return replace(self, _chosen=self._positions[index if len(index) else slice(0)])
+
+    def sample(self, most: int) -> "Examples":
+        """The same few each time."""
+        return self.select(np.random.RandomState(0).permutation(len(self)) < most)
+
+    def order_by_shape(self) -> Positions | None:
+        """The positions, with those of one shape together. None if they are so already."""
+        numbers = self._data.survey.shape_numbers[self._positions]
+        return None if (np.diff(numbers) >= 0).all() else numbers.argsort(kind="stable")
+
+    def by_shape(self) -> "Examples":
+        """In the order that makes the fullest batches, for work in which order does not count."""
+        order = self.order_by_shape() if self.takes_any_order else None
+        return self if order is None else self.select(order)
+
+    def shapes(self) -> Iterator["Examples"]:
+        """Those of each shape, the largest first."""
+        survey = self._data.survey
+        numbers = survey.shape_numbers[self._positions]
+        for number in sorted(np.unique(numbers), key=lambda k: -survey.shapes[k].example_bytes):
+            yield self.select(numbers == number)
+
+    def changed(self, change: Callable[[Batch], Batch], keep: bool = False) -> "Examples":
+        """`change` applies to each batch as it is read. With `keep`, once, if the data is held."""
+        before = self._change
+        found = replace(self, _change=change if before is None else lambda b: change(before(b)))
+        is_kept = keep and self._data.survey.kept is not None
+        return Examples.of(*found.batches(len(self))) if is_kept else found
+
+    def cuts(self, size: int, span: range | None = None, parts: int = 1) -> list[Positions]:
+        """The positions in `span`, as near-equal batches of one shape and at most `size`."""
+        positions = np.arange(len(self)) if span is None else np.arange(span.start, span.stop)
+        survey, runs = self._data.survey, self._runs(positions)
+        cuts = []
+        for run in runs:
+            is_alone = survey.shapes[survey.shape_numbers[self._positions[run[0]]]].runs_alone
+            pieces = split_evenly(
+                range(len(run)), 1 if is_alone else size, parts if len(runs) < parts else 1
+            )
+            cuts += [run[piece.start : piece.stop] for piece in pieces]
+        return cuts
+
+    def cuts_of(self, positions: Positions) -> list[Positions]:
+        """These positions, as the fewest batches."""
+        if self.has_one_shape or not len(positions):
+            return [positions][: len(positions)]
+        order = (chosen := self.select(positions)).order_by_shape()
+        order = np.arange(len(chosen)) if order is None else order
+        return [positions[order[cut]] for cut in chosen.select(order).cuts(len(chosen))]
+
+    def read(self, cuts: Iterable[Positions]) -> Iterator[Batch]:
+        batches = self._data.survey.read([self._positions[cut] for cut in cuts])
+        return batches if self._change is None else map(self._change, batches)
+
+    def batches(self, size: int, span: range | None = None) -> Iterator[Batch]:
+        return self.read(self.cuts(size, span))
+
+    def batch(self, positions: Sequence[int] | Positions) -> Batch:
+        """As many of these, from the first on, as can run together."""
+        chosen = self.select(positions)
+        return next(chosen.read(chosen.cuts(len(chosen))[:1]))
+
+    def first(self, most: int) -> Batch:
+        return self.batch(range(min(most, len(self))))
+
+    def fingerprint(self) -> str:
+        survey = self._data.survey
+        if survey.fingerprint and self._chosen is None and self._change is None:
+            return survey.fingerprint
+        size = max(1, _DIGESTED_BYTES // max(1, *(shape.example_bytes for shape in survey.shapes)))
+        lengths = map(len, self._runs(np.arange(len(self))))
+        runs = itertools.groupby(self.batches(size), Batch.layout)
+        return fingerprint(len(self), map(RunDigest.of, (run for _, run in runs), lengths))
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Version 1 took it of a loader's own batches, with their padding."""
+        if not stored.startswith(f"{len(self)} "):
+            return False
+        if stored == self.fingerprint():
+            return True
+        if self._chosen is None and (padded := getattr(self._data.source, "padded", None)):
+            with contextlib.suppress(ValueError, TypeError):
+                return (
+                    stored
+                    == Examples.from_source(padded, self.source, self._data.room).fingerprint()
+                )
+        return False
+
+    def close(self) -> None:
+        self._data.source.close()
+
+    @functools.cached_property
+    def _positions(self) -> Positions:
+        return np.arange(len(self)) if self._chosen is None else self._chosen
+
+    def _runs(self, positions: Positions) -> list[Positions]:
+        numbers = self._data.survey.shape_numbers[self._positions[positions]]
+        return np.split(positions, np.flatnonzero(np.diff(numbers)) + 1) if len(positions) else []
+
+
+@dataclass
+class _Given:
+    batches: Sequence[Batch]
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.batches))
+
+    def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
+        return filter(len, self.batches)
+
+    def close(self) -> None:
+        pass

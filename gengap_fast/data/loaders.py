@@ -1,0 +1,93 @@
+"""Reads a DataLoader's data set with its workers, with none shuffled, repeated or dropped."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset
+
+from gengap_fast.data.batches import Batch, Positions
+from gengap_fast.data.collating import Collation, batches_in, whole_batch
+from gengap_fast.data.sources import Indexed, Items, Sequential, Source, as_it_is
+
+# For a batch sampler that states no size.
+_COLLATED_TOGETHER = 32
+
+
+def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> Source | Batch:
+    of_batches = functools.partial(batches_in, name=name)
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
+            raise ValueError(
+                f"{name} is a {type(loader).__name__} with an __iter__ of its own, so it cannot be "
+                "put in order. Turn off its shuffle and drop_last, or pass list(loader)."
+            )
+        return Sequential(loader, of_batches, seed)
+    dataset, collate = loader.dataset, loader.collate_fn
+    workers = {
+        k: getattr(loader, k) for k in ("num_workers", "worker_init_fn", "multiprocessing_context")
+    }
+    is_stream, by_item = isinstance(dataset, IterableDataset), loader.batch_sampler is not None
+    if is_stream and by_item:
+        each = functools.partial(_each, Collation(collate, name))
+        return Sequential(
+            DataLoader(dataset, loader.batch_size, collate_fn=each, **workers), as_it_is, seed
+        )
+    if not by_item and not isinstance(loader.sampler, torch_data.BatchSampler):
+        # The data set's items are whole batches.
+        sampler = None if is_stream else _sampled_indices(loader, name).tolist()
+        in_order = DataLoader(dataset, None, sampler=sampler, collate_fn=collate, **workers)
+        return Sequential(in_order, of_batches, seed)
+    indices = _sampled_indices(loader, name)
+    if not by_item:
+        # The data set takes a list of indices.
+        fetch, convert = (
+            functools.partial(_of_one, dataset),
+            functools.partial(_converted, collate, name),
+        )
+        return Indexed(Items(fetch, indices, convert, name, seed), workers)
+    padded = None
+    if collate is not torch_data.default_collate:
+        size = getattr(loader.batch_sampler, "batch_size", None) or _COLLATED_TOGETHER
+        own = DataLoader(dataset, size, sampler=indices.tolist(), collate_fn=collate, **workers)
+        padded = Sequential(own, of_batches, seed)
+    elif type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
+        return whole_batch(dataset.tensors, name)
+    fetch = functools.partial(operator.getitem, dataset)
+    return Indexed(Items(fetch, indices, Collation(collate, name), name, seed), workers, padded)
+
+
+def _each(collation: Collation, items: list[Any]) -> list[Batch]:
+    return list(map(collation, items))
+
+
+def _of_one(dataset: Any, index: int) -> Any:
+    return dataset[[index]]
+
+
+def _converted(collate: Callable[[Any], Any], name: str, value: Any) -> Batch:
+    return batches_in(collate(value), name)[0]
+
+
+def _sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    # Accelerate wraps the batch sampler once more.
+    sampler = getattr(sampler, "batch_sampler", sampler)
+    if isinstance(sampler, torch_data.BatchSampler):
+        sampler = getattr(sampler, "sampler", sampler)
+    if isinstance(sampler, torch_data.WeightedRandomSampler | torch_data.DistributedSampler):
+        return np.arange(len(loader.dataset))  # type: ignore[arg-type]
+    if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return np.arange(len(sampler.data_source))
+    if type(sampler) is torch_data.SubsetRandomSampler:
+        return np.unique([int(index) for index in sampler.indices])
+    first, second = ({int(i) for drawn in sampler for i in np.ravel(drawn)} for _ in range(2))
+    if first != second:
+        raise ValueError(
+            f"The sampler of {name} draws other examples each time, so it is not clear which are "
+            "meant. Pass a loader with no sampler, over the data set or a Subset of it."
+        )
+    return np.array(sorted(first))

@@ -1,0 +1,192 @@
+"""Reads examples from users' data, the same way each time: by index, or from the start."""
+
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from gengap_fast.common.randomness import keeping_random_state, seed_all
+from gengap_fast.data.batches import Batch, Positions, joined
+from gengap_fast.data.trees import leaves
+
+_LARGEST_CHUNK = 32
+
+
+class Source(Protocol):
+    @property
+    def count(self) -> int | None:
+        """If it is known with no reading."""
+
+    def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
+        """Those examples, or all, in batches of any size. It reads `room` bytes ahead at most."""
+
+    def close(self) -> None:
+        """Ends its workers. It can still be read."""
+
+
+def _seed_for(position: int, seed: int) -> None:
+    # Scrambled, or the draws would repeat those that users make after seeding with a small number.
+    seed_all((position * 0x9E3779B1 + seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32)
+
+
+@dataclass
+class Items(Dataset[Any]):
+    """Gives a chunk of examples. Each worker has a copy of it."""
+
+    fetch: Callable[[int], Any]
+    indices: Sequence[int] | Positions  # of the data set, by position
+    collation: Callable[[Any], Batch]
+    name: str
+    seed: int
+
+    def __getitem__(self, positions: Positions) -> list[Batch] | bytes:
+        with keeping_random_state():
+            batches = list(map(self._example, positions.tolist()))
+        runs, done = [], 0
+        for _, alike in itertools.groupby(batches, Batch.layout):
+            run = joined(list(alike))
+            runs.append(
+                replace(run, rows=torch.from_numpy(positions[done : done + len(run)].copy()))
+            )
+            done += len(run)
+        if get_worker_info() is None:
+            return runs
+        # A worker sends each tensor through a file of its own, and a process has only so many.
+        is_few = len(runs) == 1 and not any(
+            isinstance(x, np.ndarray) for x in leaves((run.inputs, run.targets))
+        )
+        return runs if is_few else pickle.dumps(runs)
+
+    def _example(self, position: int) -> Batch:
+        _seed_for(position, self.seed)
+        try:
+            return self.collation(self.fetch(int(self.indices[position])))
+        except Exception as error:
+            error.add_note(f"That was in reading example {position} of {self.name}.")
+            raise
+
+
+class _Requests:
+    """A sampler that is told, before each pass, what to ask for."""
+
+    chunks: Iterator[Positions]
+
+    def __iter__(self) -> Iterator[Positions]:
+        return self.chunks
+
+
+class Indexed:
+    def __init__(
+        self, items: Items, workers: Mapping[str, Any], padded: Source | None = None
+    ) -> None:
+        """`workers` are keywords of a DataLoader, and `padded` has that loader's own batches."""
+        self.padded = padded
+        self._items, self._workers, self.count = items, workers, len(items.indices)
+        self._idle: list[DataLoader[Any]] = []
+        self._example_bytes = 0
+
+    def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
+        wanted = np.arange(len(self._items.indices)) if positions is None else positions
+        ahead = 2 * self._workers.get("num_workers", 0) + 2
+
+        def chunks() -> Iterator[Positions]:
+            done = 0
+            while done < len(wanted):
+                fitting = room // ahead // self._example_bytes if self._example_bytes else 1
+                yield (chunk := wanted[done : done + min(max(fitting, 1), _LARGEST_CHUNK)])
+                done += len(chunk)
+
+        for batch in itertools.chain.from_iterable(self._fetched(chunks())):
+            self._example_bytes = max(self._example_bytes, batch.nbytes() // len(batch), 1)
+            yield batch
+
+    def close(self) -> None:
+        self._idle.clear()
+
+    def _fetched(self, chunks: Iterator[Positions]) -> Iterator[Any]:
+        if not self._workers.get("num_workers"):
+            yield from map(self._items.__getitem__, chunks)
+            return
+        options: dict[str, Any] = {
+            "collate_fn": as_it_is,
+            "generator": torch.Generator(),
+            "persistent_workers": True,
+        }
+        # Workers are slow to start, so they are kept. A read inside another gets its own.
+        loader = (
+            self._idle.pop()
+            if self._idle
+            else DataLoader(self._items, None, sampler=_Requests(), **options, **self._workers)
+        )
+        loader.sampler.chunks = chunks  # type: ignore[attr-defined]
+        try:
+            for runs in loader:
+                # The copy closes the file that the worker sent.
+                yield (
+                    pickle.loads(runs)
+                    if isinstance(runs, bytes)
+                    else [runs[0].take(np.arange(len(runs[0])))]
+                )
+        finally:
+            self._idle.append(loader)
+
+
+def as_it_is(value: Any) -> Any:
+    return value
+
+
+class Sequential:
+    """Has no index. `split` turns what it yields into batches."""
+
+    count: int | None = None
+
+    def __init__(
+        self, data: Iterable[Any], split: Callable[[Any], Iterable[Batch]], seed: int
+    ) -> None:
+        self._data, self._split, self._seed = data, split, seed
+        self.is_one_shot = isinstance(data, Iterator)
+        self._paused: tuple[Iterator[Batch], Batch] | None = None
+
+    def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
+        if positions is None:
+            yield from self._from_the_start()
+            return
+        (rest, batch), self._paused = self._paused or (iter(()), None), None
+        while len(positions):
+            if batch is None or positions[0] < batch.rows[0]:
+                rest = self._from_the_start()
+            if batch is None or not batch.rows[0] <= positions[0] <= batch.rows[-1]:
+                batch = next((later for later in rest if positions[0] <= later.rows[-1]), None)
+            if batch is None:
+                return
+            places = positions[: len(batch)] - int(batch.rows[0])
+            inside = np.logical_and.accumulate((places >= 0) & (places < len(batch)))
+            positions = positions[inside.sum() :]
+            # The caller may not come back for more.
+            self._paused = None if len(positions) else (rest, batch)
+            yield batch.take(places[inside])
+
+    def close(self) -> None:
+        self._paused = None
+
+    def _from_the_start(self) -> Iterator[Batch]:
+        count, values, end = 0, None, object()
+        while True:
+            with contextlib.ExitStack() as stack:
+                # It is never read again, so it may draw as the caller has seeded it.
+                if not self.is_one_shot:
+                    stack.enter_context(keeping_random_state())
+                    _seed_for(count, self._seed)
+                values = iter(self._data) if values is None else values
+                if (value := next(values, end)) is end:
+                    return
+                batches = list(self._split(value))
+            for batch in filter(len, batches):
+                yield replace(batch, rows=batch.rows + count)
+                count += len(batch)

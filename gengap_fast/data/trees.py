@@ -1,0 +1,145 @@
+"""Nested inputs and targets. A tree is dicts and tuples of leaves, and a leaf holds the rows."""
+
+import copy
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from gengap_fast.common.tensors import from_array, require_unmasked
+
+
+@dataclass
+class Bundle:
+    """One example whose tensors have no axis of examples, as a graph's or a packed sequence's."""
+
+    value: Any
+    collate: Callable[[list[Any]], Any] | None = None  # None if it can only run alone
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Applies `function` to the leaves of a tree, which `others` mirror."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if is_branch(tree) and isinstance(tree, tuple):
+        groups = zip(tree, *others, strict=True)
+        return like(tree, [map_leaves(function, *group) for group in groups])
+    return function(tree, *others)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy with each tensor replaced, also inside lists, graphs and users' own objects."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, PackedSequence):
+        # Its batch sizes must stay on the CPU.
+        data, order, inverse = map_tensors(function, (value.data, *value[2:]))
+        return PackedSequence(data, value.batch_sizes, order, inverse)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else like(value, items)
+    if is_graph(value):
+        return copy.copy(value).apply(function)
+    if not callable(value) and any(isinstance(x, Tensor) for x in _attributes(value).values()):
+        vars(value := copy.copy(value)).update(map_tensors(function, vars(value)))
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def is_branch(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not isinstance(value, PackedSequence)
+
+
+def like(sequence: Any, items: list[Any]) -> tuple[Any, ...]:
+    """A tuple, with the field names of `sequence` if it has any."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
+
+
+def is_graph(value: Any) -> bool:
+    """Of torch_geometric."""
+    return hasattr(type(value), "edge_stores")
+
+
+def has_rows(leaf: Any) -> bool:
+    """Whether a leaf holds one entry an example. The others, such as flags, hold for all."""
+    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+
+
+def objects(values: Any) -> np.ndarray[Any, Any]:
+    """A leaf with one object for each example."""
+    return np.fromiter(values, object, len(values))
+
+
+def bundle_in(leaf: Any) -> Bundle | None:
+    first = leaf.flat[0] if isinstance(leaf, np.ndarray) and leaf.size else None
+    return first if isinstance(first, Bundle) else None
+
+
+def unpacked(leaf: Any) -> Any:
+    """As a model or a loss takes it: objects in a list, and bundles collated."""
+    if (bundle := bundle_in(leaf)) is None:
+        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+    if bundle.collate:
+        return bundle.collate([one.value for one in leaf])
+    if len(leaf) > 1:
+        raise ValueError("These examples can only run one at a time.")
+    return bundle.value
+
+
+def normalized(value: Any) -> Any:
+    """A user's nested values as a tree of tensors. Lists of text become arrays of objects."""
+    if type(value) is not Tensor:
+        require_unmasked(value, "The data")
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, Mapping):
+        return {key: normalized(item) for key, item in value.items()}
+    if is_array_like(value):
+        array = np.asarray(value)
+        return from_array(array) if array.dtype.kind in "biufc" else array.astype(object)
+    return like(value, list(map(normalized, value))) if is_branch(value) else value
+
+
+def is_array_like(value: Any) -> bool:
+    """Tensors, arrays, pandas objects, and lists of plain numbers or text."""
+    if isinstance(value, list | range):
+        first: Any = value
+        while isinstance(first, list | range) and len(first):
+            first = first[0]
+        return isinstance(first, numbers.Number | np.generic | str | list | range)
+    return hasattr(value, "__array__")
+
+
+def layout_of(tree: Any, identify: Callable[[Any], Hashable] = id) -> Hashable:
+    """Equal for trees whose rows can be joined. `identify` tells other objects apart."""
+    if isinstance(tree, Tensor) and tree.ndim:
+        return tree.shape[1:], tree.dtype, tree.device
+    if isinstance(tree, dict):
+        return frozenset((key, layout_of(part, identify)) for key, part in tree.items())
+    if is_branch(tree):
+        return tuple(layout_of(part, identify) for part in tree)
+    if has_rows(tree):
+        return tree.shape[1:], (bundle := bundle_in(tree)) and bundle.collate is None
+    is_flag = isinstance(tree, numbers.Number | str | Tensor | None)
+    return repr(tree.item() if isinstance(tree, Tensor) else tree) if is_flag else identify(tree)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})

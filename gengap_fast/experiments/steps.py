@@ -1,0 +1,94 @@
+"""The examples of a training step, and their loss. Those of several shapes run as several parts."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gengap_fast.data.batches import Batch, Positions
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels, require_labels_in_range
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.data.trees import layout_of, map_leaves
+from gengap_fast.gradients.losses.per_example import Loss, example_losses, is_default_form, on_batch
+from gengap_fast.gradients.model.runner import Prediction
+
+_PAD = "Pad them all to one length, or use batch_size=1."
+
+
+@contextlib.contextmanager
+def reading(
+    train: Data, other: Data, name: str, collate_fn: Collate | None
+) -> Iterator[tuple[Examples, Examples]]:
+    sides = read_examples(train, "train", collate_fn), read_examples(other, name, collate_fn)
+    with contextlib.closing(sides[0]), contextlib.closing(sides[1]):
+        if not sides[0].takes_any_order:
+            raise ValueError(
+                "train is too large to hold, and has no index, so random batches cannot be drawn "
+                "from it. Pass a Dataset with __getitem__ and __len__."
+            )
+        yield sides
+
+
+def read_steps(examples: Examples, steps: Sequence[Positions]) -> Iterator[list[Batch]]:
+    """The parts of each step. They are read in one pass, so that workers can read ahead."""
+    cuts = [examples.cuts_of(rows) for rows in steps]
+    batches = examples.read(itertools.chain.from_iterable(cuts))
+    return (list(itertools.islice(batches, len(own))) for own in cuts)
+
+
+def require_no_batch_norm(model: nn.Module) -> None:
+    if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules()):
+        raise ValueError(
+            f"The examples of train differ in shape, and batch norm needs them in one batch. {_PAD}"
+        )
+
+
+def step_loss(loss: Loss | None, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
+    """What a plain training loop would compute, were the parts one batch."""
+    if len(parts) == 1:
+        return _batch_loss(loss, predictions[0], parts[0])
+    if loss is None:
+        counts = torch.stack(list(map(_count, predictions)))
+        means = torch.stack(
+            [_batch_loss(None, *pair) for pair in zip(predictions, parts, strict=True)]
+        )
+        return (means * counts)[counts > 0].sum() / counts.sum()
+    pairs = [(prediction.output, prediction.targets) for prediction in predictions]
+    if len(set(map(layout_of, pairs))) > 1 or any(p.added_axes for p in predictions):
+        raise ValueError(
+            f"The outputs or targets of train differ in shape, so loss= cannot take a batch. {_PAD}"
+        )
+    output, targets = map_leaves(_joined, *pairs)
+    return on_batch(loss, output, targets).mean()
+
+
+def _joined(*leaves: object) -> object:
+    if isinstance(leaves[0], list):
+        return list(itertools.chain(*leaves))  # type: ignore[arg-type]
+    return torch.cat(leaves) if isinstance(leaves[0], Tensor) else leaves[0]  # type: ignore[arg-type]
+
+
+def _count(prediction: Prediction) -> Tensor:
+    """What a part's loss is a mean over: a language model's own is one over its tokens."""
+    call = prediction.own_loss and prediction.own_loss.call
+    if call and is_labels(call.target):
+        return call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum()
+    return torch.tensor(len(prediction.output), device=prediction.output.device)
+
+
+def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
+    """What a plain training loop would compute."""
+    output, targets, own, *_ = prediction
+    if own is not None:
+        return own.value.mean()
+    if loss is not None and not is_default_form(loss, prediction):
+        return on_batch(prediction.as_called(loss), output, targets).mean()
+    if not is_default_form(F.cross_entropy, prediction):
+        return example_losses(None, prediction, batch).mean()
+    require_labels_in_range(targets, output.shape[1], batch)
+    return (loss or F.cross_entropy)(output, targets.long()).mean()

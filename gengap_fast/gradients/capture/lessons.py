@@ -1,0 +1,35 @@
+"""What a call learns too late, and starts again with. Each restart adds to it, so there are few."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Restart(Exception):
+    """Asks for the call to start again, on all ranks."""
+
+    def __init__(self, is_known_to_all: bool = False) -> None:
+        super().__init__()
+        self.is_known_to_all = is_known_to_all
+
+
+@dataclass
+class Lessons:
+    looped: set[str] = field(default_factory=set)  # the parameters that failed a check
+    keeps_layout: bool = False  # whether images must not run channels last
+    # The least to plan for one example, "passing" through the model or "held" in a panel.
+    least_bytes: dict[str, int] = field(default_factory=dict)
+
+    def fields(self) -> dict[str, Any]:
+        return vars(self) | {"looped": sorted(self.looped)}
+
+    def learn(self, fields: dict[str, Any]) -> None:
+        self.looped.update(fields["looped"])
+        self.keeps_layout |= fields["keeps_layout"]
+        for kind, size in fields.get("least_bytes", {}).items():
+            self.least_bytes[kind] = max(size, self.least_bytes.get(kind, 0))
+
+    def require_within(self, limit: float, kind: str, size: int, examples: int) -> None:
+        """The first examples may have skipped a branch that takes far more."""
+        if size > limit and examples > 1:
+            self.least_bytes[kind] = max(2 * size // examples, 2 * self.least_bytes.get(kind, 0))
+            raise Restart

@@ -1,0 +1,45 @@
+"""Says what a model was given when it fails, since that is often how the data was read."""
+
+import re
+from typing import Any
+
+import torch
+
+from gengap_fast.data.batches import Batch
+
+_MISFIT = re.compile(r"forward\(\) (takes|missing|got an unexpected keyword argument (?!'labels'))")
+
+
+def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> None:
+    """Raises a better error, or adds a note to this one."""
+    given = f"From {batch.source}, the model was given {_outline(inputs):.300}."
+    if is_spread and isinstance(error, TypeError) and _MISFIT.search(str(error)):
+        raise TypeError(
+            f"{error}. {given} A tuple or a list is spread as its arguments, and a mapping as its "
+            "keywords. Drop what it does not take, or pass forward=lambda model, inputs: "
+            "model(inputs) with the call that it needs."
+        ) from error
+    if (
+        batch.runs_alone
+        and isinstance(error, RuntimeError)
+        and not isinstance(error, torch.OutOfMemoryError)
+    ):
+        raise ValueError(
+            f"{error}. {given} Its collate_fn does not put the examples on the first axis, so "
+            "each runs alone, as it is collated."
+        ) from error
+    error.add_note(f"{given} To change that, pass collate_fn= or forward=.")
+
+
+def _outline(inputs: Any) -> str:
+    if isinstance(inputs, dict):
+        return f"{{{', '.join(f'{key}: {_outline(value)}' for key, value in inputs.items())}}}"
+    if type(inputs) is tuple:
+        return f"({', '.join(map(_outline, inputs))})"
+    if isinstance(inputs, list) and inputs:
+        return f"a list of {len(inputs)} like {_outline(inputs[0])}"
+    return (
+        f"a tensor of {list(inputs.shape)}"
+        if isinstance(inputs, torch.Tensor)
+        else f"a {type(inputs).__name__}"
+    )
