@@ -26,7 +26,16 @@ def model_at(model: nn.Module, start: Weights) -> nn.Module:
     """A copy of `model` with the parameters and buffers of `start`."""
     copy = copy_of(model)
     sources = [read_source(copy.state_dict(), "the model"), read_start(model, start)]
-    for layer in paired_layers(sources, "*", as_stored=True):
+    try:
+        layers = paired_layers(sources, "*", as_stored=True)
+    except ValueError as error:
+        raise ValueError(
+            "A bound needs a start with every parameter of the model, stored in the same parts. "
+            "Keep copy.deepcopy(model.state_dict()) before training, once any adapter, norm or "
+            "mask is on. "
+            f"{str(error).partition(' Choose the shared')[0].partition(' Leave it out')[0]}"
+        ) from error
+    for layer in layers:
         own, given = layer.tensors
         own.copy_(values_of(given))
     return copy

@@ -40,14 +40,17 @@ def joined_batches(labels: Any, name: str) -> Any:
     """Labels that were collected batch by batch, as one column. Others stay as they are."""
     if not isinstance(labels, list | tuple) or not labels:
         return labels
-    if not all(isinstance(part, Tensor | np.ndarray) for part in labels):
+    if not all(isinstance(part, Tensor | np.ndarray | list | tuple) for part in labels):
         return labels
     parts = [np.atleast_1d(as_array(part, name)) for part in labels]
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(f"{name} is a list of batches, and their examples differ in shape.")
-    if len({part.dtype.kind in "biuf" for part in parts}) > 1:
-        raise ValueError(f"{name} must be all integers or all text, and has both.")
-    is_table = len({part.shape for part in parts}) == 1 and parts[0].dtype.kind in "biuf"
+    if len({part.dtype.kind for part in parts}) > 1:
+        # NumPy would turn numbers beside text into text.
+        parts = [part.astype(object) for part in parts]
+    is_table = len({part.shape for part in parts}) == 1 and isinstance(
+        parts[0].flat[0] if parts[0].size else None, numbers.Real | np.bool_
+    )
     return np.stack(parts) if is_table and is_one_hot(np.stack(parts)) else np.concatenate(parts)
 
 

@@ -102,7 +102,8 @@ def _as_one_batch(data: Data, name: str) -> Batch | None:
     try:
         batch = whole_batch(data, name)
     except (ValueError, TypeError):
-        if any(isinstance(c, list) for c in columns) and is_even:
+        is_ragged = any(isinstance(c, list) and is_array_like(c) for c in columns)
+        if any(isinstance(c, list) for c in columns) and (is_even or is_ragged):
             return None
         raise
     # pandas keeps lists as objects.

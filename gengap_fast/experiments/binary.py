@@ -15,6 +15,7 @@ from gengap_fast.gradients.losses.per_example import (
     is_plain_cross_entropy,
     takes_probabilities,
 )
+from gengap_fast.gradients.model.probabilities import DERIVED
 from gengap_fast.gradients.model.runner import Prediction
 
 
@@ -41,13 +42,13 @@ def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
 def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Classified | None:
     """None unless each example has one class label."""
     prediction = as_read_by(loss, prediction)
-    output = prediction.logits.detach()
+    output, known = prediction.logits.detach(), prediction.probabilities
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
     if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
         return None
     if output[0].numel() == 1 and not (
         ((labels == 0) | (labels == 1)).all()
-        and (prediction.probabilities or _takes_logits(loss, prediction, batch))
+        and (known.kind != DERIVED if known else _takes_logits(loss, prediction, batch))
     ):
         return None
     return classified(output, labels, batch)

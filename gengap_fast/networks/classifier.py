@@ -10,6 +10,7 @@ from torch import Tensor
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import Classified, classified, is_labels
 from gengap_fast.gradients.losses.per_example import cross_entropy
+from gengap_fast.gradients.model.probabilities import require_logits
 from gengap_fast.gradients.model.runner import Prediction
 
 
@@ -40,6 +41,8 @@ def read_logits(predictions: Iterable[tuple[Batch, Prediction, float]]) -> Logit
                 f"The bounds are on a classifier's test error, so {batch.source} needs one integer "
                 "label for each example."
             )
+        if prediction.output.numel() == len(batch):
+            require_logits(prediction.probabilities)
         parts.append(classified(prediction.logits.detach(), labels, batch))
         radius = max(radius, largest)
     logits, labels, weights = (torch.cat([part[k] for part in parts]) for k in range(3))  # type: ignore[misc]

@@ -202,6 +202,7 @@ def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
 
 def _read_side(context: CallContext, data: Data, name: str, settings: Settings) -> MeasuredData:
     examples, objective = context.read(data, name, settings.seed), Scalar("loss", settings.loss)
+    examples.first(1)  # Data that cannot be read is a mistake in the call.
     losses, parts, rows = [], [], []
     try:
         live = live_gradients(context, examples, objective)

@@ -212,7 +212,8 @@ class Monitor:
                 f"reads versions up to {_STATE_VERSION}. Upgrade gengap_fast."
             )
         names, stored = self._watched.names, state.get("layer_names", [])
-        if stored != names:
+        # Pruning in mid-run renames a weight.
+        if [n.removesuffix("_orig") for n in stored] != [n.removesuffix("_orig") for n in names]:
             raise ValueError(
                 "The state is of other layers, or of the same in another order. Only in the "
                 f"state: {listed(name for name in stored if name not in names)}. Only in this "

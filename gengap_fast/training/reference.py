@@ -14,7 +14,6 @@ from gengap_fast.common.messages import MissingFileError
 from gengap_fast.training.terms import Terms
 from gengap_fast.weights.deferred import (
     Deferred,
-    same_values,
     stored_parts,
     values_of,
     with_stored_parts,
@@ -25,12 +24,14 @@ from gengap_fast.weights.moments import dense
 from gengap_fast.weights.shards import cut_like, is_sharded, local_part, whole, with_local_part
 from gengap_fast.weights.sources import Weights, read_source
 
+_SAMPLED = 256
+
 
 class Reference:
     """Keeps its own copy, as training may change the tensors or overwrite the file.
 
-    It shares a frozen part with the model, such as the base of an adapter. The methods take
-    `watched`, the tensors that the monitor watches, as they are now.
+    A frozen part that is the model's own, such as the base under "start", is shared and not copied.
+    The methods take `watched`, the tensors that the monitor watches, as they are now.
     """
 
     def __init__(
@@ -39,7 +40,8 @@ class Reference:
         self.is_start = isinstance(weights, str) and weights == "start"
         self.terms = terms
         self._weights: list[Tensor] = []  # one for each term
-        self._shared: set[int] = set()
+        self._shared: dict[int, tuple[Tensor, Tensor]] = {}  # each with a sample of its values
+        self.is_lost = False  # whether a shared part has been written to
         if not self.is_start:
             if isinstance(weights, str) and not Path(weights).expanduser().exists():
                 raise MissingFileError(
@@ -52,6 +54,7 @@ class Reference:
         """The copy, placed as the terms' `weights` are. "start" is those at the first call."""
         if not self._weights:
             self._keep(weights, watched)
+        self._follow_shared()
         for index, (own, weight) in enumerate(zip(self._weights, weights, strict=True)):
             is_moved = own.device != weight.device or is_sharded(own) != is_sharded(weight)
             if is_moved and not isinstance(own, Deferred) and not isinstance(weight, Deferred):
@@ -59,6 +62,10 @@ class Reference:
         return self._weights
 
     def state(self, *, gather: bool) -> dict[str, Any]:
+        self._follow_shared()
+        return self._stored(gather) | {"is_lost": self.is_lost}
+
+    def _stored(self, gather: bool) -> dict[str, Any]:
         """Weights that the user gave are not stored, only recognized by their norms."""
         if not self.is_start:
             return {"norms": self._norms.clone()}
@@ -92,6 +99,10 @@ class Reference:
         weights = self.terms.weights(watched)
         # Version 1 has the watched tensors alone. Any other part starts as it is now.
         guides = list(watched) if version == 1 else _parts(weights)
+        shapes = [None if part is None else part.shape for part in state["weights"]]
+        if len(guides) != len(shapes) and shapes == [weight.shape for weight in weights]:
+            # They were plain weights at the start, and have been pruned since.
+            weights = guides = list(state["weights"])
         if len(guides) != len(state["weights"]):
             raise ValueError(
                 "The state's reference is made of other parts than the model's weights. Prune or "
@@ -104,7 +115,24 @@ class Reference:
             for guide, part in zip(guides, state["weights"], strict=True)
             if part is not None
         }
+        self.is_lost = state.get("is_lost", False)
         return self._keep(weights, watched, stored_for)
+
+    def _follow_shared(self) -> None:
+        """A shared part is copied once it is unfrozen. If it has changed, it is too late."""
+        for key, (part, sample) in list(self._shared.items()):
+            now = _sample(part).to(sample.device)
+            # Merging and unmerging an adapter leaves rounding.
+            rounding = 4 * torch.finfo(part.dtype).eps * sample.norm()
+            self.is_lost |= now.shape != sample.shape or bool(now.dist(sample) > rounding)
+            if part.requires_grad:
+                del self._shared[key]
+                self._replace(part, _copy_beside(part, part))
+
+    def _replace(self, old: Tensor, new: Tensor) -> None:
+        self._weights = [
+            with_stored_parts(w, lambda p: new if p is old else p) for w in self._weights
+        ]
 
     def _require_norms(self, stored: np.ndarray[Any, Any], version: int) -> None:
         own = self._norms.numpy()
@@ -128,24 +156,33 @@ class Reference:
     ) -> None:
         trained = set(map(id, watched))
         copies: dict[int, Tensor] = {}
-        self._shared, self._weights = set(), []
+        self._shared, self._weights = {}, []
         for weight, live in zip(weights, self.terms.weights(watched), strict=True):
             guides = stored_parts(live)
-            frozen = [
-                part
-                for part in guides
-                if isinstance(part, nn.Parameter)
-                and not (part.requires_grad or id(part) in trained)
-            ]
-            self._shared.update(map(id, frozen))
             for part in stored_parts(weight):
-                values = stored_for.get(id(part), part)
-                if id(part) not in copies:
-                    equal = next((own for own in frozen if same_values(own, values)), None)
-                    alike = (own for own in guides if own.shape == part.shape)
-                    guide = part if any(part is own for own in guides) else next(alike, guides[0])
-                    copies[id(part)] = _copy_beside(values, guide) if equal is None else equal
+                if id(part) in copies:
+                    continue
+                is_own = any(part is own for own in guides)
+                is_frozen = isinstance(part, nn.Parameter) and not (
+                    part.requires_grad or id(part) in trained
+                )
+                if is_own and is_frozen and id(part) not in stored_for:
+                    copies[id(part)], self._shared[id(part)] = part, (part, _sample(part))
+                    continue
+                guide = (
+                    part
+                    if is_own
+                    else next((g for g in guides if g.shape == part.shape), guides[0])
+                )
+                copies[id(part)] = _copy_beside(stored_for.get(id(part), part), guide)
             self._weights.append(with_stored_parts(weight, lambda part: copies[id(part)]))
+
+
+def _sample(part: Tensor) -> Tensor:
+    values = local_part(part).detach()
+    return values.reshape(-1)[:: max(1, values.numel() // _SAMPLED) | 1].to(
+        torch.float64, copy=True
+    )
 
 
 def _parts(weights: Sequence[Tensor]) -> list[Tensor]:

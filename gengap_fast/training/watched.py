@@ -56,6 +56,7 @@ class WatchedLayers:
         self._model = model
         self.optimizers = optimizers
         self._resized: set[str] = set()
+        self._has_warned_of_base = False
         self._is_default = selector is None
         self._held = held_parameters(optimizers)
         source = read_source(model, "the model")
@@ -114,6 +115,15 @@ class WatchedLayers:
             rows.append(places.pop(id(weight), len(a)))
             a[rows[-1] : rows[-1] + 1], b[rows[-1] : rows[-1] + 1] = [weight], [other]
         distances, _, norms, other_norms = compare_layers(a, b)
+        if reference.is_lost:
+            if not self._has_warned_of_base:
+                self._has_warned_of_base = True
+                warn(
+                    "The distance is NaN from here on: a frozen weight has been changed, as by "
+                    "merging an adapter, and the monitor had no copy of it. Pass a copy of the "
+                    "model, or its checkpoint, as reference."
+                )
+            return Reading(norms[: len(tensors)], indices, scale, math.nan)
         if lost:
             if names := lost - self._resized:
                 self._resized |= names

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gengap_fast.weights.deferred import refused, same_values
-from gengap_fast.weights.parts.forms import LowRank, Refusal
+from gengap_fast.weights.deferred import identity, refused, same_values
+from gengap_fast.weights.parts.adapter_config import AdapterConfig
+from gengap_fast.weights.parts.forms import LowRank, Refusal, pruned, spectral_normed
 from gengap_fast.weights.parts.wholes import Whole
 from gengap_fast.weights.sides import Side, base_of
+from gengap_fast.weights.ties import EMBEDDING_OR_HEAD
 
 
 def lend_formulas(sides: Sequence[Side]) -> None:
@@ -28,8 +30,11 @@ def lend_formulas(sides: Sequence[Side]) -> None:
             scalings = {w.form.scaling for w, _ in offers if isinstance(w.form, LowRank)}
             whole, lender = offers[0]
             if len(scalings) <= 1 and _fits(whole, lender, stored, side.wholes.get(key)):
+                absent = [p for p in whole.used() if p not in stored and p in lender.buffers]
+                if absent and whole.form in (pruned, spectral_normed):
+                    reason = f"{side.source.label} lacks {absent[0]!r}. Pass its whole state dict."
+                    whole = replace(whole, form=Refusal(reason))
                 side.wholes[key] = whole
-                absent = (p for p in whole.used() if p not in stored and p in lender.buffers)
                 side.buffers.update({part: lender.buffers[part] for part in absent})
         lacks_a_base = any(_absent_base(side, whole) for whole in side.wholes.values())
         side.is_adapter = lacks_a_base or side.source.adapter_config is not None
@@ -67,6 +72,7 @@ def lend_bases(sides: Sequence[Side]) -> None:
         return
     bases = _common_bases(donors)
     for side in adapters:
+        _restore_head(side, donors, bases)
         for key, whole in side.wholes.items():
             if not (base := _absent_base(side, whole)):
                 continue
@@ -76,11 +82,32 @@ def lend_bases(sides: Sequence[Side]) -> None:
             elif not isinstance(whole.form, Refusal):
                 reason = (
                     f"{side.source.label} adapts {key!r}, which {donors[0].source.label} lacks. "
-                    "Pass the base that it was trained on."
+                    "Pass the base that it was trained on. If it is a folder, load it with "
+                    "from_pretrained, as transformers renames some weights on saving."
                 )
                 side.wholes[key] = replace(whole, form=Refusal(reason))
         own = side.tensors.keys() | side.wholes.keys()
         side.tensors |= {key: base for key, base in bases.items() if key not in own}
+
+
+def _restore_head(adapter: Side, donors: Sequence[Side], bases: dict[str, Tensor]) -> None:
+    """A base's file leaves out a tied head, and an adapter may train that."""
+    for key in (k for k in (*adapter.tensors, *adapter.wholes) if k.endswith("lm_head.weight")):
+        factor = adapter.tensors.get(
+            key.replace("weight", "lora_B.weight"), adapter.tensors.get(key)
+        )
+        twins = {
+            identity(base): name
+            for name, base in bases.items()
+            if EMBEDDING_OR_HEAD.search(name)
+            and factor is not None
+            and base.shape[:1] == factor.shape[:1]
+        }
+        if key not in bases and len(twins) == 1 and not any(d.source.is_module for d in donors):
+            (twin,) = twins.values()
+            bases[key] = bases[twin]
+            for donor in donors:
+                donor.tensors[key] = donor.bases()[twin]
 
 
 def _common_bases(donors: Sequence[Side]) -> dict[str, Tensor]:
@@ -100,12 +127,16 @@ def _common_bases(donors: Sequence[Side]) -> dict[str, Tensor]:
 
 def _base_for(side: Side, key: str, donor: Side, bases: Mapping[str, Tensor]) -> Tensor:
     config, whole = side.source.adapter_config, donor.wholes.get(key)
-    start = config and config.start_that_changes_the_base
+    start = config.start_that_changes_the_base if config else None
     fault = whole and whole.base_fault
-    if start and not (whole and whole.base):
+    is_adapted, owners = bool(whole and whole.base), (vars(m) for _, _, m in donor.source.modules)
+    configs = next((own["peft_config"].values() for own in owners if own.get("peft_config")), ())
+    others = {AdapterConfig(vars(one), "").start_that_changes_the_base for one in configs}
+    # A state dict does not say how its adapter was started.
+    if changers := {start, *others} - {None} if others - {start} or not is_adapted else None:
         fault = (
-            f"the adapter was started by {start!r}, which changes the base. Pass the peft model, "
-            "or save the adapter with path_initial_model_for_weight_conversion."
+            f"an adapter was started by {changers.pop()!r}, which changes the base. Pass both as "
+            "peft models, or save it with path_initial_model_for_weight_conversion."
         )
     if not fault:
         return bases[key]

@@ -9,6 +9,9 @@ from gengap_fast.weights.parts.wholes import Whole
 from gengap_fast.weights.sources import Source
 
 _DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
+_ADAPTER_NAME = re.compile(
+    r"(?:(?<=lora_[AB]\.)|(?<=lora_embedding_[AB]\.)|(?<=_vector\.))(?!weight|bias)[^.\s]+"
+)
 _PEFT_PREFIX = "base_model.model."
 
 Keys = dict[str, str]
@@ -29,6 +32,15 @@ def common_keys(sources: Sequence[Source], wholes: Sequence[Mapping[str, Whole]]
         return [dict(zip(own, own, strict=True)) for own in names]
     # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
     keys = [{name: without_wrappers(name) for name in own} for own in names]
+    adapters = [set(_ADAPTER_NAME.findall(" ".join(own))) for own in names]
+    if any(own != adapters[0] for own in adapters):
+        # A saved adapter has no name, so one that is alone in its model pairs with it.
+        keys = [
+            {name: without_wrappers(_ADAPTER_NAME.sub("default", name)) for name in own}
+            if len(alone) == 1
+            else own
+            for own, alone in zip(keys, adapters, strict=True)
+        ]
     if not all(map(_are_distinct, keys)):
         keys = [{name: name for name in own} for own in names]
     if not all(any(_PEFT_PREFIX in name for name in own) for own in names):

@@ -10,7 +10,7 @@ from gengap_fast.weights.deferred import identity, rows_of, same_values
 from gengap_fast.weights.readable import fault_of
 from gengap_fast.weights.sides import Side
 
-_EMBEDDING_OR_HEAD = re.compile(
+EMBEDDING_OR_HEAD = re.compile(
     r"(embed\w*|emb|wte|shared|head|\bdecoder|\boutput|\bgenerator)\.weight$"
 )
 _NUMBER = re.compile(r"\d+")
@@ -31,7 +31,7 @@ def restore_ties(sides: Sequence[Side]) -> None:
             continue
         unknown = [key for key in own if not any(key in module for module in in_modules)]
         lacked = {key for key in unknown if not all(key in model for model in in_models)}
-        suspects = lacked.union(filter(_EMBEDDING_OR_HEAD.search, unknown))
+        suspects = lacked.union(filter(EMBEDDING_OR_HEAD.search, unknown))
         for key, twin in _equal_copies(own, suspects, lacked):
             own[key] = own[twin]
             if key in side.tensors:

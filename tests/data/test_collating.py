@@ -229,9 +229,9 @@ def test_a_model_whose_own_loss_takes_label():
         def forward(self, x, label):
             return {"loss": F.cross_entropy(2 * super().forward(x), label)}
 
-    model, (x, y) = Own(4, 3).double(), zoo.labelled(5, 4)
+    model, (x, y) = Own(4, 3), zoo.labelled(5, 4)
     expected = gram_of_losses(model, (model(x[k, None], y[k, None])["loss"] for k in range(5)))
-    assert_close(gf.gradient_gram(model, {"x": x, "label": y}), expected, 1e-12)
+    assert_close(gf.gradient_gram(model, {"x": x, "label": y}), expected, 1e-5)
 
 
 def test_an_image_folder_with_augmentation_and_a_memory_map(tmp_path):

@@ -61,12 +61,13 @@ def test_every_call_gives_the_same_bits_whether_or_not_the_data_is_held(call, ho
     data = Items(12, lambda index: reads.append(index) or augmented(index))
     held = run(model, data)
     # Once for each argument.
-    assert len(reads) in (12, 24)
+    once = len(reads)
+    assert once in (12, 24)
     hold_nothing()
     state = torch.get_rng_state()
     found = run(model, data, collate_fn=torch.utils.data.default_collate)
     torch.testing.assert_close(found, held, rtol=0, atol=0, equal_nan=True)
-    assert len(reads) > 48 or call == "bound"
+    assert len(reads) > 2 * once
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -197,10 +198,11 @@ class Images(torch.utils.data.Dataset):
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.small, self.up, self.down = nn.Linear(4, 2), nn.Linear(4, 1 << 15), nn.Linear(1 << 15, 2)
+        self.small = nn.Linear(4, 2)
+        self.large = nn.Sequential(nn.Linear(4, 1 << 15), nn.Tanh(), nn.Linear(1 << 15, 2))
     def forward(self, x):
         out, rare = self.small(x), x[:, 0] > 5
-        return out.index_add(0, rare.nonzero()[:, 0], self.down(self.up(x[rare]).tanh())) if rare.any() else out
+        return out.index_add(0, rare.nonzero()[:, 0], self.large(x[rare])) if rare.any() else out
 
 def added(call):
     return with_peak_memory(call, torch.device("cpu"))[0] >> 20
@@ -212,7 +214,8 @@ print(added(lambda: top(60)), added(lambda: top(600)))
 x = torch.randn(1500, 4)
 x[600:1400, 0] = 6
 gf.gradient_gram(branching := Branching(), (x[598:602], torch.zeros(4).long()))
-print(added(lambda: gf.self_influence(branching, (x, torch.arange(1500) % 2), curvature="identity", max_memory="64MiB")))
+data, options = (x, torch.arange(1500) % 2), {"curvature": "identity", "max_memory": "64MiB"}
+print(added(lambda: gf.self_influence(branching, data, **options)))
 """
 
 

@@ -66,9 +66,13 @@ def test_however_the_sigmoid_is_written(ending):
 
 
 @pytest.mark.parametrize("call", ["gram", "margin", "twins", "randomization"])
-def test_a_sigmoid_that_is_clamped_or_scripted(call):
+def test_a_sigmoid_that_is_clamped_averaged_or_scripted(call):
     body, data = problem()
-    for end in (torch.jit.script(nn.Sigmoid()), lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6)):
+    for end in (
+        torch.jit.script(nn.Sigmoid()),
+        lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6),
+        lambda z: torch.stack([z.sigmoid()] * 2).mean(0),
+    ):
         assert_close(CALLS[call](Ending(body, end), data), CALLS[call](body, data))
 
 
@@ -88,7 +92,7 @@ def test_real_steps_and_the_report_take_binary_cross_entropy(tmp_path):
 
 def test_a_sigmoid_inside_the_model_changes_nothing():
     body, data = problem()
-    model = Ending(body, lambda z: z.sigmoid().clone().mul_(4))
+    model = Ending(body, lambda z: z.sigmoid().clone().mul_(z))
     expected = gf.gradient_gram(
         model, data, loss=lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], y.float())
     )
@@ -104,5 +108,21 @@ def test_several_probabilities_need_a_loss_and_keep_their_margin(end):
             CALLS[call](model, data)
     assert_close(CALLS["margin"](model, data), CALLS["margin"](body, data))
     # Taken at its word, although it is a softmax of probabilities.
-    plain = Ending(body, lambda z: end(z) + 0)
-    assert_close(gf.gradient_gram(model, data, loss=F.cross_entropy), gf.gradient_gram(plain, data))
+    expected = gf.gradient_gram(body, data, loss=lambda z, y: F.cross_entropy(end(z), y))
+    assert_close(gf.gradient_gram(model, data, loss=F.cross_entropy), expected)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "end", "advised"),
+    [
+        (1, lambda z: z.sigmoid() + 1e-8, torch.logit),
+        (3, lambda z: (z.softmax(1) + z.softmax(1)) / 2, torch.log),
+        (3, lambda z: z.log_softmax(1).exp(), torch.log),
+    ],
+)
+def test_arithmetic_on_probabilities_is_never_read_as_logits(outputs, end, advised):
+    body, data = problem(outputs)
+    with pytest.raises(ValueError, match="loss="):
+        gf.gradient_gram(model := Ending(body, end), data)
+    found = gf.gradient_gram(model, data, forward=lambda model, x: advised(model(x)))
+    assert_close(found, gf.gradient_gram(body, data))

@@ -1,6 +1,7 @@
 """The monitor's distance, where the layers that it watches are parts of weights."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -79,6 +80,39 @@ def test_pruning_in_mid_run_counts():
         expected = sum(map(layer_distance, trained_weights(model, "plain"), start))
         train(1)
         assert monitor.history["distance"][-1].item() == pytest.approx(expected)
+
+
+def test_a_run_that_began_to_prune_resumes():
+    model, optimizer, train = stored.monitored_run("plain")
+    unbroken = Monitor(model, optimizer, reference="start")
+    train(1)
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    train(1)
+    resumed = Monitor(model, optimizer, reference="start")
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    train(2)
+    torch.testing.assert_close(resumed.history["distance"], unbroken.history["distance"])
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer has gained")
+@pytest.mark.parametrize("reference", ["start", "given"])
+def test_a_base_that_is_unfrozen_or_merged_into_does_not_take_the_reference_along(reference):
+    for change in ("unfreeze", "merge"):
+        model, optimizer, train = stored.monitored_run("lora")
+        monitor = Monitor(model, optimizer, reference=reference_for(model, reference))
+        (start,), layer = trained_weights(model, "lora"), model.base_model.model[0]
+        train(2)
+        if change == "unfreeze":
+            optimizer.add_param_group({"params": [layer.base_layer.weight.requires_grad_()]})
+        else:
+            layer.base_layer.weight.data += layer.get_delta_weight("default")
+            layer.lora_B.default.weight.data.mul_(0.01)
+        is_lost = (change, reference) == ("merge", "start")
+        with pytest.warns(UserWarning, match="as reference") if is_lost else nullcontext():
+            train(2)
+        expected = torch.nan if is_lost else layer_distance(*trained_weights(model, "lora"), start)
+        train(1)
+        assert monitor.history["distance"][-1].item() == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

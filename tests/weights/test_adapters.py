@@ -195,6 +195,41 @@ def test_what_cannot_be_known_is_refused(tmp_path):
     with pytest.raises(TypeError, match="'pissa', which changes the base"):
         layer_angle_distance(base, tmp_path)
     assert layer_angle_distance(pissa, tmp_path) == 0
+    model.save_pretrained(tmp_path / "plain")
+    for sides in ((model, tmp_path), (pissa, tmp_path / "plain")):
+        with pytest.raises(TypeError, match="'pissa', which changes the base"):
+            layer_angle_distance(*sides)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [lora("c_attn", modules_to_save=["wte", "lm_head"]), lora("c_attn", "lm_head")],
+    ids=["saved", "adapted"],
+)
+def test_an_adapter_that_trains_a_head_which_the_bases_file_leaves_out(tmp_path, config):
+    model = adapted(base := gpt2(), config)
+    base.save_pretrained(tmp_path / "base")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    found = layer_angle_distance(tmp_path / "base", tmp_path / "adapter")
+    assert found.item() == pytest.approx(layer_angle_distance(base, model).item())
+
+
+def test_trainable_tokens_keep_a_head_tied():
+    config = lora("c_attn", trainable_token_indices=[1, 2])
+    models = [adapted(gpt2(), config) for _ in range(2)]
+    assert_geometry(layer_geometry(*models), *map(merged, models))
+
+
+def test_an_adapter_with_a_name_pairs_with_what_it_saves(tmp_path):
+    model = moved(
+        peft.get_peft_model(layers(), lora("wide", "embed"), adapter_name="task").double()
+    )
+    model.save_pretrained(tmp_path)
+    for saved in (tmp_path / "task", peft.get_peft_model_state_dict(model, adapter_name="task")):
+        assert layer_angle_distance(model, saved) == 0
+        assert layer_geometry(model, saved, layers="*lora_*").distance.tolist() == [0] * 4
+    with pytest.raises(ValueError, match="folders 'task'"):
+        layer_angle_distance(model, tmp_path)
 
 
 def test_the_command_takes_an_adapters_folder(tmp_path, capsys):

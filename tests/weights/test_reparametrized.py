@@ -106,3 +106,9 @@ def test_a_gate_and_a_value_are_not_weight_norm():
     model = nn.ParameterDict({"w_g": torch.randn(4, 1), "w_v": torch.randn(4, 3)})
     for side in (model, model.state_dict()):
         assert layer_geometry(side, model.state_dict()).names == ("w_g", "w_v")
+
+
+def test_a_mask_is_never_taken_from_the_other_side():
+    (a, *_), (b, *_) = (built(twice_pruned) for _ in range(2))
+    with pytest.raises(TypeError, match=r"lacks '0\.weight_mask'"):
+        layer_angle_distance(a, dict(b.named_parameters()))

@@ -20,6 +20,7 @@ from gengap_fast.gradients.losses.per_example import (
     is_default_loss,
 )
 from gengap_fast.gradients.model.float64 import InFloat64
+from gengap_fast.gradients.model.probabilities import require_logits
 from gengap_fast.gradients.model.runner import Prediction
 
 Of = str | int | Loss
@@ -107,7 +108,8 @@ class Scalar:
             labels = targets if predicted is None else predicted[rows]
             if not is_labels(labels):
                 raise ValueError(f"of={of!r} needs integer labels, or no targets at all.")
-            logits = as_read_by(self._loss, prediction).logits
+            require_logits((read := as_read_by(self._loss, prediction)).probabilities)
+            logits = read.logits
             classes = classified(logits, labels, batch, prediction.class_axis, needs_labels=False)
             return classes.mean(classes.margins() if of == "margin" else classes.label_logits())
         outputs = output.reshape(len(output), -1)

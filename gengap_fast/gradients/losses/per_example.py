@@ -20,7 +20,12 @@ from gengap_fast.data.classes import (
     require_labels_in_range,
 )
 from gengap_fast.data.trees import has_rows, leaves, map_leaves
-from gengap_fast.gradients.model.probabilities import SIGMOID, Probabilities
+from gengap_fast.gradients.model.probabilities import (
+    DERIVED,
+    SIGMOID,
+    Probabilities,
+    require_logits,
+)
 from gengap_fast.gradients.model.runner import REFUSALS, Prediction
 from gengap_fast.gradients.model.squeezing import SqueezeGuard
 from gengap_fast.gradients.model.standard_losses import OwnLoss, StandardLosses
@@ -60,7 +65,8 @@ def takes_probabilities(loss: Loss | None) -> bool:
 
 def as_read_by(loss: Loss | None, prediction: Prediction) -> Prediction:
     """What goes to binary cross-entropy is a probability, however the model made it."""
-    if prediction.probabilities or not takes_probabilities(loss):
+    known = prediction.probabilities
+    if (known and known.kind != DERIVED) or not takes_probabilities(loss):
         return prediction
     return prediction._replace(probabilities=Probabilities.from_values(SIGMOID, prediction.output))
 
@@ -119,6 +125,7 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
             f"The targets of {batch.source} are not integer labels, so there is no default loss. "
             "Pass one, such as loss=torch.nn.MSELoss()."
         )
+    require_logits(prediction.probabilities)
     logits, axis = prediction.logits, prediction.class_axis
     classes = classified(logits, prediction.targets, batch, axis, needs_labels=False)
     if not _has_default_loss(prediction, classes.logits.shape[2]):

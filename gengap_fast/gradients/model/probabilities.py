@@ -12,13 +12,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gengap_fast.gradients.model.graph import operation
 
 SIGMOID, SOFTMAX = "Sigmoid", "Softmax"
+# Arithmetic on those, which may or may not leave probabilities.
+DERIVED = "Derived"
 
 _SQUASHES = {
     **dict.fromkeys([torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_], SIGMOID),
     torch.special.expit: SIGMOID,
     **dict.fromkeys([torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax], SOFTMAX),
 }
-# What only moves or picks values: as functions, and as the operations of a graph.
+# What moves or picks values, and in a graph all that keeps them probabilities.
 _MOVING_FUNCTIONS = frozenset(
     """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose t
@@ -28,9 +30,10 @@ _MOVING_FUNCTIONS = frozenset(
 _MOVING_OPERATIONS = frozenset(
     """
     Alias Clone ToCopy View UnsafeView ReshapeAlias Squeeze Unsqueeze Permute Transpose T Select
-    Slice Index Unbind Split SplitWithSizes Clamp ClampMin ClampMax
+    Slice Index Unbind Split SplitWithSizes Clamp ClampMin ClampMax Cat Stack Mean Amax Amin Max Min
     """.split()  # noqa: SIM905
 )
+_ARITHMETIC = frozenset(["Add", "Sub", "Rsub", "Mul", "Div", "Sum"])
 
 
 class Probabilities(NamedTuple):
@@ -42,16 +45,44 @@ class Probabilities(NamedTuple):
     def from_values(cls, kind: str, output: Tensor) -> Self:
         """Where the output has rounded to 0 or 1, these logits are too near 0."""
         limits = torch.finfo(output.dtype)
+        if kind == DERIVED:
+            return cls(kind, output, output)
         if kind == SIGMOID or output.numel() == len(output):
             return cls(kind, output.clamp(limits.tiny, 1 - limits.eps / 2).logit(), output)
         return cls(kind, output.clamp_min(limits.tiny).log(), output)
 
 
 def kind_in_graph(output: Tensor) -> str | None:
-    node: Any = output.grad_fn
-    while node is not None and operation(node) in _MOVING_OPERATIONS:
-        node = node.next_functions[0][0]
-    return operation(node) if operation(node) in (SIGMOID, SOFTMAX) else None
+    """None unless every path from the output meets a sigmoid or a softmax before any layer."""
+    kinds, seen, pending = set(), set(), [output.grad_fn]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        name, below = operation(node), [child for child, _ in node.next_functions]
+        if name == "Exp" and operation(below[0]) in ("LogSoftmax", "LogSigmoid"):
+            name = operation(below[0]).removeprefix("Log")
+        if name in (SIGMOID, SOFTMAX):
+            kinds.add(name)
+        elif name in _MOVING_OPERATIONS or name in _ARITHMETIC:
+            kinds |= {DERIVED} if name in _ARITHMETIC else set()
+            pending += below
+        else:
+            return None
+    return (
+        next((kind for kind in (DERIVED, SOFTMAX, SIGMOID) if kind in kinds), None)
+        if kinds - {DERIVED}
+        else None
+    )
+
+
+def require_logits(probabilities: Probabilities | None) -> None:
+    if probabilities and probabilities.kind == DERIVED:
+        raise ValueError(
+            "The model's output is worked out from a sigmoid or a softmax, so it may be "
+            "probabilities or logits. Pass forward= to give logits, as model(inputs).logit() or "
+            ".log() do for probabilities. For a loss, loss= serves too."
+        )
 
 
 class _Trail(NamedTuple):

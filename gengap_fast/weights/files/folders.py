@@ -41,6 +41,8 @@ def weights_file(folder: Path) -> Path:
         raise unreadable(folder, "it holds shards, but their index (*.index.json) is missing.")
     files = [n for n in unsharded if n.endswith(_SUFFIXES) and not _TRAINING_STATE.fullmatch(n)]
     found = indexes + files
+    if not found and (inner := [n for n in names if (folder / n / ADAPTER_CONFIG).exists()]):
+        raise unreadable(folder, f"its adapters are in the folders {listed(inner)}. Pass one.")
     if not found:
         raise unreadable(folder, f"it holds no file that ends in {listed(_SUFFIXES)}.")
     if len(found) > 1:

@@ -16,8 +16,8 @@ from gengap_fast.weights.parts.wholes import Joining, Part, Whole, stored_names
 
 HINTS = ("base_layer.", "modules_to_save.", "lora", "ia3_l", "hada_w", "lokr_w", "vera_lambda")
 WAY_OUT = (
-    "Pass the merged model (merge_and_unload), or choose stored parts with layers=, "
-    "as '*lora_*' does."
+    "Pass the merged model (merge_and_unload), or choose the adapter's own tensors with "
+    "layers=, as '*lora_*' does for LoRA."
 )
 # An adapter's tensor, after the prefix of the layer that it changes.
 _ADAPTER = re.compile(
@@ -195,7 +195,9 @@ class _AdaptedLayer:
         paths = {"base": "base_layer." * depth + name, **own}
         make = functools.partial(_merge, name, self._cannot_merge())
         shape = tuple(self._tensor(self._bases[name]).shape)
-        form = forms.OnCopy(self._module, tuple(paths.items()), make, shape)
+        # A head that is tied to an embedding with trainable tokens is that same weight.
+        owner = next(iter(getattr(self._module, "_tied_adapter", ())), self._module)
+        form = forms.OnCopy(owner, tuple(paths.items()), make, shape)
         return self._whole(name, form, own, True)
 
     def _refused(self, reason: str = "") -> dict[str, Whole]:

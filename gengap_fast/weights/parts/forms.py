@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -187,7 +187,7 @@ class OnCopy:
 
     module: nn.Module
     paths: tuple[tuple[str, str], ...]  # each role, and where the module holds that part
-    make: Callable[[nn.Module], Tensor]
+    make: Callable[[nn.Module], Tensor] = field(compare=False)
     shape: tuple[int, ...] | None  # None if only making the weight tells
 
     def __call__(self, parts: Parts) -> Tensor:

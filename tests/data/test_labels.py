@@ -77,6 +77,13 @@ def test_a_list_of_batches_is_one_column(call, size):
     assert torch.equal(gf.corrupt_labels(list(a.split(size)), 1).flatten(), gf.corrupt_labels(a, 1))
 
 
+def test_batches_of_text_and_of_plain_lists():
+    assert (
+        gf.agreement([("a", "b"), ("b",)], ["a", "b", "a"], [["a", "a"], ["b"]]).accuracy == 2 / 3
+    )
+    assert gf.agreement([[0, 2], [1, 1]], [0, 2, 1, 1], [0, 2, 1, 0]).accuracy == 3 / 4
+
+
 def test_a_list_of_one_hot_rows_is_not_a_list_of_batches():
     rows = list(torch.eye(3).long())
     with pytest.raises(ValueError, match="argmax"):
