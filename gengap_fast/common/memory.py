@@ -1,15 +1,17 @@
 """How much memory there is, and how much a call may use."""
 
+import ctypes
 import math
 import numbers
 import re
+import sys
 
 import psutil
 import torch
 
 from gengap_fast.common.limits import left_by_limits
 
-_LEAST_DATA = 256 << 10
+_LEAST_DATA, _LEAST_SLACK = 256 << 10, 8 << 20
 _PREFIXES = "KMGT"
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
@@ -42,6 +44,26 @@ def room_for_data(max_memory: float | str | None, is_one_shot: bool) -> int:
     """How much of a data set may be held. One that can be read only once gets more."""
     share = (2 if max_memory is None else 8) // (4 if is_one_shot else 1)
     return max(memory_budget(max_memory, torch.device("cpu")) // max(share, 1), _LEAST_DATA)
+
+
+class Tidier:
+    """Hands freed memory back to the system once the process has grown by `slack` bytes.
+
+    glibc reuses torch's aligned blocks badly, so a loop that frees all it takes can still grow.
+    """
+
+    def __init__(self, slack: int) -> None:
+        self._slack = max(slack, _LEAST_SLACK)
+        self._ceiling = _resident_bytes() + self._slack
+
+    def __call__(self) -> None:
+        if sys.platform == "linux" and _resident_bytes() > self._ceiling:
+            getattr(ctypes.pythonapi, "malloc_trim", int)(0)
+            self._ceiling = _resident_bytes() + self._slack
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def size_text(size: float) -> str:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.memory import size_text
+from gengap_fast.common.memory import Tidier, size_text
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
 from gengap_fast.data.sources import Sequential, Source
@@ -30,6 +30,7 @@ class Survey:
 
     def __init__(self, source: Source, name: str, room: int) -> None:
         self.source, self._name, self._room = source, name, room
+        self._tidy = Tidier(2 * room)
         self.shapes: list[Shape] = []
         self.shape_numbers = np.empty(0, np.int64)  # each example's
         self.labels: Tensor | None = None  # the targets, if each is one number
@@ -60,6 +61,7 @@ class Survey:
                 if whole and len(known) == 1:
                     whole.add(batch)
             waiting.clear()
+            self._tidy()
             if is_first:
                 self._require_replayable(np.concatenate(sums))
         if not counts:
@@ -104,6 +106,7 @@ class Survey:
                     raise self._not_replayable()
                 parts.append(run.take(slice(missing)))
                 rest, missing = run.take(slice(missing, None)), missing - len(parts[-1])
+            self._tidy()
             yield joined(parts)
 
     def _is_as_before(self, batch: Batch) -> bool:

@@ -1,9 +1,12 @@
 """Data that is read again and again gives what data that is held does, in bounded memory."""
 
+import gc
 import multiprocessing
 import random
+import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, get_worker_info
 
 import gengap_fast as gf
-from tests import zoo
+from tests import stored, zoo
 from tests.data.test_forms import Items, Stream
 from tests.oracles import assert_close
 
@@ -172,6 +175,17 @@ def test_a_curvature_knows_its_data_in_any_form(hold_nothing):
             gf.self_influence(model, data, curvature=curvature, loss=nn.MultiMarginLoss())
 
 
+@pytest.mark.parametrize("form", ["rows", "padded"])
+def test_ragged_data_resumes_from_a_folder_of_version_1(tmp_path, form):
+    model, data = stored.ragged_problem(form)
+    shutil.copytree(stored.FOLDER / f"resume-1-{form}", folder := tmp_path / "folder")
+    kept = {path: path.read_bytes() for path in folder.glob("tile-*")}
+    options = {"curvature": "identity", "max_memory": "8KiB"}
+    found = gf.influence_scores(model, data, data, resume_dir=folder, **options)
+    assert_close(found, gf.influence_scores(model, data, data, **options), 1e-12)
+    assert kept == {path: path.read_bytes() for path in kept} != {}
+
+
 def test_ragged_data_resumes_in_another_form(tmp_path, hold_nothing):
     model, items, _ = ragged_problem()
     options = {"max_memory": "30KiB", "resume_dir": tmp_path}
@@ -183,6 +197,15 @@ def test_ragged_data_resumes_in_another_form(tmp_path, hold_nothing):
     hold_nothing()
     stream = Stream(*zip(*items, strict=True))
     assert torch.equal(gf.influence_scores(model, stream, stream, **options), expected)
+
+
+def test_no_batch_waits_for_the_garbage_collector(request):
+    model, given = small_network(), []
+    model.register_forward_pre_hook(lambda _, inputs: given.append(weakref.ref(inputs[0])))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    CALLS["top"](model, Items(12, augmented))
+    assert [reference() for reference in given] == [None] * len(given) != []
 
 
 MEASURE = """

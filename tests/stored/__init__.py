@@ -49,3 +49,21 @@ def monitored_run(kind):
             optimizer.step()
 
     return model, optimizer, train
+
+
+class Pooled(nn.Sequential):
+    def forward(self, x):
+        return (super().forward(x) * x.any(2, keepdim=True)).sum(1)
+
+
+def ragged_problem(form):
+    """Sequences of three lengths, as "rows" of a data set, or "padded" by a loader."""
+
+    def pad(items):
+        inputs, labels = zip(*items, strict=True)
+        return nn.utils.rnn.pad_sequence(inputs, True), torch.stack(labels)
+
+    model, (x, y), _ = problem()
+    rows = torch.utils.data.Subset([(x[k : k + 1 + k % 3], y[k]) for k in range(8)], range(8))
+    loader = torch.utils.data.DataLoader(rows, 3, collate_fn=pad)
+    return Pooled(*model), rows if form == "rows" else loader

@@ -81,8 +81,11 @@ class GradientCheck:
 
         def differing(position: int) -> set[str]:
             alone = measured([position])
-            if not alone.sizes.any() and not alone.errors.any():
-                return set() if (other := next(others, None)) is None else differing(other)
+            # Not by recursion, whose cycle would keep the batch's graph until the next collection.
+            while not alone.sizes.any() and not alone.errors.any():
+                if (position := next(others, -1)) < 0:
+                    return set()
+                alone = measured([position])
             if not (suspects := alone.beyond(close)):
                 return suspects
             if suspects.difference(looped) and not alone.beyond(far):

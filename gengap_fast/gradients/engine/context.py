@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gengap_fast.common.memory import memory_budget
+from gengap_fast.common.memory import Tidier, memory_budget
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance, progress_bar
@@ -92,6 +92,7 @@ class CallContext:
     parameters: Mapping[str, Tensor]
     options: Options
     budget: int  # bytes of working memory
+    tidy: Tidier
     verifier: Verifier
     attempts: Attempts
     ranks: Ranks
@@ -203,7 +204,9 @@ def open_context(
         weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         verifier = Verifier(parameters, weight_bytes, attempts.lessons, budget // _SCRATCH_SHARE)
         try:
-            yield CallContext(runner, parameters, options, budget, verifier, attempts, ranks)
+            yield CallContext(
+                runner, parameters, options, budget, Tidier(budget // 4), verifier, attempts, ranks
+            )
         finally:
             runner.caches.restore()
 

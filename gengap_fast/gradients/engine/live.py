@@ -58,7 +58,7 @@ class LiveGradients:
 
     def of(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Iterator[Gradients]]]:
         """Each pass starts from the plan, so that its bits do not depend on earlier ones."""
-        capture = self.plan.capture.fork(self.context.budget // 2)
+        capture = self.plan.capture.fork(self.context.budget // 3)
         return ((batch, self._components(capture, batch)) for batch in batches)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
@@ -78,7 +78,7 @@ class LiveGradients:
 
     def all_fallback(self, label: str | None = None) -> dict[str, str]:
         """Runs over all the data, to find the parameters that take the slow loop, and why."""
-        capture = self.plan.capture.fork(self.context.budget // 2)
+        capture = self.plan.capture.fork(self.context.budget // 3)
         for batch in self.context.share(self.examples, self.batch_size, label):
             deque(self._components(capture, batch), maxlen=0)
         return dict(ChainMap(*self.context.ranks.gather(capture.fallback)))
@@ -104,6 +104,7 @@ class LiveGradients:
         return next(iter(self.objective.components(prediction, batch)))(prediction, slice(None))
 
     def _components(self, capture: Capture, batch: Batch) -> Iterator[Gradients]:
+        self.context.tidy()
         verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
         if sample := verifier.choose(trace, type(self.objective)):
             verifier.check_outputs(trace, sample.groups)
