@@ -3,6 +3,7 @@
 Each item is collated alone. So no `collate_fn` can pad it by its neighbours or move it among them.
 """
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Hashable, Mapping
@@ -129,6 +130,14 @@ class Collation:
             for tree, is_rows in zip(trees, are_rows, strict=True)
         )
         return _batch(Parts(inputs, targets, key), _ONE_ROW, self._name)
+
+    def stacked(self, items: list[Any]) -> list[Batch]:
+        """For torch's own collation, which keeps the order and pads nothing, all items at once."""
+        with contextlib.suppress(RuntimeError, ValueError, TypeError):
+            if len(items) > 1:
+                tree = _by_example(default_collate(items), _outline(default_collate(items[:1])))
+                return [whole_batch(tree, self._name)]
+        return list(map(self, items))
 
     def _lifted(self, item: Any) -> Parts:
         def lift(leaf: Any) -> Any:

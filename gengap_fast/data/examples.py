@@ -70,7 +70,7 @@ class Examples:
         """Equal for all that are chosen from one data set."""
         return self._data, self._change
 
-    @property
+    @functools.cached_property
     def has_one_shape(self) -> bool:
         return len(shapes := self._data.survey.shapes) == 1 and not shapes[0].runs_alone
 

@@ -49,15 +49,15 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> Source | B
             functools.partial(_converted, collate, name),
         )
         return Indexed(Items(fetch, indices, convert, name, seed), workers)
-    padded = None
-    if collate is not torch_data.default_collate:
-        size = getattr(loader.batch_sampler, "batch_size", None) or _COLLATED_TOGETHER
-        own = DataLoader(dataset, size, sampler=indices.tolist(), collate_fn=collate, **workers)
-        padded = Sequential(own, of_batches, seed)
-    elif type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
-        return whole_batch(dataset.tensors, name)
-    fetch = functools.partial(operator.getitem, dataset)
-    return Indexed(Items(fetch, indices, Collation(collate, name), name, seed), workers, padded)
+    fetch, collation = functools.partial(operator.getitem, dataset), Collation(collate, name)
+    if collate is torch_data.default_collate:
+        if type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
+            return whole_batch(dataset.tensors, name)
+        return Indexed(Items(fetch, indices, as_it_is, name, seed, collation.stacked), workers)
+    size = getattr(loader.batch_sampler, "batch_size", None) or _COLLATED_TOGETHER
+    own = DataLoader(dataset, size, sampler=indices.tolist(), collate_fn=collate, **workers)
+    padded = Sequential(own, of_batches, seed)
+    return Indexed(Items(fetch, indices, collation, name, seed), workers, padded)
 
 
 def _each(collation: Collation, items: list[Any]) -> list[Batch]:

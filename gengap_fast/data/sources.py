@@ -41,13 +41,14 @@ class Items(Dataset[Any]):
 
     fetch: Callable[[int], Any]
     indices: Sequence[int] | Positions  # of the data set, by position
-    collation: Callable[[Any], Batch]
+    collation: Callable[[Any], Any]  # of one item, under its seed
     name: str
     seed: int
+    finish: Callable[[list[Any]], list[Batch]] = list  # of the chunk
 
     def __getitem__(self, positions: Positions) -> list[Batch] | bytes:
         with keeping_random_state():
-            batches = list(map(self._example, positions.tolist()))
+            batches = self.finish(list(map(self._example, positions.tolist())))
         runs, done = [], 0
         for _, alike in itertools.groupby(batches, Batch.layout):
             run = joined(list(alike))
@@ -63,7 +64,7 @@ class Items(Dataset[Any]):
         )
         return runs if is_few else pickle.dumps(runs)
 
-    def _example(self, position: int) -> Batch:
+    def _example(self, position: int) -> Any:
         _seed_for(position, self.seed)
         try:
             return self.collation(self.fetch(int(self.indices[position])))

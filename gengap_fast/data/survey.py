@@ -91,7 +91,7 @@ class Survey:
             return
         for cut in cuts:
             places = self._places[cut]
-            is_slice = (np.diff(places) == 1).all()
+            is_slice = places[-1] - places[0] == len(cut) - 1 and (np.diff(places) == 1).all()
             which = slice(places[0], places[-1] + 1) if is_slice else places
             yield self.kept[self.shape_numbers[cut[0]]].take(which)
 

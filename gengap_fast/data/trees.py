@@ -25,7 +25,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to the leaves of a tree, which `others` mirror."""
     if isinstance(tree, dict):
         return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
-    if is_branch(tree) and isinstance(tree, tuple):
+    if isinstance(tree, tuple) and is_branch(tree):
         groups = zip(tree, *others, strict=True)
         return like(tree, [map_leaves(function, *group) for group in groups])
     return function(tree, *others)
@@ -64,7 +64,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def is_branch(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not isinstance(value, PackedSequence)
+    return isinstance(value, (list, tuple)) and not isinstance(value, PackedSequence)
 
 
 def like(sequence: Any, items: list[Any]) -> tuple[Any, ...]:
@@ -79,7 +79,7 @@ def is_graph(value: Any) -> bool:
 
 def has_rows(leaf: Any) -> bool:
     """Whether a leaf holds one entry an example. The others, such as flags, hold for all."""
-    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+    return isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim > 0
 
 
 def objects(values: Any) -> np.ndarray[Any, Any]:

@@ -66,6 +66,9 @@ FORMS = {
     "a list of mappings": lambda x, y: [
         {"input": a, "label": int(b)} for a, b in zip(x, y, strict=True)
     ],
+    "a loader over a subset": lambda x, y: td.DataLoader(
+        td.Subset(td.TensorDataset(x, y), range(7)), 3
+    ),
     "label_ids": lambda x, y: {"input": x, "label_ids": y},
     "a column of tensors": lambda x, y: {"input": list(x), "labels": list(y)},
     "a pair of lists": lambda x, y: (list(x), y),
@@ -153,6 +156,9 @@ def test_text_and_flags_reach_the_model():
     model = nn.Linear(1, 1).double()
     gram = gradient_gram(model, {"text": ["a", "bcd"], "scale": 2}, of="output", forward=forward)
     assert gram.tolist() == [[5, 13], [13, 37]]
+    rows = [{"text": text, "scale": torch.tensor([2.0])} for text in ("a", "a", "a", "bcd")]
+    for data in (rows, td.DataLoader(rows, 3)):
+        assert torch.equal(gradient_gram(model, data, of="output", forward=forward)[2:, 2:], gram)
 
 
 class Rescaling(td.DataLoader):
