@@ -17,6 +17,10 @@ def _best_seconds(function, device):
 
 def peak_flops(device):
     """Float32 operations a second. On a GPU, a third of TF32's rate, as three products make one."""
+    if device.type == "cpu" and not hasattr(_native, "fma_probe"):
+        # A wheel has no probe. torch's best product comes near it.
+        x = torch.randn(2048, 2048)
+        return 2 * len(x) ** 3 / _best_seconds(lambda: x @ x, device)
     if device.type == "cpu":
         arguments = cpu.instruction_set(), cpu.thread_count(), 10_000_000
         return _native.fma_probe(*arguments) / _best_seconds(

@@ -173,12 +173,14 @@ void pair_scores(const std::string& isa, int threads, py::object out, py::object
       threads);
 }
 
+#ifdef GENGAP_DEVELOPMENT
 double fma_probe(const std::string& isa, int threads, Index rounds) {
   require_threads(threads);
   const Kernels& kernels = kernels_named(isa);
   py::gil_scoped_release released;
   return kernels.fma_probe(rounds, threads);
 }
+#endif
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -195,7 +197,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("example_gradients", gengap::example_gradients);
   module.def("dense_gram", gengap::dense_gram);
   module.def("pair_scores", gengap::pair_scores);
+#ifdef GENGAP_DEVELOPMENT
   module.def("fma_probe", gengap::fma_probe);
+#endif
   module.def("instruction_sets", gengap::instruction_sets);
   module.def("has_threads", gengap::has_threads);
 }

@@ -4,6 +4,12 @@
 
 namespace gengap {
 
+#ifdef GENGAP_DEVELOPMENT
+#define GENGAP_PROBE fma_probe
+#else
+#define GENGAP_PROBE nullptr
+#endif
+
 #define GENGAP_BUILD(isa)                                                                    \
   namespace isa {                                                                            \
   void layer_moments(const LayerMoments&, int);                                              \
@@ -13,15 +19,17 @@ namespace gengap {
   void pair_scores(const PairScores&, int);                                                  \
   double fma_probe(Index, int);                                                              \
   constexpr Kernels kKernels = {#isa,       layer_moments, factored_gram, example_gradients, \
-                                dense_gram, pair_scores,   fma_probe};                       \
+                                dense_gram, pair_scores,   GENGAP_PROBE};                    \
   }
 
 GENGAP_BUILD(baseline)
 #ifdef GENGAP_X86
 GENGAP_BUILD(avx2)
 GENGAP_BUILD(avx512)
+#ifdef GENGAP_DEVELOPMENT
 // The AVX-512 tile shapes in AVX2 instructions, so that they are tested on every processor.
 GENGAP_BUILD(avx512_shapes)
+#endif
 #endif
 
 const std::vector<Kernels>& runnable_kernels() {
@@ -31,7 +39,9 @@ const std::vector<Kernels>& runnable_kernels() {
     // F16C is not asked for, as older compilers cannot. Every processor with AVX2 has it.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
     found.push_back(avx2::kKernels);
+#ifdef GENGAP_DEVELOPMENT
     found.push_back(avx512_shapes::kKernels);
+#endif
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
       found.push_back(avx512::kKernels);

@@ -29,5 +29,8 @@ from gengap_fast import layer_angle_distance
 package = Path(gengap_fast.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+from gengap_fast.kernels import _native
+
+assert not hasattr(_native, "fma_probe") and "avx512_shapes" not in _native.instruction_sets()
 PY
 env/bin/gengap demo --out pictures

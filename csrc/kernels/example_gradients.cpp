@@ -1,10 +1,10 @@
 // out[i] = a[i]ᵀ · s[i], summed over positions. The patches in a are read in place.
-#include "packing.h"
+#include "block.h"
 
 namespace gengap {
 namespace {
 
-constexpr Index kRowBlock = 128 * kStrip;
+constexpr Index kOutputRows = 128 * kStrip;
 
 template <class T>
 class ExampleGradientsKernel {
@@ -12,8 +12,8 @@ class ExampleGradientsKernel {
   ExampleGradientsKernel(const ExampleGradients& job, int threads)
       : job_(job),
         threads_(threads),
-        rows_(job.a.features.length, kRowBlock, kStrip),
-        columns_(job.s.features.length, kColumnBlock, kPanel<T>),
+        rows_(job.a.features.length, kOutputRows, kStrip),
+        columns_(job.s.features.length, kColumnBlock<T>, kPanel<T>),
         chunks_(job.a.positions.length, kDepth, 16),
         panels_(threads, columns_.size * chunks_.size),
         sums_(threads, chunks_.count == 1 ? 0 : rows_.size * columns_.size) {}
@@ -27,15 +27,12 @@ class ExampleGradientsKernel {
   }
 
  private:
-  static constexpr Index kColumnBlock = 512 / sizeof(T);
-
   void compute(Index example, Range rows, Range columns, T* panels, double* sums) const {
     const T* a = static_cast<const T*>(job_.a.data) + job_.a.examples.offset(example);
     const T* s = static_cast<const T*>(job_.s.data) + job_.s.examples.offset(example);
     T* out = static_cast<T*>(job_.out.data) + job_.out.examples.offset(example);
-    Index a_features[kRowBlock], out_rows[kRowBlock];
-    Index s_features[kColumnBlock], out_columns[kColumnBlock];
-    Index a_steps[kDepth], s_steps[kDepth];
+    Index a_features[kOutputRows], out_rows[kOutputRows];
+    Index s_features[kColumnBlock<T>], out_columns[kColumnBlock<T>];
     job_.a.features.offsets(rows.first, rows.count, a_features);
     job_.s.features.offsets(columns.first, columns.count, s_features);
     job_.out.positions.offsets(rows.first, rows.count, out_rows);
@@ -50,34 +47,33 @@ class ExampleGradientsKernel {
       }
     };
 
-    const bool one_chunk = chunks_.count == 1;
-    if (!chunks_.count) fill_zero(sums, rows_.size * columns_.size);
-    for (Index chunk = 0; chunk < chunks_.count; ++chunk) {
-      const Range depth = chunks_[chunk];
-      job_.a.positions.offsets(depth.first, depth.count, a_steps);
-      job_.s.positions.offsets(depth.first, depth.count, s_steps);
-      pack_panels(panels, s, s_features, columns.count, s_steps, depth.count);
-      for (Index i = 0; i < rows.count; i += kStrip) {
-        const Index height = lesser(kStrip, rows.count - i);
-        const Strip<T> strip(a, a_features + i, height);
-        for (Index j = 0; j < columns.count; j += kPanel<T>) {
-          const Index width = lesser(kPanel<T>, columns.count - j);
-          const T* panel = panels + j * depth.count;
-          if (!one_chunk) {
-            multiply_add(sums + i * columns_.size + j, columns_.size, chunk == 0, strip, a_steps,
-                         panel, depth.count, width);
-          } else if (row_major && height == kStrip && width % kLanes<T> == 0) {
-            multiply(out + out_rows[i] + out_columns[j], job_.out.positions.stride[0], strip,
-                     a_steps, panel, depth.count, width);
-          } else {
-            Tile<T> tile;
-            multiply(tile.values[0], kPanel<T>, strip, a_steps, panel, depth.count, width);
-            write(tile.values[0], kPanel<T>, {i, height}, {j, width});
-          }
+    if (chunks_.count != 1) {
+      block_products<T>(sums, columns_.size, {a, a_features, rows.count, job_.a.positions},
+                        {s, s_features, columns.count, job_.s.positions}, chunks_,
+                        {0, chunks_.count}, panels, [](Index) { return Index{0}; });
+      return write(sums, columns_.size, {0, rows.count}, {0, columns.count});
+    }
+    // One chunk needs no sums in float64, so its tiles go straight to the output.
+    const Index depth = chunks_[0].count;
+    Index a_steps[kDepth], s_steps[kDepth];
+    job_.a.positions.offsets(0, depth, a_steps);
+    job_.s.positions.offsets(0, depth, s_steps);
+    pack_panels(panels, s, s_features, columns.count, s_steps, depth);
+    for (Index i = 0; i < rows.count; i += kStrip) {
+      const Index height = lesser(kStrip, rows.count - i);
+      const Strip<T> strip(a, a_features + i, height);
+      for (Index j = 0; j < columns.count; j += kPanel<T>) {
+        const Index width = lesser(kPanel<T>, columns.count - j);
+        if (row_major && height == kStrip && width % kLanes<T> == 0) {
+          multiply(out + out_rows[i] + out_columns[j], job_.out.positions.stride[0], strip, a_steps,
+                   panels + j * depth, depth, width);
+        } else {
+          Tile<T> tile;
+          multiply(tile.values[0], kPanel<T>, strip, a_steps, panels + j * depth, depth, width);
+          write(tile.values[0], kPanel<T>, {i, height}, {j, width});
         }
       }
     }
-    if (!one_chunk) write(sums, columns_.size, {0, rows.count}, {0, columns.count});
   }
 
   const ExampleGradients& job_;

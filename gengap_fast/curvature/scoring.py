@@ -42,7 +42,7 @@ class Scorer:
     def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
         prepare, weights, solver, _ = self.inverse
         sides = self.live(train), live_gradients(self.context, test, self.test_objective, prepare)
-        reduce_tiles(self.context, label, *sides, into, weights, solver)
+        reduce_tiles(label, *sides, into, weights, solver)
 
 
 @dataclass(frozen=True)

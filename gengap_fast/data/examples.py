@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gengap_fast.data.batches import Batch, Positions, split_evenly
 from gengap_fast.data.fingerprints import RunDigest, fingerprint
-from gengap_fast.data.sources import Sequential, Source
+from gengap_fast.data.sources import DataSource, Sequential
 from gengap_fast.data.survey import Survey
 
 _DIGESTED_BYTES = 4 << 20
@@ -22,7 +22,7 @@ _DIGESTED_BYTES = 4 << 20
 
 @dataclass(eq=False)
 class _DataSet:
-    source: Source
+    source: DataSource
     room: int
     name: str
 
@@ -41,7 +41,7 @@ class Examples:
     _change: Callable[[Batch], Batch] | None = None
 
     @classmethod
-    def from_source(cls, source: Source, name: str, room: int) -> "Examples":
+    def from_source(cls, source: DataSource, name: str, room: int) -> "Examples":
         """They are held if they take at most `room` bytes."""
         return cls(_DataSet(source, room, name))
 

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gengap_fast.data.batches import Batch, Positions
 from gengap_fast.data.collating import Collation, batches_in, whole_batch
-from gengap_fast.data.sources import Indexed, Items, Sequential, Source, as_it_is
+from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_it_is
 
 # For a batch sampler that states no size.
 _COLLATED_TOGETHER = 32
 
 
-def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> Source | Batch:
+def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource | Batch:
     of_batches = functools.partial(batches_in, name=name)
     if type(loader).__iter__ is not DataLoader.__iter__:
         if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:

@@ -15,13 +15,8 @@ from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate, Collation, batches_in, whole_batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.loaders import loader_source
-from gengap_fast.data.sources import Indexed, Items, Sequential, Source
-from gengap_fast.data.trees import (
-    is_array_like,
-    is_graph,
-    leaves,
-    map_leaves,
-)
+from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
+from gengap_fast.data.trees import is_array_like, is_graph, leaves, map_leaves
 
 Data = Any
 
@@ -50,7 +45,7 @@ def read_examples(
     return Examples.from_source(found, name, room_for_data(max_memory, isinstance(data, Iterator)))
 
 
-def _source(data: Data, name: str, collate: Collate | None, seed: int) -> Source | Batch:
+def _source(data: Data, name: str, collate: Collate | None, seed: int) -> DataSource | Batch:
     collation = Collation(collate, name)
     data = data.tensors if type(data) is TensorDataset else data
     # A loader yields its pairs as lists.

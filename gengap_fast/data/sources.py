@@ -18,7 +18,7 @@ from gengap_fast.data.trees import leaves
 _LARGEST_CHUNK = 32
 
 
-class Source(Protocol):
+class DataSource(Protocol):
     @property
     def count(self) -> int | None:
         """If it is known with no reading."""
@@ -84,7 +84,7 @@ class _Requests:
 
 class Indexed:
     def __init__(
-        self, items: Items, workers: Mapping[str, Any], padded: Source | None = None
+        self, items: Items, workers: Mapping[str, Any], padded: DataSource | None = None
     ) -> None:
         """`workers` are keywords of a DataLoader, and `padded` has that loader's own batches."""
         self.padded = padded

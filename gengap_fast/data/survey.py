@@ -13,7 +13,7 @@ from torch import Tensor
 from gengap_fast.common.memory import Tidier, size_text
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
-from gengap_fast.data.sources import Sequential, Source
+from gengap_fast.data.sources import DataSource, Sequential
 
 # What a tensor takes beside its values, which counts for small examples that come one by one.
 _BATCH_OVERHEAD = 512
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 class Survey:
     """It takes 20 bytes or so an example, beside the examples that it keeps."""
 
-    def __init__(self, source: Source, name: str, room: int) -> None:
+    def __init__(self, source: DataSource, name: str, room: int) -> None:
         self.source, self._name, self._room = source, name, room
         self._tidy = Tidier(2 * room)
         self.shapes: list[Shape] = []

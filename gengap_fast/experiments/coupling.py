@@ -12,11 +12,7 @@ from torch import Tensor
 from gengap_fast.common.messages import warn
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.trees import (
-    has_rows,
-    leaves,
-    map_leaves,
-)
+from gengap_fast.data.trees import has_rows, leaves, map_leaves
 from gengap_fast.experiments.run import Run
 from gengap_fast.experiments.steps import read_steps
 from gengap_fast.gradients.model.runner import Prediction

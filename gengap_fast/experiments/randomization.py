@@ -21,13 +21,7 @@ from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import with_integer_labels
 from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.pixels import PIXELS, with_pixels
-from gengap_fast.experiments.run import (
-    MakeOptimizer,
-    MakeScheduler,
-    Recipe,
-    Run,
-    starting_point,
-)
+from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
 from gengap_fast.experiments.steps import read_steps, reading
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward

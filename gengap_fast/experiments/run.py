@@ -18,11 +18,7 @@ from gengap_fast.data.trees import map_leaves, tensors_in, unpacked
 from gengap_fast.experiments.binary import as_classes
 from gengap_fast.experiments.steps import require_no_batch_norm, step_loss
 from gengap_fast.gradients.losses.objectives import Scalar
-from gengap_fast.gradients.losses.per_example import (
-    Loss,
-    as_plain_loss,
-    example_losses,
-)
+from gengap_fast.gradients.losses.per_example import Loss, as_plain_loss, example_losses
 from gengap_fast.gradients.model.copies import copy_of, require_independent
 from gengap_fast.gradients.model.parameters import choose_parameters
 from gengap_fast.gradients.model.protection import TURN

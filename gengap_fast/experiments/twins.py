@@ -19,13 +19,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
-from gengap_fast.experiments.run import (
-    MakeOptimizer,
-    MakeScheduler,
-    Recipe,
-    Run,
-    starting_point,
-)
+from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
 from gengap_fast.experiments.steps import reading
 from gengap_fast.experiments.twin_bounds import (
     PairEnd,

@@ -169,7 +169,7 @@ def mean_influence(
         def measure(gradients: Gradients) -> Tensor:
             return products_with(gradients, vector, context.scratch_bytes)
 
-        products = example_values(context, "Mean influence", scorer.live(rows), measure)
+        products = example_values("Mean influence", scorer.live(rows), measure)
         return products.div_(len(rows)).to(context.dtype)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
@@ -212,7 +212,7 @@ def self_influence(
             return torch.stack([products.sum(1) for products in pairs]).sum(0)
 
         most = solver.most if solver else 0
-        products = example_values(context, "Self-influence", scorer.live(rows), measure, most)
+        products = example_values("Self-influence", scorer.live(rows), measure, most)
         return products.div_(len(rows)).to(context.dtype)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)

@@ -133,8 +133,8 @@ def class_stiffness(
         count, cpu = len(classes.names), torch.device("cpu")
         require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
         live = live_gradients(context, examples, objective)
-        totals = _ClassTotals(classes, squared_norms(context, live) if kind == "cosine" else None)
-        reduce_tiles(context, "Class stiffness", live, live, totals)
+        totals = _ClassTotals(classes, squared_norms(live) if kind == "cosine" else None)
+        reduce_tiles("Class stiffness", live, live, totals)
         pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
         means = (totals.sums + totals.sums.T) / pairs
         return ClassStiffness(

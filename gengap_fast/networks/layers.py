@@ -134,13 +134,7 @@ class _Chain(TorchFunctionMode):
         # The last layer's output, until something else reads it.
         self._untouched: Tensor | None = None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, output = FunctionCall(func, args, kwargs or {}), self._untouched
         if call.name in _TURNS and args and _is_parameter(args[0]):
             # Widened first, it would be a view of a copy, and lose its name.

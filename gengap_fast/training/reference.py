@@ -12,12 +12,7 @@ from torch import Tensor, nn
 
 from gengap_fast.common.messages import MissingFileError
 from gengap_fast.training.terms import Terms
-from gengap_fast.weights.deferred import (
-    Deferred,
-    stored_parts,
-    values_of,
-    with_stored_parts,
-)
+from gengap_fast.weights.deferred import Deferred, stored_parts, values_of, with_stored_parts
 from gengap_fast.weights.layer_norms import layer_norms
 from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.moments import dense

@@ -151,12 +151,12 @@ def test_images_of_different_sizes():
 def test_text_and_flags_reach_the_model():
     def forward(model, inputs):
         lengths = torch.tensor([[len(text)] for text in inputs["text"]]).double()
-        return model(inputs["scale"] * lengths)
+        return model(torch.as_tensor(inputs["scale"]).view(-1, 1) * lengths)
 
     model = nn.Linear(1, 1).double()
     gram = gradient_gram(model, {"text": ["a", "bcd"], "scale": 2}, of="output", forward=forward)
     assert gram.tolist() == [[5, 13], [13, 37]]
-    rows = [{"text": text, "scale": torch.tensor([2.0])} for text in ("a", "a", "a", "bcd")]
+    rows = [{"text": text, "scale": 2} for text in ("a", "a", "a", "bcd")]
     for data in (rows, td.DataLoader(rows, 3)):
         assert torch.equal(gradient_gram(model, data, of="output", forward=forward)[2:, 2:], gram)
 

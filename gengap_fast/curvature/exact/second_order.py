@@ -92,8 +92,11 @@ class ExactCurvature:
 
     def trace(self, together: int) -> Tensor:
         if self._has_few_outputs:
-            live = live_gradients(self._context, self._examples, ModelFisher(self._loss, False, 0))
-            return squared_norms(replace(self._context, store=ResumeStore()), live).mean()
+            context, fisher = (
+                replace(self._context, store=ResumeStore()),
+                ModelFisher(self._loss, False, 0),
+            )
+            return squared_norms(live_gradients(context, self._examples, fisher)).mean()
         diagonals = [rows.diagonal(span.start).sum() for span, rows in self._rows(together)]
         return torch.stack(diagonals).sum()
 

@@ -67,11 +67,5 @@ _FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 class _PlainForms(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _FORMS.get(func, func)(*args, **(kwargs or {}))

@@ -63,13 +63,7 @@ class Recorder(TorchFunctionMode):
         uses = (*self.uses, *self._origins.lookups.values())
         return all(getattr(use.call.input, "_version", None) == use.input_version for use in uses)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:

@@ -1,6 +1,6 @@
 """A user's loss, or a model's own, made ready to be tried on a batch by `coupling.py`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -138,13 +138,7 @@ class _FirstLayer(TorchFunctionMode):
         self._changed = changed
         self.offset: Tensor | None = None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if self.offset is not None or func not in RULES or not output.requires_grad:
             return output

@@ -44,10 +44,7 @@ def preflight(
     runner.caches.note(runner.model)
     trace = _first_trace(capture, largest, objective, batch_size)
     if runner.caches.search(
-        runner.model,
-        capture.parameters,
-        trace.prediction.output,
-        lambda: trace.again([0]).output,
+        runner.model, capture.parameters, trace.prediction.output, lambda: trace.again([0]).output
     ):
         trace = capture.trace(trace.batch, objective)
     if _settle_class_axis(trace, examples):

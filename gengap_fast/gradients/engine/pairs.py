@@ -68,7 +68,7 @@ def gram_with_norms(
 
 
 def gradient_squares(context: CallContext, objective: Objective, examples: Examples) -> Tensor:
-    return squared_norms(context, live_gradients(context, examples, objective))
+    return squared_norms(live_gradients(context, examples, objective))
 
 
 def outputs_gram(context: CallContext, sides: Sides, *, every_pair: bool) -> Tensor:
@@ -94,6 +94,4 @@ def _add_products(
     rows = columns = live_gradients(context, sides.rows, objective, width=width, crossed=crossed)
     if not sides.is_symmetric:
         columns = live_gradients(context, sides.columns, objective, width=width, crossed=crossed)
-    reduce_tiles(
-        context, "Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric)
-    )
+    reduce_tiles("Gram matrix", rows, columns, WholeMatrix(gram, mirrored=sides.is_symmetric))

@@ -41,7 +41,6 @@ class Solver(NamedTuple):
 
 
 def reduce_tiles(
-    context: CallContext,
     label: str,
     rows: LiveGradients,
     columns: LiveGradients,
@@ -50,9 +49,9 @@ def reduce_tiles(
     solver: Solver | None = None,
 ) -> None:
     """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
-    symmetric, count = columns is rows, context.ranks.size
-    rows, row_order = _by_shape(context, rows)
-    columns, column_order = (rows, row_order) if symmetric else _by_shape(context, columns)
+    context, symmetric, count = rows.context, columns is rows, rows.context.ranks.size
+    rows, row_order = _by_shape(rows)
+    columns, column_order = (rows, row_order) if symmetric else _by_shape(columns)
     # One side's panels are held in turn, and the other's are computed again for each.
     transposed = _passes(columns, rows, count) < _passes(rows, columns, count)
     if solver:
@@ -66,7 +65,8 @@ def reduce_tiles(
         positions = _positions(cell.rows, row_order), _positions(cell.columns, column_order)
         return Place(*positions, symmetric and cell.rows == cell.columns)
 
-    finished = sorted((turned(*cell) for cell in context.store.finished()), key=_starts)
+    finished = [turned(*cell) for cell in context.store.finished()]
+    finished.sort(key=lambda cell: (cell.rows.start, cell.columns.start))
     for cell in itertools.starmap(turned, finished):
         reduction.add(place(cell), context.store.read(cell))
     inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, count)
@@ -87,7 +87,7 @@ def reduce_tiles(
             sides = (other, held) if transposed else (held, other)
             values = fill(context, products, *sides, lambda share: advance(share * len(span)))
             cell = turned(held_span, span)
-            _require_representable(values, context.dtype, (rows, columns), cell)
+            _require_representable(values, (rows, columns), cell)
             return reduction.summarize(place(cell), values)
 
         for span, tensors in context.ranks.map(summary, spans):
@@ -101,17 +101,14 @@ def reduce_tiles(
 
 
 def example_values(
-    context: CallContext,
-    label: str,
-    live: LiveGradients,
-    measure: Callable[[Gradients], Tensor],
-    most: int = 0,
+    label: str, live: LiveGradients, measure: Callable[[Gradients], Tensor], most: int = 0
 ) -> Tensor:
     """`measure` for each example, summed over the objective's components: a matrix of one column.
 
     A tile, and so a batch, has at most `most` examples, if that is given.
     """
-    count, column, (live, order) = len(live.examples), range(1), _by_shape(context, live)
+    context, count, column = live.context, len(live.examples), range(1)
+    live, order = _by_shape(live)
     values = torch.zeros(count, dtype=torch.float64, device=context.device)
     finished = context.store.finished()
     for cell in finished:
@@ -125,11 +122,9 @@ def example_values(
         def summary(span: range) -> Tensors:
             parts: list[Tensor] = []
             for batch, components in live.of(live.examples.batches(live.batch_size, span)):
-                parts.append(
-                    functools.reduce(torch.add, map(measure, components)).to(context.device)
-                )
+                parts.append(functools.reduce(torch.add, map(measure, components)))
                 advance(len(batch))
-            _require_representable(found := torch.cat(parts), context.dtype, (live,), (span,))
+            _require_representable(found := torch.cat(parts), (live,), (span,))
             return {"values": found}
 
         for span, tensors in context.ranks.map(summary, spans):
@@ -138,16 +133,16 @@ def example_values(
     return values
 
 
-def squared_norms(context: CallContext, live: LiveGradients) -> Tensor:
+def squared_norms(live: LiveGradients) -> Tensor:
     """Each example's product with itself, in float64."""
     return example_values(
-        context, "Gradient norms", live, lambda part: own_products(part, {}, context.scratch_bytes)
+        "Gradient norms", live, lambda part: own_products(part, {}, live.context.scratch_bytes)
     )
 
 
-def _by_shape(context: CallContext, live: LiveGradients) -> tuple[LiveGradients, Positions | None]:
+def _by_shape(live: LiveGradients) -> tuple[LiveGradients, Positions | None]:
     """With examples of one shape together, which fills batches and keeps padding out of panels."""
-    order = live.examples.order_by_shape() if context.store.groups(live.examples) else None
+    order = live.examples.order_by_shape() if live.context.store.groups(live.examples) else None
     return live if order is None else replace(live, examples=live.examples.select(order)), order
 
 
@@ -181,10 +176,6 @@ def _remaining(
 
 def _edges(spans: Iterable[range]) -> list[int]:
     return sorted({edge for span in spans for edge in (span.start, span.stop)})
-
-
-def _starts(cell: Cell) -> tuple[int, int]:
-    return cell.rows.start, cell.columns.start
 
 
 def _passes(outer: LiveGradients, inner: LiveGradients, ranks: int) -> float:
@@ -238,9 +229,9 @@ def _crossed_products(
 
 
 def _require_representable(
-    values: Tensor, dtype: torch.dtype, sides: Sequence[LiveGradients], spans: Sequence[range]
+    values: Tensor, sides: Sequence[LiveGradients], spans: Sequence[range]
 ) -> None:
-    largest = torch.finfo(dtype).max
+    largest = torch.finfo(dtype := sides[0].context.dtype).max
     if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
         return
     positions = (~(values.abs() <= largest)).nonzero()[0].tolist()

@@ -1,6 +1,6 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,13 +29,7 @@ class InFloat64(TorchFunctionMode):
         super().__init__()
         self._originals = {id(tensor): name for name, tensor in (originals or {}).items()}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         # The first argument of these is written to, or only asked about.
         kept = 1 if name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view) else 0

@@ -3,7 +3,7 @@
 Autograd would give it a gradient of zero, as it rightly does to one that is simply unused.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,13 +30,7 @@ class Reads(TorchFunctionMode):
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self.tensors
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_read = isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size)
         if is_read and func is not Tensor.requires_grad_:

@@ -110,13 +110,7 @@ class LogitKeeper(TorchFunctionMode):
             return Probabilities.from_values(SOFTMAX, output)
         return Probabilities(trail.kind, logits.to(output).reshape(output.shape), trail.source)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if args and (kind := _SQUASHES.get(func)):
             source = args[0].clone() if name.endswith("_") else args[0]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -52,13 +52,7 @@ class WriteGuard(TorchFunctionMode):
             if not torch.equal(data.to(copy.device), copy):
                 data.copy_(copy)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _writes(func):
             self._before_writing(args[:1] or list((kwargs or {}).values())[:1])
         for key, value in (kwargs or {}).items():

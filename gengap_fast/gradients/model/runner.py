@@ -16,13 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import class_axes, is_labels
-from gengap_fast.data.trees import (
-    bundle_in,
-    map_leaves,
-    map_tensors,
-    tensors_in,
-    unpacked,
-)
+from gengap_fast.data.trees import bundle_in, map_leaves, map_tensors, tensors_in, unpacked
 from gengap_fast.gradients.model.caches import Caches
 from gengap_fast.gradients.model.failures import explain
 from gengap_fast.gradients.model.graph import follows_by_shape
@@ -101,10 +95,8 @@ class ModelRunner:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
         if batch.targets is None:
             # They may go by other names, as the start and the end of a span do.
-            bundle = bundle_in(batch.inputs)
-            return (
-                isinstance(bundle.value if bundle else batch.inputs, dict) and self.forward is None
-            )
+            inputs = bundle.value if (bundle := bundle_in(batch.inputs)) else batch.inputs
+            return isinstance(inputs, dict) and self.forward is None
         if self.refuses_labels or not batch.label_key:
             return False
         arguments = self._signature.parameters
@@ -143,12 +135,7 @@ class ModelRunner:
         self.caches.clear()
         losses = StandardLosses(by_count=self._guard is not None)
         keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
-        modes = (
-            keeper,
-            with_labels and losses,
-            len(batch) == 1 and self._squeezes,
-            self._guard,
-        )
+        modes = (keeper, with_labels and losses, len(batch) == 1 and self._squeezes, self._guard)
         with contextlib.ExitStack() as stack:
             for mode in modes:
                 if isinstance(mode, TorchFunctionMode):
@@ -204,12 +191,8 @@ class ModelRunner:
             own_loss = own_loss._replace(call=call if is_split and call.input.numel() else None)
         output = output.to(torch.promote_types(output.dtype, self.dtype))
         targets = self.targets(batch, output)
-        if (
-            is_labels(targets)
-            and targets.ndim > 1
-            and len(axes := class_axes(output, targets)) == 1
-        ):
-            self._class_axis = axes[0]
+        axes = class_axes(output, targets) if is_labels(targets) and targets.ndim > 1 else []
+        self._class_axis = axes[0] if len(axes) == 1 else self._class_axis
         probabilities = keeper.behind(returned, output) if keeper else None
         # The graph shows what no mode sees, as in TorchScript. With none, the last pass tells.
         kind = kind_in_graph(output) if output.requires_grad else self._last_step
@@ -232,12 +215,10 @@ class ModelRunner:
         self, batch: Batch, with_labels: bool, wide: Collection[int]
     ) -> list[int]:
         """Of the inputs that are wider than the weights, those with which the model runs."""
-        sample = batch.take(slice(2))
+        given = self._arguments(sample := batch.take(slice(2)), with_labels)
 
         def runs(kept: Collection[int]) -> bool:
-            inputs = _moved_to(
-                self._arguments(sample, with_labels), self.device, self.model_dtype, kept
-            )
+            inputs = _moved_to(given, self.device, self.model_dtype, kept)
             try:
                 # A copy in training must keep its statistics and its random draws.
                 with evaluating(self.model, ()):

@@ -1,6 +1,5 @@
 """`squeeze()` on a batch of one drops the axis of examples, which code for batches needs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,13 +14,7 @@ class SqueezeGuard(TorchFunctionMode):
         super().__init__()
         self.was_needed = False
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (Tensor.squeeze, torch.squeeze) and args and args[0].shape[:1] == (1,):
             tensor, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim")

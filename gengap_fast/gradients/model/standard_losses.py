@@ -56,13 +56,7 @@ class StandardLosses(TorchFunctionMode):
             return None
         return self._last[1]
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in STANDARD_LOSSES or len(args) != 2:
             return func(*args, **kwargs)
