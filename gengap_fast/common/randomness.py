@@ -2,10 +2,13 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -27,3 +30,15 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     if device is not None and device.type != "cpu":
         state = torch.Generator(device).manual_seed(seed).get_state()
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def drawing_from(seed: int, work: Callable[[], Result]) -> tuple[Result, bool]:
+    """Its result after seeding, and whether it drew from the generators."""
+
+    def next_draws() -> tuple[float, ...]:
+        return float(torch.rand((), device="cpu")), np.random.random(), random.random()
+
+    seed_all(seed)
+    untouched = next_draws()
+    seed_all(seed)
+    return work(), next_draws() != untouched

@@ -5,8 +5,10 @@ Each item is collated alone. So no `collate_fn` can pad it by its neighbours or 
 
 import contextlib
 import functools
-import random
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from gengap_fast.common.randomness import keeping_random_state, seed_all
+from gengap_fast.common.randomness import drawing_from, keeping_random_state
 from gengap_fast.data.batches import Batch
+from gengap_fast.data.parts import Parts, as_batch, split, whole_batch
 from gengap_fast.data.trees import (
     Bundle,
+    copied,
     has_rows,
     is_array_like,
     is_branch,
@@ -34,78 +38,36 @@ from gengap_fast.data.trees import (
 
 Collate = Callable[[list[Any]], Any]
 
-# As the collators of transformers read them.
-_LABEL_KEYS = ("labels", "label", "label_ids")
+# How often a random collate_fn is tried, to see which of its tensors are random.
+_DRAWS = 4
 _ONE_ROW = torch.zeros(1, dtype=torch.int64, device="cpu")
-
-
-class Parts(NamedTuple):
-    inputs: Any
-    targets: Any
-    label_key: str | None
-
-
-def split(tree: Any, name: str) -> Parts:
-    inputs, targets = tree, None
-    if isinstance(tree, tuple) and is_branch(tree):
-        if len(tree) not in (1, 2):
-            raise ValueError(
-                f"{name} has {len(tree)} parts where (inputs, targets) is expected. Several inputs "
-                "go in a tuple of their own, ((x, mask), y), and several batches in a list."
-            )
-        inputs, targets = (*tree, None)[:2]
-    if targets is None and isinstance(inputs, dict):
-        for key in filter(inputs.__contains__, _LABEL_KEYS):
-            return Parts({k: v for k, v in inputs.items() if k != key}, inputs[key], key)
-    if targets is None and is_graph(inputs):
-        targets = getattr(inputs, "y", None)
-    return Parts(inputs, targets, None)
-
-
-def whole_batch(value: Any, name: str) -> Batch:
-    """Of tensors that the user has joined, with the examples on their first axis."""
-    inputs, targets, key = split(normalized(value), name)
-    if isinstance(inputs, dict) and isinstance(inputs.get("position_ids"), Tensor):
-        # Models take these with one row for the whole batch.
-        count = max(len(leaf) for leaf in leaves(inputs) if has_rows(leaf))
-        if inputs["position_ids"].shape[:-1] == (1,):
-            inputs = {**inputs, "position_ids": inputs["position_ids"].expand(count, -1)}
-    counts = [sorted({len(x) for x in leaves(part) if has_rows(x)}) for part in (inputs, targets)]
-    way_out = (
-        "If a collate_fn makes its batches so, pass the DataLoader itself, or the examples with "
-        "collate_fn=."
-    )
-    if not counts[0] or (targets is not None and not counts[1]):
-        part = "targets" if counts[0] else "inputs"
-        raise TypeError(f"The {part} in {name} hold no tensor with an axis of examples. {way_out}")
-    if len({*counts[0], *counts[1]}) > 1:
-        found = [
-            f"{part} of length {' and '.join(map(str, own))}"
-            for part, own in zip(("inputs", "targets"), counts, strict=True)
-            if own
-        ]
-        raise ValueError(
-            f"{name} has {' and '.join(found)}. Every tensor needs one row for each example. "
-            + way_out
-        )
-    return _batch(Parts(inputs, targets, key), torch.arange(counts[0][0], device="cpu"), name)
 
 
 def batches_in(value: Any, name: str) -> list[Batch]:
     """Copies of what an iterable yields, as it may fill the same memory again."""
     if hasattr(value, "to_data_list"):
-        return list(map(Collation(None, name), value.to_data_list()))
+        return Collation(None, name)(value.to_data_list())
     return [whole_batch(map_tensors(Tensor.clone, normalized(value)), name)]
 
 
-def _batch(parts: Parts, rows: Tensor, name: str) -> Batch:
-    if any(isinstance(leaf, Tensor) and leaf.layout != torch.strided for leaf in leaves(parts)):
-        raise TypeError(f"{name} holds a sparse or jagged tensor. Make it dense.")
-    return Batch(parts.inputs, parts.targets, rows, name, parts.label_key)
+class ByIndex(NamedTuple):
+    """Stands for an item of a data set that takes a list of indices, and joins them itself."""
+
+    fetch: Callable[[list[int]], Any]
+    number: int
+
+
+@dataclass(eq=False)
+class _Form:
+    """Of what a `collate_fn` makes of one item."""
+
+    outline: Any  # of a batch of two
+    are_rows: list[bool]  # for the inputs and the targets
+    is_plain: bool = False  # whether it is tensors with one row, and nothing else
 
 
 class Collation:
-    """Turns an item into a batch of one, which shares no memory with it."""
+    """Turns items into batches, which share no memory with them."""
 
     def __init__(self, collate: Collate | None, name: str) -> None:
         self._name = name
@@ -114,30 +76,45 @@ class Collation:
             self._graph_options = {k: getattr(collate, k) for k in ("follow_batch", "exclude_keys")}
             collate = None
         self._collate = collate
-        # For each layout: the outline of a batch of two, and which parts of it are rows.
-        self._known: dict[Hashable, tuple[Any, list[bool]]] = {}
+        self._forms: dict[Hashable, _Form] = {}  # by layout
 
-    def __call__(self, item: Any) -> Batch:
+    def __call__(self, items: list[Any]) -> list[Batch]:
         if self._collate is None:
-            return _batch(self._lifted(item), _ONE_ROW, self._name)
-        one = self._collated(item, 1)
-        if (layout := layout_of(normalized(one), type)) not in self._known:
-            self._known[layout] = self._study(item, one)
-        outline, are_rows = self._known[layout]
-        *trees, key = split(_by_example(one, outline), self._name)
-        inputs, targets = (
-            tree if is_rows and _has_one_row(tree) else _bundled(map_leaves(unpacked, tree))
-            for tree, is_rows in zip(trees, are_rows, strict=True)
-        )
-        return _batch(Parts(inputs, targets, key), _ONE_ROW, self._name)
-
-    def stacked(self, items: list[Any]) -> list[Batch]:
-        """For torch's own collation, which keeps the order and pads nothing, all items at once."""
-        with contextlib.suppress(RuntimeError, ValueError, TypeError):
-            if len(items) > 1:
+            return [as_batch(self._lifted(item), _ONE_ROW, self._name) for item in items]
+        if self._collate is default_collate and len(items) > 1:
+            # torch's own keeps the order and pads nothing, so it takes all the items at once.
+            with contextlib.suppress(RuntimeError, ValueError, TypeError):
                 tree = _by_example(default_collate(items), _outline(default_collate(items[:1])))
                 return [whole_batch(tree, self._name)]
-        return list(map(self, items))
+        batches = []
+        for form, run in itertools.groupby(map(self._alone, items), operator.itemgetter(0)):
+            ones = [one for _, one in run]
+            if form.is_plain:
+                batches.append(whole_batch(_joined(*ones), self._name))
+            else:
+                batches += [self._batch_of(one, form) for one in ones]
+        return batches
+
+    def _alone(self, item: Any) -> tuple[_Form, Any]:
+        try:
+            one = self._collated(item, 1)
+        except Exception as error:
+            error.add_note(
+                "collate_fn is called on each example alone. Leave out a step that needs several, "
+                "such as mixup, and examples that it would drop."
+            )
+            raise
+        if (form := self._forms.get(layout := _raw_layout(one))) is None:
+            form = self._forms[layout] = self._study(item, one)
+        return form, one
+
+    def _batch_of(self, one: Any, form: _Form) -> Batch:
+        *trees, key = split(_by_example(one, form.outline), self._name)
+        inputs, targets = (
+            tree if is_rows and _has_one_row(tree) else _bundled(map_leaves(unpacked, tree))
+            for tree, is_rows in zip(trees, form.are_rows, strict=True)
+        )
+        return as_batch(Parts(inputs, targets, key), _ONE_ROW, self._name)
 
     def _lifted(self, item: Any) -> Parts:
         def lift(leaf: Any) -> Any:
@@ -147,7 +124,7 @@ class Collation:
                 from torch_geometric.data import Batch as Graphs
 
                 collate = functools.partial(Graphs.from_data_list, **self._graph_options)
-                return objects([Bundle(_copied(leaf), collate)])
+                return objects([Bundle(copied(leaf), collate)])
             return None if leaf is None else _column([leaf])
 
         tree = normalized(item)
@@ -160,34 +137,82 @@ class Collation:
 
     def _collated(self, item: Any, copies: int) -> Any:
         assert self._collate is not None
+        if isinstance(item, ByIndex):
+            return self._collate(copied(item.fetch([item.number] * copies)))
         if self._collate is default_collate:
             return default_collate([item] * copies)
-        # It may take the item apart, or write to it.
-        return self._collate([_copied(item) for _ in range(copies)])
+        return self._collate([copied(item) for _ in range(copies)])
 
-    def _study(self, item: Any, one: Any) -> tuple[Any, list[bool]]:
+    def _study(self, item: Any, one: Any) -> _Form:
         """Inputs or targets are rows if those of two copies are those of one, twice."""
+        twos = []
         with keeping_random_state():
-            seed_all(0)
-            two, after = self._collated(item, 2), _next_draws()
-            seed_all(0)
-            is_random = after != _next_draws()
+            for seed in range(_DRAWS):
+                try:
+                    two, is_random = drawing_from(seed, lambda: self._collated(item, 2))
+                except Exception:  # It is written for batches of one.
+                    parts = split(normalized(one), self._name)
+                    self._require_one_example(parts, parts)
+                    return _Form(_outline(one), [False, parts.targets is None])
+                twos.append(two)
+                if not is_random:
+                    break
 
-        def doubles(single: Any, double: Any) -> bool:
+        def doubles(single: Any, double: Any, *others: Any) -> bool:
             if not (has_rows(single) and has_rows(double)):
                 return layout_of(single) == layout_of(double)
             if double.shape != (2, *single.shape[1:]):
                 return False
-            is_compared = isinstance(single, Tensor) and not is_random
-            return not is_compared or bool(double.isclose(single, equal_nan=True).all())
+            if not isinstance(single, Tensor) or not all(torch.equal(double, x) for x in others):
+                return True  # Values that are drawn at random tell nothing.
+            return bool(double.isclose(double[:1] if others else single, equal_nan=True).all())
 
-        single = split(_by_example(one, outline := _outline(two)), self._name)
-        double = split(_by_example(two, _outline(one)), self._name)
-        return outline, [all(leaves(map_leaves(doubles, single[k], double[k]))) for k in (0, 1)]
+        single = split(_by_example(one, outline := _outline(twos[0])), self._name)
+        drawn = [split(_by_example(two, _outline(one)), self._name) for two in twos]
+        self._require_one_example(single, drawn[0])
+        sides = zip(single[:2], *drawn, strict=False)
+        are_rows = [all(leaves(map_leaves(doubles, *side))) for side in sides]
+        return _Form(outline, are_rows, all(are_rows) and _is_one_row(one, twos[0]))
+
+    def _require_one_example(self, single: Parts, double: Parts) -> None:
+        ones, twos = ([x for x in leaves(part[:2]) if has_rows(x)] for part in (single, double))
+        if single.targets is None or len(set(map(len, ones))) != 1 or len(ones[0]) < 2:
+            return
+        pairs = zip(ones, twos, strict=False)
+        if all(
+            isinstance(x, Tensor) and (y.equal(x) or y.equal(torch.cat([x, x]))) for x, y in pairs
+        ):
+            raise ValueError(
+                f"An item of {self._name} gives {len(ones[0])} rows of inputs and of targets. If "
+                "each row is an example, pass list(loader). If the item is one example, have "
+                "collate_fn give its tensors a first axis of examples."
+            )
 
 
-def _next_draws() -> tuple[float, ...]:
-    return float(torch.rand((), device="cpu")), np.random.random(), random.random()
+def _raw_layout(value: Any) -> Any:
+    """Of what a `collate_fn` makes, with its first axes."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    if isinstance(value, Mapping):
+        return tuple((key, _raw_layout(item)) for key, item in value.items())
+    if is_branch(value) and not is_array_like(value):
+        return tuple(map(_raw_layout, value))
+    return type(value), layout_of(normalized(value), type)
+
+
+def _is_one_row(one: Any, two: Any) -> bool:
+    """Whether they are alike, and hold only tensors with one row and with two."""
+    if isinstance(one, Tensor):
+        return isinstance(two, Tensor) and (one.shape[:1], two.shape[:1]) == ((1,), (2,))
+    if isinstance(one, Mapping):
+        return all(_is_one_row(item, two[key]) for key, item in one.items())
+    return is_branch(one) and len(one) == len(two) > 0 and all(map(_is_one_row, one, two))
+
+
+def _joined(*ones: Any) -> Any:
+    if isinstance(first := ones[0], Mapping):
+        return {key: _joined(*(one[key] for one in ones)) for key in first}
+    return like(first, list(map(_joined, *ones))) if is_branch(first) else torch.cat(ones)
 
 
 def _outline(value: Any) -> Any:
@@ -222,7 +247,3 @@ def _has_one_row(tree: Any) -> bool:
 
 def _bundled(value: Any) -> Any:
     return objects([Bundle(value)])
-
-
-def _copied(item: Any) -> Any:
-    return map_tensors(Tensor.clone, item)

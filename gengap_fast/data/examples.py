@@ -171,7 +171,7 @@ class Examples:
             return False
         if stored == self.fingerprint():
             return True
-        if self._chosen is None and (padded := getattr(self._data.source, "padded", None)):
+        if self._chosen is None and (padded := self._data.source.padded):
             with contextlib.suppress(ValueError, TypeError):
                 return (
                     stored
@@ -194,6 +194,7 @@ class Examples:
 @dataclass
 class _Given:
     batches: Sequence[Batch]
+    padded = None
 
     @property
     def count(self) -> int:

@@ -4,7 +4,10 @@ import hashlib
 import itertools
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,15 @@ from torch import Tensor
 
 from gengap_fast.common.digests import TensorDigest, digest, raw_bytes
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.trees import Bundle, has_rows, leaves, map_leaves, tensors_in
+from gengap_fast.data.trees import (
+    Bundle,
+    attributes,
+    has_rows,
+    is_graph,
+    leaves,
+    map_leaves,
+    tensors_in,
+)
 
 
 def checksums(batch: Batch) -> NDArray[np.uint32]:
@@ -35,7 +46,7 @@ class RunDigest:
         def start(leaf: Any) -> Any:
             if isinstance(leaf, Tensor) and leaf.ndim:
                 return TensorDigest(leaf.dtype, (count, *leaf.shape[1:]))
-            return [] if has_rows(leaf) else _described(leaf)
+            return [] if has_rows(leaf) else _described(leaf, is_opened=False)
 
         self._tree = map_leaves(start, (first.inputs, first.targets))
 
@@ -61,17 +72,33 @@ def fingerprint(count: int, runs: Iterable[RunDigest]) -> str:
     return f"{count} examples, {digest(run.result() for run in runs)}"
 
 
-def _described(value: Any) -> Any:
+def _described(value: Any, is_opened: bool = True) -> Any:
+    """An example's own object is opened. One that it only refers to may be a whole data set."""
     if isinstance(value, Tensor):
         return digest([value])
-    if isinstance(value, np.ndarray):
-        return [_described(item) for item in value.flat]
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_described(item, is_opened) for item in value.flat]
     if isinstance(value, int | float | str | None):
         return value
     if isinstance(value, bytes | os.PathLike):
         return hashlib.sha256(os.fsencode(value)).hexdigest()
     if hasattr(value, "__array_interface__"):
         return hashlib.sha256(np.ascontiguousarray(value).tobytes()).hexdigest()
-    tensors = tensors_in(value.value if isinstance(value, Bundle) else value)
+    if isinstance(value, Bundle):
+        return _described(value.value)
+    if isinstance(value, Mapping):
+        return [[str(key), _described(item, is_opened)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_described(item, is_opened) for item in value]
+    if isinstance(value, Set):
+        return sorted(ascii(_described(item, is_opened)) for item in value)
+    if isinstance(value, date | time | timedelta | Number | range):
+        return repr(value)
+    if is_graph(value):
+        return _described(value.to_dict())
+    if is_dataclass(value) and not isinstance(value, type):
+        return [_described(getattr(value, one.name), is_opened) for one in fields(value)]
+    if is_opened and not callable(value) and attributes(value):
+        return _described(attributes(value), is_opened=False)
     # Another object's repr may hold its address.
-    return digest(tensors) if tensors else type(value).__name__
+    return digest(tensors) if (tensors := tensors_in(value)) else type(value).__name__

@@ -1,8 +1,6 @@
 """Reads a DataLoader's data set with its workers, with none shuffled, repeated or dropped."""
 
 import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,9 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
 from gengap_fast.data.batches import Batch, Positions
-from gengap_fast.data.collating import Collation, batches_in, whole_batch
-from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_it_is
+from gengap_fast.data.collating import ByIndex, Collation, batches_in
+from gengap_fast.data.parts import whole_batch
+from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_it_is, by_index
 
 # For a batch sampler that states no size.
 _COLLATED_TOGETHER = 32
@@ -32,7 +31,7 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
     }
     is_stream, by_item = isinstance(dataset, IterableDataset), loader.batch_sampler is not None
     if is_stream and by_item:
-        each = functools.partial(_each, Collation(collate, name))
+        each = Collation(collate, name)
         return Sequential(
             DataLoader(dataset, loader.batch_size, collate_fn=each, **workers), as_it_is, seed
         )
@@ -42,34 +41,24 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
         in_order = DataLoader(dataset, None, sampler=sampler, collate_fn=collate, **workers)
         return Sequential(in_order, of_batches, seed)
     indices = _sampled_indices(loader, name)
-    if not by_item:
-        # The data set takes a list of indices.
-        fetch, convert = (
-            functools.partial(_of_one, dataset),
-            functools.partial(_converted, collate, name),
-        )
-        return Indexed(Items(fetch, indices, convert, name, seed), workers)
-    fetch, collation = functools.partial(operator.getitem, dataset), Collation(collate, name)
-    if collate is torch_data.default_collate:
-        if type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
-            return whole_batch(dataset.tensors, name)
-        return Indexed(Items(fetch, indices, as_it_is, name, seed, collation.stacked), workers)
+    fetch = _fetched_item if by_item else by_index
+    items = Items(dataset, indices, Collation(collate, name), name, seed, fetch)
+    is_plain = collate is torch_data.default_collate
+    if is_plain and type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
+        return whole_batch(dataset.tensors, name)
+    if is_plain or not by_item:
+        return Indexed(items, workers)
     size = getattr(loader.batch_sampler, "batch_size", None) or _COLLATED_TOGETHER
     own = DataLoader(dataset, size, sampler=indices.tolist(), collate_fn=collate, **workers)
-    padded = Sequential(own, of_batches, seed)
-    return Indexed(Items(fetch, indices, collation, name, seed), workers, padded)
+    return Indexed(items, workers, Sequential(own, of_batches, seed))
 
 
-def _each(collation: Collation, items: list[Any]) -> list[Batch]:
-    return list(map(collation, items))
-
-
-def _of_one(dataset: Any, index: int) -> Any:
-    return dataset[[index]]
-
-
-def _converted(collate: Callable[[Any], Any], name: str, value: Any) -> Batch:
-    return batches_in(collate(value), name)[0]
+def _fetched_item(dataset: Any, index: int) -> Any:
+    """As a loader fetches it, but alone, as a data set may pad the items that it gives together."""
+    if not (fetch := getattr(dataset, "__getitems__", None)):
+        return dataset[index]
+    found = fetch([index])
+    return found[0] if type(found) is list and len(found) == 1 else ByIndex(fetch, index)
 
 
 def _sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:

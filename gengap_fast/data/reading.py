@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from gengap_fast.common.memory import room_for_data
 from gengap_fast.common.messages import listed
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.collating import Collate, Collation, batches_in, whole_batch
+from gengap_fast.data.collating import Collate, Collation, batches_in
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.loaders import loader_source
+from gengap_fast.data.parts import split, whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
-from gengap_fast.data.trees import is_array_like, is_graph, leaves, map_leaves
+from gengap_fast.data.trees import has_rows, is_array_like, is_graph, leaves, map_leaves, normalized
 
 Data = Any
 
@@ -51,6 +52,8 @@ def _source(data: Data, name: str, collate: Collate | None, seed: int) -> DataSo
     # A loader yields its pairs as lists.
     if isinstance(data, list) and len(data) == 2 and hasattr(data[1], "__array__"):
         data = tuple(data)
+    if type(data).__name__ == "DataFrame" and any(map(is_array_like, data.head(1).values.flat)):
+        data = dict(data)  # Its columns are not the features of one input.
     if type(data).__name__ in ("DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"{name} has the splits {listed(data)}. Pass one of them.")
     if is_graph(data):
@@ -72,10 +75,10 @@ def _source(data: Data, name: str, collate: Collate | None, seed: int) -> DataSo
     ):
         if collate is None and not isinstance(data, IterableDataset):
             return Sequential(data, functools.partial(batches_in, name=name), seed)
-        return Sequential(data, lambda item: [collation(item)], seed)
+        return Sequential(data, lambda item: collation([item]), seed)
     elif isinstance(data, Sequence) and collate is None and not _holds_examples(data, name):
         return Sequential(data, functools.partial(batches_in, name=name), seed)
-    return Indexed(Items(data.__getitem__, range(len(data)), collation, name, seed), {})
+    return Indexed(Items(data, range(len(data)), collation, name, seed), {})
 
 
 def _is_columns(data: Data) -> bool:
@@ -151,23 +154,38 @@ def _is_column(value: Any) -> bool:
 
 def _holds_examples(values: Sequence[Any], name: str) -> bool:
     """Or else batches. It takes a label with no axis, or lengths that differ, to be sure."""
-    is_doubtful = bool(values)
+    are_numbers, has_misfit = bool(values), False
     for value in itertools.islice(values, _LOOKED_AT):
         if is_graph(value):
             return not hasattr(value, "to_data_list")
         try:
             inputs = whole_batch(value, name).inputs
         except (ValueError, TypeError):
-            return True
+            if not _starts_like_a_batch(value):
+                return True
+            has_misfit = True
+            continue
         ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
         if isinstance(ids, Tensor) and ids.ndim == 1:
             return True
-        is_doubtful &= all(x.ndim == 1 for x in leaves(inputs) if isinstance(x, Tensor))
-        is_doubtful &= not any(isinstance(x, np.ndarray) for x in leaves(inputs))
-    if is_doubtful:
+        are_numbers &= all(x.ndim == 1 for x in leaves(inputs) if isinstance(x, Tensor))
+        are_numbers &= not any(isinstance(x, np.ndarray) for x in leaves(inputs))
+    if are_numbers or has_misfit:
+        other = "with a tensor that has no row for each" if has_misfit else "of single numbers"
         raise ValueError(
-            f"{name} is a list whose entries could be examples, or batches of single numbers. For "
+            f"{name} is a list whose entries could be examples, or batches {other}. For "
             "examples, pass collate_fn=torch.utils.data.default_collate. For batches, pass "
             f"DataLoader({name}, batch_size=None)."
         )
     return False
+
+
+def _starts_like_a_batch(value: Any) -> bool:
+    """Whether its first input has several rows of features, and its targets as many rows."""
+    try:
+        inputs, targets, _ = split(normalized(value), "")
+    except (ValueError, TypeError):
+        return False
+    first, *_ = (*filter(has_rows, leaves(inputs)), None)
+    counts = {len(leaf) for leaf in leaves(targets) if has_rows(leaf)}
+    return isinstance(first, Tensor) and first.ndim > 1 and counts == {len(first)} != {1}

@@ -1,7 +1,9 @@
 """Reads examples from users' data, the same way each time: by index, or from the start."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from gengap_fast.common.randomness import keeping_random_state, seed_all
+from gengap_fast.common.randomness import drawing_from, keeping_random_state, seed_all
 from gengap_fast.data.batches import Batch, Positions, joined
+from gengap_fast.data.collating import ByIndex
 from gengap_fast.data.trees import leaves
 
 _LARGEST_CHUNK = 32
@@ -23,6 +26,10 @@ class DataSource(Protocol):
     def count(self) -> int | None:
         """If it is known with no reading."""
 
+    @property
+    def padded(self) -> "DataSource | None":
+        """A loader's own batches, of which stored work from version 1 has the fingerprint."""
+
     def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
         """Those examples, or all, in batches of any size. It reads `room` bytes ahead at most."""
 
@@ -30,25 +37,26 @@ class DataSource(Protocol):
         """Ends its workers. It can still be read."""
 
 
-def _seed_for(position: int, seed: int) -> None:
+def _seed_for(position: int, seed: int) -> int:
     # Scrambled, or the draws would repeat those that users make after seeding with a small number.
-    seed_all((position * 0x9E3779B1 + seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32)
+    return (position * 0x9E3779B1 + seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32
 
 
 @dataclass
 class Items(Dataset[Any]):
     """Gives a chunk of examples. Each worker has a copy of it."""
 
-    fetch: Callable[[int], Any]
+    dataset: Any
     indices: Sequence[int] | Positions  # of the data set, by position
-    collation: Callable[[Any], Any]  # of one item, under its seed
+    collation: Callable[[list[Any]], list[Batch]]
     name: str
     seed: int
-    finish: Callable[[list[Any]], list[Batch]] = list  # of the chunk
+    fetch: Callable[[Any, int], Any] = operator.getitem
+    _is_random: bool = False
 
     def __getitem__(self, positions: Positions) -> list[Batch] | bytes:
         with keeping_random_state():
-            batches = self.finish(list(map(self._example, positions.tolist())))
+            batches = self._batches(positions.tolist())
         runs, done = [], 0
         for _, alike in itertools.groupby(batches, Batch.layout):
             run = joined(list(alike))
@@ -64,13 +72,49 @@ class Items(Dataset[Any]):
         )
         return runs if is_few else pickle.dumps(runs)
 
-    def _example(self, position: int) -> Any:
-        _seed_for(position, self.seed)
-        try:
-            return self.collation(self.fetch(int(self.indices[position])))
-        except Exception as error:
-            error.add_note(f"That was in reading example {position} of {self.name}.")
-            raise
+    def _batches(self, positions: list[int]) -> list[Batch]:
+        """Seeding takes longer than a small example, so it waits until something draws."""
+        # The loop below meets any error again, and says where.
+        with contextlib.suppress(Exception):
+            if not self._is_random:
+                batches, self._is_random = drawing_from(
+                    _seed_for(positions[0], self.seed), lambda: self._collated(positions)
+                )
+                if not self._is_random or len(positions) == 1:
+                    return batches
+        batches = []
+        for position in positions:
+            seed_all(_seed_for(position, self.seed))
+            try:
+                batches += self._collated([position])
+            except Exception as error:
+                error.add_note(f"That was in reading example {position} of {self.name}.")
+                raise
+        return batches
+
+    def _collated(self, positions: list[int]) -> list[Batch]:
+        indices = [int(self.indices[position]) for position in positions]
+        if self.fetch is not by_index and _is_plain_table(self.dataset):
+            return self.collation(self.dataset.__getitems__(indices))
+        return self.collation([self.fetch(self.dataset, index) for index in indices])
+
+
+def by_index(dataset: Any, index: int) -> ByIndex:
+    return ByIndex(dataset.__getitem__, index)
+
+
+def _is_plain_table(dataset: Any) -> bool:
+    """Hugging Face's are slow to give one row. With no transform, they never pad several."""
+    is_table = type(dataset).__module__ == "datasets.arrow_dataset"
+    return is_table and dataset.format["type"] in (None, "torch", "numpy")
+
+
+def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
+    """The user's code looks for its own data set in the worker's information, which is frozen."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if users:
+        users(number)
 
 
 class _Requests:
@@ -86,7 +130,7 @@ class Indexed:
     def __init__(
         self, items: Items, workers: Mapping[str, Any], padded: DataSource | None = None
     ) -> None:
-        """`workers` are keywords of a DataLoader, and `padded` has that loader's own batches."""
+        """`workers` are keywords of a DataLoader."""
         self.padded = padded
         self._items, self._workers, self.count = items, workers, len(items.indices)
         self._idle: list[DataLoader[Any]] = []
@@ -118,12 +162,14 @@ class Indexed:
             "collate_fn": as_it_is,
             "generator": torch.Generator(),
             "persistent_workers": True,
+            **self._workers,
+            "worker_init_fn": functools.partial(_start_worker, self._workers["worker_init_fn"]),
         }
         # Workers are slow to start, so they are kept. A read inside another gets its own.
         loader = (
             self._idle.pop()
             if self._idle
-            else DataLoader(self._items, None, sampler=_Requests(), **options, **self._workers)
+            else DataLoader(self._items, None, sampler=_Requests(), **options)
         )
         loader.sampler.chunks = chunks  # type: ignore[attr-defined]
         try:
@@ -145,7 +191,7 @@ def as_it_is(value: Any) -> Any:
 class Sequential:
     """Has no index. `split` turns what it yields into batches."""
 
-    count: int | None = None
+    count = padded = None
 
     def __init__(
         self, data: Iterable[Any], split: Callable[[Any], Iterable[Batch]], seed: int
@@ -183,7 +229,7 @@ class Sequential:
                 # It is never read again, so it may draw as the caller has seeded it.
                 if not self.is_one_shot:
                     stack.enter_context(keeping_random_state())
-                    _seed_for(count, self._seed)
+                    seed_all(_seed_for(count, self._seed))
                 values = iter(self._data) if values is None else values
                 if (value := next(values, end)) is end:
                     return

@@ -2,6 +2,7 @@
 
 import copy
 import numbers
+from collections import UserDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,24 +38,38 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(
+    function: Callable[[Any], Any], value: Any, kinds: type | tuple[type, ...] = Tensor
+) -> Any:
     """A copy with each tensor replaced, also inside lists, graphs and users' own objects."""
-    if isinstance(value, Tensor):
+    if isinstance(value, kinds):
         return function(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
+    if type(value) is dict:
+        return {key: map_tensors(function, item, kinds) for key, item in value.items()}
     if isinstance(value, PackedSequence):
         # Its batch sizes must stay on the CPU.
         data, order, inverse = map_tensors(function, (value.data, *value[2:]))
         return PackedSequence(data, value.batch_sizes, order, inverse)
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, kinds) for item in value]
         return items if isinstance(value, list) else like(value, items)
+    if isinstance(value, int | float | str):
+        return value
     if is_graph(value):
-        return copy.copy(value).apply(function)
-    if not callable(value) and any(isinstance(x, Tensor) for x in _attributes(value).values()):
-        vars(value := copy.copy(value)).update(map_tensors(function, vars(value)))
+        return copy.copy(value).apply(lambda x: function(x) if isinstance(x, kinds) else x)
+    if isinstance(value, dict | UserDict):
+        for key, item in list((value := copy.copy(value)).items()):
+            value[key] = map_tensors(function, item, kinds)
+    elif not callable(value) and any(isinstance(x, kinds) for x in attributes(value).values()):
+        vars(value := copy.copy(value)).update(map_tensors(function, vars(value), kinds))
     return value
+
+
+def copied(value: Any) -> Any:
+    """One that may be taken apart or written to. A deep copy of a view would copy all it views."""
+    return map_tensors(
+        lambda x: x.clone() if isinstance(x, Tensor) else x.copy(), value, (Tensor, np.ndarray)
+    )
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -141,5 +156,5 @@ def layout_of(tree: Any, identify: Callable[[Any], Hashable] = id) -> Hashable:
     return repr(tree.item() if isinstance(tree, Tensor) else tree) if is_flag else identify(tree)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})

@@ -204,7 +204,7 @@ class Run:
 
     def _backward(self, parts: list[Batch], seed: int) -> tuple[list[Prediction], Tensor]:
         if len(parts) > 1:
-            require_no_batch_norm(self.model)
+            require_no_batch_norm(self.model, parts)
         # Each step has its own seed, so that runs draw the same masks whatever came before.
         seed_all(seed, self._runner.device)
         for parameter in self._parameters:

@@ -17,8 +17,6 @@ from gengap_fast.data.trees import layout_of, map_leaves
 from gengap_fast.gradients.losses.per_example import Loss, example_losses, is_default_form, on_batch
 from gengap_fast.gradients.model.runner import Prediction
 
-_PAD = "Pad them all to one length, or use batch_size=1."
-
 
 @contextlib.contextmanager
 def reading(
@@ -41,11 +39,21 @@ def read_steps(examples: Examples, steps: Sequence[Positions]) -> Iterator[list[
     return (list(itertools.islice(batches, len(own))) for own in cuts)
 
 
-def require_no_batch_norm(model: nn.Module) -> None:
+def require_no_batch_norm(model: nn.Module, parts: list[Batch]) -> None:
     if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules()):
-        raise ValueError(
-            f"The examples of train differ in shape, and batch norm needs them in one batch. {_PAD}"
+        raise _no_batch(parts, "batch norm needs them in one batch")
+
+
+def _no_batch(parts: list[Batch], need: str) -> ValueError:
+    if any(part.runs_alone for part in parts):
+        return ValueError(
+            f"The examples of train cannot be joined, and {need}. Their inputs or targets have no "
+            "axis of examples, so each runs alone. Give them one, or use batch_size=1."
         )
+    return ValueError(
+        f"The examples of train differ in shape, and {need}. Pad them all to one length, or use "
+        "batch_size=1."
+    )
 
 
 def step_loss(loss: Loss | None, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
@@ -60,9 +68,7 @@ def step_loss(loss: Loss | None, predictions: list[Prediction], parts: list[Batc
         return (means * counts)[counts > 0].sum() / counts.sum()
     pairs = [(prediction.output, prediction.targets) for prediction in predictions]
     if len(set(map(layout_of, pairs))) > 1 or any(p.added_axes for p in predictions):
-        raise ValueError(
-            f"The outputs or targets of train differ in shape, so loss= cannot take a batch. {_PAD}"
-        )
+        raise _no_batch(parts, "loss= needs their outputs and targets in one batch")
     output, targets = map_leaves(_joined, *pairs)
     return on_batch(loss, output, targets).mean()
 

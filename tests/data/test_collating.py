@@ -273,3 +273,153 @@ def test_experiments_train_on_ragged_examples_as_on_padded_ones(loss):
         assert plain.nan_to_num().any()
     with pytest.raises(ValueError, match="batch norm"):
         gf.twin_runs(nn.Sequential(model, nn.BatchNorm1d(3).double()), items, items, **RECIPE)
+
+
+class Dotted(dict):
+    def __getattr__(self, key):
+        return self[key] if key in self else object.__getattribute__(self, key)
+
+
+class Table(torch.utils.data.Dataset):
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+class ByChunks(Table):
+    __getitem__ = None
+
+    def __getitems__(self, indices):
+        return self.item(indices)
+
+
+def popping(items):
+    y = torch.tensor([item.pop("label") for item in items])
+    return torch.stack([item["x"] for item in items]), y
+
+
+def halving(items):
+    for x, _ in items:
+        x /= 2
+    rows = items[0][0][None] if len(items) == 1 else np.stack([x for x, _ in items])
+    return torch.from_numpy(rows), labels(items)
+
+
+def only_one(items):
+    (item,) = items
+    return item
+
+
+def stretch(_):
+    torch.utils.data.get_worker_info().dataset.item = lambda k: (X[k], Y[k])
+
+
+X, Y = torch.linspace(-1, 1, 32, dtype=torch.float64).view(8, 4).sin(), torch.arange(8) % 3
+LOADERS = {
+    "pop": lambda: DataLoader(
+        [transformers.BatchEncoding({"x": x, "label": int(y)}) for x, y in zip(X, Y, strict=True)],
+        4,
+        collate_fn=popping,
+    ),
+    "attributes": lambda: DataLoader(
+        Table(lambda k: Dotted(x=X[k], y=Y[k])),
+        4,
+        collate_fn=lambda items: torch.utils.data.default_collate([(e.x, e.y) for e in items]),
+    ),
+    "writes": lambda: DataLoader(Table(lambda k: (2 * X[k].numpy(), Y[k])), 4, collate_fn=halving),
+    "one": lambda: DataLoader(Table(lambda k: (X[k, None], Y[k, None])), 1, collate_fn=only_one),
+    "chunks": lambda: DataLoader(ByChunks(lambda ks: [(X[k], Y[k]) for k in ks]), 4),
+    "joined": lambda: DataLoader(ByChunks(lambda ks: (X[ks], Y[ks])), 4, collate_fn=lambda b: b),
+    "worker": lambda: DataLoader(
+        Table(lambda k: (0 * X[k], Y[k])), 4, num_workers=1, worker_init_fn=stretch
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_loaders_as_people_write_them(kind):
+    model = nn.Linear(4, 3).double()
+    expected = gram_of_losses(
+        model, (F.cross_entropy(model(x), y) for x, y in zip(X, Y, strict=True))
+    )
+    assert_close(gf.gradient_gram(model, LOADERS[kind]()), expected, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "collate", [only_one, lambda items: tuple(map(torch.cat, zip(*items, strict=True)))]
+)
+def test_an_item_with_several_rows_is_not_taken_for_one_example(collate):
+    model = nn.Linear(4, 3).double()
+    loader = DataLoader([(X[:4], Y[:4]), (X[4:], Y[4:])], collate_fn=collate)
+    with pytest.raises(ValueError, match=r"4 rows.*pass list\(loader\)"):
+        gf.gradient_gram(model, loader)
+    assert_close(gf.gradient_gram(model, list(loader)), gf.gradient_gram(model, (X, Y)), 1e-12)
+
+
+def test_a_list_of_batches_with_a_misfit_is_not_taken_for_examples():
+    batches = [((X[:4], torch.eye(3)), Y[:4]), ((X[4:], torch.eye(3)), Y[4:])]
+    with pytest.raises(ValueError, match="could be examples, or batches with a tensor"):
+        gf.gradient_gram(nn.Bilinear(4, 3, 3), batches)
+
+
+def test_random_draws_do_not_hide_offsets():
+    def collate(items):
+        torch.rand(())
+        return with_offsets(items)
+
+    model, items = nn.EmbeddingBag(9, 3).double(), tokens()
+    losses = (F.cross_entropy(model(*x), y) for x, y in (collate([item]) for item in items))
+    assert_close(
+        gf.gradient_gram(model, items, collate_fn=collate), gram_of_losses(model, losses), 1e-12
+    )
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_graphs_with_plain_attributes_and_as_many_nodes_as_classes():
+    from torch_geometric.data import Data
+
+    model, extras = nn.Linear(4, 3).double(), {"smiles": "CCO", "idx": 7, "w": np.ones(2)}
+    graphs = [Data(x=X[:n], y=Y[:n], num_nodes=n, **extras) for n in (3, 5, 4)]
+    expected = gram_of_losses(model, (F.cross_entropy(model(g.x), g.y) for g in graphs))
+    assert_close(gf.gradient_gram(model, graphs, forward=lambda m, g: m(g.x)), expected, 1e-12)
+
+
+@dataclasses.dataclass
+class Note:
+    value: object
+
+
+@pytest.mark.parametrize(
+    "held",
+    [lambda y: {"c": [y]}, lambda y: Note(Note(y)), lambda y: Note(np.array([y])), lambda y: {y}],
+)
+def test_a_resume_folder_notices_a_change_inside_an_object(tmp_path, held):
+    def scores(last):
+        items = [(x, held(y)) for x, y in zip(X, [*[0] * 7, last], strict=True)]
+        return gf.self_influence(
+            model,
+            items,
+            collate_fn=lambda b: (torch.stack([x for x, _ in b]), [y for _, y in b]),
+            loss=lambda output, _: output.square().sum(),
+            curvature="identity",
+            resume_dir=tmp_path,
+        )
+
+    model = nn.Linear(4, 3).double()
+    assert torch.equal(scores(1), scores(1))
+    with pytest.raises(ValueError, match="other data"):
+        scores(2)
+
+
+def test_a_data_frame_of_token_lists():
+    import pandas as pd
+
+    model, items = nn.EmbeddingBag(9, 3).double(), tokens()
+    frame = pd.DataFrame({"input": [x.tolist() for x, _ in items], "label": labels(items).tolist()})
+    losses = (F.cross_entropy(model(x[None])[0], torch.tensor(y)) for x, y in items)
+    assert_close(gf.gradient_gram(model, frame), gram_of_losses(model, losses), 1e-12)

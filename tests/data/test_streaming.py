@@ -239,17 +239,22 @@ x[600:1400, 0] = 6
 gf.gradient_gram(branching := Branching(), (x[598:602], torch.zeros(4).long()))
 data, options = (x, torch.arange(1500) % 2), {"curvature": "identity", "max_memory": "64MiB"}
 print(added(lambda: gf.self_influence(branching, data, **options)))
+# The same with no wide weight, which would tell the size.
+wide = lambda x: (x[:, :2, None] * torch.ones(1 << 15)).mean(2)
+branching.large = nn.Linear(4, 2)
+branching.large.register_forward_hook(lambda layer, inputs, output: wide(output))
+print(added(lambda: gf.self_influence(branching, data, **options)))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_max_memory_holds_for_the_data_and_on_a_branch_that_the_first_examples_skip():
-    few, many, branching = map(
+    few, many, *branching = map(
         int, subprocess.check_output([sys.executable, "-c", MEASURE]).split()
     )
     assert max(few, many) < 32
-    assert branching < 64
+    assert max(branching) < 64
 
 
 def test_a_larger_branch_changes_no_result():

@@ -203,3 +203,29 @@ def test_each_data_set_and_objective_is_planned_once(monkeypatch, tmp_path):
     data = zoo.labelled(9, 6)
     class_sensitivity(zoo.mlp(), data, data, per_class=2, resume_dir=tmp_path)
     assert sorted(planned) == [("test", "Scalar"), ("train", "ModelFisher"), ("train", "Scalar")]
+
+
+def test_a_parameter_that_forward_replaces_is_refused_and_put_back():
+    def replace(layer, _):
+        layer.weight = nn.Parameter(layer.weight.data.clamp(-1, 1))
+
+    model = nn.Linear(4, 3)
+    weight = model.weight
+    model.register_forward_pre_hook(replace)
+    with pytest.raises(ValueError, match="new parameter in the place of 'weight'"):
+        gradient_gram(model, (torch.randn(5, 4), torch.arange(5) % 3))
+    assert model.weight is weight
+
+
+def test_real_steps_stay_in_float64_in_a_tensor_of_the_default_dtype():
+    def forward(model, x):
+        hidden = torch.Tensor(len(x), 5)
+        hidden[:] = model[0](x).tanh()
+        return model[1](hidden)
+
+    model, data = (
+        nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3)),
+        (torch.randn(6, 4), torch.arange(6) % 3),
+    )
+    limit = kernelized_similarity(model, data, forward=forward)
+    assert_close(kernelized_similarity(model, data, forward=forward, lr=1e-7), limit, 1e-5)

@@ -1,6 +1,8 @@
 """Intercepts the calls in which a parameter meets the data."""
 
 import functools
+import itertools
+import math
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -23,6 +25,9 @@ _LIKE = frozenset([Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as,
 # And these from all of them.
 _CONSTANTS = frozenset([Tensor.new_ones, Tensor.new_zeros, Tensor.new_full, Tensor.new_tensor])
 _IN_PLACE = frozenset([Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_])
+_BROADCASTING = frozenset(
+    getattr(o, k) for o in (torch, Tensor) for k in ("add", "sub", "mul", "div")
+)
 _IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
 
 
@@ -80,6 +85,9 @@ class Recorder(TorchFunctionMode):
         site = None
         if call is not None and call.weight is not None:
             self._reserve(self.output_bytes + call.output_size * call.weight.itemsize)
+        elif func in _BROADCASTING and len(tensors) == 2 and all(map(_is_plain, tensors)):
+            axes = itertools.zip_longest(*(t.shape[::-1] for t in tensors), fillvalue=1)
+            self._reserve(self.output_bytes + math.prod(map(max, axes)) * tensors[0].itemsize)
         if call is not None and not meets_data:
             site = self._guessed_site(func, call, operands)
         if call is not None and (meets_data or site):

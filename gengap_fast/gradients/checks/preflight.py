@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -24,6 +23,7 @@ from gengap_fast.gradients.model.runner import REFUSALS
 
 # The most examples that show whether a user's loss couples them, and whether a model's own does.
 _TRIED_ON_A_LOSS, _TRIED_ON_A_MODEL = 128, 8
+_TRIED_FOR_A_LENGTH = 64
 _LOSS_TRIAL_BYTES = 32 << 20
 
 
@@ -43,6 +43,7 @@ def preflight(
     runner, largest = capture.runner, next(examples.shapes())
     runner.caches.note(runner.model)
     trace = _first_trace(capture, largest, objective, batch_size)
+    _require_same_parameters(capture)
     if runner.caches.search(
         runner.model, capture.parameters, trace.prediction.output, lambda: trace.again([0]).output
     ):
@@ -64,6 +65,15 @@ def preflight(
     ) + objective.example_bytes
     outputs, size = trace.prediction.output[0].numel(), trace.batch.nbytes() // len(trace.batch)
     return Plan(capture, gradients, passing, size, one_at_a_time, outputs)
+
+
+def _require_same_parameters(capture: Capture) -> None:
+    held = set(map(id, capture.runner.model.parameters()))
+    if name := next((k for k, p in capture.parameters.items() if id(p) not in held), None):
+        raise ValueError(
+            f"The model's forward puts a new parameter in the place of {name!r}, which then has no "
+            "gradient. Write to it instead: `with torch.no_grad(): weight.copy_(...)`."
+        )
 
 
 def _require_separable(
@@ -124,8 +134,11 @@ def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
         return False
     if len(class_axes(output, labels)) < 2:
         return False
-    others = (alike.first(1) for alike in examples.shapes())
-    other = next((b for b in others if np.shape(b.targets)[1:] != labels.shape[1:]), None)
+    # Graphs count as one shape, whatever their sizes.
+    most = _TRIED_FOR_A_LENGTH if trace.prediction.added_axes else 1
+    others = (alike.batch([k]) for alike in examples.shapes() for k in range(min(len(alike), most)))
+    shape = labels.shape[1:]
+    other = next((b for b in others if trace.runner.targets(b, output).shape[1:] != shape), None)
     return other is not None and trace.runner.predict(other).class_axis is not None
 
 

@@ -39,7 +39,7 @@ def _outline(inputs: Any) -> str:
     if isinstance(inputs, list) and inputs:
         return f"a list of {len(inputs)} like {_outline(inputs[0])}"
     return (
-        f"a tensor of {list(inputs.shape)}"
+        f"a tensor of {list(inputs.shape)} in {inputs.dtype}"
         if isinstance(inputs, torch.Tensor)
         else f"a {type(inputs).__name__}"
     )

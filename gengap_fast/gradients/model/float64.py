@@ -1,5 +1,6 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,14 @@ class InFloat64(TorchFunctionMode):
     def __init__(self, originals: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
         self._originals = {id(tensor): name for name, tensor in (originals or {}).items()}
+        self._widened: list[weakref.ref[Tensor]] = []
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        # One that has outlived its pass, with no graph, is the user's own.
+        for tensor in (found() for found in self._widened):
+            if tensor is not None and tensor.grad_fn is None:
+                tensor.data = tensor.data.float()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -36,6 +45,8 @@ class InFloat64(TorchFunctionMode):
         if func is Tensor.float:
             func = Tensor.double
         kwargs = kwargs or {}
+        if func is Tensor.__setitem__ or (name.endswith("_") and not name.endswith("__")):
+            self._widen_target(*args, *kwargs.values())
         wide = {key: _widened(value) for key, value in kwargs.items()}
         result = func(*args[:kept], *map(_widened, args[kept:]), **wide)
         if (
@@ -52,6 +63,20 @@ class InFloat64(TorchFunctionMode):
                     )
         # What is made in the default dtype, which is the whole process's and so is left alone.
         return _widened(result) if isinstance(result, Tensor) and not kept else result
+
+    def _widen_target(self, target: Any = None, *sources: Any) -> None:
+        """`torch.Tensor(n, d)` makes float32 out of any mode's sight, and writing would round."""
+        if not isinstance(target, Tensor) or target.dtype != torch.float32:
+            return
+        if not any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in sources):
+            return
+        if target._is_view():
+            raise ValueError(
+                "This call runs the model in float64, and the model writes into a part of a "
+                "float32 tensor. Make that with x.new_empty(...) in place of torch.Tensor(...)."
+            )
+        target.data = target.data.double()
+        self._widened = [*(one for one in self._widened if one() is not None), weakref.ref(target)]
 
 
 def _widened(value: Any) -> Any:
