@@ -18,7 +18,6 @@ def pytest_addoption(parser):
     group.addoption("--with-slow", action="store_true", help=slow)
     group.addoption("--with-peers", action="store_true", help="add the peers of C, D and E")
     group.addoption("--results", type=Path, help="also write the tables to this file, as JSON")
-    group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +29,8 @@ def board(pytestconfig):
     if path := pytestconfig.getoption("--results"):
         # Now, and not after an hour of timing.
         path.touch()
-    pytestconfig.stash[BOARD] = Board(torch.device(pytestconfig.getoption("--device")))
+    device = pytestconfig.getoption("--device") or ("cuda" if torch.cuda.is_available() else "cpu")
+    pytestconfig.stash[BOARD] = Board(torch.device(device))
     return pytestconfig.stash[BOARD]
 
 

@@ -21,8 +21,15 @@ using Parallel = void (*)(void (*function)(void*), void* data, unsigned threads,
 
 // That of the runtime which torch has loaded. Linking to the compiler's own could bring a second
 // pool of threads, and the two then spin against each other.
+void* find_parallel() {
+  // Through torch's own library, since on aarch64 it keeps its runtime out of the global scope.
+  void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* found = torch ? dlsym(torch, "GOMP_parallel") : nullptr;
+  return found ? found : dlsym(RTLD_DEFAULT, "GOMP_parallel");
+}
+
 Parallel torch_parallel() {
-  static const auto found = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const auto found = reinterpret_cast<Parallel>(find_parallel());
   return found;
 }
 

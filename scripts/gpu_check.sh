@@ -1,30 +1,31 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks on a CUDA machine, with no network, in under ten minutes.
+# Checks the library on a CUDA machine with no network: scripts/gpu_check.sh [PART...]
 #
-# The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake, and the packages
-# of the "test" extra. Nothing is installed into it. Logs go to the folder given as the first
-# argument, or to build/gpu-check. DEVICE=cpu rehearses the script without a GPU, with
-# longer limits and one benchmark.
+# The parts are kernels, suite, sanitizer and benchmarks, and by default all run. Each is stopped
+# before eight minutes. The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake
+# and the packages of the "test" extra. Nothing is installed into it. Logs go to $LOGS, or to
+# build/gpu-check. DEVICE=cpu rehearses each part on a few tests, without a GPU.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
+python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || echo python3)}
 device=${DEVICE:-cuda}
-logs=$(realpath -m "${1:-build/gpu-check}")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+logs=$(realpath -m "${LOGS:-build/gpu-check}")
+work=$PWD/build/gpu-check-package
+parts=${*:-kernels suite sanitizer benchmarks}
+for part in $parts; do
+  [[ $part =~ ^(kernels|suite|sanitizer|benchmarks)$ ]] || { echo "No part is called $part."; exit 2; }
+done
 mkdir -p "$logs"
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
-summary=()
-failed=0
-patience=1 benchmarks=(benchmarks)
-[ "$device" = cpu ] && patience=10 benchmarks=("benchmarks/test_workloads.py::test_gram[B]")
+summary=() failed=0 deadline=470
 
-# step NAME SECONDS COMMAND...
+# step NAME COMMAND...
 step() {
-  local name=$1 limit=$(($2 * patience)) start=$SECONDS result=ok
-  shift 2
+  local name=$1 start=$SECONDS result=ok
+  shift
   # An interrupted pytest still prints what it has.
-  timeout --signal INT --kill-after 4 "$limit" "$@" >"$logs/$name.log" 2>&1
+  timeout --signal INT --kill-after 5 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" \
+    >"$logs/$name.log" 2>&1
   case $? in
     0) ;;
     124 | 137) result="TIMED OUT" ;;
@@ -35,27 +36,56 @@ step() {
     "$(grep -E '[0-9]+ (passed|failed)' "$logs/$name.log" | tail -n 1)")")
 }
 
-# A first import from a cold disk can take a minute.
-step device 120 "$python" -c "import torch; print(torch.ones(1, device='$device'))"
-[ $failed = 0 ] && step build 70 "$python" -m pip install --no-index --no-deps --no-build-isolation \
-  --target "$work" .
-if [ $failed = 0 ]; then
-  # From here on, outside the checkout, whose source folder has no compiled module.
-  cp -r tests benchmarks examples docs README.md pyproject.toml "$work"
-  cd "$work" || exit
-  step doctor 55 "$python" -m gengap_fast doctor
-  # Most of a test's time is Triton compiling, which several processes can share out.
-  workers=()
-  "$python" -c "import xdist" 2>/dev/null && workers=(-n "$(($(nproc) < 12 ? $(nproc) : 12))" --dist loadgroup)
-  tests=("$python" -m pytest -q --tb=short "${workers[@]}" tests)
-  OMP_NUM_THREADS=1 step triton 180 "${tests[@]}" -k triton -m "not pretrained"
-  OMP_NUM_THREADS=1 step quick 120 "${tests[@]}" -k "not triton" -m "not slow"
-  # The benchmarks get all the time that is left.
-  step benchmarks $((SECONDS < 525 ? 585 - SECONDS : 60)) "$python" -m pytest -q --tb=short \
-    "${benchmarks[@]}" --benchmark --device "$device"
-  sed -n '/^kernel /,$p' "$logs/doctor.log"
-  sed -n '/== benchmarks ==/,$p' "$logs/benchmarks.log"
+finish() {
+  printf '\n'
+  printf '%s\n' "${summary[@]}"
+  exit $failed
+}
+
+step device "$python" -c "import torch; print(torch.ones(1, device='$device'))"
+[ $failed = 0 ] || finish
+# The next part, or the next try at one, compiles nothing unless the kernels have changed.
+sources=$(cat CMakeLists.txt csrc/*.* csrc/kernels/* <("$python" -VV) | cksum)
+if ! grep -sqx "$sources" "$work/built"; then
+  rm -rf "$work"
+  step build "$python" -m pip install --no-index --no-deps --no-build-isolation --target "$work" .
+  [ $failed = 0 ] || finish
+  echo "$sources" >"$work/built"
 fi
-echo
-printf '%s\n' "${summary[@]}"
-exit $failed
+rm -rf "$work"/{tests,benchmarks}
+cp -r gengap_fast tests benchmarks conftest.py pyproject.toml "$work"
+cd "$work" || exit
+
+pytest=("$python" -m pytest -q --tb=short)
+# Several processes share out Triton's compiling, and the tests' oracles on the CPU.
+shared=(env OMP_NUM_THREADS=1 "${pytest[@]}" -n "$(($(nproc) < 12 ? $(nproc) : 12))" --dist loadgroup)
+kernels=(tests/kernels/test_kernels.py -k triton)
+suite=(tests -m "not pretrained" --device "$device")
+# The allocator's large blocks would hide an access just past a tensor.
+sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1)
+benchmarks=(benchmarks)
+if [ "$device" = cpu ]; then
+  kernels=(tests/kernels/test_kernels.py -k "triton and across")
+  suite=(tests/metrics/test_gram.py tests/training/test_state.py -m "not slow" --device standin)
+  sanitizer=(env)
+  benchmarks=("benchmarks/test_workloads.py::test_gram[B]")
+fi
+
+for part in $parts; do
+  case $part in
+    kernels)
+      step doctor "$python" -m gengap_fast doctor --full
+      cat "$logs/doctor.log"
+      step kernels "${shared[@]}" "${kernels[@]}"
+      ;;
+    suite) step suite "${shared[@]}" "${suite[@]}" ;;
+    sanitizer) step sanitizer "${sanitizer[@]}" "${pytest[@]}" "${kernels[@]}" ;;
+    benchmarks)
+      step benchmarks "${pytest[@]}" "${benchmarks[@]}" --benchmark --device "$device" \
+        --results "$logs/results.json"
+      sed -n '/== benchmarks ==/,$p' "$logs/benchmarks.log"
+      ;;
+  esac
+  deadline=$((SECONDS + 470))
+done
+finish

@@ -13,6 +13,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 from gengap_fast import use_backend
 from gengap_fast.kernels import _native, cpu
+from tests.devices import placing
 
 settings.register_profile(
     "seeded",
@@ -24,6 +25,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+ON_A_DEVICE = {"curvature", "devices", "experiments", "gradients", "metrics", "training"}
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"))
 
@@ -32,18 +34,53 @@ def pytest_addoption(parser):
     parser.addoption("--odd-models", type=int, default=100, help="how many models to generate")
 
 
+def pytest_configure(config):
+    if device := config.getoption("--device"):
+        if device == "standin":
+            importlib.import_module("tests.devices.standin")
+        placing.install(device)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parts[-2:] == ("devices", "on_standin"):
+        return config.getoption("--device") != "standin" or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Downloads are slow, and so are whole models in Triton's interpreter."""
+    kept, left = [], []
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("device")
-        if item.get_closest_marker("pretrained") or backend == "triton":
+        is_interpreted = backend == "triton" and not torch.cuda.is_available()
+        if item.get_closest_marker("pretrained") or is_interpreted:
             item.add_marker(pytest.mark.slow)
+        is_for_host = backend == "cpu" or item.get_closest_marker("host_only")
+        folder = item.path.relative_to(config.rootpath).parts[:2]
+        if device := folder[0] == "tests" and config.getoption("--device"):
+            is_for_host = is_for_host or (backend == "triton" and not device.startswith("cuda"))
+            is_for_host = is_for_host or folder[1] not in ON_A_DEVICE
+        (left if device and is_for_host else kept).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_chosen_device(request):
+    """A monitor outlives any one call, so its tests make everything on the device."""
+    device = request.config.getoption("--device")
+    if device and request.path.parent.name == "training":
+        with torch.device(device):
+            yield
+    else:
+        with placing.switched(request.path.parent.name != "on_standin"):
+            yield
 
 
 def _on_backend(name):

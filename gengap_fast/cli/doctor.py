@@ -5,13 +5,15 @@ import platform
 
 import torch
 
+from gengap_fast.cli.trial import run_trial
+from gengap_fast.common.memory import size_text
 from gengap_fast.common.results import table
 from gengap_fast.kernels import selfcheck
 from gengap_fast.kernels.dispatch import active_backend, load_backend
 
 
-def run_doctor() -> int:
-    """Returns 1 if a kernel is wrong, or if a device lacks its compiled kernels."""
+def run_doctor(is_full: bool) -> int:
+    """Returns 1 if a result is wrong, or if a device lacks its compiled kernels."""
     cpu = torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     compiled, triton = load_backend("cpu"), load_backend("triton")
@@ -22,7 +24,11 @@ def run_doctor() -> int:
     else:
         facts["instruction set"] = compiled.instruction_set()
         facts["threads"] = str(compiled.thread_count())
-    facts["GPUs"] = ", ".join(torch.cuda.get_device_name(gpu) for gpu in gpus) or "none"
+    facts["GPUs"] = ", ".join(map(_card, gpus)) or "none"
+    if gpus:
+        facts["CUDA"] = (
+            f"{torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
+        )
     for device in (cpu, *gpus):
         facts[f"back end on {device}"] = active_backend(device)
     for name, value in facts.items():
@@ -47,9 +53,16 @@ def run_doctor() -> int:
             rows[-1].append("FAILED" if found else "ok")
             faults += found
     print(f"\nEach kernel against its float64 reference:\n{table(rows)}")
+    for device in (gpus[:1] or [cpu]) if is_full else ():
+        faults += run_trial(device)
     for fault in dict.fromkeys(faults):
         print(fault)
     return 1 if faults else 0
+
+
+def _card(gpu: torch.device) -> str:
+    card = torch.cuda.get_device_properties(gpu)
+    return f"{card.name} (sm_{card.major}{card.minor}, {size_text(card.total_memory)})"
 
 
 def _version(package: str) -> str:

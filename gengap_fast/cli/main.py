@@ -48,7 +48,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="compare the tensors whose names match, in place of all matrices; may be repeated",
     )
     distance.add_argument("--json", action="store_true", help="print JSON, with all digits")
-    commands.add_parser("doctor", help="print versions and back ends, and check each kernel")
+    doctor = commands.add_parser(
+        "doctor", help="print versions and back ends, and check each kernel"
+    )
+    doctor.add_argument(
+        "--full",
+        action="store_true",
+        help="also check and time the three main calls, on the first GPU if there is one",
+    )
     options = parser.parse_args(arguments)
 
     try:
@@ -75,4 +82,4 @@ def _run(options: argparse.Namespace) -> int:
         return run_distance([options.first, *options.others], options.layers, options.json)
     from gengap_fast.cli.doctor import run_doctor
 
-    return run_doctor()
+    return run_doctor(options.full)

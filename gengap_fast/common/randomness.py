@@ -18,9 +18,19 @@ def keeping_random_state(devices: Iterable[torch.device] = ()) -> Iterator[None]
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         for device in (device for device in devices if device.type != "cpu"):
-            accelerator = torch.get_device_module(device)
-            stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
+            _keep_device_state(stack, device)
         yield
+
+
+def _keep_device_state(stack: contextlib.ExitStack, device: torch.device) -> None:
+    runtime = torch.get_device_module(device)
+    if device.type != "cuda":
+        stack.callback(runtime.set_rng_state, runtime.get_rng_state(device), device)
+        return
+    # Setting a state makes cuDNN seed its recurrent layers' dropout anew. Swapping one does not.
+    generator = runtime.default_generators[device.index]
+    stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+    generator.graphsafe_set_state(generator.clone_state())
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:

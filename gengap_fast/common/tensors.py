@@ -51,6 +51,13 @@ def require_own_values(name: str, tensor: Tensor) -> None:
         raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
 
 
+def sent(
+    tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None, copy: bool = False
+) -> Tensor:
+    """`tensor.to`, but the host goes on while a GPU works. Only a copy to the host must wait."""
+    return tensor.to(device, dtype, non_blocking=device.type != "cpu", copy=copy)
+
+
 def row_peaks(values: Tensor) -> Tensor:
     """The largest magnitude under each index of the first axis."""
     return values.reshape(len(values), -1).abs().amax(1)
@@ -60,4 +67,4 @@ def random_directions(size: int, count: int, like: Tensor, seed: int = 0) -> Ten
     """`[size, count]`, the same each time. A product with them keeps a norm, on average."""
     generator = torch.Generator().manual_seed(seed)
     drawn = torch.randn(size, count, generator=generator, dtype=torch.float32, device="cpu")
-    return drawn.div_(count**0.5).to(like)
+    return sent(drawn.div_(count**0.5), like.device, like.dtype)

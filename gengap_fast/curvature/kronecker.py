@@ -15,9 +15,10 @@ from gengap_fast.curvature.base import Inverse, default_damping
 from gengap_fast.curvature.blocks import Block
 from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
 from gengap_fast.curvature.layers import gather_moments
+from gengap_fast.curvature.moments import LayerMoments
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.contractions import add_squares
-from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.algebra.terms import Form, Gradients
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
@@ -102,23 +103,14 @@ def _fit_bases(
     context: CallContext, examples: Examples, loss: Loss | None, kind: str, seed: int
 ) -> Record:
     lead = kind == "exact"
-    moments = gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead)
-    fields: dict[str, Any] = {
-        "estimator": RANDOM_SIGNS if kind == "sampled" else None,
-        "selective": any(layer.is_selective for layer in moments.values()),
-    }
-    forms = {name: layer.form for name, layer in moments.items()}
+    fields: dict[str, Any] = {"estimator": RANDOM_SIGNS if kind == "sampled" else None}
+    fields["selective"] = False
+    forms: dict[str, Form] = {}
     tensors: Tensors = {}
-    with context.progress_bar("Eigenvectors", len(forms)) as advance:
-        # One rank finds each, as two might choose different signs.
-        for name, found in context.ranks.map(
-            lambda k: moments[k].eigen(len(examples), context.dtype), forms
-        ):
-            tensors |= {
-                f"{part}/{name}": tensor.to(context.device) for part, tensor in found.items()
-            }
-            del moments[name]
-            advance(1 / context.ranks.size)
+    for moments in gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead):
+        fields["selective"] |= any(layer.is_selective for layer in moments.values())
+        forms |= {name: layer.form for name, layer in moments.items()}
+        tensors |= _eigen(context, moments, len(examples))
     blocks = [
         {"weight": name, "bias": form.bias, "shape": form.shape, "transposed": form.transposed}
         for name, form in forms.items()
@@ -126,6 +118,19 @@ def _fit_bases(
     in_blocks = {*forms, *(form.bias for form in forms.values())}
     others = [name for name in context.parameters if name not in in_blocks]
     return Record({**fields, "blocks": blocks, "others": others}, tensors)
+
+
+def _eigen(context: CallContext, moments: dict[str, LayerMoments], examples: int) -> Tensors:
+    """Empties `moments`. One rank finds each, as two might choose different signs."""
+    tensors: Tensors = {}
+    with context.progress_bar("Eigenvectors", len(moments)) as advance:
+        for name, found in context.ranks.map(
+            lambda k: moments[k].eigen(examples, context.dtype), list(moments)
+        ):
+            tensors |= {f"{part}/{name}": x.to(context.device) for part, x in found.items()}
+            del moments[name]
+            advance(1 / context.ranks.size)
+    return tensors
 
 
 def _mean_squares(

@@ -7,7 +7,8 @@ model, and not on how a batch happened to be sorted, cut into chunks or routed.
 from collections import Counter
 from collections.abc import Iterator
 
-from gengap_fast.curvature.moments import LayerMoments
+from gengap_fast.common.memory import memory_budget
+from gengap_fast.curvature.moments import LayerMoments, factor_bytes
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
@@ -20,17 +21,39 @@ from gengap_fast.gradients.losses.objectives import Objective
 
 def gather_moments(
     context: CallContext, examples: Examples, fisher: Objective, has_lead: bool
-) -> dict[str, LayerMoments]:
-    """By weight, in the model's order. A lead component only shows which rows have a gradient."""
-    gatherer = _Gatherer(context, fisher, has_lead)
+) -> Iterator[dict[str, LayerMoments]]:
+    """By weight, in the model's order, with a pass over the data for as many as the device holds.
+
+    A lead component only shows which rows have a gradient.
+    """
     live = live_gradients(context, examples, fisher, lambda gradients: gradients)
-    for batch, components in live.each("Kronecker factors"):
-        gatherer.add(batch, components)
-    return gatherer.joined()
+    for chosen in _groups(context):
+        gatherer = _Gatherer(context, fisher, has_lead, chosen)
+        for batch, components in live.each("Kronecker factors"):
+            gatherer.add(batch, components)
+        moments = gatherer.joined()
+        del gatherer
+        yield moments
+
+
+def _groups(context: CallContext) -> Iterator[set[str]]:
+    room = min(context.ranks.gather(memory_budget(None, context.device)))
+    chosen: set[str] = set()
+    size = 0
+    for name, weight in context.parameters.items():
+        if (own := factor_bytes(weight)) and size and size + own > room:
+            yield chosen
+            chosen, size = set(), 0
+        chosen.add(name)
+        size += own
+    yield chosen
 
 
 class _Gatherer:
-    def __init__(self, context: CallContext, fisher: Objective, has_lead: bool) -> None:
+    def __init__(
+        self, context: CallContext, fisher: Objective, has_lead: bool, chosen: set[str]
+    ) -> None:
+        self._chosen = chosen
         self._context, self._fisher, self._has_lead = context, fisher, has_lead
         self._alone = Capture(context.runner, context.parameters, Lessons())
         self._moments: dict[str, LayerMoments] = {}
@@ -59,7 +82,11 @@ class _Gatherer:
         irregular |= {bias for bias, count in owners.items() if count > 1}
         regular = {}
         for name in context.parameters:
-            if name in forms and irregular.isdisjoint((name, forms[name].bias)):
+            if (
+                name in forms
+                and name in self._chosen
+                and irregular.isdisjoint((name, forms[name].bias))
+            ):
                 regular[name] = self._moments.get(name) or LayerMoments(forms[name], context.device)
                 regular[name].join(context.ranks)
         return regular
@@ -83,13 +110,16 @@ class _Gatherer:
         for name, term in layers.items():
             if name not in self._moments:
                 self._moments[name] = LayerMoments(term.form, self._context.device)
-            if self._is_in_form(name, term):
+            if self._is_in_form(name, term) and name in self._chosen:
                 self._moments[name].add_inputs(term)
                 if not self._has_lead:
                     self._moments[name].add_gradients(term)
         for gradients in later if layers else ():
             for name in layers:
-                if self._is_in_form(name, found := gradients.outer.get(name)):
+                if (
+                    self._is_in_form(name, found := gradients.outer.get(name))
+                    and name in self._chosen
+                ):
                     assert found is not None
                     self._moments[name].add_gradients(found)
 

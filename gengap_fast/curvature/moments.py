@@ -21,8 +21,16 @@ WIDEST_FACTOR = 8192
 _ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 
+def factor_bytes(weight: Tensor) -> int:
+    """About what the sums take, if it is a layer's."""
+    sides = (len(weight), weight[0].numel() + 1) if weight.ndim > 1 and len(weight) else ()
+    return sum(8 * side**2 for side in sides if side <= WIDEST_FACTOR)
+
+
 class SecondMoment:
-    """Σ xxᵀ in float64 over the rows x of some factors, for each group. x may end in a 1.
+    """Σ xxᵀ over the rows x of some factors, for each group. x may end in a 1.
+
+    Blocks of products are made in the rows' dtype and added in float64, where most GPUs are slow.
 
     With `may_be_thin`, rows are kept while they are well fewer than their features. Their span then
     holds all that is not zero, and is far cheaper to diagonalize.
@@ -40,7 +48,7 @@ class SecondMoment:
         self.count = 0
 
     def add(self, factor: Factor) -> None:
-        """`factor` is float64, and its example axes are `[n, groups]`."""
+        """The factor's example axes are `[n, groups]`."""
         examples, positions, _ = factor.shape
         if not examples:
             return
@@ -73,7 +81,7 @@ class SecondMoment:
         The eigenvectors are orthonormal to the rounding of `dtype`.
         """
         if self._rows:
-            rows = F.pad(torch.cat(self._rows), (0, self._ones), value=1.0)
+            rows = F.pad(torch.cat(self._rows).double(), (0, self._ones), value=1.0)
             values, vectors = _eigen_in_span(rows, dtype)
             return values[None], vectors[None]
         if self._is_wide:
@@ -97,7 +105,11 @@ class SecondMoment:
         row_axes, p = factor.position_axes + 1, self._features
         over_rows, count = tuple(range(1, row_axes + 1)), values.shape[1 : row_axes + 1].numel()
         if self._is_wide:
-            sums[:, :p] += torch.linalg.vector_norm(values, dim=over_rows).flatten(1).square()
+            sums[:, :p] += (
+                torch.linalg.vector_norm(values, dim=over_rows, dtype=sums.dtype)
+                .flatten(1)
+                .square()
+            )
             sums[:, p:] += count
             return
         by_group = Factor(values, row_axes, factor.feature_axes)
@@ -157,7 +169,7 @@ class LayerMoments:
         if not is_long:
             is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
         if is_live.all():
-            self._a.add(replace(term, inputs=term.inputs.double()).a)
+            self._a.add(term.a)
             return
         self._a.add(_inputs_at(term, is_live))
         if self._is_sequence:
@@ -166,7 +178,7 @@ class LayerMoments:
             self._idle.add(_inputs_at(term, ~is_live))
 
     def add_gradients(self, term: FactoredGradient) -> None:
-        self._s.add(replace(term, gradients=term.gradients.double()).s)
+        self._s.add(term.s)
 
     def join(self, ranks: Ranks) -> None:
         flags = ranks.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
@@ -191,11 +203,11 @@ class LayerMoments:
 
 
 def _inputs_at(term: FactoredGradient, chosen: Tensor) -> Factor:
-    """In float64. The mask is over the examples and their rows, or all their positions."""
+    """The mask is over the examples and their rows, or all their positions."""
     if chosen.ndim > 2:
         patches = term.a.values.movedim(1, chosen.ndim)[chosen]
-        return Factor(patches.flatten(2).double()[:, :, None])
+        return Factor(patches.flatten(2)[:, :, None])
     inputs, gradients = (
         t.movedim(3, 1)[chosen].unsqueeze(3) for t in (term.inputs, term.gradients)
     )
-    return replace(term, inputs=inputs.double(), gradients=gradients).a
+    return replace(term, inputs=inputs, gradients=gradients).a

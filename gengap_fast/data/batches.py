@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.tensors import sent
 from gengap_fast.data.trees import bundle_in, has_rows, layout_of, leaves, map_leaves, tensors_in
 
 Positions = NDArray[np.int64]
@@ -31,9 +32,10 @@ class Batch:
 
     def take(self, which: slice | list[int] | Positions) -> "Batch":
         def pick(leaf: Any) -> Any:
-            if isinstance(which, np.ndarray) and isinstance(leaf, Tensor) and leaf.ndim:
-                return leaf.index_select(0, torch.from_numpy(which).to(leaf.device))
-            return leaf[which] if has_rows(leaf) else leaf
+            if isinstance(which, slice) or not (isinstance(leaf, Tensor) and leaf.ndim):
+                return leaf[which] if has_rows(leaf) else leaf
+            rows = torch.from_numpy(np.asarray(which, np.int64) % len(leaf))
+            return leaf.index_select(0, sent(rows, leaf.device))
 
         inputs, targets, rows = map_leaves(pick, (self.inputs, self.targets, self.rows))
         return replace(self, inputs=inputs, targets=targets, rows=rows)

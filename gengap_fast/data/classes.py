@@ -1,5 +1,8 @@
 """Outputs read as class logits, with their labels."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor
 from gengap_fast.data.batches import Batch
 
 IGNORED_LABEL = -100
+
+_are_checked = ContextVar("gengap_labels_are_checked", default=False)
 
 
 class Classified(NamedTuple):
@@ -114,11 +119,25 @@ def classified(
     return Classified(logits, labels * counted, weights, axis)
 
 
+@contextlib.contextmanager
+def checked_labels(are_checked: bool = True) -> Iterator[None]:
+    """For examples that have been through the same loss already. Each check waits for a GPU."""
+    token = _are_checked.set(are_checked)
+    try:
+        yield
+    finally:
+        _are_checked.reset(token)
+
+
+def are_labels_checked() -> bool:
+    return _are_checked.get()
+
+
 def require_labels_in_range(
     labels: Tensor, classes: int, batch: Batch, ignored: int = IGNORED_LABEL
 ) -> None:
     labels = labels.long().reshape(len(batch), -1)
-    if labels.numel() and all(0 <= int(extreme) < classes for extreme in labels.aminmax()):
+    if are_labels_checked():
         return
     outside = ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if outside.any():

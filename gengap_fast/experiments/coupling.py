@@ -123,6 +123,7 @@ def _warn_unless_equal(run: Run, fork: Run) -> None:
     if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
         warn(
             "Two equal steps gave different weights, so the distances include noise that does not "
-            "come from the replaced example. Use torch.use_deterministic_algorithms(True), and "
-            "keep no state or random generator outside the model and the optimizer."
+            "come from the replaced example. Keep no state or random generator outside the model "
+            "and the optimizer. torch.use_deterministic_algorithms(True) names any operation that "
+            "has no repeatable kernel."
         )

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from gengap_fast.common.randomness import seed_all
 from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.classes import checked_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.trees import map_leaves, tensors_in, unpacked
 from gengap_fast.experiments.binary import as_classes
@@ -89,6 +90,8 @@ class Run:
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
         self._has_scored = False
+        # A check at each step would wait for a GPU, so `require_usable` makes them all.
+        self._checks_ahead = self._runner.device.type != "cpu"
 
     def fork(self) -> "Run":
         """A run that would go on exactly as this one does."""
@@ -164,7 +167,7 @@ class Run:
             max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         ):
             tensors = tensors_in(map_leaves(unpacked, (batch.inputs, batch.targets)))
-            if not all(tensor.sum().isfinite() for tensor in tensors):
+            if self._checks_ahead or not all(tensor.sum().isfinite() for tensor in tensors):
                 self.score(Examples.of(batch))
 
     def folded_weights(self, sample: Batch) -> list[Tensor]:
@@ -209,8 +212,9 @@ class Run:
         seed_all(seed, self._runner.device)
         for parameter in self._parameters:
             parameter.grad = None
-        predictions = [self._runner.predict(part, self._takes_labels(part)) for part in parts]
-        loss = step_loss(self._recipe.loss, predictions, parts)
+        with checked_labels(self._checks_ahead):
+            predictions = [self._runner.predict(part, self._takes_labels(part)) for part in parts]
+            loss = step_loss(self._recipe.loss, predictions, parts)
         if not self._steps:
             require_independent(loss, self._recipe.original)
         loss.backward()

@@ -65,7 +65,7 @@ def step_loss(loss: Loss | None, predictions: list[Prediction], parts: list[Batc
         means = torch.stack(
             [_batch_loss(None, *pair) for pair in zip(predictions, parts, strict=True)]
         )
-        return (means * counts)[counts > 0].sum() / counts.sum()
+        return (means * counts).where(counts > 0, 0).sum() / counts.sum()
     pairs = [(prediction.output, prediction.targets) for prediction in predictions]
     if len(set(map(layout_of, pairs))) > 1 or any(p.added_axes for p in predictions):
         raise _no_batch(parts, "loss= needs their outputs and targets in one batch")
@@ -84,7 +84,7 @@ def _count(prediction: Prediction) -> Tensor:
     call = prediction.own_loss and prediction.own_loss.call
     if call and is_labels(call.target):
         return call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum()
-    return torch.tensor(len(prediction.output), device=prediction.output.device)
+    return torch.full((), len(prediction.output), device=prediction.output.device)
 
 
 def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, product
 from gengap_fast.common.messages import require_integer, require_number
-from gengap_fast.common.progress import progress_bar
+from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, printable, table
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
+from gengap_fast.experiments.determinism import deterministically
 from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
 from gengap_fast.experiments.steps import reading
 from gengap_fast.experiments.twin_bounds import (
@@ -129,8 +130,11 @@ def twin_runs(
         sample = labelled(rows.first(2))
         chain, reason = chain_or_reason(start, forward, Examples.of(sample))
         curves: dict[str, list[Any]] = defaultdict(list)
-        ends = []
-        with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
+        ends: list[PairEnd] = []
+
+        def run_pairs(advance: Advance) -> None:
+            curves.clear()
+            ends.clear()
             for (row, other), batches in zip(chosen, draws, strict=True):
                 run, variants = Run(recipe, start), [spare.batch([other])]
                 variants += [nudged(rows.batch([row]), control, run.dtype)] if control else []
@@ -148,6 +152,9 @@ def twin_runs(
                     last = curves["distances"][-1][0], curves["euclidean"][-1]
                     largest = watch.largest_loss, watch.largest_gradient
                     ends.append(PairEnd(first, second, *last, *largest))
+
+        with progress_bar("Twin runs", len(chosen) * epochs, progress) as advance:
+            deterministically(lambda: run_pairs(advance))
 
     def by_pair(values: Any) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.float64)).view(len(chosen), epochs)

@@ -4,14 +4,18 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from gengap_fast.common.messages import require_choice, warn
 from gengap_fast.kernels import reference, selfcheck
+from gengap_fast.kernels.gpu_choice import suits_triton
+from gengap_fast.kernels.operands import LaunchError
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 
@@ -21,8 +25,9 @@ _REMEDIES = {
     "triton": "Install a CUDA build of torch, which brings Triton.",
 }
 
-# Kernels that "auto" leaves to the reference, by compute capability. Only a measurement adds one.
-_SLOWER_THAN_REFERENCE: dict[tuple[int, int], frozenset[str]] = {}
+_Use = tuple[str, torch.device, torch.dtype]  # with a kernel's name
+# Why a kernel cannot be used on a GPU for a dtype, or None once it has passed its check.
+_gpu_faults: dict[_Use, str | None] = {}
 
 _chosen: ContextVar[str | None] = ContextVar("gengap_backend", default=None)
 
@@ -59,16 +64,24 @@ def active_backend(device: torch.device | str | int) -> str:
     return name
 
 
-def backend_for(kernel: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
-    """The module whose function `kernel` is to run on operands of this device and dtype."""
-    name = active_backend(device)
-    if name == "triton" and device.type == "cuda":
-        if _requested() == "auto":
-            if not _suits_gpu(kernel, device, dtype):
-                return reference
-        elif fault := _gpu_fault(kernel, device, dtype):
+def run(kernel: str, samples: Collection[Tensor], *operands: Any, **options: Any) -> Any:
+    """Calls a kernel on the active back end. `samples` have the operands' device and dtypes."""
+    like = next(iter(samples))
+    name = active_backend(like.device)
+    if name != "triton" or like.device.type != "cuda":
+        return getattr(_require(name), kernel)(*operands, **options)
+    is_asked_for = _requested() != "auto"
+    if is_asked_for or suits_triton(kernel, like, operands):
+        keys = [(kernel, like.device, sample.dtype) for sample in samples]
+        fault = next(filter(None, map(_gpu_fault, keys)), None)
+        if not fault:
+            try:
+                return getattr(_require(name), kernel)(*operands, **options)
+            except LaunchError as error:
+                fault = _note_fault(keys[0], str(error))
+        if is_asked_for:
             raise ValueError(f'{fault} Use the back end "auto" or "reference".')
-    return _require(name)
+    return getattr(reference, kernel)(*operands, **options)
 
 
 @functools.cache
@@ -118,18 +131,15 @@ def _automatic(device_type: str) -> str:
     return name
 
 
-@functools.cache
-def _gpu_fault(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    fault = selfcheck.find_fault(_require("triton"), kernel, device, dtype)
-    return (
-        fault and f"The Triton kernel {kernel} failed its check for {dtype} on {device}: {fault}."
-    )
+def _gpu_fault(key: _Use) -> str | None:
+    if key not in _gpu_faults:
+        _note_fault(key, selfcheck.find_fault(_require("triton"), *key))
+    return _gpu_faults[key]
 
 
-@functools.cache
-def _suits_gpu(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
-    if kernel in _SLOWER_THAN_REFERENCE.get(torch.cuda.get_device_capability(device), ()):
-        return False
-    if fault := _gpu_fault(kernel, device, dtype):
-        warn(f"{fault} Using the slower reference kernel in its place.")
-    return not fault
+def _note_fault(key: _Use, cause: str | None) -> str | None:
+    fault = cause and "The Triton kernel {} fails on {} for {}: {}.".format(*key, cause)
+    _gpu_faults[key] = fault
+    if fault and _requested() == "auto":
+        warn(f"{fault} Using the reference kernel in its place.")
+    return fault

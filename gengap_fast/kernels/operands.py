@@ -1,9 +1,13 @@
-"""How strided tensors are handed to the kernels."""
+"""How strided tensors are handed to the kernels, and how a kernel declines them."""
 
 import math
 from typing import NamedTuple
 
 from torch import Tensor
+
+
+class LaunchError(RuntimeError):
+    """A kernel could not be compiled or started, and so has written nothing."""
 
 
 class Factor(NamedTuple):

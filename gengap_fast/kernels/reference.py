@@ -59,12 +59,20 @@ def layer_moments(
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:
-    """left · rightᵀ, in float64 if the sums are long."""
-    if left.shape[1] <= _DEPTH:
-        return left @ right.T
-    total = left.new_zeros(len(left), len(right), dtype=torch.float64)
-    for left_part, right_part in zip(left.split(_DEPTH, 1), right.split(_DEPTH, 1), strict=True):
-        total += left_part @ right_part.T
+    """left · rightᵀ over their last axes, in float64 if the sums are long."""
+    blocks, rest = divmod(left.shape[-1], _DEPTH)
+    if left.shape[-1] <= _DEPTH:
+        return left @ right.mT
+    total = (left[..., blocks * _DEPTH :] @ right[..., blocks * _DEPTH :].mT).double()
+    # Several blocks at once, as a thin product would leave a GPU waiting for the next launch.
+    size = max(total.numel(), (left.numel() + right.numel()) // blocks)
+    step = max(1, _block_elements(left.device) // max(1, size)) * _DEPTH
+    for first in range(0, left.shape[-1] - rest, step):
+        part = slice(first, min(first + step, blocks * _DEPTH))
+        x, y = (
+            side[..., part].unflatten(-1, (-1, _DEPTH)).transpose(-2, -3) for side in (left, right)
+        )
+        total += (x @ y.mT).sum(-3, dtype=torch.float64)
     return total
 
 
@@ -106,7 +114,7 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
     for first in range(0, len(out), step):
         part = slice(first, first + step)
         inputs, gradients = (_features_first(f._replace(values=f.values[part])) for f in (a, s))
-        out[part] = torch.bmm(inputs, gradients.mT).view_as(out[part])
+        out[part] = _products(inputs, gradients).view_as(out[part])
 
 
 def _features_first(factor: Factor) -> Tensor:

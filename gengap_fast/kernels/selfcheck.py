@@ -1,6 +1,9 @@
-"""Small cases on which a back end's kernels are compared with the float64 reference."""
+"""Small cases on which a back end's kernels are compared with the float64 reference.
 
-from collections.abc import Callable
+They reach each form of a Triton kernel: aligned or not, and with few positions or many.
+"""
+
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
@@ -18,34 +21,43 @@ def _convolution(draw: _Draw) -> tuple[Factor, Factor]:
     return Factor(patches, 2, 3), Factor(draw(5, 19, 3, 4).permute(0, 2, 3, 1), 2, 1)
 
 
-def _layer_moments(backend: ModuleType, draw: _Draw) -> Tensor:
+def _layer_moments(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
     a, b = ([draw(7, 5), draw(35_000)] for _ in range(2))
-    moments: Tensor = backend.layer_moments(a, b)
-    return moments
+    yield backend.layer_moments(a, b)
+    yield backend.layer_moments(a)
+    yield backend.layer_moments(a, b, [(0.5, 2.0)] * 2)
+    yield backend.layer_moments([a[1][1:]], [b[1][1:]])
 
 
-def _factored_gram(backend: ModuleType, draw: _Draw) -> Tensor:
-    out = draw(5, 5).double()
-    backend.factored_gram(out, *_convolution(draw), *_convolution(draw), bias=True)
-    return out
+def _factors(draw: _Draw) -> Iterator[tuple[Factor, Factor]]:
+    yield _convolution(draw)
+    for positions, features in (1, 19), (1, 20), (9, 20):
+        yield Factor(draw(5, positions, 36)), Factor(draw(5, positions, features))
 
 
-def _example_gradients(backend: ModuleType, draw: _Draw) -> Tensor:
-    out = draw(5, 36, 19)
-    backend.example_gradients(out, *_convolution(draw))
-    return out
+def _factored_gram(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    for left, right in zip(_factors(draw), _factors(draw), strict=True):
+        backend.factored_gram(out := draw(5, 5).double(), *left, *right, bias=True)
+        yield out
 
 
-def _dense_gram(backend: ModuleType, draw: _Draw) -> Tensor:
-    out = draw(70, 9).double()
-    backend.dense_gram(out, draw(70, 600), draw(9, 600))
-    return out
+def _example_gradients(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    for a, s in _convolution(draw), (Factor(draw(5, k, 600).mT) for k in (36, 19)):
+        backend.example_gradients(out := draw(5, 36, 19), a, s)
+        yield out
 
 
-def _pair_scores(backend: ModuleType, draw: _Draw) -> Tensor:
-    out = draw(70, 9).double()
-    backend.pair_scores(out, draw(70, 37), draw(70, 3), draw(9, 37), draw(9, 3), draw(3, 37))
-    return out
+def _dense_gram(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    for depth in 600, 601:
+        backend.dense_gram(out := draw(70, 9).double(), draw(70, depth), draw(9, depth))
+        yield out
+
+
+def _pair_scores(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    for p in 36, 37:
+        operands = draw(70, p), draw(70, 3), draw(9, p), draw(9, 3), draw(3, p)
+        backend.pair_scores(out := draw(70, 9).double(), *operands)
+        yield out
 
 
 _CASES = {
@@ -68,14 +80,14 @@ def find_fault(
 ) -> str | None:
     """Why the kernel cannot be trusted on this device and dtype, or None if it can."""
 
-    def run(module: ModuleType, where: torch.device | str, held_as: torch.dtype) -> Tensor:
+    def run(module: ModuleType, where: torch.device | str, held_as: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
             values = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
             return values.to(dtype).to(where, held_as)
 
-        return _CASES[kernel](module, draw).to("cpu", torch.float64)
+        return [out.to("cpu", torch.float64) for out in _CASES[kernel](module, draw)]
 
     expected = run(reference, "cpu", torch.float64)
     try:
@@ -85,7 +97,8 @@ def find_fault(
     except Exception as error:  # A compiler or a driver can raise anything.
         cause = str(error).strip().splitlines() or ["no message"]
         return f"{type(error).__name__}: {cause[-1]}"
-    error_size = float((result - expected).norm() / expected.norm())
+    errors = [x.dist(y) / y.norm() for x, y in zip(result, expected, strict=True)]
+    error_size = float(torch.stack(errors).max())
     # Plain TF32 is off by 3e-4.
     tolerance = 1e-12 if dtype == torch.float64 or kernel == "layer_moments" else 1e-5
     return None if error_size <= tolerance else f"its result is off by {error_size:.1e}"

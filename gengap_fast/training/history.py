@@ -14,8 +14,8 @@ from gengap_fast.weights.moments import Floats
 from gengap_fast.weights.ratios import gradient_ratios, zero_layers_message
 
 _BY_LAYER = ("grad_norm", "weight_norm")
-# How many records are worked out together. That is quicker, and on a GPU it spares waiting.
-_MOST_READY, _MOST_WAITING = 16, 1024
+# How many records are worked out together. That is quicker.
+_TOGETHER = 16
 
 
 class StepRecord(NamedTuple):
@@ -40,10 +40,9 @@ class History:
 
     def add(self, record: StepRecord) -> None:
         self._waiting.append(record)
-        # The first record is read at once, so that its warnings come early.
-        most = _MOST_READY if record.reading.is_ready else _MOST_WAITING
-        if len(self) == 1 or len(self._waiting) >= most:
-            self._settle()
+        # The first record is read as soon as it can be, so that its warnings come early.
+        if not self._settled or len(self._waiting) >= _TOGETHER:
+            self._settle(waits=False)
 
     def row(self, index: int) -> dict[str, float]:
         """A record's single numbers, with its step."""
@@ -63,8 +62,8 @@ class History:
         self._columns = {name: array("d", column.tobytes()) for name, column in columns.items()}
         self._settled, self._waiting = len(columns["step"]), []
 
-    def _settle(self) -> None:
-        while self._waiting:
+    def _settle(self, waits: bool = True) -> None:
+        while self._waiting and (waits or self._waiting[0].reading.is_ready):
             step, lr, reading = self._waiting[0]
             gradient_norms, weight_norms = reading.settled()
             row: dict[str, Any] = {

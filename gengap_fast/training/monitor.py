@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,6 +26,7 @@ from gengap_fast.training.watched import DefaultLayers, WatchedLayers
 from gengap_fast.weights.files.checkpoints import checkpoint_files
 from gengap_fast.weights.files.nesting import MONITOR_FORMAT
 from gengap_fast.weights.ratios import Tau
+from gengap_fast.weights.shards import is_sharded
 from gengap_fast.weights.sources import Weights
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ class _Step(NamedTuple):
     optimizer: int
     record: StepRecord | None
     probed: dict[str, Any]
+
+
+def _opened(state: Any) -> Any:
+    """With its records beside its other entries, as in version 1."""
+    keys = state if isinstance(state, Mapping) else ()
+    key = next((key for key in keys if str(key).startswith("records")), None)
+    return state if key is None else {**state, **state[key][0]}
 
 
 class Monitor:
@@ -158,7 +167,7 @@ class Monitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from `state`. One from other layers, `tau` or `reference` changes nothing."""
-        self._require_compatible(state)
+        self._require_compatible(state := _opened(state))
         history = History(self._watched.names, self._watched.taus, self._reference is not None)
         try:
             step, probe_history = int(state["step"]), self._probes.decode(state["probe_history"])
@@ -191,6 +200,14 @@ class Monitor:
         self._hooks = []
 
     def _state(self, *, gather: bool) -> dict[str, Any]:
+        records: dict[str, Any] = {"history": self.history, "probe_history": self._probes.state()}
+        records["reference"] = (
+            None if self._reference is None else self._reference.state(gather=gather)
+        )
+        # torch.distributed.checkpoint loads a tensor only into one of its size, and a tuple whole.
+        # Of the ranks' values under one key it keeps one.
+        is_own = not gather and self._reference and any(map(is_sharded, self._watched.weights))
+        key = f"records of rank {torch.distributed.get_rank()}" if is_own else "records"
         return {
             "format": MONITOR_FORMAT,
             "version": _STATE_VERSION,
@@ -198,9 +215,7 @@ class Monitor:
             "layer_names": self.layer_names,
             "distance_names": self._distance_names(),
             "tau": self._watched.taus.tolist(),
-            "history": self.history,
-            "probe_history": self._probes.state(),
-            "reference": None if self._reference is None else self._reference.state(gather=gather),
+            key: (records,),
         }
 
     def _require_compatible(self, state: Mapping[str, Any]) -> None:
@@ -240,7 +255,10 @@ class Monitor:
         if self._step % self._every == 0:
             lr = optimizer.param_groups[0].get("lr")
             # A scheduler changes a tensor in place, and Adafactor may have no rate.
-            lr = lr.detach().clone() if isinstance(lr, Tensor) else math.nan if lr is None else lr
+            if isinstance(lr, Tensor):
+                # From a GPU, it arrives before the reading that follows it.
+                lr = lr.detach().to("cpu", non_blocking=True, copy=True)
+            lr = math.nan if lr is None else lr
             record = StepRecord(
                 self._step, lr, self._watched.read(optimizer, scale, self._reference)
             )

@@ -33,8 +33,7 @@ class Reading(NamedTuple):
     @property
     def is_ready(self) -> bool:
         """Whether `settled` would return without waiting for a GPU."""
-        norms = self.norms
-        return not isinstance(norms, Moments) or all(sums.is_cpu for _, sums in norms.parts)
+        return not isinstance(self.norms, Moments) or self.norms.is_ready
 
     def settled(self) -> tuple[Floats, Floats]:
         """The gradient's norm and the weight's, for each layer."""
@@ -96,7 +95,7 @@ class WatchedLayers:
         if any(weight.dtype == torch.float64 for weight in self.weights):
             # Its squares can leave the range, which only the host can see and put right.
             return Reading(layer_norms(tensors), indices, scale)
-        return Reading(start_moments(tensors), indices, scale)
+        return Reading(start_moments(tensors).sent_to_host(), indices, scale)
 
     def _read_with_distance(
         self, tensors: list[Tensor], indices: list[int], scale: float, reference: Reference

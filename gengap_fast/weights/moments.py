@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,24 @@ class Moments(NamedTuple):
     """Sums that may still be on their way on a GPU. Only `read` waits for them."""
 
     parts: list[tuple[list[int], Tensor]]  # some layers, and a row of sums for each
+    events: Sequence[Any] = ()  # after which the parts have reached the host
+
+    def sent_to_host(self) -> "Moments":
+        """So that `is_ready` can tell when reading will not wait."""
+        devices = {sums.device for _, sums in self.parts if not sums.is_cpu}
+        if not devices:
+            return self
+        parts = [(layers, sums.to("cpu", non_blocking=True)) for layers, sums in self.parts]
+        streams = (torch.get_device_module(one).current_stream(one) for one in devices)
+        return Moments(parts, [stream.record_event() for stream in streams])
+
+    @property
+    def is_ready(self) -> bool:
+        return all(event.query() for event in self.events)
 
     def read(self) -> Floats:
+        for event in self.events:
+            event.synchronize()
         if len(self.parts) == 1:
             return self.parts[0][1].cpu().numpy()
         count = sum(len(layers) for layers, _ in self.parts)

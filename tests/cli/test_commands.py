@@ -45,6 +45,22 @@ def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     assert re.search(r"dense_gram +FAILED", capsys.readouterr().out)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(monkeypatch, capsys, is_sound):
+    def drifting(out, *operands, sound=cpu.factored_gram, **options):
+        sound(out, *operands, **options)
+        out *= 1 if is_sound or len(out) < 100 else 1.001
+
+    monkeypatch.setattr(cpu, "factored_gram", drifting)
+    monkeypatch.setattr("gengap_fast.cli.trial._ROUNDS", 1)
+    assert main(["doctor", "--full"]) == (0 if is_sound else 1)
+    printed = capsys.readouterr().out
+    for call in ("layer_angle_distance", "gradient_gram", "class_sensitivity"):
+        assert re.search(rf"{call} +auto +\de[-+]\d\d +[\d.]+ ms +[\d.]+x", printed)
+    assert ("gradient_gram (auto, cpu) is off" in printed) != is_sound
+
+
 @pytest.mark.parametrize(
     ("arguments", "backend", "message"),
     [

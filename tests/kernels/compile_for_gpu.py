@@ -1,7 +1,8 @@
 """Compiles the Triton kernels for a GPU that need not be there, and prints what came out as JSON.
 
-Usage: python compile_for_gpu.py 90. The real launchers run, so each kernel is compiled with the
-arguments and options that a GPU would get.
+Run it as a module, with a compute capability such as 90, and "checks" for the cases that check each
+kernel on first use, or "models" for those and then whole calls on five models. The real launchers
+run, so each kernel is compiled with the arguments and options that a GPU would get.
 """
 
 import json
@@ -12,11 +13,16 @@ import tempfile
 
 import torch
 import triton
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
 from triton.backends.compiler import GPUTarget
 
-from gengap_fast.kernels import Factor
+import gengap_fast as gf
+from gengap_fast import kernels
+from gengap_fast.kernels import reference, selfcheck
 from gengap_fast.kernels import triton as backend
 from gengap_fast.kernels.triton import launch as host
+from tests import zoo
 
 # Of 16 bytes a thread, into registers or into shared memory.
 WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global")
@@ -45,54 +51,69 @@ def resources(compiled):
         return {"registers": int(found[1]), "stack_bytes": int(found[2])}
 
 
-def launch_all(dtype):
-    def empty(*shape):
-        return torch.empty(shape, dtype=dtype)
-
-    backend.layer_moments([empty(64, 64)], [empty(64, 64)])
-    if dtype.itemsize == 2:
-        backend.layer_moments([empty(64, 64)])
-        return
-    backend.layer_moments([empty(65)[1:]], [empty(64)], [(0.5, 2.0)])
-    out = torch.zeros(64, 64, dtype=torch.float64)
-    patches = empty(64, 32, 6, 6).unfold(2, 3, 1).unfold(3, 3, 1).permute(0, 2, 3, 1, 4, 5)
-    convolution = Factor(patches, 2, 3), Factor(empty(64, 64, 4, 4).permute(0, 2, 3, 1), 2, 1)
-    linear = Factor(empty(64, 1, 512)), Factor(empty(64, 1, 256))
-    backend.factored_gram(out, *linear, *linear, bias=True, upper=True)
-    backend.factored_gram(out, *convolution, *convolution)
-    backend.example_gradients(empty(64, 288, 64), *convolution)
-    backend.example_gradients(empty(64, 512, 256), *(Factor(empty(64, 64, k)) for k in (512, 256)))
-    backend.dense_gram(out, empty(64, 4096), empty(64, 4096), upper=True)
-    backend.pair_scores(out, *(empty(64, 513), empty(64, 256)) * 2, empty(256, 513))
+def compile_checks(dtypes):
+    for kernel, case in selfcheck._CASES.items():
+        for dtype in set(dtypes) & set(selfcheck.dtypes_of(kernel)):
+            yield dtype
+            list(case(backend, lambda *shape, dtype=dtype: torch.zeros(shape, dtype=dtype)))
 
 
-def main(capability):
-    report = []
+def compile_models():
+    """Each kernel call is compiled for Triton, whatever "auto" would do, and run in plain torch."""
 
-    def compile_only(kernel, grid, *args, **options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
+    def run(kernel, samples, *operands, **options):
+        getattr(backend, kernel)(*operands, **options)
+        return getattr(reference, kernel)(*operands, **options)
+
+    kernels.run = run
+    sizes = {"n_embd": 24, "n_head": 2, "n_layer": 1, "vocab_size": 50}
+    ids = torch.randint(50, (9, 11))
+    sequence = nn.Conv1d(3, 6, 4, 2, groups=3), nn.GELU(), nn.Flatten(), nn.Linear(54, 3)
+    wide = nn.Linear(64, 128), nn.LayerNorm(128), nn.ReLU(), nn.Linear(128, 16)
+    for model, data in (
+        (zoo.mlp(), zoo.labelled(33, 6)),
+        (zoo.cnn(), zoo.labelled(16, 2, 8, 8)),
+        (nn.Sequential(*sequence), zoo.labelled(7, 3, 20)),
+        (nn.Sequential(*wide), zoo.labelled(64, 64)),
+        (GPT2LMHeadModel(GPT2Config(**sizes)), {"input_ids": ids, "labels": ids}),
+    ):
+        gf.gradient_gram(model, data)
+        gf.influence_scores(model, data, data)
+        gf.layer_angle_distance(model, model)
+
+
+def main(capability, what):
+    builds = {}
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        compiled = run(kernel, *args, grid=grid, warmup=True, **options)
+        if compiled.hash in builds:
+            return
         ptx = compiled.asm["ptx"]
-        report.append(
-            {
-                "kernel": compiled.name,
-                "dtype": str(dtype),
-                "target": re.search(r"\.target (sm_\d+)", ptx)[1],
-                "tensor_cores": "mma" in ptx,
-                "warpgroup": "wgmma" in ptx,
-                "wide_loads": bool(WIDE_LOAD.search(ptx)),
-                "atomics": "atom." in ptx,
-                **resources(compiled),
-                "shared_bytes": compiled.metadata.shared,
-            }
-        )
+        builds[compiled.hash] = {
+            "kernel": compiled.name,
+            "for": str(purpose),
+            "aligned": options.get("ALIGNED"),
+            "target": re.search(r"\.target (sm_\d+)", ptx)[1],
+            "tensor_cores": "mma" in ptx,
+            "warpgroup": "wgmma" in ptx,
+            "wide_loads": bool(WIDE_LOAD.search(ptx)),
+            "atomics": "atom." in ptx,
+            **resources(compiled),
+            "shared_bytes": compiled.metadata.shared,
+        }
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    host.launch = compile_only
+    run, triton.JITFunction.run = triton.JITFunction.run, compile_only
     host._generation = lambda device: capability // 10
-    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
-        launch_all(dtype)
-    print(json.dumps(report))
+    dtypes = torch.float32, torch.float64, torch.bfloat16, torch.float16
+    for purpose in compile_checks(dtypes if what == "checks" else dtypes[:1]):  # noqa: B007
+        pass
+    if what == "models":
+        purpose = "a model"
+        compile_models()
+    print(json.dumps(list(builds.values())))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gengap_fast import active_backend, layer_angle_distance, use_backend
-from gengap_fast.kernels import cpu, dispatch, reference, selfcheck
+from gengap_fast.kernels import Factor, cpu, dispatch, gpu_choice, reference, selfcheck
+from gengap_fast.kernels.operands import LaunchError
 
 GPU = torch.device("cuda", 0)
 
@@ -16,12 +17,10 @@ def backends(monkeypatch):
     """The loaded back ends, for a test to replace. What was decided about them is forgotten."""
     loaded = {"reference": reference, "cpu": cpu}
     monkeypatch.setattr(dispatch, "load_backend", loaded.__getitem__)
-    caches = dispatch._automatic, dispatch._gpu_fault, dispatch._suits_gpu
-    for cache in caches:
-        cache.cache_clear()
+    monkeypatch.setattr(dispatch, "_gpu_faults", {})
+    dispatch._automatic.cache_clear()
     yield loaded
-    for cache in caches:
-        cache.cache_clear()
+    dispatch._automatic.cache_clear()
 
 
 @pytest.fixture
@@ -34,9 +33,16 @@ def flawed_gpu(backends, monkeypatch):
     def uncompilable(*args):
         raise RuntimeError("at 3:4\nptxas fatal")
 
+    def unless_large(out, *factors, **options):
+        if len(out) > 50:
+            raise LaunchError("out of resources")
+        backends["triton"].calls += 1
+        reference.factored_gram(out, *factors, **options)
+
     backends["triton"] = types.SimpleNamespace(
         INTERPRETED=False,
-        factored_gram=reference.factored_gram,
+        calls=0,
+        factored_gram=unless_large,
         dense_gram=imprecise,
         pair_scores=uncompilable,
     )
@@ -48,7 +54,7 @@ def flawed_gpu(backends, monkeypatch):
 
 
 def test_auto_is_compiled_on_a_cpu_and_the_reference_on_other_devices():
-    assert dispatch.backend_for("dense_gram", torch.device("cpu"), torch.float32) is cpu
+    assert active_backend("cpu") == "cpu"
     assert active_backend("mps") == "reference"
 
 
@@ -92,23 +98,68 @@ def test_a_missing_compiled_module_warns_once(backends):
     assert distances == pytest.approx([2, 2])
 
 
+def on_gpu(kernel, *shapes, count=4):
+    """Runs it on ones as if they were a GPU's, and gives the first cell of the result."""
+    operands = [torch.ones(shape) for shape in shapes]
+    operands = list(map(Factor, operands)) if kernel == "factored_gram" else operands
+    out, like = (
+        torch.zeros(count, count).double(),
+        types.SimpleNamespace(device=GPU, dtype=torch.float32),
+    )
+    dispatch.run(kernel, [like], out, *operands)
+    return float(out[0, 0])
+
+
 @pytest.mark.parametrize(
-    ("kernel", "cause"), [("dense_gram", "off by 3.0e-04"), ("pair_scores", "ptxas fatal")]
+    ("kernel", "shapes", "cause"),
+    [
+        ("dense_gram", [(4, 6)] * 2, "off by 3.0e-04"),
+        ("pair_scores", [(4, 2), (4, 3)] * 2 + [(3, 2)], "ptxas fatal"),
+    ],
 )
-def test_a_kernel_that_fails_on_first_use_gives_way(flawed_gpu, kernel, cause):
+def test_a_kernel_that_fails_on_first_use_gives_way(flawed_gpu, monkeypatch, kernel, shapes, cause):
+    monkeypatch.setitem(gpu_choice.MEASURED_FASTER, (9, 0), {kernel})
     with pytest.warns(UserWarning, match=f"{kernel}.*{cause}") as caught:
-        chosen = [dispatch.backend_for(kernel, GPU, torch.float32) for _ in range(2)]
-    assert (chosen, len(caught)) == ([reference] * 2, 1)
-    assert dispatch.backend_for("factored_gram", GPU, torch.float32) is flawed_gpu
+        results = [on_gpu(kernel, *shapes) for _ in range(2)]
+    assert (results, len(caught)) == ([6, 6], 1)
     with use_backend("triton"), pytest.raises(ValueError, match=cause):
-        dispatch.backend_for(kernel, GPU, torch.float32)
+        on_gpu(kernel, *shapes)
 
 
-def test_the_table_of_slow_kernels_binds_auto_alone(flawed_gpu, monkeypatch):
-    monkeypatch.setitem(dispatch._SLOWER_THAN_REFERENCE, (9, 0), {"factored_gram"})
-    assert dispatch.backend_for("factored_gram", GPU, torch.float32) is reference
+def test_a_variant_that_fails_later_gives_way_too(flawed_gpu):
+    assert on_gpu("factored_gram", *[(4, 1, 3)] * 4) == 9
+    with pytest.warns(UserWarning, match="out of resources") as caught:
+        results = [on_gpu("factored_gram", *[(60, 1, 3)] * 4, count=60) for _ in range(2)]
+    assert (results, len(caught)) == ([9, 9], 1)
+
+
+def test_auto_leaves_wide_products_to_cublas(flawed_gpu, monkeypatch):
+    def is_tritons(width):
+        before = flawed_gpu.calls
+        assert on_gpu("factored_gram", *[(4, 1, width)] * 4) == width**2
+        return flawed_gpu.calls > before
+
+    assert (is_tritons(16), is_tritons(512)) == (True, False)
     with use_backend("triton"):
-        assert dispatch.backend_for("factored_gram", GPU, torch.float32) is flawed_gpu
+        assert is_tritons(512)
+    monkeypatch.setitem(gpu_choice.MEASURED_FASTER, (9, 0), {"factored_gram"})
+    assert is_tritons(512)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "dtype", "expected"),
+    [
+        (16, 3, torch.float32, True),
+        (256, 3, torch.float32, False),
+        (16, 1, torch.float32, False),
+        (16, 3, torch.float64, False),
+    ],
+)
+def test_only_thin_convolutions_are_formed_by_triton(flawed_gpu, channels, size, dtype, expected):
+    a = Factor(torch.ones(2, 3, 20).unfold(2, size, 1).transpose(1, 2), 1, 2)
+    operands = torch.ones(2, 3 * size, channels), a, Factor(torch.ones(2, 21 - size, channels))
+    like = types.SimpleNamespace(device=GPU, dtype=dtype)
+    assert gpu_choice.suits_triton("example_gradients", like, operands) == expected
 
 
 def test_importing_loads_nothing_heavy():

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from gengap_fast.kernels import selfcheck
+from gengap_fast.kernels import Factor, selfcheck
+from gengap_fast.kernels.operands import LaunchError
 
 pytest.importorskip("triton")
 
@@ -16,24 +17,36 @@ MATRIX_KERNELS = {
 }
 
 
+def compiled(capability, what):
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(capability), what]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    return json.loads(
+        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+    )
+
+
+@pytest.mark.slow
+def test_five_models_compile_few_kernels_and_only_those_that_were_checked():
+    builds = compiled(90, "models")
+    assert len(builds) <= 20
+    unchecked = {build["kernel"] for build in builds if build["for"] == "a model"}
+    assert not unchecked
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.slow
 def test_every_kernel_compiles(capability):
-    script = Path(__file__).with_name("compile_for_gpu.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    printed = subprocess.check_output([sys.executable, script, str(capability)], env=environment)
-    builds = json.loads(printed)
-
+    builds = compiled(capability, "checks")
     for dtype in ("torch.float32", "torch.float64"):
-        built = {build["kernel"] for build in builds if build["dtype"] == dtype}
-        assert built == MATRIX_KERNELS | {"chunk_moments_kernel", "layer_totals_kernel"}
-    wide = {b["dtype"] for b in builds if b["kernel"] == "chunk_moments_kernel" and b["wide_loads"]}
+        built = {(b["kernel"], b["aligned"]) for b in builds if b["for"] == dtype}
+        assert built >= {(k, x) for k in (*MATRIX_KERNELS, "chunk_moments_kernel") for x in (0, 1)}
+    wide = {b["for"] for b in builds if b["kernel"] == "chunk_moments_kernel" and b["wide_loads"]}
     assert len(wide) == 4
     for build in builds:
         assert build["target"] == f"sm_{capability}"
         assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS)
-        assert build["wide_loads"] or build["kernel"] not in MATRIX_KERNELS
-        is_split = build["kernel"] in MATRIX_KERNELS and build["dtype"] == "torch.float32"
+        assert build["wide_loads"] or not build["aligned"]
+        is_split = build["kernel"] in MATRIX_KERNELS and build["for"] == "torch.float32"
         assert build["warpgroup"] == (is_split and capability == 90)
         assert not build["stack_bytes"], f"{build} spills registers"
         assert not build["atomics"]
@@ -48,3 +61,21 @@ def test_the_small_triton_tiles_of_sm_80_give_the_reference_results(monkeypatch,
     monkeypatch.setattr("gengap_fast.kernels.triton.launch._generation", lambda device: 8)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert selfcheck.find_fault(backend, kernel, device, torch.float32) is None
+
+
+def test_a_long_sum_is_split_among_programs(monkeypatch):
+    from gengap_fast.kernels import triton as backend
+
+    grids, ones = [], Factor(torch.ones(1, 1, 27).expand(1, 10_000_000, 27))
+    monkeypatch.setattr(
+        "gengap_fast.kernels.triton.launch.launch", lambda _, grid, *a, **k: grids.append(grid)
+    )
+    backend.example_gradients(torch.empty(1, 27, 27), ones, ones)
+    assert grids == [(1, 8)]
+
+
+def test_a_kernel_that_cannot_be_launched_says_so():
+    from gengap_fast.kernels.triton import launch
+
+    with pytest.raises(LaunchError, match="KeyError"):
+        launch.launch({}, (1,), torch.ones(1))

@@ -155,7 +155,9 @@ def test_patches_are_read_in_place(kernel_device, n, channels, size, stride, q, 
     )
 
 
-@pytest.mark.parametrize(("t", "p", "q"), [(1, 12, 64), (1030, 13, 17), (3, 800, 150), (0, 2, 3)])
+@pytest.mark.parametrize(
+    ("t", "p", "q"), [(1, 12, 64), (1030, 13, 17), (8200, 2, 3), (3, 800, 150), (0, 2, 3)]
+)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_example_gradients_across_blocks(kernel_device, t, p, q, dtype):
     a, s = (Factor(operand((1, 2, t, k), dtype, kernel_device)) for k in (p, q))

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
@@ -147,6 +148,10 @@ def resumed_run(folder, share):
     monitor = Monitor(model, optimizer, reference="start")
     refusal = error_of(lambda: monitor.load_state_dict(others))
     monitor.load_state_dict(own)
+    checkpoint.save({"monitor": monitor}, checkpoint_id=folder / "distributed")
+    monitor.close()
+    monitor = Monitor(model, optimizer, reference="start")
+    checkpoint.load({"monitor": monitor}, checkpoint_id=folder / "distributed")
     train(model, optimizer, range(2, STEPS), share)
     path = folder / f"shards{dist.get_rank()}.pt"
     torch.save(model.state_dict(), path)

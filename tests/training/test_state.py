@@ -107,7 +107,7 @@ def test_version_1_of_the_state_opens():
         ({"reference": zoo.mlp()}, {"reference": zoo.mlp()}, {}, "other reference weights"),
         ({}, {}, {"version": 3}, "version 3.*Upgrade"),
         ({}, {}, {"format": None}, "no monitor's state"),
-        ({}, {}, {"history": {}}, "damaged"),
+        ({}, {}, {"records": ({},)}, "damaged"),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(saved_with, loaded_with, change, message):
@@ -119,3 +119,26 @@ def test_a_state_that_does_not_fit_changes_nothing(saved_with, loaded_with, chan
         monitor.load_state_dict(saved.state_dict() | change)
     train(model, optimizer, 1)
     assert monitor.history["step"].tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("reference", [None, "start"])
+def test_a_distributed_checkpoint_loads_into_a_new_monitor(tmp_path, reference):
+    import torch.distributed.checkpoint as checkpoint
+
+    options = {
+        "reference": reference,
+        "probes": {"sum": lambda m: m[0].weight.sum()},
+        "probe_every": 2,
+    }
+    model, optimizer, unbroken = monitored(**options)
+    train(model, optimizer, 3)
+    checkpoint.save({"monitor": unbroken}, checkpoint_id=tmp_path)
+    weights = weights_of(model)
+    train(model, optimizer, range(3, 6))
+    model, optimizer, resumed = monitored(**options)
+    checkpoint.load({"monitor": resumed}, checkpoint_id=tmp_path)
+    model.load_state_dict(weights)
+    train(model, optimizer, range(3, 6))
+    assert_same_bits(resumed.history, unbroken.history)
+    assert_same_bits(resumed.probe_history, unbroken.probe_history)

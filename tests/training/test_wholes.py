@@ -54,7 +54,11 @@ def test_the_state_holds_no_frozen_base():
     model, optimizer, train = stored.monitored_run("lora")
     monitor = Monitor(model, optimizer, reference="start")
     train(1)
-    kept = [part for part in monitor.state_dict()["reference"]["weights"] if part is not None]
+    kept = [
+        part
+        for part in monitor.state_dict()["records"][0]["reference"]["weights"]
+        if part is not None
+    ]
     assert [part.shape for part in kept] == [(2, 3), (4, 2)]
 
 
@@ -126,7 +130,7 @@ def test_stored_states_go_on(kind, reference, version, recwarn):
     (monitor := Monitor(model, optimizer, **options)).load_state_dict(state)
     warned = [warning for warning in recwarn if "LoRA's factors" in str(warning.message)]
     assert len(warned) == (version == 1 and kind != "plain")
-    assert_same_bits(monitor.history, state["history"])
+    assert_same_bits(monitor.history, (state if version == 1 else state["records"][0])["history"])
     assert monitor.probe_history["p"] == [(0, 1.5), (2, 1.5)]
     monitor.load_state_dict(through_a_file(monitor.state_dict()))
     train(2)

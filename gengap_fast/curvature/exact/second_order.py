@@ -11,6 +11,7 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.curvature.exact.derivatives import SecondDerivatives
 from gengap_fast.curvature.exact.flat import as_rows, flattened, parameter_count
+from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.curvature.fisher import ModelFisher
 from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.examples import Examples
@@ -52,8 +53,10 @@ class ExactCurvature:
             )
         losses = live_gradients(context, examples, Scalar("loss", loss))
         is_mixed = mixes_gradients(losses.all_fallback())
-        # Two derivatives hold twice the graph.
-        return cls(losses, kind, loss, 1 if is_mixed else max(1, losses.batch_size // 2))
+        # Two derivatives hold twice the graph, and their passes take as much again.
+        fitting = context.budget // 4 // (4 * _graph_bytes(losses))
+        size = max(1, min(losses.batch_size // 2, fitting))
+        return cls(losses, kind, loss, 1 if is_mixed else size)
 
     @property
     def passes(self) -> int:
@@ -126,3 +129,19 @@ class ExactCurvature:
     def _fault(self) -> str | None:
         """Why second derivatives cannot serve."""
         return next(filter(None, self._context.ranks.gather(self._derivatives.find_fault())), None)
+
+
+def _graph_bytes(losses: LiveGradients) -> int:
+    """For the largest example, in the plain forms, where attention keeps its T × T matrices."""
+    weights = {p.untyped_storage().data_ptr() for p in losses.context.runner.model.parameters()}
+    sizes = [1]
+
+    def note(saved: Tensor) -> Tensor:
+        if saved.layout == torch.strided and saved.untyped_storage().data_ptr() not in weights:
+            sizes.append(saved.nbytes)
+        return saved.detach()
+
+    example = next(losses.examples.shapes()).first(1)
+    with twice_differentiable(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        losses.predict(example)
+    return sum(sizes)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.products import Products
-from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, add_rows
 from gengap_fast.kernels import Factor
 
 # Where there is no cheaper way, own products are the diagonals of tiles this small.
-_TOGETHER = 16
+_TOGETHER_ON_A_CPU, _TOGETHER_ON_A_GPU = 16, 128
 _LARGEST_BLOCK = 64 << 20
 
 
@@ -33,8 +33,8 @@ def add_sums(sums: Mapping[str, Tensor], gradients: Gradients) -> None:
         as_one = Lookup(
             lookup.indices.reshape(1, -1), lookup.gradients.flatten(0, 1)[None], lookup.rows
         )
-        used = as_one.indices.unique()
-        sums[name].view(lookup.matrix_shape)[used] += as_one.rows_of(used).view(len(used), -1)
+        used, totals = as_one.by_row()
+        sums[name].view(lookup.matrix_shape)[used] += totals
     for name, rows in gradients.dense.items():
         sums[name].add_(rows.sum(0, dtype=torch.float64))
 
@@ -49,11 +49,8 @@ def add_squares(sums: Mapping[str, Tensor], gradients: Gradients, scratch_bytes:
         for part in _parts(term, math.prod(term.shape), scratch_bytes):
             sums[name].add_(part.weight_gradients().square_().sum(0))
     for name, lookup in gradients.lookups.items():
-        table = sums[name].view(lookup.matrix_shape)
-        for example in range(gradients.count):
-            alone = lookup.part(slice(example, example + 1))
-            used = alone.indices.unique()
-            table[used] += alone.rows_of(used).view(len(used), -1).square_()
+        used, totals = lookup.by_row()
+        add_rows(sums[name].view(lookup.matrix_shape), used, totals.square_().to(sums[name].dtype))
     for name, rows in gradients.dense.items():
         sums[name].view(-1).add_(rows.square().sum(0))
 
@@ -101,12 +98,13 @@ def own_products(gradients: Gradients, weights: Mapping[str, Tensor], scratch_by
         else:
             a, s = (torch.linalg.vector_norm(x, dim=2, dtype=torch.float64) ** 2 for x in (a, s))
             totals += ((a + (term.bias is not None)) * s).sum(0)
+    together = _TOGETHER_ON_A_CPU if totals.is_cpu else _TOGETHER_ON_A_GPU
     products = Products(scratch_bytes, weights)
-    for first in range(0, gradients.count, _TOGETHER) if rest.names() else ():
-        part = rest.part(slice(first, first + _TOGETHER))
+    for first in range(0, gradients.count, together) if rest.names() else ():
+        part = rest.part(slice(first, first + together))
         tile = totals.new_zeros(part.count, part.count)
         products.add(tile, part, part, lambda share: None)
-        totals[first : first + _TOGETHER] += tile.diagonal()
+        totals[first : first + together] += tile.diagonal()
     return totals
 
 

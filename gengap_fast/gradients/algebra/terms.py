@@ -159,11 +159,21 @@ class Lookup:
         examples, positions = (rows[places] == self.indices).nonzero(as_tuple=True)
         cells = examples * len(rows) + places[examples, positions]
         out = self.gradients.new_zeros(len(self.indices) * len(rows), self.gradients.shape[2])
-        values = self.gradients[examples, positions]
-        # Each is the one that adds in a fixed order on its device.
-        if out.is_cpu:
-            return out.index_add_(0, cells, values).view(len(self.indices), -1)
-        return out.index_put_((cells,), values, accumulate=True).view(len(self.indices), -1)
+        return add_rows(out, cells, self.gradients[examples, positions]).view(len(self.indices), -1)
+
+    def by_row(self) -> tuple[Tensor, Tensor]:
+        """For each example and row that it uses: the row's number, and its gradient."""
+        examples = torch.arange(len(self.indices), device=self.indices.device)[:, None]
+        cells, places = (examples * self.rows + self.indices).unique(return_inverse=True)
+        out = self.gradients.new_zeros(len(cells), self.gradients.shape[2])
+        return cells % self.rows, add_rows(out, places.flatten(), self.gradients.flatten(0, 1))
+
+
+def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """out[rows] += values, by the function that adds in a fixed order on its device."""
+    if out.is_cpu:
+        return out.index_add_(0, rows, values)
+    return out.index_put_((rows,), values, accumulate=True)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.trees import tensors_in
 from gengap_fast.gradients.algebra.terms import Gradients
@@ -214,7 +215,9 @@ class Capture:
         if counts - {count} and all(map(RowOwnership.holds_for, known, gradients)):
             return known
         ownerships = find_layouts(
-            count, gradients, lambda w: _backward(scalars, uses, w.to(scalars))
+            count,
+            gradients,
+            lambda w: _backward(scalars, uses, sent(w, scalars.device, scalars.dtype)),
         )
         if is_routed_by_shape(routings) and all(ownership.certain for ownership in ownerships):
             if [one.layout for one in known] != [one.layout for one in ownerships]:

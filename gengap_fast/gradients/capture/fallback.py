@@ -5,11 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gengap_fast.data.classes import checked_labels
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import prepare_backward
 
 
+@checked_labels()
 def looped_gradients(
     parameters: Mapping[str, Tensor], trace: Trace, component: Component
 ) -> dict[str, Tensor]:
@@ -27,7 +29,7 @@ def looped_gradients(
                 f"Examples interact: the output for {trace.batch.name(position)} has another shape "
                 "alone than in its batch. Pass batch_size=1."
             )
-        scalar = component(prediction, [position]).sum()
+        scalar = component(prediction, slice(position, position + 1)).sum()
         if not scalar.requires_grad:
             continue
         prepare_backward(scalar)

@@ -18,6 +18,8 @@ class Lessons:
     keeps_layout: bool = False  # whether images must not run channels last
     # The least to plan for one example, "passing" through the model or "held" in a panel.
     least_bytes: dict[str, int] = field(default_factory=dict)
+    # How often the device has run out of memory. That may not last, so it is never stored.
+    halvings: int = field(default=0, compare=False)
 
     def fields(self) -> dict[str, Any]:
         return vars(self) | {"looped": sorted(self.looped)}
@@ -25,6 +27,7 @@ class Lessons:
     def learn(self, fields: dict[str, Any]) -> None:
         self.looped.update(fields["looped"])
         self.keeps_layout |= fields["keeps_layout"]
+        self.halvings = max(self.halvings, fields.get("halvings", 0))
         for kind, size in fields.get("least_bytes", {}).items():
             self.least_bytes[kind] = max(size, self.least_bytes.get(kind, 0))
 

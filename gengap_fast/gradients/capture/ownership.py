@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gengap_fast.common.tensors import row_peaks
+from gengap_fast.common.tensors import row_peaks, sent
 
 
 class Layout(NamedTuple):
@@ -44,21 +44,24 @@ class RowOwnership(NamedTuple):
     certain: bool  # whether the layout is regular, and the only one that fits
     # `[outer, inner]`: the places that too few examples' gradients reached to show their owners.
     untested: Tensor | None = None
+    noise: float = 0  # the share of an example's largest gradient that may lie there regardless
 
     def holds_for(self, gradients: Tensor) -> bool:
         """On another batch with the same graph: no gradient may lie where it was not tested."""
         if self.untested is None:
             return True
         outer, inner = self.untested.shape
-        by_place = gradients.unflatten(0, (outer, -1, inner)).transpose(1, 2)
-        return not by_place[self.untested].any()
+        peaks = row_peaks(gradients).view(outer, -1, inner)
+        is_quiet = peaks <= self.noise * peaks.amax((0, 2), keepdim=True)
+        return bool((is_quiet | ~self.untested[:, None]).all())
 
     def joined(self, earlier: "RowOwnership") -> "RowOwnership":
         """With what an earlier batch has shown of the same layout."""
         if self.untested is None or self.layout != earlier.layout:
             return self
         return self._replace(
-            untested=None if earlier.untested is None else self.untested & earlier.untested
+            untested=None if earlier.untested is None else self.untested & earlier.untested,
+            noise=max(self.noise, earlier.noise),
         )
 
 
@@ -91,7 +94,7 @@ def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
     if len(plain) % len(weights) or not row_peaks(plain).min() > _floor(plain):
         return False
     plain, weighted = (rows.reshape(len(weights), -1) for rows in (plain, weighted))
-    return torch.equal(plain * weights.to(plain)[:, None], weighted)
+    return torch.equal(plain * sent(weights, plain.device, plain.dtype)[:, None], weighted)
 
 
 def _floor(values: Tensor) -> float:
@@ -105,13 +108,25 @@ def _weights(digits: Tensor) -> Tensor:
     return weights
 
 
+class _Reading(NamedTuple):
+    """Of one digit, by row."""
+
+    place: int
+    base: int
+    digits: Tensor
+    errors: Tensor
+    peaks: Tensor  # of the weighted pass
+
+
 class _Owners:
     def __init__(self, gradients: Tensor) -> None:
         self._plain = gradients.reshape(len(gradients), -1)
         self._peaks, self._peak_at = self._plain.abs().max(1)
         self._floor = _floor(gradients)
+        self._rounding = torch.finfo(gradients.dtype).eps
         self._numbers = torch.zeros_like(self._peak_at)
-        self._error = 0.0  # the largest, as a share of its row's peak
+        self._errors = torch.zeros_like(self._peaks)  # as shares of each row's peak
+        self._readings: list[_Reading] = []
 
     def read_digit(self, weighted: Tensor, place: int, base: int) -> None:
         weighted, at = weighted.reshape(self._plain.shape), self._peak_at[:, None]
@@ -120,34 +135,49 @@ class _Owners:
         self._numbers += place * digits
         weights = _weights(digits).to(weighted)[:, None]
         errors = row_peaks(torch.addcdiv(self._plain, weighted, weights, value=-1)) - self._floor
+        self._readings.append(_Reading(place, base, digits, errors, row_peaks(weighted)))
         # NaN passes here, to be reported with its example.
-        self._error = max(self._error, float((errors.double() / self._peaks).nan_to_num(0).max()))
+        self._errors = self._errors.maximum((errors.double() / self._peaks).nan_to_num(0))
 
     def ownership(self, count: int) -> RowOwnership:
-        rounding = torch.finfo(self._plain.dtype).eps
         # Not zero, as a GPU's backward pass may sum in any order.
-        if self._error > max(1e-4, 8 * rounding):
-            return RowOwnership(None, False)
-        clear = ((self._peaks > self._floor) & self._peaks.isfinite()).nonzero()[:, 0]
+        is_noisy = self._errors > max(1e-4, 8 * self._rounding)
+        is_clear = (self._peaks > self._floor) & self._peaks.isfinite() & ~is_noisy
+        clear, worst = is_clear.nonzero()[:, 0], float(self._errors.max())
+        noise = 1e-5 + 2 * self._rounding if worst > max(1e-4, 8 * self._rounding) else 0
         numbers = self._numbers[clear]
         layouts = [
             layout
             for layout in _possible_layouts(len(self._plain), count)
             if torch.equal(clear // layout.inner % count, numbers)
+            and (not noise or self._is_noise(is_noisy, layout, count, noise))
         ]
         if layouts:
-            (outer, inner), is_clear = layouts[0], torch.zeros_like(self._peaks, dtype=torch.bool)
-            untested = is_clear.index_fill_(0, clear, True).view(outer, count, inner).sum(1) < 2
+            untested = is_clear.view(layouts[0].outer, count, -1).sum(1) < 2
             is_certain = len(layouts) == 1 and len(clear) > 0
-            return RowOwnership(layouts[0], is_certain, untested if untested.any() else None)
+            return RowOwnership(layouts[0], is_certain, untested if untested.any() else None, noise)
         # With no pattern to vouch for it, a row is one example's only if it is so to rounding.
         if (
-            self._error > 8 * rounding
+            worst > 8 * self._rounding
             or (numbers >= count).any()
             or not self._peaks.isfinite().all()
         ):
             return RowOwnership(None, False)
         return RowOwnership(self._routing(count), False)
+
+    def _is_noise(self, rows: Tensor, layout: Layout, count: int, noise: float) -> bool:
+        """Whether these are off only by rounding, on the scale of their example's other rows.
+
+        The gradient of a sequence's first query is zero by cancellation, and so is all rounding.
+        """
+        owners = torch.arange(len(rows), device=rows.device) // layout.inner % count
+        scales = self._peaks.view(layout.outer, count, -1).amax((0, 2)).double()[owners]
+        is_fine = torch.ones_like(rows)
+        for reading in self._readings:
+            digits = owners // reading.place % reading.base
+            at_most = self._peaks + reading.peaks.double() / _weights(digits).abs()
+            is_fine &= reading.errors.where(digits == reading.digits, at_most) <= noise * scales
+        return bool((is_fine | ~rows).all())
 
     def _routing(self, count: int) -> Routing:
         rows = self._peaks.nonzero()[:, 0]

@@ -1,6 +1,7 @@
 """What one call works with, and the loop that starts it again if a check changes its plan."""
 
 import contextlib
+import copy
 import platform
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -57,33 +58,51 @@ class Attempts:
     lessons: Lessons = field(default_factory=Lessons)
     store: ResumeStore = field(default_factory=ResumeStore)
     examples: dict[str, Examples] = field(default_factory=dict)  # an iterator is read only once
+    at_once: int = 0  # how many examples are in work, to tell whether fewer could help
+    _before: Lessons = field(default_factory=Lessons)  # what this attempt started with
 
     def keep_in(self, store: ResumeStore) -> None:
         """A call that resumes must capture as the one that it goes on from."""
         self.store = store
         if record := store.kept("plan"):
-            self.lessons.learn(record.fields)
+            for lessons in (self.lessons, self._before):
+                lessons.learn(record.fields)
 
     def start_over(self) -> None:
         """Discards what the call has stored, but for its lessons."""
         self.store.discard()
         if self.lessons != Lessons():
-            self.store.stage("plan", lambda: Record(self.lessons.fields(), {}))
+            self.store.stage("plan", lambda: Record(replace(self.lessons, halvings=0).fields(), {}))
 
     def until_settled(self, attempt: Callable[[], Result]) -> Result:
         """Repeats `attempt`, on all ranks, until none of them raises `Restart`."""
         while True:
+            halvings = self.lessons.halvings
             try:
-                result = attempt()
+                result = self._unless_out_of_memory(attempt)
                 self.ranks.check_in("settled")
                 return result
             except Restart as restart:
                 if not restart.is_known_to_all:
                     with contextlib.suppress(Restart):
                         self.ranks.check_in("restart", restart)
+            is_spoilt = self.ranks.gather(self.lessons != self._before)
             for fields in self.ranks.gather(self.lessons.fields()):
                 self.lessons.learn(fields)
-            self.start_over()
+            # Work that was done in larger batches still holds.
+            if any(is_spoilt) or self.lessons.halvings == halvings:
+                self.start_over()
+
+    def _unless_out_of_memory(self, attempt: Callable[[], Result]) -> Result:
+        self._before, self.at_once = copy.deepcopy(self.lessons), 0
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            if self.at_once < 2:
+                raise
+        # Outside the handler, whose traceback holds the batch.
+        self.lessons.halvings += 1
+        raise Restart
 
 
 @dataclass(frozen=True)
@@ -110,7 +129,7 @@ class CallContext:
     @property
     def scratch_bytes(self) -> int:
         """The share of the budget for gradients that are formed a block at a time."""
-        return self.budget // _SCRATCH_SHARE
+        return self.budget // _SCRATCH_SHARE >> self.attempts.lessons.halvings
 
     def alone(self) -> "CallContext":
         """For a piece of work that one rank does by itself, with no bar."""
@@ -141,8 +160,10 @@ class CallContext:
         own = examples.read(cuts[ranks.rank :: ranks.size])
         with self.progress_bar(label, len(examples)) as advance:
             for cut in ranks.share(cuts):
+                self.attempts.at_once = len(cut)
                 yield next(own)
                 advance(len(cut))
+        self.attempts.at_once = 0
 
     def mean_(self, total: Tensor, examples: Examples) -> Tensor:
         """Turns a sum over this rank's `share` into the mean over all the examples."""

@@ -29,6 +29,8 @@ from gengap_fast.storage.fingerprints import are_same_values
 # On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
 _CPU_BATCH_BYTES = 128 << 20
 _LEAST_CPU_BATCH, _LARGEST_CPU_BATCH = 16, 2048
+# Fused attention on CUDA stops at 65,535 sequences, and an example may be several.
+_LARGEST_GPU_BATCH = 4096
 # Larger panels gain nothing.
 _LARGEST_PANEL = 4096
 # A tile's float64 cell, and the copies that reducing it takes.
@@ -74,6 +76,7 @@ class LiveGradients:
             size, lessons = (sizes := sizes | own).total(), self.context.attempts.lessons
             lessons.require_within(self.context.budget / 3, "held", size * len(span), len(span))
             advance(len(batch))
+        self.context.attempts.at_once = len(span)
         return [concatenated(batches) for batches in parts.values()]
 
     def all_fallback(self, label: str | None = None) -> dict[str, str]:
@@ -105,6 +108,7 @@ class LiveGradients:
 
     def _components(self, capture: Capture, batch: Batch) -> Iterator[Gradients]:
         self.context.tidy()
+        self.context.attempts.at_once = len(batch)
         verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
         if sample := verifier.choose(trace, type(self.objective)):
             verifier.check_outputs(trace, sample.groups)
@@ -140,9 +144,14 @@ def live_gradients(
     fitting = preferred = 1 if plan.one_at_a_time else budget // 4 // passing
     if context.device.type == "cpu":
         preferred = min(_CPU_BATCH_BYTES // passing, _LARGEST_CPU_BATCH)
-    size = max(1, min(fitting, context.options.batch_size or max(preferred, _LEAST_CPU_BATCH)))
+    else:
+        fitting = min(fitting, _LARGEST_GPU_BATCH)
+    size = min(fitting, context.options.batch_size or max(preferred, _LEAST_CPU_BATCH))
     widest_tile = math.isqrt(budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
-    panel = max(1, min(budget // 6 // held, widest_tile, _LARGEST_PANEL))
+    panel = min(budget // 6 // held, widest_tile, _LARGEST_PANEL)
+    if halvings := context.attempts.lessons.halvings:
+        size, panel = (min(count, len(examples.whole)) >> halvings for count in (size, panel))
+    size, panel = max(1, size), max(1, panel)
     live = LiveGradients(context, examples, objective, plan, prepare, size, panel, crossed)
     if context.ranks.size > 1:
         _agree_with_ranks(live)

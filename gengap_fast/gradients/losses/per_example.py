@@ -47,7 +47,6 @@ def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> T
     label_losses = (F.cross_entropy, F.nll_loss)
     takes_labels = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss in label_losses
     if takes_labels and is_labels(targets) and output.ndim > 1 and not prediction.added_axes:
-        # On a GPU, torch's own check ends the process's use of the device.
         ignored = getattr(loss, "ignore_index", IGNORED_LABEL)
         require_labels_in_range(targets, output.shape[1], batch, ignored)
     return for_each_example(prediction.as_called(loss), "loss", output, targets, batch)

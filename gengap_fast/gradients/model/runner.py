@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import class_axes, is_labels
 from gengap_fast.data.trees import bundle_in, map_leaves, map_tensors, tensors_in, unpacked
@@ -264,6 +265,6 @@ def _moved_to(tree: Any, device: torch.device, dtype: torch.dtype, kept: Collect
 
     def move(tensor: Tensor) -> Tensor:
         is_cast = next(places) not in kept and tensor.is_floating_point()
-        return tensor.to(device, dtype if is_cast else tensor.dtype, copy=True)
+        return sent(tensor, device, dtype if is_cast else tensor.dtype, copy=True)
 
     return map_tensors(move, tree)

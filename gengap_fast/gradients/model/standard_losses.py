@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.data.classes import IGNORED_LABEL, is_labels
+from gengap_fast.gradients.model.indices import require_indices_in_range
 
 STANDARD_LOSSES = frozenset(
     [
@@ -58,6 +59,7 @@ class StandardLosses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        require_indices_in_range(func, args, kwargs)
         if func not in STANDARD_LOSSES or len(args) != 2:
             return func(*args, **kwargs)
         values, target = args

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gengap_fast.common.randomness import keeping_random_state
+from gengap_fast.gradients.model.precision import full_precision
 from gengap_fast.gradients.model.protection import TURN, WriteGuard, protected
 
 
@@ -20,7 +21,9 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
     with TURN, contextlib.ExitStack() as stack:
         use_plain_torch(stack, modules, devices)
         for device_type in {device.type for device in devices}:
-            _use_full_precision(stack, device_type, modules)
+            stack.enter_context(full_precision(device_type))
+            if device_type != "cpu":
+                _settle_cudnn(stack, modules)
         guard = stack.enter_context(protected(model))
         if any(getattr(module, "training", False) for module in modules):
             with guard:
@@ -60,20 +63,18 @@ def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None
     setattr(owner, name, value)
 
 
-def _use_full_precision(
-    stack: contextlib.ExitStack, device_type: str, modules: list[nn.Module]
-) -> None:
-    backends: Any = torch.backends
-    if device_type == "cuda":
-        settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        if any(isinstance(module, nn.RNNBase) for module in modules):
-            _set(stack, backends.cudnn, "enabled", False)
-    else:
-        settings = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    for setting in settings:
-        if setting.fp32_precision in ("tf32", "bf16"):
-            _set(stack, setting, "fp32_precision", "ieee")
+def _settle_cudnn(stack: contextlib.ExitStack, modules: list[nn.Module]) -> None:
+    # Timing would choose other kernels in another run, and so other bits.
+    _set(stack, torch.backends.cudnn, "benchmark", False)
+    _set(stack, torch.backends.cudnn, "deterministic", True)
+    # Its recurrent layers have no backward pass in eval mode.
+    if any(map(_is_recurrent, modules)):
+        _set(stack, torch.backends.cudnn, "enabled", False)
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """By its weights, which a scripted or traced layer has too."""
+    return "weight_hh_l0" in module._parameters or isinstance(module, nn.RNNBase)
 
 
 def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module) -> None:

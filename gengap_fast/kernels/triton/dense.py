@@ -8,7 +8,7 @@ from gengap_fast.kernels.triton import launch as host
 from gengap_fast.kernels.triton.tiles import DEPTH, add_tile, offsets, tile_product
 
 
-@triton.jit
+@host.kernel
 def dense_gram_kernel(
     out: tl.tensor,
     out_strides: tl.tuple,
@@ -20,14 +20,15 @@ def dense_gram_kernel(
     column_count: tl.tensor,
     depth: tl.tensor,
     split_depth: tl.tensor,
-    UPPER: tl.constexpr,
+    upper: tl.tensor,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     column_tiles = tl.cdiv(column_count, TILE)
     row_tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
-    if UPPER and row_tile > column_tile:
+    if (upper != 0) & (row_tile > column_tile):
         return
     rows = row_tile * TILE + tl.arange(0, TILE)
     columns = column_tile * TILE + tl.arange(0, TILE)
@@ -37,6 +38,7 @@ def dense_gram_kernel(
         (right + offsets(columns, right_axes[0]), columns < column_count, right_axes[1]),
         first,
         tl.minimum(first + split_depth, depth),
+        ALIGNED,
         TILE,
         STEP,
         PRECISION,
@@ -54,7 +56,8 @@ def dense_gram(
     depth = left.shape[left.ndim - column_axes :].numel()
     if depth == 0 or out.numel() == 0:
         return
-    options = host.tile_options(left)
+    aligned = all(host.is_aligned(side, *axes(side)[::-1]) for side in (left, right))
+    options = host.tile_options(left, aligned)
     tiles = host.tile_count(out.shape[0], out.shape[1], options)
     split_depth = host.split_length(depth, DEPTH, tiles, out.device)
     splits = triton.cdiv(depth, split_depth)
@@ -71,6 +74,6 @@ def dense_gram(
             *out.shape,
             depth,
             split_depth,
-            UPPER=upper,
+            int(upper),
             **options,
         )

@@ -1,7 +1,7 @@
 """out[i, j] += Σ_t Σ_u (a_it · a_ju + bias) (s_it · s_ju).
 
 A side of a tile is TILE // SPAN examples with SPAN positions each. A program owns its examples
-and walks over all of their positions, so each cell has one writer.
+and a share of the left ones' positions, so each partial sum has one writer.
 """
 
 import triton
@@ -12,6 +12,9 @@ from gengap_fast.kernels.operands import Factor
 from gengap_fast.kernels.triton import launch as host
 from gengap_fast.kernels.triton.tiles import add_tile, offsets, tile_product
 
+# For sequences and images. Each other value would be one more kernel to compile.
+_SPAN = 8
+
 
 @triton.jit
 def _factor_product(
@@ -20,6 +23,7 @@ def _factor_product(
     right: tl.tuple,
     right_rows: tl.tuple,
     features: tl.tensor,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -40,13 +44,14 @@ def _factor_product(
         ),
         0,
         features,
+        ALIGNED,
         TILE,
         STEP,
         PRECISION,
     )
 
 
-@triton.jit
+@host.kernel
 def factored_gram_kernel(
     out: tl.tensor,
     out_strides: tl.tuple,
@@ -61,38 +66,43 @@ def factored_gram_kernel(
     right_positions: tl.tensor,
     a_features: tl.tensor,
     s_features: tl.tensor,
-    BIAS: tl.constexpr,
-    UPPER: tl.constexpr,
-    LEFT_SPAN: tl.constexpr,
-    RIGHT_SPAN: tl.constexpr,
+    split_positions: tl.tensor,
+    bias: tl.tensor,
+    upper: tl.tensor,
+    SPAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = TILE // LEFT_SPAN
-    WIDTH: tl.constexpr = TILE // RIGHT_SPAN
+    WIDTH: tl.constexpr = TILE // SPAN
     column_tiles = tl.cdiv(right_count, WIDTH)
-    first_row = tl.program_id(0) // column_tiles * HEIGHT
+    first_row = tl.program_id(0) // column_tiles * WIDTH
     first_column = tl.program_id(0) % column_tiles * WIDTH
-    if UPPER and first_row >= first_column + WIDTH:
+    if (upper != 0) & (first_row > first_column):
         return
     lanes = tl.arange(0, TILE)
-    i, j = first_row + lanes // LEFT_SPAN, first_column + lanes // RIGHT_SPAN
-    total = tl.zeros((HEIGHT, WIDTH), tl.float64)
-    for first_t in range(0, left_positions, LEFT_SPAN):
-        for first_u in range(0, right_positions, RIGHT_SPAN):
-            t, u = first_t + lanes % LEFT_SPAN, first_u + lanes % RIGHT_SPAN
+    i, j = first_row + lanes // SPAN, first_column + lanes // SPAN
+    total = tl.zeros((WIDTH, WIDTH), tl.float64)
+    first = tl.program_id(1) * split_positions
+    for first_t in range(first, tl.minimum(first + split_positions, left_positions), SPAN):
+        for first_u in range(0, right_positions, SPAN):
+            t, u = first_t + lanes % SPAN, first_u + lanes % SPAN
             rows = (i, t, (i < left_count) & (t < left_positions))
             columns = (j, u, (j < right_count) & (u < right_positions))
             left, right = (left_a, axes[0]), (right_a, axes[2])
-            a = _factor_product(left, rows, right, columns, a_features, TILE, STEP, PRECISION)
+            a = _factor_product(
+                left, rows, right, columns, a_features, ALIGNED, TILE, STEP, PRECISION
+            )
             # Held in the operands' precision, which frees registers for the second product.
-            a = (a + BIAS).to(left_a.dtype.element_ty)
+            a = (a + bias).to(left_a.dtype.element_ty)
             left, right = (left_s, axes[1]), (right_s, axes[3])
-            s = _factor_product(left, rows, right, columns, s_features, TILE, STEP, PRECISION)
-            pairs = tl.reshape(a * s, (HEIGHT, LEFT_SPAN, WIDTH, RIGHT_SPAN))
+            s = _factor_product(
+                left, rows, right, columns, s_features, ALIGNED, TILE, STEP, PRECISION
+            )
+            pairs = tl.reshape(a * s, (WIDTH, SPAN, WIDTH, SPAN))
             total += tl.sum(tl.sum(pairs, 3), 1)
-    rows_out, columns_out = first_row + tl.arange(0, HEIGHT), first_column + tl.arange(0, WIDTH)
+    rows_out, columns_out = first_row + tl.arange(0, WIDTH), first_column + tl.arange(0, WIDTH)
     add_tile(out, out_strides, rows_out, left_count, columns_out, right_count, total)
 
 
@@ -110,22 +120,29 @@ def factored_gram(
     positions = left_a.shape[1], right_a.shape[1]
     if out.numel() == 0 or 0 in positions:
         return
-    options = host.tile_options(left_a.values)
-    left_span, right_span = (min(triton.next_power_of_2(k), options["TILE"]) for k in positions)
-    host.launch(
-        factored_gram_kernel,
-        (host.tile_count(out.shape[0] * left_span, out.shape[1] * right_span, options),),
-        out,
-        (0, *out.stride()),
-        *(factor.values for factor in factors),
-        tuple(host.fold_factor(factor) for factor in factors),
-        *out.shape,
-        *positions,
-        left_a.shape[2],
-        left_s.shape[2],
-        BIAS=float(bias),
-        UPPER=upper,
-        LEFT_SPAN=left_span,
-        RIGHT_SPAN=right_span,
-        **options,
-    )
+    axes = tuple(host.fold_factor(factor) for factor in factors)
+    sides = zip(factors, axes, strict=True)
+    aligned = all(host.is_aligned(f.values, own[2], *own[:2]) for f, own in sides)
+    options = host.tile_options(left_a.values, aligned)
+    span = _SPAN if min(positions) > _SPAN // 2 else 1
+    tiles = host.tile_count(out.shape[0] * span, out.shape[1] * span, options)
+    split_positions = host.split_length(positions[0], span, tiles, out.device)
+    splits = triton.cdiv(positions[0], split_positions)
+    with host.partial_sums(out, splits) as sums:
+        host.launch(
+            factored_gram_kernel,
+            (tiles, splits),
+            sums,
+            sums.stride(),
+            *(factor.values for factor in factors),
+            axes,
+            *out.shape,
+            *positions,
+            left_a.shape[2],
+            left_s.shape[2],
+            split_positions,
+            int(bias),
+            int(upper),
+            SPAN=span,
+            **options,
+        )

@@ -1,21 +1,37 @@
 """What the launchers share: axes as kernels take them, tile options, and split reductions."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from gengap_fast.kernels.operands import Factor
+from gengap_fast.kernels.operands import Factor, LaunchError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # Along the reduction axis. At 32, the float32 kernels spill far more registers.
 STEP = 16
 
-# Several axes walked as one: the sizes of all but the first, and the strides of all.
+# Fewer axes are padded to this many, which covers a convolution over images.
+_RANK = 3
+
+# Several axes walked as one: their sizes, of which the first is never read, and their strides.
 Axes = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, but no size or address gets code of its own: a new model compiles little."""
+    names = [name for name in inspect.signature(function).parameters if name.islower()]
+    return triton.jit(function, do_not_specialize=names)
+
+
+def _opaque(value: Any) -> Any:
+    """Inside a tuple Triton specializes regardless: on 1, on multiples of 16, and on 32 bits."""
+    return tuple(map(_opaque, value)) if isinstance(value, tuple) else (value + 2**32) * 4 + 2
 
 
 def fold(tensor: Tensor, first: int, last: int) -> Axes:
@@ -31,9 +47,18 @@ def fold(tensor: Tensor, first: int, last: int) -> Axes:
         else:
             sizes.append(size)
             strides.append(stride)
-    if len(sizes) > 1 and tensor.shape[first:last].numel() >= 2**31:
-        raise ValueError("A strided operand has 2**31 rows or more. Pass a smaller batch_size.")
-    return (0, *sizes[1:]), tuple(strides) or (0,)
+    if tensor.shape[first:last].numel() >= 2**31:
+        raise LaunchError("an operand has 2**31 rows or columns")
+    missing = max(0, _RANK - len(sizes))
+    return (*sizes, *[1] * missing), (*strides, *[0] * missing)
+
+
+def is_aligned(tensor: Tensor, depth: Axes, *rows: Axes) -> bool:
+    """Whether each row is one run of memory along `depth`, which loads 16 bytes at a time."""
+    (length, *_), strides = depth
+    steps = (length, *(stride for _, own in rows for stride in own))
+    is_run = strides[0] == 1 and math.prod(depth[0]) == length
+    return is_run and tensor.data_ptr() % 16 == 0 and not any(step % 4 for step in steps)
 
 
 def fold_factor(factor: Factor) -> tuple[Axes, Axes, Axes]:
@@ -47,18 +72,22 @@ def fold_factor(factor: Factor) -> tuple[Axes, Axes, Axes]:
     )
 
 
-def tile_options(operand: Tensor) -> dict[str, Any]:
+def tile_options(operand: Tensor, aligned: bool) -> dict[str, Any]:
     """The compile-time options of a kernel that multiplies tiles of `operand`'s dtype."""
     # Plain TF32 keeps three digits. Three TF32 products keep those of float32.
     generation = _generation(operand.device)
     split_tf32 = operand.dtype == torch.float32 and generation >= 8
-    # Only sm_90 multiplies straight from shared memory. Elsewhere the three spill at 64.
-    is_small = split_tf32 and generation != 9
+    # Only sm_90 multiplies straight from shared memory. Elsewhere, and in float64, 64 spills.
+    is_small = (split_tf32 and generation != 9) or (
+        operand.dtype == torch.float64 and generation > 0
+    )
     return {
+        "ALIGNED": aligned,
         "TILE": 32 if is_small else 64,
         "STEP": STEP,
         "PRECISION": "tf32x3" if split_tf32 else "ieee",
-        "num_warps": 4 if is_small else 8,
+        # More warps would halve the loads' width, and fewer would spill offsets.
+        "num_warps": 4 if is_small and split_tf32 and aligned else 8,
         "num_stages": 3 if split_tf32 else 2,
     }
 
@@ -98,5 +127,12 @@ def partial_sums(out: Tensor, splits: int) -> Iterator[Tensor]:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     """Runs `kernel` on the device of its first argument, which need not be the current one."""
+    args = tuple(_opaque(value) if isinstance(value, tuple) else value for value in args)
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[grid](first, *args, **options)
+        try:
+            kernel[grid](first, *args, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A compiler or a driver can raise anything.
+            cause = str(error).strip().splitlines() or ["no message"]
+            raise LaunchError(f"{type(error).__name__}: {cause[-1]}") from error

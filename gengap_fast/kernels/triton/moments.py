@@ -63,7 +63,7 @@ def _add_block(
     return aa, bb, dd
 
 
-@triton.jit
+@host.kernel
 def chunk_moments_kernel(
     partials: tl.tensor,
     table: tl.tensor,
@@ -104,7 +104,7 @@ def chunk_moments_kernel(
         tl.store(partials + 3 * chunk + moment, tl.sum(sums[moment]))
 
 
-@triton.jit
+@host.kernel
 def layer_totals_kernel(
     out: tl.tensor, partials: tl.tensor, table: tl.tensor, BLOCK: tl.constexpr
 ) -> None:

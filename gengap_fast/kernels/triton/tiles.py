@@ -9,16 +9,33 @@ _DEPTH = tl.constexpr(DEPTH)
 
 
 @triton.jit
+def plain(number: tl.tensor) -> tl.tensor:
+    """A size or a stride that came in a tuple, which the launcher has disguised."""
+    return tl.cast((number >> 2) - 2**32, tl.int64)
+
+
+@triton.jit
 def offsets(index: tl.tensor, axes: tl.tuple) -> tl.tensor:
     """The 64-bit offsets of flat indices into folded axes."""
     sizes, strides = axes
     total = tl.zeros_like(index).to(tl.int64)
+    # The launcher has checked that these fit: 64-bit division is slow.
+    index = index.to(tl.int32)
     for axis in tl.static_range(len(strides) - 1, 0, -1):
-        # The launcher has checked that these fit: 64-bit division is slow.
-        index = index.to(tl.int32)
-        total += (index % sizes[axis]).to(tl.int64) * strides[axis]
-        index = index // sizes[axis]
-    return total + index.to(tl.int64) * strides[0]
+        size = plain(sizes[axis]).to(tl.int32)
+        total += (index % size).to(tl.int64) * plain(strides[axis])
+        index = index // size
+    return total + index.to(tl.int64) * plain(strides[0])
+
+
+@triton.jit
+def _load(side: tl.tuple, k: tl.tensor, inside: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    rows, mask, axes = side
+    if ALIGNED:
+        cells = tl.multiple_of(rows[:, None] + k[None, :], (16, 16))
+    else:
+        cells = rows[:, None] + offsets(k, axes)[None, :]
+    return tl.load(cells, mask[:, None] & inside[None, :], other=0.0)
 
 
 @triton.jit
@@ -28,6 +45,7 @@ def block_product(
     first: tl.tensor,
     end: tl.tensor,
     weights: tl.tensor,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -37,20 +55,18 @@ def block_product(
     A side is pointers to the starts of TILE rows, their mask, and the axes along a row. `weights`
     may be None. The sum has the operands' dtype.
     """
-    left_rows, left_mask, left_axes = left
-    right_rows, right_mask, right_axes = right
-    dtype: tl.constexpr = left_rows.dtype.element_ty
+    dtype: tl.constexpr = left[0].dtype.element_ty
     part = tl.zeros((TILE, TILE), dtype)
+    if ALIGNED:
+        # The same number, but now the compiler sees that no mask splits a load.
+        end = end // 4 * 4
     for step in range(first, tl.minimum(first + _DEPTH, end), STEP):
-        k = tl.multiple_of(step, STEP) + tl.arange(0, STEP)
+        k = step // STEP * STEP + tl.arange(0, STEP)
         inside = k < end
-        x_mask = left_mask[:, None] & inside[None, :]
-        y_mask = inside[:, None] & right_mask[None, :]
-        x = tl.load(left_rows[:, None] + offsets(k, left_axes)[None, :], x_mask, other=0.0)
-        y = tl.load(right_rows[None, :] + offsets(k, right_axes)[:, None], y_mask, other=0.0)
+        x, y = _load(left, k, inside, ALIGNED), _load(right, k, inside, ALIGNED)
         if weights is not None:
             x *= tl.load(weights + k, inside, other=0.0)[None, :]
-        part = tl.dot(x, y, part, input_precision=PRECISION, out_dtype=dtype)
+        part = tl.dot(x, tl.trans(y), part, input_precision=PRECISION, out_dtype=dtype)
     return part
 
 
@@ -60,6 +76,7 @@ def tile_product(
     right: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -67,7 +84,8 @@ def tile_product(
     """Σ_k left[i, k] · right[j, k] over first <= k < end, as a float64 tile."""
     total = tl.zeros((TILE, TILE), tl.float64)
     for block in range(first, end, _DEPTH):
-        total += block_product(left, right, block, end, None, TILE, STEP, PRECISION).to(tl.float64)
+        part = block_product(left, right, block, end, None, ALIGNED, TILE, STEP, PRECISION)
+        total += part.to(tl.float64)
     return total
 
 
@@ -82,7 +100,9 @@ def add_tile(
     values: tl.tensor,
 ) -> None:
     """out[program_id(1), rows, columns] += values."""
-    cells = out + tl.program_id(1).to(tl.int64) * strides[0]
-    cells += rows.to(tl.int64)[:, None] * strides[1] + columns.to(tl.int64)[None, :] * strides[2]
+    cells = out + tl.program_id(1).to(tl.int64) * plain(strides[0])
+    cells += rows.to(tl.int64)[:, None] * plain(strides[1]) + columns.to(tl.int64)[None, :] * plain(
+        strides[2]
+    )
     mask = (rows < row_count)[:, None] & (columns < column_count)[None, :]
     tl.store(cells, tl.load(cells, mask) + values, mask)

@@ -1,0 +1,36 @@
+"""Asks torch for kernels that give the same bits each time, as training magnifies any noise."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.deterministic
+
+Result = TypeVar("Result")
+
+
+def deterministically(work: Callable[[], Result]) -> Result:
+    """Strictly, as attention obeys nothing less. If that fails, again with what torch has."""
+    if torch.are_deterministic_algorithms_enabled():
+        return work()
+    memory: Any = torch.utils.deterministic
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, False)
+        stack.callback(
+            setattr, memory, "fill_uninitialized_memory", memory.fill_uninitialized_memory
+        )
+        torch.use_deterministic_algorithms(True)
+        # It only slows code that reads no memory before writing it.
+        memory.fill_uninitialized_memory = False
+        try:
+            return work()
+        except RuntimeError as error:
+            if "use_deterministic_algorithms" not in str(error):
+                raise
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        # The runs compare their own bits, and warn if those do differ.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*deterministic implementation")
+        return work()
