@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import os
 import resource
+import zlib
 
 import pytest
 import torch
@@ -56,14 +57,28 @@ def pytest_collection_modifyitems(config, items):
         is_interpreted = backend == "triton" and not torch.cuda.is_available()
         if item.get_closest_marker("pretrained") or is_interpreted:
             item.add_marker(pytest.mark.slow)
-        is_for_host = backend == "cpu" or item.get_closest_marker("host_only")
-        folder = item.path.relative_to(config.rootpath).parts[:2]
-        if device := folder[0] == "tests" and config.getoption("--device"):
-            is_for_host = is_for_host or (backend == "triton" and not device.startswith("cuda"))
-            is_for_host = is_for_host or folder[1] not in ON_A_DEVICE
-        (left if device and is_for_host else kept).append(item)
+        (kept if _is_wanted(item, config) else left).append(item)
     config.hook.pytest_deselected(items=left)
     items[:] = kept
+
+
+def _is_wanted(item, config):
+    root, folder, *_ = item.path.relative_to(config.rootpath).parts
+    if root != "tests" or item.path.parent.name == "on_standin":
+        return True
+    if zlib.crc32(item.nodeid.encode()) // 2 % config.getoption("--share"):
+        return False
+    if not (device := config.getoption("--device")):
+        return True
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    backend = parameters.get("device") or parameters.get("kernel_device") or "reference"
+    if backend != "reference" and (backend != "triton" or device == "standin"):
+        return False
+    for name in ("host_only", "real_device")[: 2 if device == "standin" else 1]:
+        for marker in item.iter_markers(name):
+            if any(case in item.name for case in marker.args[1:] or [""]):
+                return False
+    return folder in ON_A_DEVICE
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from gengap_fast.bounds.result import checked_batch_size
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
+from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.collating import Collate
@@ -147,9 +148,13 @@ def _labels(examples: Examples, loss: Loss | None) -> Tensor:
 
 
 def _relabelled(examples: Examples, labels: Tensor) -> Examples:
-    return examples.changed(
-        lambda b: replace(b, targets=labels[b.rows].view(b.targets.shape).to(b.targets))
-    )
+    def relabel(batch: Batch) -> Batch:
+        own = batch.targets
+        return replace(
+            batch, targets=sent(labels[batch.rows].view(own.shape), own.device, own.dtype)
+        )
+
+    return examples.changed(relabel)
 
 
 def _cases(

@@ -256,8 +256,9 @@ class Monitor:
             lr = optimizer.param_groups[0].get("lr")
             # A scheduler changes a tensor in place, and Adafactor may have no rate.
             if isinstance(lr, Tensor):
-                # From a GPU, it arrives before the reading that follows it.
-                lr = lr.detach().to("cpu", non_blocking=True, copy=True)
+                # From the weights' GPU, it arrives before the reading that follows it.
+                is_beside = lr.device == self._watched.weights[0].device
+                lr = lr.detach().to("cpu", non_blocking=is_beside, copy=True)
             lr = math.nan if lr is None else lr
             record = StepRecord(
                 self._step, lr, self._watched.read(optimizer, scale, self._reference)

@@ -47,7 +47,9 @@ def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_sound", [True, False])
-def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(monkeypatch, capsys, is_sound):
+def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(
+    monkeypatch, capsys, is_sound
+):
     def drifting(out, *operands, sound=cpu.factored_gram, **options):
         sound(out, *operands, **options)
         out *= 1 if is_sound or len(out) < 100 else 1.001

@@ -160,7 +160,8 @@ class _OnceTanh(_Tanh):
 class _NumPyTanh(_Tanh):
     @staticmethod
     def backward(ctx, gradient):
-        return torch.from_numpy(gradient.detach().numpy() * ctx.saved_tensors[0].numpy())
+        slopes = ctx.saved_tensors[0].numpy(force=True)
+        return torch.from_numpy(gradient.numpy(force=True) * slopes).to(gradient)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -202,7 +203,7 @@ def test_the_ggn_of_probabilities_is_that_of_their_logits(solver):
 @pytest.mark.parametrize("kind", ORACLES)
 def test_more_classes_than_parameters(kind):
     head = torch.randn(4, 300).double()
-    model = zoo.Net(lambda n, x: n.a(x).tanh() @ head, a=nn.Linear(2, 4)).double()
+    model = zoo.Net(lambda n, x: n.a(x).tanh() @ head.to(x.device), a=nn.Linear(2, 4)).double()
     data = torch.randn(3, 2), torch.tensor([0, 299, 7])
     expected = expected_scores(kind, model, data, data, None)
     for solver in SOLVERS:

@@ -31,6 +31,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.real_device("pickles tensors")
 def test_a_loaded_curvature_gives_the_same_bits(form, tmp_path):
     model, train, test = zoo.cnn(), zoo.labelled(6, 2, 8, 8), zoo.labelled(2, 2, 8, 8)
     fitted = fit_curvature(model, train, params="[018].*", **FORMS[form])
@@ -124,6 +125,7 @@ def test_another_model_or_loss_is_refused(saved):
             influence_scores(model, data, data, curvature=loaded, **other)
 
 
+@pytest.mark.host_only("writes to the very tensor that was fitted")
 def test_an_iterative_curvature_needs_its_own_data(tmp_path):
     model, fit, other = nn.Linear(3, 3).double(), zoo.labelled(9, 3), zoo.labelled(4, 3)
     dense, iterative = (

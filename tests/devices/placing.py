@@ -86,6 +86,8 @@ def _lent(models, device):
         for holder, name, own in places:
             if name in holder and holder[name] is twins[id(own)][1]:
                 holder[name] = own
+            elif isinstance(holder.get(name), torch.Tensor):
+                holder[name] = holder[name].cpu()  # as a pruned weight, which each pass makes anew
         for own, twin in twins.values():
             if not own.is_inference() and not torch.equal(own, values := twin.detach().cpu()):
                 own.data.copy_(values)

@@ -66,16 +66,16 @@ class _Queue:
 
     def query(self):
         if self._was_asked:
-            self._land()
+            self.land()
         self._was_asked = True
         return not self.copies
 
     def synchronize(self):
         if self.copies:
             _note_wait("synchronize")
-        self._land()
+        self.land()
 
-    def _land(self):
+    def land(self):
         while self.copies:
             torch.Tensor.copy_(*self.copies.pop())
 
@@ -169,6 +169,7 @@ def _copy(source, target, non_blocking=False):
     host, into = (_on_host(x) if _is_here(x) else x for x in (source, target))
     if crosses and not non_blocking:
         _note_wait("copy to the device" if _is_here(target) else "copy to the host")
+        _Runtime.stream.land()
     if crosses and non_blocking and _is_here(source):
         _Runtime.stream.copies.append((into.fill_(1), host.clone()))
     else:
@@ -206,6 +207,8 @@ def _dispatch(op, *args, **kwargs):
         if id(host) in twins:
             own = twins[id(host)][1]
             return own if _geometry(own) == _geometry(host) else _on_device(host, own)
+        if host._is_zerotensor():
+            host = torch.zeros(host.shape, dtype=host.dtype, device="cpu")
         for one in _ledgers:
             if (size := host.untyped_storage().nbytes()) > one.memory_limit:
                 raise torch.OutOfMemoryError(f"Tried to allocate {size} bytes.")
@@ -222,6 +225,14 @@ def _dispatch(op, *args, **kwargs):
             raise DeviceAssert(f"{name}: {error}") from error
         raise
     return tuple(_mapped(up, result)) if isinstance(result, tuple) else _mapped(up, result)
+
+
+def _to_copy(source, **options):
+    """torch's own would ask for pinned memory."""
+    if options.get("non_blocking") and getattr(options.get("device"), "type", None) == "cpu":
+        target = torch.empty(source.shape, dtype=options.get("dtype") or source.dtype, device="cpu")
+        return _copy(source, target, non_blocking=True)
+    return aten._to_copy.default.redispatch(_AS_ON_CPU, source, **options)
 
 
 def _lstm_cell(from_input, from_hidden, cell, *biases):
@@ -245,6 +256,7 @@ _EVERYTHING.fallback(_dispatch, "PrivateUse1")
 # torch's own versions of these, for a device that it does not know, only raise.
 for _op in (aten.convolution.default, aten.convolution_backward.default):
     _ATEN.impl(_op, functools.partial(_dispatch, _op), "PrivateUse1")
+_ATEN.impl("_to_copy", _to_copy, "PrivateUse1")
 _ATEN.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 _ATEN.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 # As on CUDA, `model.to` must keep each parameter the same object.

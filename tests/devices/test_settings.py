@@ -28,6 +28,7 @@ class Unordered(TorchDispatchMode):
         return found
 
 
+@pytest.mark.real_device("fused attention")
 def test_attention_that_sums_in_any_order_stays_on_the_fast_path(pytestconfig):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -40,7 +40,7 @@ def recorded(model, train, held_out, **options):
 
     def forward(copied, x):
         if copied.training and copied is (first or first.append(copied) or first)[0]:
-            rows = (x[:, None] == train[0]).all(2).nonzero()[:, 1]
+            rows = (x.cpu()[:, None] == train[0]).all(2).nonzero()[:, 1]
             steps.append((rows, torch.get_rng_state()))
         return copied(x)
 
@@ -90,6 +90,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.host_only("replays dropout from the CPU's generator", "True")
 def test_the_fork_equals_two_full_runs(name, late):
     model, (x, y), (other_x, other_y) = network(), data(20), data(6)
     options = RECIPES[name] | {"epochs": 5, "alpha": 2.0, "delta": 0.1, "control": 1e-3}
@@ -260,7 +261,7 @@ def test_steps_that_do_not_repeat_are_reported():
     generator = torch.Generator()
 
     def forward(model, x):
-        return model(x + model.training * torch.randn(x.shape, generator=generator))
+        return model(x + model.training * torch.randn(x.shape, generator=generator).to(x))
 
     with pytest.warns(UserWarning, match="Two equal steps gave different weights"):
         twins(network(), data(20), data(5), forward=forward, pairs=4)

@@ -157,11 +157,13 @@ MIXED = {
     "maximum": lambda s, h: s.a(h / h.abs().max()),
     "rare maximum": lambda s, h: s.a(h / h.abs().max().clamp(1.5 + s.level)),
     "maximum as a number": lambda s, h: s.a(h / max(2.0, float(h.detach().abs().max()))),
-    "maximum in NumPy": lambda s, h: s.a(h / max(2.0, abs(h.detach().numpy()).max())),
+    "maximum in NumPy": lambda s, h: s.a(h / max(2.0, abs(h.numpy(force=True)).max())),
     "branch": lambda s, h: s.a(h) if (h > 2).any() else s.b(h),
     "capacity": lambda s, h: s.a(h) * (1 + served(s, h)),
     "priority": by_priority,
-    "position": lambda s, h: s.a(h) * (1 + (torch.arange(len(h)) < 4 * s.number))[:, None, None],
+    "position": lambda s, h: (
+        s.a(h) * (1 + (torch.arange(len(h)).to(h) < 4 * s.number))[:, None, None]
+    ),
     "size": lambda s, h: s.a(h) * (1 + (len(h) > 2 * s.number)),
     "neighbour": lambda s, h: s.a(h + 0.1 * h.roll(1, 0)),
     "near duplicates": lambda s, h: (

@@ -174,6 +174,7 @@ def test_a_norm_before_tokens_against_finite_differences(norm, batch_size):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.real_device("nested tensors")
 def test_a_frozen_encoder_zeroes_its_padding_as_it_does_for_the_user():
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     model = zoo.Net(
@@ -187,7 +188,9 @@ def test_a_frozen_encoder_zeroes_its_padding_as_it_does_for_the_user():
 
 def test_rows_that_are_looked_up_by_the_data():
     table = torch.randn(3, 4).double()
-    model = zoo.Net(lambda net, x: F.embedding(x, net.a(table)), a=nn.Linear(4, 3)).double()
+    model = zoo.Net(
+        lambda net, x: F.embedding(x, net.a(table.to(x.device))), a=nn.Linear(4, 3)
+    ).double()
     assert_exact(model, torch.arange(9) // 3, torch.arange(9) % 3, batch_size=3)
 
 

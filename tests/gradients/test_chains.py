@@ -73,6 +73,7 @@ def test_a_shape_that_torch_gets_wrong_with_channels_last():
 
 
 @pytest.mark.parametrize(("fault", "least"), [(0, 1), (1e-3, 1), (0.5, 3)])
+@pytest.mark.host_only("only a CPU changes the layout")
 def test_channels_last_is_used_only_if_it_gives_the_same_outputs(monkeypatch, fault, least):
     """Its fault shows in batches of `least` examples or more."""
     sizes, convolve = [], F.conv2d

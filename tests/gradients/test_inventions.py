@@ -59,12 +59,12 @@ def unrolled_with_early_exit(n, x):
 
 
 def through_numpy(n, x):
-    rows = torch.from_numpy(x.numpy().reshape(-1, 4).copy())
+    rows = torch.from_numpy(x.cpu().numpy().reshape(-1, 4).copy()).to(x.device)
     return n.b((n.a(rows) * n.w[0]).tanh().view(x.shape).mean(1))
 
 
 def writes_into_a_constant(n, x):
-    buffer = torch.zeros(len(x), 4, 4, dtype=x.dtype)
+    buffer = torch.zeros(len(x), 4, 4, dtype=x.dtype, device=x.device)
     buffer[:, 0] = n.w[0]
     buffer[:, 1:] = n.a(x)
     buffer[:, 1:].mul_(n.w)
@@ -156,7 +156,7 @@ def test_batches_with_as_many_rows_in_another_shape():
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_a_table_of_classes_that_looks_like_the_first_examples(batch_size):
     def distances(n, x):
-        return (n.a(x)[:, None] - n.table(torch.arange(3))).square().sum(2)
+        return (n.a(x)[:, None] - n.table(torch.arange(3, device=x.device))).square().sum(2)
 
     model = net(distances, table=lambda: nn.Embedding(3, 4))().double()
     x, y = torch.randn(9, 4), torch.arange(9) // 3
@@ -166,7 +166,7 @@ def test_a_table_of_classes_that_looks_like_the_first_examples(batch_size):
 
 def expert_with_a_capacity(n, x):
     h = x.mean(1)
-    room = torch.arange(len(h))[:, None] < 1
+    room = torch.arange(len(h), device=x.device)[:, None] < 1
     return n.b(torch.where(room, n.a(h), h))
 
 
@@ -176,7 +176,7 @@ def expert_with_a_capacity(n, x):
         (expert_with_a_capacity, "Examples interact"),
         (lambda n, x: n.b(x.mean(1) + n.w[: len(x)]), "Examples interact"),
         (lambda n, x: n.b(n.a(x.mean(1)) / x.abs().max()), "Examples interact"),
-        (lambda n, x: n.b(x.mean(1) + n.w[0] * torch.randn(4)), "each time"),
+        (lambda n, x: n.b(x.mean(1) + n.w[0] * torch.randn(4, device=x.device)), "each time"),
     ],
 )
 def test_an_invention_with_no_gradient_of_one_example_is_refused(function, message):
@@ -219,6 +219,7 @@ OWN_LOSSES = {
 
 @pytest.mark.parametrize("zero_head", [False, True])
 @pytest.mark.parametrize("name", OWN_LOSSES)
+@pytest.mark.host_only("its class weights are a constant on the CPU", "[weighted")
 def test_a_models_own_loss_is_split_or_taken_one_example_at_a_time(name, zero_head):
     (loss, splits), sizes = OWN_LOSSES[name], []
 

@@ -69,7 +69,7 @@ def test_confident_examples_keep_their_gradient_in_float32():
 
 def test_masked_logits():
     mask = torch.tensor([0, 0, 0, -torch.inf])
-    model = zoo.Net(lambda net, x: net.a(x) + mask, a=nn.Linear(4, 4)).double()
+    model = zoo.Net(lambda net, x: net.a(x) + mask.to(x.device), a=nn.Linear(4, 4)).double()
     data = zoo.labelled(5, 4)
     assert_close(gradient_gram(model, data), loop_gram(model, *data), 1e-12)
 

@@ -126,7 +126,7 @@ def from_timm(name, **options):
 
 def transformer_encoder(**options):
     def forward(net, x):
-        padding = (x[..., 0] > 0.5) & (torch.arange(x.shape[1]) > 0)
+        padding = (x[..., 0] > 0.5) & (torch.arange(x.shape[1], device=x.device) > 0)
         x = x if options.get("batch_first") else x.transpose(0, 1)
         encoded = net.encoder(x, src_key_padding_mask=padding)
         return net.head(encoded.mean(1 if options.get("batch_first") else 0))

@@ -96,11 +96,12 @@ EMBEDDINGS = {
         n.table(x) * (F.one_hot(x, len(n.bias)).double() @ n.table.weight)
     ),
     "tied to a computed head": lambda n, x: F.linear(n.table(x), F.normalize(n.table.weight)),
-    "constant indices too": lambda n, x: n.table(x) * n.table(torch.tensor([1])),
+    "constant indices too": lambda n, x: n.table(x) * n.table(torch.tensor([1], device=x.device)),
     "scaled table": lambda n, x: F.embedding(x, 2 * n.table.weight),
 }
 
 
+@pytest.mark.real_device("sparse gradients", "[alone]")
 @pytest.mark.parametrize("name", EMBEDDINGS)
 @settings(max_examples=8)
 @given(
@@ -151,7 +152,9 @@ BARE = {
     "expanded": lambda x, w: torch.cat([w.expand(x.shape), x], 1),
     "expanded as": lambda x, w: torch.where(x > 0, w.expand_as(x), x),
     "repeated": lambda x, w: torch.stack([w.expand(1, *x.shape[1:]).repeat(len(x), 1, 1), x], 1),
-    "added to zeros": lambda x, w: torch.maximum(torch.zeros(x.shape, dtype=w.dtype) + w, x),
+    "added to zeros": lambda x, w: torch.maximum(
+        torch.zeros(x.shape, dtype=w.dtype, device=x.device) + w, x
+    ),
 }
 
 
@@ -179,7 +182,7 @@ def test_multihead_attention(data, count, length):
     attention = nn.MultiheadAttention(4, 2, 0.5, kdim=width, vdim=width, **options)
 
     def function(net, x):
-        padding = (x[..., 0] > 0.5) & (torch.arange(length) > 0)
+        padding = (x[..., 0] > 0.5) & (torch.arange(length, device=x.device) > 0)
         q = x if options["batch_first"] else x.transpose(0, 1)
         k = q if keys == "self" else q.cos()[..., :width]
         out = net.attention(q, k, k.sin() if keys == "two" else k, padding, need_weights)[0]
@@ -193,7 +196,7 @@ def test_multihead_attention(data, count, length):
 @pytest.mark.parametrize("form", ["row", "vector", "column", "expanded", "sliced"])
 def test_positions_that_the_batch_shares(form, length, count):
     def function(net, x):
-        ids = torch.arange(length)
+        ids = torch.arange(length, device=x.device)
         if form == "column":
             return (x.transpose(0, 1) + net.table(ids[:, None])).transpose(0, 1)
         if form == "sliced":

@@ -37,7 +37,7 @@ class Restless(nn.Module):
             raise self.failure
         self.added += torch.rand(()) + random.random() + np.random.rand()
         self.replaced = self.replaced + 1
-        self.table(torch.arange(3))
+        self.table(torch.arange(3, device=x.device))
         self.net[4].weight.data = self.net[4].weight.data.clamp(-0.1, 0.1)
         self.net[8].weight.data[0].clamp_(-0.1, 0.1)
         with torch.no_grad():
@@ -122,6 +122,7 @@ def test_a_modules_own_train_method_is_obeyed_and_undone():
     assert (snapshot(model, x), model.temperature, model.cache) == (before, 1, {})
 
 
+@pytest.mark.host_only("moving the model makes new tensors")
 def test_a_model_made_in_inference_mode_is_refused():
     with torch.inference_mode():
         model = zoo.mlp()
@@ -130,9 +131,11 @@ def test_a_model_made_in_inference_mode_is_refused():
 
 
 WRITES = {
-    "max_norm": lambda net, x: F.embedding(torch.arange(3), net.table, max_norm=0.1),
+    "max_norm": lambda net, x: F.embedding(
+        torch.arange(3, device=x.device), net.table, max_norm=0.1
+    ),
     "max_norm of a bag": lambda net, x: F.embedding_bag(
-        torch.arange(3)[None], net.table, max_norm=0.1
+        torch.arange(3, device=x.device)[None], net.table, max_norm=0.1
     ),
     "inplace": lambda net, x: F.hardtanh(net.table.data, -0.1, 0.1, True),
     "foreach": lambda net, x: torch._foreach_clamp_max_([net.table.data], 0.1),
@@ -140,7 +143,9 @@ WRITES = {
     "out": lambda net, x: torch.abs(net.table.data, out=net.table.data),
     "init": lambda net, x: nn.init.constant_(net.table, 1),
     "NumPy": lambda net, x: net.table.detach().numpy().fill(0),
-    "statistics": lambda net, x: F.batch_norm(torch.eye(3), *net.table.data[:2], training=True),
+    "statistics": lambda net, x: F.batch_norm(
+        torch.eye(3).to(x), *net.table.data[:2], training=True
+    ),
     "a new parameter": lambda net, x: setattr(net, "table", nn.Parameter(torch.ones(3, 3), False)),
     "backward": lambda net, x: net.a(x).sum().backward(),
 }
@@ -148,6 +153,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("caller", ["metric", "probe"])
+@pytest.mark.host_only("NumPy shares only the CPU's memory", "NumPy")
 def test_writes_in_forward_are_undone_on_frozen_weights_too(write, caller):
     model = zoo.Net(lambda net, x: [WRITES[write](net, x), net.a(x)][1], a=nn.Linear(4, 3))
     model.table, (x, y) = (
@@ -164,6 +170,7 @@ def test_writes_in_forward_are_undone_on_frozen_weights_too(write, caller):
     assert snapshot(model, x) == before
 
 
+@pytest.mark.host_only("the threads would move one model at once")
 def test_calls_on_several_threads_take_turns():
     model, data = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3)), zoo.labelled(9, 4)
     model[0].requires_grad_(False)
@@ -217,6 +224,7 @@ def test_a_parameter_that_forward_replaces_is_refused_and_put_back():
     assert model.weight is weight
 
 
+@pytest.mark.host_only("torch.Tensor() is on the CPU")
 def test_real_steps_stay_in_float64_in_a_tensor_of_the_default_dtype():
     def forward(model, x):
         hidden = torch.Tensor(len(x), 5)

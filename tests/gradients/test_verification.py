@@ -43,7 +43,9 @@ def capacity(net, x):
 MIXING = {
     "capacity": capacity,
     "maximum": lambda net, x: net.b(net.a(x / x.abs().max()).tanh()),
-    "position": lambda net, x: net.b(net.a(x) * (torch.arange(len(x)) < 19)[:, None]),
+    "position": lambda net, x: net.b(
+        net.a(x) * (torch.arange(len(x), device=x.device) < 19)[:, None]
+    ),
     "size": lambda net, x: net.b(net.a(x) * (1 + (len(x) > 16))),
 }
 

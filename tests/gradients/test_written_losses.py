@@ -25,9 +25,9 @@ def assert_scores_tend_to(gram, model, data, tolerance=1e-9, **options):
 def with_own_loss(loss, layer):
     def function(net, x, labels):
         logits = net.layer(x)
-        return {"logits": logits, "loss": loss(logits, labels)}
+        return {"logits": logits, "loss": net.loss(logits, labels)}
 
-    return zoo.Net(function, layer=layer).double()
+    return zoo.Net(function, layer=layer, loss=loss).double()
 
 
 def weighted_by_hand(output, labels, ignored=-100):
@@ -39,8 +39,14 @@ def weighted_by_hand(output, labels, ignored=-100):
 
 WEIGHTED = {
     "module": (nn.CrossEntropyLoss(WEIGHTS), -100),
-    "function": (lambda output, labels: F.cross_entropy(output, labels, WEIGHTS), -100),
-    "nll": (lambda output, labels: F.nll_loss(output.log_softmax(1), labels, WEIGHTS), -100),
+    "function": (
+        lambda output, labels: F.cross_entropy(output, labels, WEIGHTS.to(output.device)),
+        -100,
+    ),
+    "nll": (
+        lambda output, labels: F.nll_loss(output.log_softmax(1), labels, WEIGHTS.to(output.device)),
+        -100,
+    ),
     "ignoring 255": (nn.CrossEntropyLoss(WEIGHTS, ignore_index=255), 255),
     "ignoring a class": (nn.CrossEntropyLoss(WEIGHTS, ignore_index=0), 0),
 }
@@ -94,7 +100,10 @@ def test_a_sum_stays_a_sum():
 def test_weights_that_cancel_by_hand_are_refused(is_own):
     def gram(divisor):
         def loss(output, labels):
-            total = (WEIGHTS[labels] * F.cross_entropy(output, labels, reduction="none")).sum()
+            total = (
+                WEIGHTS.to(output.device)[labels]
+                * F.cross_entropy(output, labels, reduction="none")
+            ).sum()
             return total / divisor(labels)
 
         if is_own:
@@ -104,7 +113,7 @@ def test_weights_that_cancel_by_hand_are_refused(is_own):
     model, x, y = zoo.mlp().double(), torch.randn(200, 6), torch.zeros(200).long()
     y[77] = 1
     with pytest.raises(ValueError, match="divide by the number of examples"):
-        gram(lambda labels: WEIGHTS[labels].sum())
+        gram(lambda labels: WEIGHTS.to(labels.device)[labels].sum())
     assert_close(gram(len), loop_gram(model, x, y, scalar=weighted_by_hand), 1e-12)
 
 
@@ -168,7 +177,9 @@ def test_a_models_own_loss_that_squeezes(batch_size):
 
 
 def info_nce(output, _):
-    return F.cross_entropy(output[:, 0] @ output[:, 1].T, torch.arange(len(output)))
+    return F.cross_entropy(
+        output[:, 0] @ output[:, 1].T, torch.arange(len(output), device=output.device)
+    )
 
 
 def triplets(output, labels):
@@ -179,7 +190,9 @@ def triplets(output, labels):
 
 COUPLED = {
     "InfoNCE": info_nce,
-    "the targets as negatives": lambda o, y: F.cross_entropy(o[:, 0, y], torch.arange(len(y))),
+    "the targets as negatives": lambda o, y: F.cross_entropy(
+        o[:, 0, y], torch.arange(len(y), device=y.device)
+    ),
     "triplets": triplets,
     "Cox": lambda output, _: (output[:, 0, 0].logcumsumexp(0) - output[:, 0, 0]).mean(),
     "root mean square": lambda output, _: output.square().mean().sqrt(),
@@ -208,7 +221,9 @@ def test_two_towers_under_a_contrastive_loss_of_their_own(is_joined):
             left, right = net.a(torch.cat([query, passage])).chunk(2)
         else:
             left, right = net.a(query), net.b(passage)
-        return {"loss": F.cross_entropy(left @ right.T, torch.arange(len(left)))}
+        return {
+            "loss": F.cross_entropy(left @ right.T, torch.arange(len(left), device=left.device))
+        }
 
     model = zoo.Net(function, a=nn.Linear(5, 4), b=nn.Linear(5, 4))
     with pytest.raises(ValueError, match="own loss couples"):
@@ -225,7 +240,12 @@ def by_pixel(output, labels):
         (lambda o, y: (by_pixel(o, y) * (y >= 0)).sum() / (y >= 0).sum(), True),
         (lambda o, y: by_pixel(o, y).sum() / (y > 0).sum().clamp_min(1), True),
         (lambda o, y: F.cross_entropy(o, y) + o.square().sum(), True),
-        (lambda o, y: (by_pixel(o, y) * (w := WEIGHTS[y.clamp_min(0)])).sum() / w.sum(), False),
+        (
+            lambda o, y: (
+                (by_pixel(o, y) * (w := WEIGHTS.to(y.device)[y.clamp_min(0)])).sum() / w.sum()
+            ),
+            False,
+        ),
     ],
 )
 def test_over_several_labels_a_loss_may_divide_by_a_count_and_not_by_weights(loss, is_sound):

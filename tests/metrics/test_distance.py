@@ -232,6 +232,7 @@ def test_zeta_matches_float64_and_skips_layers_with_no_gradient(device, dtype):
     )
 
 
+@pytest.mark.real_device("sparse gradients")
 def test_zeta_of_a_sparse_gradient_with_repeated_rows():
     embedding = nn.Embedding(10, 3, sparse=True)
     embedding(torch.tensor([1, 1, 4])).square().sum().backward()

@@ -141,7 +141,10 @@ def test_without_targets_each_example_keeps_the_class_that_it_had():
 
 def test_real_steps_stay_in_float64_where_the_model_asks_for_float32():
     def forward(net, x):
-        h = torch.zeros(len(x), 3) + net.inner(x.to(torch.float32)).float() @ net.mix
+        h = (
+            torch.zeros(len(x), 3, device=x.device)
+            + net.inner(x.to(torch.float32)).float() @ net.mix
+        )
         return h.softmax(1, dtype=torch.float32).log()
 
     inner, data = zoo.mlp(), zoo.labelled(5, 6)
@@ -191,6 +194,7 @@ def test_bad_steps(options, message):
     assert torch.get_default_dtype() == torch.float32
 
 
+@pytest.mark.real_device("copies a scripted model")
 def test_real_steps_refuse_a_closure_on_the_original_and_a_model_that_has_no_copy():
     model, data = zoo.mlp(), zoo.labelled(4, 6)
     with pytest.raises(ValueError, match=r"'4.weight' of the original is still used"):

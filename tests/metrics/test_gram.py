@@ -101,6 +101,7 @@ class LargestTensor(TorchDispatchMode):
         (nn.Conv2d(128, 256, 3, padding=1), (128, 12, 12)),
     ],
 )
+@pytest.mark.real_device("a dispatch mode")
 def test_no_array_of_examples_by_parameters(layer, shape):
     model = nn.Sequential(layer, nn.Flatten(), nn.AdaptiveAvgPool1d(3))
     data = zoo.labelled(48, *shape)

@@ -79,7 +79,7 @@ def assert_zetas(monitor, expected, tolerance=1e-12):
 
 
 def assert_same_bits(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 def weights_of(model):

@@ -206,6 +206,7 @@ def test_a_scheduler_made_before_or_after(scheduler_first):
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam])
 @pytest.mark.parametrize("reference", [None, "start"])
+@pytest.mark.real_device("sparse gradients")
 def test_sparse_gradients_with_repeated_rows(kind, reference):
     def run(monitored):
         seed_everything()

@@ -53,7 +53,7 @@ def test_every_column_matches_float64(device, dtype, reference):
         name: torch.tensor([row[name] for row in rows[::2]], dtype=torch.float64) for name in row
     }
     expected["step"] = expected["step"].long()
-    torch.testing.assert_close(monitor.history, expected, rtol=1e-10, atol=0)
+    torch.testing.assert_close(monitor.history, expected, rtol=1e-10, atol=0, check_device=False)
     assert monitor.layer_names == ["0.weight", "2.weight", "4.weight"]
 
 
@@ -104,6 +104,7 @@ def test_records_that_are_not_ready_wait_for_the_history_to_be_read(monkeypatch)
     assert monitor.history["lr"].tolist() == [0.5, 0.25, 0.125, 0.0625]
 
 
+@pytest.mark.real_device("measures Python's memory, in which the stand-in lives")
 def test_only_the_history_grows():
     model = zoo.mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)

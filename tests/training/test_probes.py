@@ -102,6 +102,7 @@ def test_a_probe_on_the_training_loader_leaves_its_order_alone():
 
 
 @pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.host_only("accelerate is told to use the CPU")
 def test_probes_run_in_eval_mode_and_full_precision_under_accelerate():
     from accelerate import Accelerator
 

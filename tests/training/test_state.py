@@ -45,6 +45,7 @@ def test_a_resumed_run_equals_an_unbroken_one(reference, stop):
     ]
 
 
+@pytest.mark.host_only("results come back on the CPU")
 def test_results_of_every_plain_kind_come_back_as_they_were():
     result = {
         "numbers": [1, 2.5, True, None, 1j, np.float64(3), np.int32(4)],

@@ -103,7 +103,7 @@ def test_second_derivatives_plan_for_plain_attention(monkeypatch):
     monkeypatch.setattr(
         SecondDerivatives, "add_products", lambda *args: sizes.append(len(args[3])) or add(*args)
     )
-    gf.fit_curvature(model, data, "hessian", max_memory="16MiB")
+    gf.fit_curvature(model, data, kind="hessian", max_memory="16MiB")
     assert 0 < max(sizes) * 256 * 256 * 4 <= (16 << 20) / 16
 
 
