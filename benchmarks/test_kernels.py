@@ -3,9 +3,9 @@
 import torch
 
 from benchmarks import floors
-from benchmarks.report import Share
+from benchmarks.report import Ratio, Share
 from benchmarks.timing import interleaved
-from gengap_fast import kernels
+from gengap_fast import active_backend, kernels, use_backend
 from gengap_fast.kernels import Factor
 
 
@@ -60,12 +60,22 @@ def _cases(device):
     yield scores("pair_scores, a layer of D", 512, 256, 513, 512)
 
 
+def on(backend, call):
+    """By name, as "auto" leaves most of a GPU's products to the reference."""
+    return use_backend(backend)(call)
+
+
 def test_matrix_kernels(board):
     for name, operations, call in _cases(board.device):
-        (timing,) = interleaved({name: call}, 2, board.device).values()
+        runs = {
+            backend: on(backend, call) for backend in (active_backend(board.device), "reference")
+        }
+        timings = interleaved(runs, 2, board.device)
+        timing = timings[active_backend(board.device)]
+        lead = Ratio(timings["reference"].median / timing.median)
         # Afresh, as a shared machine's peak drifts.
         share = Share(operations / timing.median / floors.peak_flops(board.device))
-        board.add("Kernels", name, {"time": timing, "of the peak": share})
+        board.add("Kernels", name, {"time": timing, "of the peak": share, "reference/ours": lead})
 
 
 def test_layer_moments(board):

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Checks the library on a CUDA machine with no network: scripts/gpu_check.sh [PART...]
 #
-# The parts are kernels, suite, sanitizer and benchmarks, and by default all run. Each is stopped
-# before eight minutes. The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake
+# The parts are kernels, suite, sanitizer, benchmarks and large, and by default all run. Each is
+# stopped before eight minutes. The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake
 # and the packages of the "test" extra. Nothing is installed into it. Logs go to $LOGS, or to
 # build/gpu-check. DEVICE=cpu rehearses each part on a few tests, without a GPU.
 set -uo pipefail
@@ -11,9 +11,9 @@ python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || ec
 device=${DEVICE:-cuda}
 logs=$(realpath -m "${LOGS:-build/gpu-check}")
 work=$PWD/build/gpu-check-package
-parts=${*:-kernels suite sanitizer benchmarks}
+parts=${*:-kernels suite sanitizer benchmarks large}
 for part in $parts; do
-  [[ $part =~ ^(kernels|suite|sanitizer|benchmarks)$ ]] || { echo "No part is called $part."; exit 2; }
+  [[ $part =~ ^(kernels|suite|sanitizer|benchmarks|large)$ ]] || { echo "No part is called $part."; exit 2; }
 done
 mkdir -p "$logs"
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
@@ -53,20 +53,20 @@ if ! grep -sqx "$sources" "$work/built"; then
   echo "$sources" >"$work/built"
 fi
 rm -rf "$work"/{tests,benchmarks}
-cp -r gengap_fast tests benchmarks conftest.py pyproject.toml "$work"
+cp -r gengap_fast tests benchmarks examples conftest.py pyproject.toml "$work"
 cd "$work" || exit
 
 pytest=("$python" -m pytest -q --tb=short)
 # Several processes share out Triton's compiling, and the tests' oracles on the CPU.
 shared=(env OMP_NUM_THREADS=1 "${pytest[@]}" -n "$(($(nproc) < 12 ? $(nproc) : 12))" --dist loadgroup)
 kernels=(tests/kernels/test_kernels.py -k triton)
-suite=(tests -m "not pretrained" --device "$device")
+suite=(tests/{curvature,devices,experiments,gradients,metrics,training} -m "not pretrained" --device "$device")
 # The allocator's large blocks would hide an access just past a tensor.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1)
-benchmarks=(benchmarks)
+benchmarks=(benchmarks --ignore benchmarks/test_large.py)
 if [ "$device" = cpu ]; then
   kernels=(tests/kernels/test_kernels.py -k "triton and across")
-  suite=(tests/metrics/test_gram.py tests/training/test_state.py -m "not slow" --device standin)
+  suite+=(-m "not slow" --device standin --share 50)
   sanitizer=(env)
   benchmarks=("benchmarks/test_workloads.py::test_gram[B]")
 fi
@@ -80,10 +80,12 @@ for part in $parts; do
       ;;
     suite) step suite "${shared[@]}" "${suite[@]}" ;;
     sanitizer) step sanitizer "${sanitizer[@]}" "${pytest[@]}" "${kernels[@]}" ;;
-    benchmarks)
-      step benchmarks "${pytest[@]}" "${benchmarks[@]}" --benchmark --device "$device" \
-        --results "$logs/results.json"
-      sed -n '/== benchmarks ==/,$p' "$logs/benchmarks.log"
+    benchmarks | large)
+      chosen=("${benchmarks[@]}")
+      [ $part = large ] && chosen=(benchmarks/test_large.py --with-slow)
+      step $part "${pytest[@]}" "${chosen[@]}" --benchmark --device "$device" \
+        --results "$logs/$part.json"
+      sed -n '/== benchmarks ==/,$p' "$logs/$part.log"
       ;;
   esac
   deadline=$((SECONDS + 470))

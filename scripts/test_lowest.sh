@@ -16,6 +16,8 @@ with open("pyproject.toml", "rb") as file:
 extras = project["optional-dependencies"]
 for line in *project["dependencies"], *extras["lightning"], *extras["transformers"]:
     print(re.sub(r">=([\d.]+).*", r"==\1", line))
+# For the tests alone. Later ones need NumPy 2, and do not declare it.
+print("pyarrow<22")
 PY
   # pip would try ever older test packages for minutes.
   $env/bin/python -m pip install --quiet uv

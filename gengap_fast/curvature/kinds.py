@@ -8,6 +8,7 @@ from gengap_fast.curvature.exact.iterative import Iterative
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
+from gengap_fast.curvature.moments import factor_dtype
 from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
@@ -35,25 +36,39 @@ class FitSettings(NamedTuple):
         return FitSettings(kind, None, None, solver if kind in EXACT else None)
 
 
-def fit(context: CallContext, examples: Examples, recipe: FitSettings, loss: Loss | None) -> Record:
+def fit(
+    context: CallContext,
+    examples: Examples,
+    recipe: FitSettings,
+    loss: Loss | None,
+    damping: float | None = None,
+) -> Record:
+    """`damping` is the user's own, if it is known already."""
     kept = context.store
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Today's factors differ from those of version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
             context.attempts.start_over()
-    record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss))
+    record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping))
     return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
 
 
 def _fit(
-    context: CallContext, examples: Examples, recipe: FitSettings, loss: Loss | None
+    context: CallContext,
+    examples: Examples,
+    recipe: FitSettings,
+    loss: Loss | None,
+    damping: float | None,
 ) -> Record:
     kind, fisher, seed, solver = recipe
     if kind == "identity":
         return Record({"form": "identity"}, {})
     if kind in FACTORED:
-        return fit_kronecker(context, examples, loss, fisher or "", seed or 0, kind == "ekfac")
+        dtype = factor_dtype(context.device, context.dtype, damping)
+        return fit_kronecker(
+            context, examples, loss, fisher or "", seed or 0, kind == "ekfac", dtype
+        )
     if solver == "iterative" or (solver == "auto" and not suits_dense(context)):
         return Record({"form": "iterative"}, {})
     require_room_for_dense(context)

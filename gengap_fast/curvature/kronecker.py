@@ -25,6 +25,8 @@ from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record, Tensors
 
+# Up to here, float32 factors move the scores by less than about 0.1%.
+_MOST_COARSE_CONDITION = 1e5
 _BASES = "a_basis/", "s_basis/"
 
 
@@ -34,7 +36,7 @@ class Kronecker:
         names = *(block.weight for block in self._blocks), *self._others
         # float64 [groups, q, rank]; [1, 1, elements] for the others
         self._eigenvalues = {name: record.tensors[f"eigenvalues/{name}"] for name in names}
-        self._dtype = dtype
+        self._dtype, self._is_coarse = dtype, record.fields.get("float32 factors", False)
 
     def inverse(self, damping: float | None) -> Inverse:
         widths = {block.weight: block.width for block in self._blocks}
@@ -53,6 +55,13 @@ class Kronecker:
             weights[name] = (values + shift).reciprocal_().to(self._dtype)
             if rank < width:
                 outside_weights[name] = 1 / float(shift)
+        if self._is_coarse and condition > _MOST_COARSE_CONDITION:
+            raise ValueError(
+                "This curvature's factors were multiplied in float32, as its GPU is slow in "
+                f"float64, and their rounding would show at damping={damping}. Raise damping, fit "
+                "it on model.double(), or pass its kind as curvature=, so that the call fits it in "
+                "float64."
+            )
         prepare = functools.partial(_rotated, self._blocks, self._others, outside_weights)
         return Inverse(prepare, weights, None, condition)
 
@@ -64,13 +73,16 @@ def fit_kronecker(
     kind: str,
     seed: int,
     corrected: bool,
+    dtype: torch.dtype,
 ) -> Record:
     """One pass for the bases, and one for the eigenvalues that they do not give.
 
-    `kind` is that of the Fisher.
+    `kind` is that of the Fisher, and `dtype` that of the factors' products.
     """
     fisher = _fisher(loss, kind, seed)
-    bases = context.store.stage("bases", lambda: _fit_bases(context, examples, loss, kind, seed))
+    bases = context.store.stage(
+        "bases", lambda: _fit_bases(context, examples, loss, kind, seed, dtype)
+    )
     blocks, others = _blocks(bases), bases.fields["others"]
     if not blocks and any(context.parameters[name].ndim > 1 for name in others):
         warn(
@@ -100,14 +112,19 @@ def _fisher(loss: Loss | None, kind: str, seed: int, lead: bool = False) -> Obje
 
 
 def _fit_bases(
-    context: CallContext, examples: Examples, loss: Loss | None, kind: str, seed: int
+    context: CallContext,
+    examples: Examples,
+    loss: Loss | None,
+    kind: str,
+    seed: int,
+    dtype: torch.dtype,
 ) -> Record:
     lead = kind == "exact"
     fields: dict[str, Any] = {"estimator": RANDOM_SIGNS if kind == "sampled" else None}
-    fields["selective"] = False
+    fields |= {"selective": False, "float32 factors": dtype == torch.float32}
     forms: dict[str, Form] = {}
     tensors: Tensors = {}
-    for moments in gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead):
+    for moments in gather_moments(context, examples, _fisher(loss, kind, seed, lead), lead, dtype):
         fields["selective"] |= any(layer.is_selective for layer in moments.values())
         forms |= {name: layer.form for name, layer in moments.items()}
         tensors |= _eigen(context, moments, len(examples))

@@ -7,6 +7,8 @@ model, and not on how a batch happened to be sorted, cut into chunks or routed.
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
+
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.curvature.moments import LayerMoments, factor_bytes
 from gengap_fast.data.batches import Batch
@@ -20,7 +22,7 @@ from gengap_fast.gradients.losses.objectives import Objective
 
 
 def gather_moments(
-    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool
+    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool, dtype: torch.dtype
 ) -> Iterator[dict[str, LayerMoments]]:
     """By weight, in the model's order, with a pass over the data for as many as the device holds.
 
@@ -28,7 +30,7 @@ def gather_moments(
     """
     live = live_gradients(context, examples, fisher, lambda gradients: gradients)
     for chosen in _groups(context):
-        gatherer = _Gatherer(context, fisher, has_lead, chosen)
+        gatherer = _Gatherer(context, fisher, has_lead, chosen, dtype)
         for batch, components in live.each("Kronecker factors"):
             gatherer.add(batch, components)
         moments = gatherer.joined()
@@ -51,9 +53,14 @@ def _groups(context: CallContext) -> Iterator[set[str]]:
 
 class _Gatherer:
     def __init__(
-        self, context: CallContext, fisher: Objective, has_lead: bool, chosen: set[str]
+        self,
+        context: CallContext,
+        fisher: Objective,
+        has_lead: bool,
+        chosen: set[str],
+        dtype: torch.dtype,
     ) -> None:
-        self._chosen = chosen
+        self._chosen, self._dtype = chosen, dtype
         self._context, self._fisher, self._has_lead = context, fisher, has_lead
         self._alone = Capture(context.runner, context.parameters, Lessons())
         self._moments: dict[str, LayerMoments] = {}
@@ -87,7 +94,9 @@ class _Gatherer:
                 and name in self._chosen
                 and irregular.isdisjoint((name, forms[name].bias))
             ):
-                regular[name] = self._moments.get(name) or LayerMoments(forms[name], context.device)
+                regular[name] = self._moments.get(name) or LayerMoments(
+                    forms[name], context.device, self._dtype
+                )
                 regular[name].join(context.ranks)
         return regular
 
@@ -109,7 +118,7 @@ class _Gatherer:
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
             if name not in self._moments:
-                self._moments[name] = LayerMoments(term.form, self._context.device)
+                self._moments[name] = LayerMoments(term.form, self._context.device, self._dtype)
             if self._is_in_form(name, term) and name in self._chosen:
                 self._moments[name].add_inputs(term)
                 if not self._has_lead:

@@ -17,8 +17,18 @@ from gengap_fast.storage.records import Tensors
 
 # A wider side, such as a vocabulary, takes the identity for its basis.
 WIDEST_FACTOR = 8192
+# At half their float32 speed. Other cards take 32 or 64 times as long.
+_FAST_IN_FLOAT64 = frozenset([(7, 0), (8, 0), (9, 0), (10, 0)])
 # As a share of the largest of an example's positions.
 _ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13}
+
+
+def factor_dtype(device: torch.device, own: torch.dtype, damping: float | None) -> torch.dtype:
+    """For the products. Float32 serves the default damping, but may not a far smaller one."""
+    is_fast = device.type == "cpu" or (
+        device.type == "cuda" and torch.cuda.get_device_capability(device) in _FAST_IN_FLOAT64
+    )
+    return torch.float64 if is_fast or damping is not None else own
 
 
 def factor_bytes(weight: Tensor) -> int:
@@ -30,7 +40,7 @@ def factor_bytes(weight: Tensor) -> int:
 class SecondMoment:
     """Σ xxᵀ over the rows x of some factors, for each group. x may end in a 1.
 
-    Blocks of products are made in the rows' dtype and added in float64, where most GPUs are slow.
+    Blocks of products are made in the rows' dtype and added in float64.
 
     With `may_be_thin`, rows are kept while they are well fewer than their features. Their span then
     holds all that is not zero, and is far cheaper to diagonalize.
@@ -146,8 +156,8 @@ def _eigen_in_span(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 class LayerMoments:
     """Those of one layer's inputs, a, and of the gradients at its output, s."""
 
-    def __init__(self, form: Form, device: torch.device) -> None:
-        self.form = form
+    def __init__(self, form: Form, device: torch.device, dtype: torch.dtype) -> None:
+        self.form, self._dtype = form, dtype
         groups, q, p = form.shape
         self._a, self._idle = (SecondMoment(groups, p, bool(form.bias), True, device) for _ in "ai")
         self._s = SecondMoment(groups, q, False, False, device)
@@ -169,16 +179,16 @@ class LayerMoments:
         if not is_long:
             is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
         if is_live.all():
-            self._a.add(term.a)
+            self._a.add(replace(term, inputs=term.inputs.to(self._dtype)).a)
             return
-        self._a.add(_inputs_at(term, is_live))
+        self._a.add(_inputs_at(term, is_live, self._dtype))
         if self._is_sequence:
             self.is_selective = True
         else:
-            self._idle.add(_inputs_at(term, ~is_live))
+            self._idle.add(_inputs_at(term, ~is_live, self._dtype))
 
     def add_gradients(self, term: FactoredGradient) -> None:
-        self._s.add(term.s)
+        self._s.add(replace(term, gradients=term.gradients.to(self._dtype)).s)
 
     def join(self, ranks: Ranks) -> None:
         flags = ranks.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
@@ -202,12 +212,12 @@ class LayerMoments:
         return found
 
 
-def _inputs_at(term: FactoredGradient, chosen: Tensor) -> Factor:
+def _inputs_at(term: FactoredGradient, chosen: Tensor, dtype: torch.dtype) -> Factor:
     """The mask is over the examples and their rows, or all their positions."""
     if chosen.ndim > 2:
         patches = term.a.values.movedim(1, chosen.ndim)[chosen]
-        return Factor(patches.flatten(2)[:, :, None])
+        return Factor(patches.flatten(2).to(dtype)[:, :, None])
     inputs, gradients = (
         t.movedim(3, 1)[chosen].unsqueeze(3) for t in (term.inputs, term.gradients)
     )
-    return replace(term, inputs=inputs, gradients=gradients).a
+    return replace(term, inputs=inputs.to(dtype), gradients=gradients).a

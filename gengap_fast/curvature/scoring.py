@@ -86,7 +86,7 @@ class Request:
             settings["curvature"] = kind
             context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
             record = kinds.fit(
-                context, train, kinds.FitSettings.of(kind, seed=self.seed), self.loss
+                context, train, kinds.FitSettings.of(kind, seed=self.seed), self.loss, self.damping
             )
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), asked)

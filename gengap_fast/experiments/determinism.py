@@ -10,14 +10,17 @@ import torch.utils.deterministic
 
 Result = TypeVar("Result")
 
+_STRICT = 2
+
 
 def deterministically(work: Callable[[], Result]) -> Result:
     """Strictly, as attention obeys nothing less. If that fails, again with what torch has."""
-    if torch.are_deterministic_algorithms_enabled():
+    mode = torch.get_deterministic_debug_mode()
+    if mode == _STRICT:
         return work()
     memory: Any = torch.utils.deterministic
     with contextlib.ExitStack() as stack:
-        stack.callback(torch.use_deterministic_algorithms, False)
+        stack.callback(torch.use_deterministic_algorithms, mode > 0, warn_only=mode > 0)
         stack.callback(
             setattr, memory, "fill_uninitialized_memory", memory.fill_uninitialized_memory
         )

@@ -4,6 +4,7 @@ Operands of the matrix kernels are all float32 or all float64, with any strides.
 added to is float64. With `upper`, only its upper triangle is defined afterwards.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +19,7 @@ _DEPTH = 1 << 12
 
 def _block_elements(device: torch.device) -> int:
     """The size of a temporary: one that stays in a CPU's cache, or that keeps a GPU busy."""
-    return 1 << (21 if device.type == "cpu" else 25)
+    return 1 << (21 if device.type == "cpu" else 24)
 
 
 def _row_blocks(rows: int, most: int, upper: bool) -> Iterator[tuple[slice, slice]]:
@@ -87,6 +88,41 @@ def factored_gram(
     upper: bool = False,
 ) -> None:
     """out[i, j] += Σ_t Σ_u (a_it · a_ju + bias) (s_it · s_ju), i on the left and j on the right."""
+    # Patches are copied to be multiplied, so a few examples go at a time.
+    for (rows, la, ls), (columns, ra, rs) in itertools.product(
+        _runs(left_a, left_s), _runs(right_a, right_s)
+    ):
+        if not upper or rows.start < columns.stop:
+            _add_factored(
+                out[rows, columns], la, ls, ra, rs, bias, upper and rows.start >= columns.start
+            )
+
+
+def _runs(a: Factor, s: Factor) -> list[tuple[slice, Factor, Factor]]:
+    count = len(a.values)
+    step = max(1, 8 * _block_elements(a.values.device) * count // max(1, a.values.numel()))
+    if step >= count:
+        return [(slice(0, a.shape[0]), a, s)]
+    each, parts = a.shape[0] // count, (slice(k, k + step) for k in range(0, count, step))
+    return [
+        (
+            slice(part.start * each, part.stop * each),
+            a._replace(values=a.values[part]),
+            s._replace(values=s.values[part]),
+        )
+        for part in parts
+    ]
+
+
+def _add_factored(
+    out: Tensor,
+    left_a: Factor,
+    left_s: Factor,
+    right_a: Factor,
+    right_s: Factor,
+    bias: bool,
+    upper: bool,
+) -> None:
     la, ls = left_a.matrices(), left_s.matrices()
     ra = la if right_a is left_a else right_a.matrices()
     rs = ls if right_s is left_s else right_s.matrices()
@@ -132,7 +168,18 @@ def dense_gram(
     out: Tensor, left: Tensor, right: Tensor, *, column_axes: int = 1, upper: bool = False
 ) -> None:
     """out += left · rightᵀ. The last `column_axes` axes of each are summed over."""
-    depth = math.prod(left.shape[left.ndim - column_axes :])
+    depth, axis = math.prod(left.shape[left.ndim - column_axes :]), -column_axes
+    parts = min(left.shape[axis], left.numel() // _block_elements(out.device))
+    if (
+        column_axes > 1
+        and parts > 1
+        and not left.is_contiguous()
+        and left.shape[axis:] == right.shape[axis:]
+    ):
+        # Patches are copied to be multiplied, so a few examples go at a time.
+        for x, y in zip(left.chunk(parts, axis), right.chunk(parts, axis), strict=True):
+            dense_gram(out, x, x if right is left else y, column_axes=column_axes, upper=upper)
+        return
     left_rows = left.reshape(out.shape[0], depth)
     right_rows = left_rows if right is left else right.reshape(out.shape[1], depth)
     most = _triangle_rows(out.device) if upper else len(out)

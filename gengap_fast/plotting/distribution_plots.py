@@ -40,7 +40,9 @@ def plot_agreement(result: "Agreement", ax: Axes | None) -> Axes:
     ax = axes_or_new(ax, 6, 2.2)
     shares = torch.stack([result.agreement, result.accuracy])
     intervals = torch.stack([result.agreement_interval, result.accuracy_interval])
-    ax.errorbar(shares, [1, 0], xerr=(intervals.T - shares).abs(), fmt="o", capsize=4)
+    ax.errorbar(
+        shares.tolist(), [1, 0], xerr=(intervals.T - shares).abs().tolist(), fmt="o", capsize=4
+    )
     ax.set_yticks([1, 0], ["agreement", "accuracy"])
     label = f"share of the examples, with its interval at {result.confidence:g}"
     ax.set(ylim=(-0.5, 1.5), xlabel=label, title="Agreement")

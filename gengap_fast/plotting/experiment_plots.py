@@ -22,7 +22,7 @@ def plot_twin_runs(result: "TwinRuns", ax: Axes | None) -> Axes:
     }
     for index, (label, curve) in enumerate(curves.items()):
         if curve is not None:
-            ax.plot(epochs, curve.T, color=f"C{index}", alpha=0.2, linewidth=0.8)
+            ax.plot(epochs, curve.T.numpy(), color=f"C{index}", alpha=0.2, linewidth=0.8)
             ax.plot(epochs, curve.mean(0), f"C{index}.-", label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="epoch", ylabel="distance between the twins", title="Twin runs")

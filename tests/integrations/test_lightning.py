@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     LearningRateFinder,
     ModelCheckpoint,
-    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
@@ -181,7 +180,12 @@ def test_a_run_that_has_unfrozen_layers_resumes(tmp_path):
 
 
 def test_averaged_weights_in_a_checkpoint_get_a_warning(tmp_path):
-    trainer = lightning_trainer(tmp_path, WeightAveraging(), MonitorCallback(reference="start"))
+    averaging = pytest.importorskip(
+        "lightning.pytorch.callbacks.weight_averaging", reason="new in 2.6"
+    )
+    trainer = lightning_trainer(
+        tmp_path, averaging.WeightAveraging(), MonitorCallback(reference="start")
+    )
     trainer.fit(model := Classifier(zoo.mlp), loader((6,)))
     with pytest.warns(UserWarning, match="also has 'current_model_state'"):
         assert layer_angle_distance(trainer.checkpoint_callback.best_model_path, model) == 0

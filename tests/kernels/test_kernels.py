@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gengap_fast import kernels
-from gengap_fast.kernels import Factor
+from gengap_fast.kernels import Factor, reference
 from tests.oracles import assert_close
 
 TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-14}
@@ -230,3 +230,22 @@ def test_the_same_call_gives_the_same_bits(kernel_device):
     for out in results:
         kernels.dense_gram(out, rows, rows)
     assert all(torch.equal(results[0], out) for out in results)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_reference_copies_patches_a_few_examples_at_a_time(monkeypatch, upper):
+    monkeypatch.setattr(reference, "_block_elements", lambda device: 100)
+    a = patches(11, 3, 3, 1, torch.float64, "cpu", "contiguous")
+    s = Factor(operand((11, 4, 4, 2), torch.float64, "cpu"), 2)
+    columns, rows = a.values.permute(3, 4, 5, 0, 1, 2), wide(a).flatten(0, 1)
+    for run, expected in (
+        (
+            lambda out: reference.factored_gram(out, a, s, a, s, upper=upper),
+            factored_gram(a, s, a, s, False),
+        ),
+        (
+            lambda out: reference.dense_gram(out, columns, columns, column_axes=3, upper=upper),
+            rows.T @ rows,
+        ),
+    ):
+        assert_adds(run, expected, torch.float64, "cpu", upper=upper)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.memory import Tidier, memory_budget
-from gengap_fast.common.messages import require_integer
+from gengap_fast.common.messages import require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.data.batches import Batch
@@ -101,6 +101,11 @@ class Attempts:
             if self.at_once < 2:
                 raise
         # Outside the handler, whose traceback holds the batch.
+        if not self.lessons.halvings:
+            warn(
+                "The device ran out of memory, so the call starts again with smaller batches. "
+                "A lower max_memory avoids that."
+            )
         self.lessons.halvings += 1
         raise Restart
 

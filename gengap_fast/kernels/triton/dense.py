@@ -38,6 +38,7 @@ def dense_gram_kernel(
         (right + offsets(columns, right_axes[0]), columns < column_count, right_axes[1]),
         first,
         tl.minimum(first + split_depth, depth),
+        tl.float64,
         ALIGNED,
         TILE,
         STEP,

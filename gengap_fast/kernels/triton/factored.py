@@ -44,6 +44,8 @@ def _factor_product(
         ),
         0,
         features,
+        # Most cards are slow in float64, so only the sum over positions is widened.
+        x.dtype.element_ty,
         ALIGNED,
         TILE,
         STEP,
@@ -94,14 +96,12 @@ def factored_gram_kernel(
             a = _factor_product(
                 left, rows, right, columns, a_features, ALIGNED, TILE, STEP, PRECISION
             )
-            # Held in the operands' precision, which frees registers for the second product.
-            a = (a + bias).to(left_a.dtype.element_ty)
             left, right = (left_s, axes[1]), (right_s, axes[3])
             s = _factor_product(
                 left, rows, right, columns, s_features, ALIGNED, TILE, STEP, PRECISION
             )
-            pairs = tl.reshape(a * s, (WIDTH, SPAN, WIDTH, SPAN))
-            total += tl.sum(tl.sum(pairs, 3), 1)
+            pairs = tl.reshape((a + bias) * s, (WIDTH, SPAN, WIDTH, SPAN))
+            total += tl.sum(tl.sum(pairs, 3), 1).to(tl.float64)
     rows_out, columns_out = first_row + tl.arange(0, WIDTH), first_column + tl.arange(0, WIDTH)
     add_tile(out, out_strides, rows_out, left_count, columns_out, right_count, total)
 

@@ -43,6 +43,7 @@ def example_gradients_kernel(
         ),
         split * split_positions,
         tl.minimum((split + 1) * split_positions, positions),
+        tl.float64,
         ALIGNED,
         TILE,
         STEP,

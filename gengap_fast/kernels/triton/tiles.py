@@ -76,16 +76,17 @@ def tile_product(
     right: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
+    TOTAL: tl.constexpr,
     ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Σ_k left[i, k] · right[j, k] over first <= k < end, as a float64 tile."""
-    total = tl.zeros((TILE, TILE), tl.float64)
+    """Σ_k left[i, k] · right[j, k] over first <= k < end, with its blocks added as TOTAL."""
+    total = tl.zeros((TILE, TILE), TOTAL)
     for block in range(first, end, _DEPTH):
         part = block_product(left, right, block, end, None, ALIGNED, TILE, STEP, PRECISION)
-        total += part.to(tl.float64)
+        total += part.to(TOTAL)
     return total
 
 

@@ -1,5 +1,6 @@
 """What a GPU would pay for, by the stand-in device's ledger."""
 
+import copy
 import functools
 
 import pytest
@@ -47,11 +48,10 @@ def test_the_waits_for_a_batch_do_not_depend_on_its_size(kind, call, home, monke
             call(model, data, batch_size=size)
         return spent.waits
 
-    small, large = (
-        waits(3, size) - waits(2, size) for size in (4, 20 if kind == "fallback" else 100)
-    )
+    sizes = (4, 20) if kind == "fallback" else (40, 130)
+    small, large = (waits(3, size) - waits(2, size) for size in sizes)
     assert small == large
-    assert 0 < small.total() <= 40
+    assert 0 < small.total() <= 16
 
 
 @pytest.mark.parametrize("lr", [0.1, "tensor"])
@@ -90,6 +90,23 @@ def test_kronecker_factors_are_multiplied_in_the_models_dtype():
     assert spent.products[torch.float64] < spent.products[torch.float32] / 100
 
 
+@pytest.mark.parametrize("kind", ["kfac", "ekfac"])
+def test_float32_factors_never_meet_a_damping_that_would_show_their_rounding(kind):
+    model, (x, y) = nn.Linear(6, 3), zoo.labelled(300, 6)
+    model.bias.data -= model.weight.data.sum(1) * 100
+    data, exact = (x + 100, y), copy.deepcopy(model).double()
+
+    def error(curvature, damping):
+        expected = gf.influence_scores(exact, data, data, curvature=kind, damping=damping)
+        found = gf.influence_scores(model, data, data, curvature=curvature, damping=damping)
+        return found.cpu().dist(expected) / expected.norm()
+
+    fitted = gf.fit_curvature(model.to(DEVICE), data, kind=kind)
+    assert max(error(fitted, None), error(fitted, 1.0), error(kind, 1e-3)) < 1e-3
+    with pytest.raises(ValueError, match="multiplied in float32"):
+        error(fitted, 1e-3)
+
+
 def test_second_derivatives_plan_for_plain_attention(monkeypatch):
     def attend(net, x):
         heads = net.a(x)[:, None]
@@ -119,6 +136,7 @@ def wide():
 
 
 @pytest.mark.parametrize("kind", ["identity", "ekfac"])
+@pytest.mark.filterwarnings("ignore:The device ran out")
 def test_running_out_of_memory_halves_the_batch(kind):
     def spread(model, x):
         return model((x[:, :, None] * torch.ones(2000, device=x.device)).mean(2))
@@ -148,7 +166,8 @@ def test_running_out_of_memory_keeps_the_finished_tiles(tmp_path):
             raise failures.pop()
 
     model.register_forward_hook(crowded)
-    resumed = gf.influence_scores(model, data, data, resume_dir=tmp_path, **options)
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        resumed = gf.influence_scores(model, data, data, resume_dir=tmp_path, **options)
     assert not failures
     assert stamps == [path.stat().st_mtime_ns for path in kept] != []
     assert_close(resumed, expected, 1e-12)

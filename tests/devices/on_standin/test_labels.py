@@ -9,12 +9,22 @@ import gengap_fast as gf
 from tests import zoo
 from tests.devices.standin import DEVICE, DeviceAssert
 
+
+def written_into(output, y):
+    wanted = torch.zeros_like(output)
+    wanted[torch.arange(len(y), device=y.device), y] = 1
+    return (output - wanted).square().mean()
+
+
 LOSSES = {
     "default": None,
     "smoothed": nn.CrossEntropyLoss(label_smoothing=0.1),
     "written": lambda output, y: 2 * F.cross_entropy(output, y),
     "gathered": lambda output, y: -output.log_softmax(1).gather(1, y[:, None]).mean(),
     "indexed": lambda o, y: -o.log_softmax(1)[torch.arange(len(y), device=y.device), y].mean(),
+    "written into": written_into,
+    "after an ellipsis": lambda output, y: -output.log_softmax(1)[..., y].diagonal().mean(),
+    "embedded": lambda o, y: (o - F.embedding(y, torch.eye(3).to(o))).square().mean(),
     "one-hot": lambda output, y: (output - F.one_hot(y, 3)).square().mean(),
 }
 
@@ -56,3 +66,12 @@ def test_in_a_models_own_loss():
     x, y = mislabelled()
     with pytest.raises(ValueError, match="out of range in example 17"):
         gf.gradient_gram(zoo.Net(run, a=nn.Linear(6, 3)).to(DEVICE), {"x": x, "labels": y})
+
+
+def test_a_target_that_is_no_probability():
+    model, data = (
+        nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()),
+        (torch.randn(4, 6), -torch.ones(4, 1)),
+    )
+    with pytest.raises(RuntimeError, match="input and target should be between 0 and 1"):
+        gf.gradient_gram(model.to(DEVICE), data, loss=nn.BCELoss())
