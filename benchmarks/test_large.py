@@ -19,7 +19,7 @@ def beside_the_reference(board, name, call, tolerance):
 
 def test_class_sensitivity_of_resnet18(board, slow):
     is_real = board.device.type != "cpu"
-    counts, per_class = ((50_000, 10_000), 100) if is_real else ((20, 20), 1)
+    counts, per_class = ((50_000, 10_000), 100) if is_real else ((20, 20), 2)
     model, *sides = workloads.classifier_with_data(
         workloads.small_image_resnet18, counts, board.device
     )

@@ -75,5 +75,9 @@ def checked_steps(name: str, values: BySteps) -> Floats:
 def product(*factors: tuple[Any, float]) -> Any:
     """Π base^exponent, through logarithms: no part overflows alone, and 0 times anything is 0."""
     with np.errstate(all="ignore"):
-        logarithms = [np.log(np.float64(base)) * exponent for base, exponent in factors if exponent]
+        logarithms = [
+            np.log(np.asarray(base, np.float64)) * exponent
+            for base, exponent in factors
+            if exponent
+        ]
         return np.nan_to_num(np.exp(sum(logarithms)), nan=0.0, posinf=np.inf)

@@ -169,7 +169,7 @@ def nonsmooth_stability(
 def _at_best_start(
     name: str, starts: Floats, drift: Floats, max_loss: float, share: float, unmet: list[str]
 ) -> Bound:
-    max_loss, drift = _trivial(max_loss), np.atleast_1d(drift)
+    max_loss = _trivial(max_loss)
     with np.errstate(over="ignore"):
         burn_in = max_loss * (share * starts)
         best = int(np.argmin(totals := drift + burn_in))

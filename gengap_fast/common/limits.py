@@ -1,6 +1,7 @@
 """The limits on this process's memory that the machine's free memory does not show."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_NO_LIMIT = 1 << 62
 # For each version of Linux's control groups: its folder, a limit, the use, and a prefix of counts.
 _VERSIONS = {
     "": ("", "memory.max", "memory.current", ""),
@@ -24,19 +26,32 @@ def left_by_limits() -> Iterator[int]:
     for kind, use in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield limit - getattr(psutil.Process().memory_info(), use)
+    for group, names in _limited_groups(_MEMBERSHIPS, _GROUPS):
+        with contextlib.suppress(OSError, ValueError):
+            yield _left_in(group, *names)
+
+
+@functools.cache
+def _limited_groups(memberships: Path, root: Path) -> list[tuple[Path, list[str]]]:
+    """Found once, as a small call would notice reading them all."""
+    groups = []
     with contextlib.suppress(OSError):
-        for line in _MEMBERSHIPS.read_text().splitlines():
+        for line in memberships.read_text().splitlines():
             _, controllers, own = line.split(":", 2)
             for version in _VERSIONS.keys() & controllers.split(","):
                 folder, *names = _VERSIONS[version]
                 # Any group above may set the limit, and a container may see its own as the root.
-                for group in (Path(own), *Path(own).parents):
+                for group in (
+                    root / folder / p.relative_to("/") for p in (Path(own), *Path(own).parents)
+                ):
                     with contextlib.suppress(OSError, ValueError):
-                        yield _left_in(_GROUPS / folder / group.relative_to("/"), *names)
+                        if int((group / names[0]).read_text()) < _NO_LIMIT:
+                            groups.append((group, names))
+    return groups
 
 
 def _left_in(group: Path, limit: str, use: str, prefix: str) -> int:
-    """Raises if it has no limit. Cached files count as free, since the system drops them."""
+    """Cached files count as free, since the system drops them."""
     left = int((group / limit).read_text()) - int((group / use).read_text())
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return left + sum(int(counts.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))

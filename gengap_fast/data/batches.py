@@ -31,14 +31,15 @@ class Batch:
         return f"example {int(self.rows[position])} of {self.source}"
 
     def take(self, which: slice | list[int] | Positions) -> "Batch":
+        index = None if isinstance(which, slice) else torch.from_numpy(np.asarray(which, np.int64))
+
         def pick(leaf: Any) -> Any:
-            if isinstance(which, slice) or not (isinstance(leaf, Tensor) and leaf.ndim):
+            if index is None or not (isinstance(leaf, Tensor) and leaf.ndim):
                 return leaf[which] if has_rows(leaf) else leaf
-            rows = torch.from_numpy(np.asarray(which, np.int64) % len(leaf))
-            return leaf.index_select(0, sent(rows, leaf.device))
+            return leaf.index_select(0, index if leaf.is_cpu else sent(index, leaf.device))
 
         inputs, targets, rows = map_leaves(pick, (self.inputs, self.targets, self.rows))
-        return replace(self, inputs=inputs, targets=targets, rows=rows)
+        return Batch(inputs, targets, rows, self.source, self.label_key)
 
     def layout(self) -> Hashable:
         """Equal for batches that can be joined."""

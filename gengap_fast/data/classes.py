@@ -136,8 +136,11 @@ def are_labels_checked() -> bool:
 def require_labels_in_range(
     labels: Tensor, classes: int, batch: Batch, ignored: int = IGNORED_LABEL
 ) -> None:
+    if are_labels_checked() or not labels.numel():
+        return
     labels = labels.long().reshape(len(batch), -1)
-    if are_labels_checked():
+    # The quickest test on a CPU. On a GPU it would be two more waits.
+    if labels.is_cpu and all(0 <= int(extreme) < classes for extreme in labels.aminmax()):
         return
     outside = ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if outside.any():

@@ -24,6 +24,8 @@ class Bundle:
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to the leaves of a tree, which `others` mirror."""
+    if type(tree) is Tensor:
+        return function(tree, *others)
     if isinstance(tree, dict):
         return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, tuple) and is_branch(tree):

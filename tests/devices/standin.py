@@ -83,13 +83,16 @@ class _Queue:
 class _Runtime(backend_registration._DummyBackendModule):
     """What `torch.cuda` is to CUDA. The random generator is the CPU's."""
 
-    stream = _Queue()
+    queue = _Queue()
 
     def current_stream(self, device=None):
-        return self.stream
+        return self.queue
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
 
     def synchronize(self, device=None):
-        self.stream.synchronize()
+        self.queue.synchronize()
 
     def get_rng_state(self, device=None):
         return torch.get_rng_state()
@@ -169,9 +172,9 @@ def _copy(source, target, non_blocking=False):
     host, into = (_on_host(x) if _is_here(x) else x for x in (source, target))
     if crosses and not non_blocking:
         _note_wait("copy to the device" if _is_here(target) else "copy to the host")
-        _Runtime.stream.land()
+        _Runtime.queue.land()
     if crosses and non_blocking and _is_here(source):
-        _Runtime.stream.copies.append((into.fill_(1), host.clone()))
+        _Runtime.queue.copies.append((into.fill_(1), host.clone()))
     else:
         into.copy_(host)
     return target

@@ -202,9 +202,9 @@ def test_the_history_survives_a_checkpoint_which_is_also_weights(tmp_path):
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     lightning_trainer(tmp_path, unbroken, saver).fit(model, loader((6,)))
     trainer = lightning_trainer(tmp_path, resumed)
-    trainer.fit(
-        Classifier(zoo.mlp), loader((6,)), ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True
-    )
+    # Lightning 2.5 has no weights_only=.
+    assert torch.load(tmp_path / "epoch=0.ckpt", weights_only=True)["callbacks"]
+    trainer.fit(Classifier(zoo.mlp), loader((6,)), ckpt_path=tmp_path / "epoch=0.ckpt")
     assert_same_bits(resumed.monitor.history, unbroken.monitor.history)
     assert_same_bits(*(c.monitor.probe_history["s_ker"] for c in (resumed, unbroken)))
     for weights in (model, model.net):
