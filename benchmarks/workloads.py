@@ -60,6 +60,48 @@ def distilgpt2():
     return GPT2LMHeadModel(GPT2Config(n_layer=6))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1000, 128), nn.Linear(256, 10)
+        self.lstm = nn.LSTM(128, 256, batch_first=True)
+
+    def forward(self, ids):
+        return self.head(self.lstm(self.embedding(ids))[0][:, -1])
+
+
+def resnet18():
+    from torchvision import models
+
+    return models.resnet18(num_classes=10), (3, 96, 96)
+
+
+def small_gpt2(width, vocabulary):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+
+
+def with_lora(model):
+    """Of rank 8, on every linear layer but the head. B is not zero, as after training."""
+    from peft import LoraConfig, get_peft_model
+
+    layers = ["c_attn", "c_proj", "c_fc"]
+    config = LoraConfig(r=8, target_modules=layers, fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model = get_peft_model(model, config).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def texts(model, count, length):
+    ids = torch.randint(model.config.vocab_size, (count, length)).to(model.device)
+    return {"input_ids": ids, "labels": ids}
+
+
 @torch.no_grad()
 def sampled_targets(model, x):
     """Soft targets at which the cross-entropy's gradient is our sampled Fisher's, with seed 0.

@@ -1,10 +1,11 @@
 """Compiles the Triton kernels for a GPU that need not be there, and prints what came out as JSON.
 
 Run it as a module, with a compute capability such as 90, and "checks" for the cases that check each
-kernel on first use, or "models" for those and then whole calls on five models. The real launchers
-run, so each kernel is compiled with the arguments and options that a GPU would get.
+kernel on first use, or "models" for whole calls on five models, with the checks that they need. The
+real launchers run, so each kernel gets the arguments and options that it would on a GPU.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -51,17 +52,16 @@ def resources(compiled):
         return {"registers": int(found[1]), "stack_bytes": int(found[2])}
 
 
-def compile_checks(dtypes):
-    for kernel, case in selfcheck._CASES.items():
-        for dtype in set(dtypes) & set(selfcheck.dtypes_of(kernel)):
-            yield dtype
-            list(case(backend, lambda *shape, dtype=dtype: torch.zeros(shape, dtype=dtype)))
+def compile_check(kernel, dtype):
+    list(selfcheck._CASES[kernel](backend, lambda *shape: torch.zeros(shape, dtype=dtype)))
 
 
-def compile_models():
+def compile_models(check):
     """Each kernel call is compiled for Triton, whatever "auto" would do, and run in plain torch."""
 
     def run(kernel, samples, *operands, **options):
+        for sample in samples:
+            check(kernel, sample.dtype)
         getattr(backend, kernel)(*operands, **options)
         return getattr(reference, kernel)(*operands, **options)
 
@@ -83,7 +83,13 @@ def compile_models():
 
 
 def main(capability, what):
-    builds = {}
+    builds, purposes = {}, ["a model"]
+
+    @functools.cache
+    def check(kernel, dtype):
+        purposes.append(str(dtype))
+        compile_check(kernel, dtype)
+        purposes.pop()
 
     def compile_only(kernel, *args, grid, warmup, **options):
         compiled = run(kernel, *args, grid=grid, warmup=True, **options)
@@ -92,7 +98,7 @@ def main(capability, what):
         ptx = compiled.asm["ptx"]
         builds[compiled.hash] = {
             "kernel": compiled.name,
-            "for": str(purpose),
+            "for": purposes[-1],
             "aligned": options.get("ALIGNED"),
             "target": re.search(r"\.target (sm_\d+)", ptx)[1],
             "tensor_cores": "mma" in ptx,
@@ -106,12 +112,12 @@ def main(capability, what):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     run, triton.JITFunction.run = triton.JITFunction.run, compile_only
     host._generation = lambda device: capability // 10
-    dtypes = torch.float32, torch.float64, torch.bfloat16, torch.float16
-    for purpose in compile_checks(dtypes if what == "checks" else dtypes[:1]):  # noqa: B007
-        pass
     if what == "models":
-        purpose = "a model"
-        compile_models()
+        compile_models(check)
+    else:
+        for kernel in selfcheck.KERNELS:
+            for dtype in selfcheck.dtypes_of(kernel):
+                check(kernel, dtype)
     print(json.dumps(list(builds.values())))
 
 
