@@ -2,6 +2,7 @@
 
 import platform
 import re
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ LONGEST_REPEATED = 30
 class Peer(NamedTuple):
     run: Callable
     expected: Callable | None = None  # if it cannot be asked for the workload's own result
+    set_up: Callable = lambda: None  # which is not timed
 
 
 class Board:
@@ -35,7 +37,7 @@ class Board:
     def add(self, title, name, cells):
         self.tables[title].append({"name": name, **cells})
 
-    def race(self, name, ours, *, plain, tolerances, rounds, floor, passes=(), peers=None):
+    def race(self, name, ours, *, plain, tolerances, rounds, floor=None, passes=(), peers=None):
         """`floor` is in seconds, and the time of the fastest of `passes` is added to it.
 
         `plain` is a list of ways, of which the fastest counts. `peers` are by name.
@@ -52,11 +54,16 @@ class Board:
         assert _error(result, expected) <= tolerances[0]
 
         ways = {f"{PLAIN} {number}": Peer(way) for number, way in enumerate(plain)}
-        for label, (run, own_expected) in (ways | (peers or {})).items():
+        for label, (run, own_expected, set_up) in (ways | (peers or {})).items():
             try:
+                set_up()
                 memory[label], (seconds, result) = self._first_call(run)
             except ImportError:
                 faults[label] = "not installed"
+                continue
+            except Exception as error:
+                faults[label] = f"raises {type(error).__name__}"
+                traceback.print_exc()
                 continue
             error = _error(result, own_expected() if own_expected else expected)
             if not error <= tolerances[1]:
@@ -67,7 +74,8 @@ class Board:
                 racing[label] = run
         assert not faults.keys() & ways.keys()
         timings |= interleaved(racing | dict(enumerate(passes)), rounds, self.device)
-        floor += min((timings[way].median for way in range(len(passes))), default=0)
+        if passes:
+            floor += min(timings[way].median for way in range(len(passes)))
 
         def over_ours(label):
             return Ratio(timings[label].median / timings[OURS].median) if label in timings else None
@@ -77,10 +85,10 @@ class Board:
             OURS: timings[OURS],
             PLAIN: timings.get(fastest),
             BEST: timings[BEST],
-            "floor": Seconds(floor),
+            "floor": floor and Seconds(floor),
             "plain/ours": over_ours(fastest),
             "best/ours": over_ours(BEST),
-            "ours/floor": Ratio(timings[OURS].median / floor),
+            "ours/floor": floor and Ratio(timings[OURS].median / floor),
             "memory": Bytes.of(memory[OURS]),
             "of plain": Bytes.of(memory.get(fastest)),
         }

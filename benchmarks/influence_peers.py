@@ -13,9 +13,6 @@ from benchmarks import plain_torch, workloads
 def kronfluence_scores(
     model, train, test, *, empirical=False, damping=None, batch_sizes=(256, 256)
 ):
-    """EK-FAC scores as `[n_train, n_test]`, with the 1/n that kronfluence leaves out."""
-    from kronfluence.analyzer import Analyzer, prepare_model
-    from kronfluence.arguments import FactorArguments, ScoreArguments
     from kronfluence.task import Task
 
     class Classification(Task):
@@ -31,7 +28,16 @@ def kronfluence_scores(
         TensorDataset(*(tensor.cpu() for tensor in side))
         for side in ((*train, drawn), (*test, test[1]))
     )
-    dtype = train[0].dtype
+    options = {"empirical": empirical, "damping": damping, "batch_sizes": batch_sizes}
+    return run_kronfluence(model, Classification(), rows, columns, **options)
+
+
+def run_kronfluence(model, task, rows, columns, *, empirical, damping=None, batch_sizes):
+    """EK-FAC scores as `[n_train, n_test]`, with the 1/n that kronfluence leaves out."""
+    from kronfluence.analyzer import Analyzer, prepare_model
+    from kronfluence.arguments import FactorArguments, ScoreArguments
+
+    dtype, device = (first := next(model.parameters())).dtype, first.device
     factor_options = FactorArguments(
         use_empirical_fisher=empirical,
         activation_covariance_dtype=dtype,
@@ -45,13 +51,12 @@ def kronfluence_scores(
         precondition_dtype=dtype,
         score_dtype=dtype,
     )
-    task = Classification()
     with tempfile.TemporaryDirectory() as folder:
         analyzer = Analyzer(
             "benchmark",
             prepare_model(copy.deepcopy(model), task),
             task,
-            cpu=train[0].is_cpu,
+            cpu=first.is_cpu,
             disable_tqdm=True,
             output_dir=folder,
         )
@@ -66,7 +71,7 @@ def kronfluence_scores(
             score_args=score_options,
         )
         scores = analyzer.load_pairwise_scores("scores")["all_modules"]
-    return scores.T.to(train[0].device) / len(rows)
+    return scores.T.to(device) / len(rows)
 
 
 def kronfluence_sensitivity(model, train, test, batch_sizes):

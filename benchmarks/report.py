@@ -17,6 +17,11 @@ class Ratio(float):
         return f"{self:.2f}x"
 
 
+class Passes(float):
+    def __str__(self):
+        return f"{self:.2f}"
+
+
 class Share(float):
     def __str__(self):
         return f"{self:.1%}"

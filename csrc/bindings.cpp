@@ -148,6 +148,16 @@ void example_gradients(const std::string& isa, int threads, const FactorArgument
   run(kernels_named(isa).example_gradients, ExampleGradients{operands.dtype(), a, s, g}, threads);
 }
 
+void squared_gradients(const std::string& isa, int threads, py::object out,
+                       const FactorArgument& inputs, const FactorArgument& gradients) {
+  Operands operands;
+  const Factor a = operands.factor(inputs), s = operands.factor(gradients);
+  require_same_rows(a, s);
+  const SquaredGradients job{operands.dtype(), a, s,
+                             sums(out, a.features.length, s.features.length)};
+  run(kernels_named(isa).squared_gradients, job, threads);
+}
+
 void dense_gram(const std::string& isa, int threads, py::object out, const MatrixArgument& left,
                 const MatrixArgument& right, bool upper) {
   Operands operands;
@@ -195,6 +205,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("layer_moments", gengap::layer_moments);
   module.def("factored_gram", gengap::factored_gram);
   module.def("example_gradients", gengap::example_gradients);
+  module.def("squared_gradients", gengap::squared_gradients);
   module.def("dense_gram", gengap::dense_gram);
   module.def("pair_scores", gengap::pair_scores);
 #ifdef GENGAP_DEVELOPMENT

@@ -15,11 +15,13 @@ namespace gengap {
   void layer_moments(const LayerMoments&, int);                                              \
   void factored_gram(const FactoredGram&, int);                                              \
   void example_gradients(const ExampleGradients&, int);                                      \
+  void squared_gradients(const SquaredGradients&, int);                                      \
   void dense_gram(const DenseGram&, int);                                                    \
   void pair_scores(const PairScores&, int);                                                  \
   double fma_probe(Index, int);                                                              \
-  constexpr Kernels kKernels = {#isa,       layer_moments, factored_gram, example_gradients, \
-                                dense_gram, pair_scores,   GENGAP_PROBE};                    \
+  constexpr Kernels kKernels = {                                                             \
+      #isa,       layer_moments, factored_gram, example_gradients, squared_gradients,        \
+      dense_gram, pair_scores,   GENGAP_PROBE};                                              \
   }
 
 GENGAP_BUILD(baseline)

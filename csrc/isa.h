@@ -13,6 +13,7 @@ struct Kernels {
   void (*layer_moments)(const LayerMoments&, int threads);
   void (*factored_gram)(const FactoredGram&, int threads);
   void (*example_gradients)(const ExampleGradients&, int threads);
+  void (*squared_gradients)(const SquaredGradients&, int threads);
   void (*dense_gram)(const DenseGram&, int threads);
   void (*pair_scores)(const PairScores&, int threads);
   double (*fma_probe)(Index rounds, int threads);

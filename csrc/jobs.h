@@ -56,6 +56,12 @@ struct ExampleGradients {
   Factor out;  // its "positions" are the features of a
 };
 
+struct SquaredGradients {
+  Dtype dtype;
+  Factor a, s;
+  Sums out;  // features of a x features of s
+};
+
 struct DenseGram {
   Dtype dtype;
   Matrix left, right;

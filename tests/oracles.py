@@ -90,7 +90,16 @@ def empirical_roots(loss):
 
 
 def kronecker_scores(
-    model, train, test, roots, loss=F.cross_entropy, damping=None, fit=None, keep=None, kind="ekfac"
+    model,
+    train,
+    test,
+    roots,
+    loss=F.cross_entropy,
+    damping=None,
+    fit=None,
+    keep=None,
+    kind="ekfac",
+    rank=None,
 ):
     """`[n_train, n_test]`, with each block's curvature as a dense matrix from a Kronecker product.
 
@@ -134,10 +143,14 @@ def kronecker_scores(
             q_s, q_a = (torch.linalg.eigh(m.T @ m).eigenvectors.contiguous() for m in (s, a))
             fitted, left, right = (r.flatten(1) for r in rows)
             basis = torch.kron(q_s, q_a)
-            curvature = basis * (fitted @ basis).square().sum(0) / len(y) @ basis.T
+            values = (fitted @ basis).square().sum(0) / len(y)
             if kind == "kfac":
-                positions = len(a) / len(y)
-                curvature = positions * torch.kron(s.T @ s / len(a), a.T @ a / len(a))
+                whole = len(a) / len(y) * torch.kron(s.T @ s / len(a), a.T @ a / len(a))
+                values = (basis.T @ whole @ basis).diagonal()
+            values = values.reshape(len(q_s), len(q_a)).clone()
+            for table in (values, values.T) if rank else ():
+                table[:-rank] = table[:-rank].mean(0)
+            curvature = basis * values.flatten() @ basis.T
             blocks.append((curvature, left, right))
     for name in parameters:
         if name.rpartition(".")[0] not in layers:

@@ -92,7 +92,7 @@ def _discarded(net, x):
     net.a(x)
     with torch.no_grad():
         gate = net.a(x).sigmoid()
-    return net.b(gate * torch.einsum("bi,ij->bj", x, net.a.weight))
+    return net.b(gate * torch.tensordot(x, net.a.weight, 1))
 
 
 class _Square(torch.autograd.Function):
@@ -225,7 +225,7 @@ AWKWARD = {
             lambda n, x: n.b(n.c(n.a(x))[0][:, -1]), c=nn.LSTM(4, 4, bias=False, batch_first=True)
         ),
         (5, 4),
-        ["c.weight_ih_l0", "c.weight_hh_l0"],
+        [],
     ),
     "attention": (
         lambda: _two(

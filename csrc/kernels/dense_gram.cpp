@@ -1,11 +1,20 @@
 // out += left · rightᵀ
-#include "block.h"
+#include "dots.h"
 
 namespace gengap {
 namespace {
 
 // With fewer blocks of output than this for each thread, the reduction axis is split too.
 constexpr Index kItemsPerThread = 8;
+// Up to this many rows on one side, packing does not pay.
+constexpr Index kFewRows = 64;
+
+bool suits_dots(const DenseGram& job) {
+  const auto is_run = [](const Axes& axes) { return axes.rank == 1 && axes.stride[0] == 1; };
+  return is_run(job.left.columns) && is_run(job.right.columns) &&
+         job.left.columns.length >= kDepth &&
+         lesser(job.left.rows.length, job.right.rows.length) <= kFewRows;
+}
 
 template <class T>
 class DenseGramKernel {
@@ -13,12 +22,13 @@ class DenseGramKernel {
   DenseGramKernel(const DenseGram& job, int threads)
       : job_(job),
         threads_(threads),
+        by_dots_(suits_dots(job)),
         rows_(job.left.rows.length, kRowBlock, kStrip),
         columns_(job.right.rows.length, kColumnBlock<T>, kPanel<T>),
-        chunks_(job.left.columns.length, kDepth, 16),
+        chunks_(job.left.columns.length, by_dots_ ? kDotDepth<T> : kDepth, 16),
         splits_(chunks_.count, divide_up(chunks_.count, wanted_splits())),
         block_count_(rows_.count * columns_.count),
-        panels_(threads, columns_.size * chunks_.size),
+        panels_(threads, by_dots_ ? 0 : columns_.size * chunks_.size),
         sums_(splits_.count > 1 ? block_count_ * splits_.count : threads,
               rows_.size * columns_.size) {}
 
@@ -58,9 +68,11 @@ class DenseGramKernel {
   void compute(Index block, Range chunks, double* sums, T* panels) const {
     const Range rows = rows_of(block), columns = columns_of(block);
     Index row_offsets[kRowBlock], column_offsets[kColumnBlock<T>];
-    block_products(sums, columns_.size, side(job_.left, rows, row_offsets),
-                   side(job_.right, columns, column_offsets), chunks_, chunks, panels,
-                   [&](Index i) { return first_needed(rows.first + i, columns); });
+    const Side<T> left = side(job_.left, rows, row_offsets);
+    const Side<T> right = side(job_.right, columns, column_offsets);
+    const auto needed = [&](Index i) { return first_needed(rows.first + i, columns); };
+    if (by_dots_) return dot_products(sums, columns_.size, left, right, chunks_, chunks, needed);
+    block_products(sums, columns_.size, left, right, chunks_, chunks, panels, needed);
   }
 
   static Side<T> side(const Matrix& matrix, Range rows, Index* offsets) {
@@ -83,6 +95,7 @@ class DenseGramKernel {
 
   const DenseGram& job_;
   const int threads_;
+  const bool by_dots_;
   const Blocks rows_, columns_, chunks_, splits_;
   const Index block_count_;
   const Arrays<T> panels_;

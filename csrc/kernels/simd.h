@@ -46,6 +46,12 @@ GENGAP_INLINE void prefetch(const void* from, Index bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// The same, but only as far as L2.
+GENGAP_INLINE void prefetch_far(const void* from, Index bytes_ahead) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 GENGAP_INLINE Doubles widen(Vec<float, kLanes<double>> values) {
   // GCC splits the generic conversion into halves.
 #if GENGAP_VECTOR_BYTES == 64 && defined(__AVX512F__)

@@ -90,7 +90,8 @@ inline void multiply_add(double* sums, Index stride, bool start, const Strip<T>&
   }
 }
 
-inline void add_row(const Sums& out, Index row, Range columns, const double* sums) {
+template <class T>
+inline void add_row(const Sums& out, Index row, Range columns, const T* sums) {
   double* cells = out.data + row * out.row_stride + columns.first * out.column_stride;
   for (Index j = 0; j < columns.count; ++j) cells[j * out.column_stride] += sums[j];
 }

@@ -1,5 +1,6 @@
 """Taking tensors and arrays from users."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+_LARGE = 1 << 18
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -60,11 +62,23 @@ def sent(
 
 def row_peaks(values: Tensor) -> Tensor:
     """The largest magnitude under each index of the first axis."""
-    return values.reshape(len(values), -1).abs().amax(1)
+    rows = values.reshape(len(values), -1)
+    # Two readings cost less than a copy, once that has to be paged in.
+    return (
+        torch.maximum(rows.amax(1), -rows.amin(1)) if rows.numel() > _LARGE else rows.abs().amax(1)
+    )
 
 
 def random_directions(size: int, count: int, like: Tensor, seed: int = 0) -> Tensor:
     """`[size, count]`, the same each time. A product with them keeps a norm, on average."""
+    draw = _drawn if size * count > _LARGE else _drawn_once
+    return sent(draw(size, count, seed), like.device, like.dtype, copy=True)
+
+
+def _drawn(size: int, count: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     drawn = torch.randn(size, count, generator=generator, dtype=torch.float32, device="cpu")
-    return sent(drawn.div_(count**0.5), like.device, like.dtype)
+    return drawn.div_(count**0.5)
+
+
+_drawn_once = functools.lru_cache(32)(_drawn)

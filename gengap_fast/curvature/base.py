@@ -1,15 +1,25 @@
 """The interface behind every kind of curvature."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.live import Prepare
 from gengap_fast.gradients.engine.tiling import Solver
 
 _DAMPING_SHARE = 0.1
 _LEAST_DAMPING = 1e-12
+
+
+class Pairs(NamedTuple):
+    """The work that an inverse is wanted for."""
+
+    few: int  # examples on the smaller side
+    many: int
+    sample: Gradients  # of the larger side
+    room: float  # bytes, for what a solver makes of the smaller side
 
 
 class Inverse(NamedTuple):
@@ -20,6 +30,8 @@ class Inverse(NamedTuple):
     solver: Solver | None
     # The largest condition number of a block whose damping is below its default, or else 1.
     condition: float
+    # The same inverse in its cheapest form for some work, if it has several.
+    arranged: Callable[[Pairs], "Inverse"] | None = None
 
 
 class Operator(Protocol):

@@ -132,10 +132,15 @@ class _Curved:
 
 
 def _projection(vector: Tensor, read: Read, prediction: Prediction, rows: Rows) -> Tensor:
-    part, output = vector[rows], read(prediction)
-    # A masked logit is -inf, and its weight 0.
-    output = output.reshape(part.shape).masked_fill(part == 0, 0)
-    return (output * part).reshape(len(part), -1).sum(1).to(prediction.output.dtype)
+    part = vector[rows]
+    part = part.reshape(len(part), -1)
+    output = read(prediction).reshape(part.shape).to(part.dtype)
+    # A product of matrices makes no copy of the logits.
+    values = (output[:, None] @ part[..., None]).flatten()
+    if not values.isfinite().all():
+        # A masked logit is -inf, and its weight 0.
+        values = (output.masked_fill(part == 0, 0) * part).sum(1)
+    return values.to(prediction.output.dtype)
 
 
 def _default(prediction: Prediction, batch: Batch) -> Likelihood:

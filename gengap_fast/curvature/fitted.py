@@ -20,7 +20,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.calls import resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.loss_samples import loss_sample
+from gengap_fast.gradients.engine.loss_samples import begins_alike, loss_sample
 from gengap_fast.gradients.engine.resume import WEIGHTS_CANCELLED
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import choose_parameters, require_module
@@ -52,7 +52,14 @@ class Curvature:
     _weights: dict[str, str] = field(kw_only=True)
     _data: str = field(kw_only=True)
     _losses: Tensor = field(kw_only=True)
+    _is_default_loss: bool = field(kw_only=True)  # whether the fit had no `loss` and no `forward`
     _examples: Examples | None = field(kw_only=True, default=None)
+
+    @property
+    def rank(self) -> int | None:
+        """The most eigenvectors that each side of a block keeps, or None if it keeps all."""
+        rank: int | None = self._record.fields.get("rank")
+        return rank
 
     @property
     def diagonal(self) -> tuple[str, ...]:
@@ -65,7 +72,9 @@ class Curvature:
         return self._record.fields["form"] if self.kind in kinds.EXACT else None
 
     def __repr__(self) -> str:
-        shown = (name for name in ("kind", "fisher", "solver", "n_train") if getattr(self, name))
+        shown = (
+            name for name in ("kind", "fisher", "rank", "solver", "n_train") if getattr(self, name)
+        )
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         return (
             f"Curvature({settings}, {len(self.params)} params, diagonal: {listed(self.diagonal)})"
@@ -73,13 +82,16 @@ class Curvature:
 
     def to_dict(self) -> dict[str, Any]:
         """What was fitted, as plain JSON types. The factors are not included."""
-        return {k: plain_json(getattr(self, k)) for k in (*_PLAIN_FIELDS, "solver", "diagonal")}
+        return {
+            k: plain_json(getattr(self, k)) for k in (*_PLAIN_FIELDS, "rank", "solver", "diagonal")
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file for `load_curvature`. If it fails, `path` is as it was."""
         fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         fields |= {"weights": self._weights, "data": self._data, "operator": self._record.fields}
-        fields |= {"estimator": self._record.fields.get("estimator"), "rank": None}
+        fields |= {"estimator": self._record.fields.get("estimator"), "rank": self.rank}
+        fields["default_loss"] = self._is_default_loss
         tensors = {**self._record.tensors, "losses": self._losses}
         FORMAT.write(checked_path("path", path), Record(fields, tensors))
 
@@ -91,6 +103,7 @@ def fit_curvature(
     kind: str = "ekfac",
     fisher: str = "sampled",
     seed: int = 0,
+    rank: int | None = None,
     solver: str = "auto",
     loss: Loss | None = None,
     forward: Forward | None = None,
@@ -106,8 +119,12 @@ def fit_curvature(
 
     "kfac" and "ekfac" approximate it with one block for each layer. Their `fisher` is "sampled"
     (one random direction an example, drawn with `seed`), "exact" (the expectation of that) or
-    "empirical" (the true labels). "ggn" and "hessian" are exact. Their `solver` is "dense" or
-    "iterative", and by default dense up to 8,192 parameters. "identity" is no curvature.
+    "empirical" (the true labels). `rank` keeps only that many eigenvectors on each side of a
+    block, and treats the rest as isotropic: a further approximation, for layers that are too wide
+    to diagonalize or store.
+
+    "ggn" and "hessian" are exact. Their `solver` is "dense" or "iterative", and by default dense
+    up to 8,192 parameters. "identity" is no curvature.
 
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
     >>> fit_curvature(model, (torch.randn(10, 4), torch.arange(10) % 3)).diagonal
@@ -116,7 +133,7 @@ def fit_curvature(
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(context: CallContext) -> Curvature:
-        recipe = _checked_recipe(kind, fisher, seed, solver)
+        recipe = _checked_recipe(kind, fisher, seed, rank, solver)
         weights, examples = weights_fingerprint(model), context.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
         context = resumable(context, resume_dir, weights, {"train": examples}, settings, loss)
@@ -137,6 +154,7 @@ def fit_curvature(
             _weights=weights,
             _data=examples.fingerprint(),
             _losses=losses,
+            _is_default_loss=loss is None and forward is None,
             _examples=examples if kinds.needs_data(record) else None,
         )
 
@@ -155,8 +173,6 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     """
     require_module(model)
     fields, tensors, version = FORMAT.read(checked_path("path", path))
-    if fields.get("rank") is not None:
-        raise ValueError(f"{path} keeps a limited rank, which needs a newer gengap_fast.")
     # A model may change its weights as it enters eval mode, where the fingerprint was taken.
     with evaluating(model, ()):
         before, now = fields["weights"], weights_fingerprint(model)
@@ -178,6 +194,7 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
         _weights=fields["weights"],
         _data=fields["data"],
         _losses=losses,
+        _is_default_loss=fields.get("default_loss", False),
     )
 
 
@@ -211,8 +228,14 @@ def fitted_examples(
     is_own = functools.partial(
         are_same_loss_samples, curvature._losses, model_dtype=context.runner.model_dtype
     )
-    has_loss = curvature.kind != "identity"
-    if found is not None and has_loss and not is_own(loss_sample(context, found, loss)):
+    # With no function of the user's, only the model's settings can differ. Few examples show it.
+    is_default = curvature._is_default_loss and loss is None and context.options.forward is None
+    if not (
+        found is None
+        or curvature.kind == "identity"
+        or (is_default and begins_alike(curvature._losses, context, found))
+        or is_own(loss_sample(context, found, loss))
+    ):
         note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
         raise ValueError(
             "The curvature was fitted with another loss or forward pass: the losses or gradients "
@@ -233,13 +256,17 @@ class Contents(NamedTuple):
 def contents(curvature: Curvature) -> Contents:
     settings: dict[str, Any] = {"curvature": f"fitted {curvature.kind}"}
     settings["curvature data"] = curvature._data
-    settings |= {f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "solver")}
+    settings |= {
+        f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "rank", "solver")
+    }
     fields = curvature._record.fields
     settings |= {f"curvature {k}": fields.get(k) or None for k in ("estimator", "selective")}
     return Contents(curvature._record, settings, {"the curvature's data": curvature._losses})
 
 
-def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.FitSettings:
+def _checked_recipe(
+    kind: str, fisher: str, seed: int, rank: int | None, solver: str
+) -> kinds.FitSettings:
     require_choice("kind", kind, kinds.KINDS)
     require_choice("fisher", fisher, FISHERS)
     require_choice("solver", solver, kinds.SOLVERS)
@@ -247,4 +274,7 @@ def _checked_recipe(kind: str, fisher: str, seed: int, solver: str) -> kinds.Fit
         warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
     if kind not in kinds.EXACT and solver != "auto":
         raise ValueError(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
-    return kinds.FitSettings.of(kind, fisher, require_integer("seed", seed, 0), solver)
+    if kind not in kinds.FACTORED and rank is not None:
+        raise ValueError(f'Only "kfac" and "ekfac" take a rank, and kind is "{kind}".')
+    rank = None if rank is None else require_integer("rank", rank, 1)
+    return kinds.FitSettings.of(kind, fisher, require_integer("seed", seed, 0), rank, solver)

@@ -7,11 +7,13 @@ from gengap_fast.curvature.exact.dense import Dense, fit_dense, require_room_for
 from gengap_fast.curvature.exact.iterative import Iterative
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.curvature.identity import Identity
-from gengap_fast.curvature.kronecker import Kronecker, fit_kronecker
-from gengap_fast.curvature.moments import factor_dtype
+from gengap_fast.curvature.kronecker.fit import Fisher, fit_kronecker
+from gengap_fast.curvature.kronecker.inverse import Kronecker
+from gengap_fast.curvature.kronecker.moments import Detail, factor_dtype
 from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record
 
@@ -23,17 +25,25 @@ SOLVERS = ("auto", "dense", "iterative")
 
 class FitSettings(NamedTuple):
     kind: str
-    fisher: str | None  # only a factored kind has these two
+    fisher: str | None  # only a factored kind has these three
     seed: int | None
+    rank: int | None
     solver: str | None  # and only an exact one has this
 
     @staticmethod
     def of(
-        kind: str, fisher: str = "sampled", seed: int = 0, solver: str = "auto"
+        kind: str,
+        fisher: str = "sampled",
+        seed: int = 0,
+        rank: int | None = None,
+        solver: str = "auto",
     ) -> "FitSettings":
         if kind in FACTORED:
-            return FitSettings(kind, fisher, seed if fisher == "sampled" else None, None)
-        return FitSettings(kind, None, None, solver if kind in EXACT else None)
+            return FitSettings(kind, fisher, seed if fisher == "sampled" else None, rank, None)
+        return FitSettings(kind, None, None, None, solver if kind in EXACT else None)
+
+    def fisher_of(self, loss: Loss | None) -> Fisher:
+        return Fisher(self.fisher or "", self.seed or 0, loss)
 
 
 def fit(
@@ -42,15 +52,16 @@ def fit(
     recipe: FitSettings,
     loss: Loss | None,
     damping: float | None = None,
+    rider: LiveGradients | None = None,
 ) -> Record:
-    """`damping` is the user's own, if it is known already."""
+    """`damping` is the user's own, if it is known already. `rider` shares the first pass."""
     kept = context.store
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Today's factors differ from those of version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
             context.attempts.start_over()
-    record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping))
+    record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping, rider))
     return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
 
 
@@ -60,14 +71,15 @@ def _fit(
     recipe: FitSettings,
     loss: Loss | None,
     damping: float | None,
+    rider: LiveGradients | None,
 ) -> Record:
-    kind, fisher, seed, solver = recipe
+    kind, solver = recipe.kind, recipe.solver
     if kind == "identity":
         return Record({"form": "identity"}, {})
     if kind in FACTORED:
-        dtype = factor_dtype(context.device, context.dtype, damping)
+        detail = Detail(factor_dtype(context.device, context.dtype, damping), recipe.rank)
         return fit_kronecker(
-            context, examples, loss, fisher or "", seed or 0, kind == "ekfac", dtype
+            context, examples, recipe.fisher_of(loss), kind == "ekfac", detail, rider
         )
     if solver == "iterative" or (solver == "auto" and not suits_dense(context)):
         return Record({"form": "iterative"}, {})

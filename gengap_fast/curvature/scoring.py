@@ -1,20 +1,24 @@
 """What the influence calls share: their checks, the curvature, and the loop over pairs."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import nn
 
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.curvature import kinds
-from gengap_fast.curvature.base import Inverse
+from gengap_fast.curvature.base import Inverse, Pairs
 from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.algebra.terms import compacted
 from gengap_fast.gradients.engine.calls import resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
+from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
@@ -24,6 +28,10 @@ from gengap_fast.storage.fingerprints import weights_fingerprint
 
 Folder = str | os.PathLike[str]
 Result = TypeVar("Result")
+
+# Of the budget: for the training gradients that a fit's pass leaves, and for the smaller side's
+# once they are preconditioned.
+_KEPT_SHARE, _SOLVED_SHARE = 8, 12
 
 
 @dataclass(frozen=True)
@@ -35,14 +43,28 @@ class Scorer:
     test_objective: Objective
     inverse: Inverse
     diagonal: tuple[str, ...]
+    rider: LiveGradients | None  # which has the training gradients from the fit's pass
 
     def live(self, train: Examples) -> LiveGradients:
-        return live_gradients(self.context, train, self.objective, self.inverse.prepare)
+        live = live_gradients(self.context, train, self.objective, self.inverse.prepare)
+        return replace(live, kept=self.rider.kept, ride=self.rider.ride) if self.rider else live
+
+    def for_one_vector(self, train: Examples) -> "Scorer":
+        return self._arranged(1, train, self.objective, math.inf)
 
     def reduce_pairs(self, label: str, train: Examples, test: Examples, into: Reduction) -> None:
-        prepare, weights, solver, _ = self.inverse
-        sides = self.live(train), live_gradients(self.context, test, self.test_objective, prepare)
-        reduce_tiles(label, *sides, into, weights, solver)
+        many = (train, self.objective) if len(test) <= len(train) else (test, self.test_objective)
+        few, room = min(len(train), len(test)), self.context.budget // _SOLVED_SHARE
+        scorer = self._arranged(few, *many, room)
+        inverse = scorer.inverse
+        columns = live_gradients(self.context, test, self.test_objective, inverse.prepare)
+        reduce_tiles(label, scorer.live(train), columns, into, inverse.weights, inverse.solver)
+
+    def _arranged(self, few: int, many: Examples, objective: Objective, room: float) -> "Scorer":
+        if self.inverse.arranged is None:
+            return self
+        sample = compacted(self.context.plan(many, objective).sample.part(slice(None)))
+        return replace(self, inverse=self.inverse.arranged(Pairs(few, len(many), sample, room)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,8 @@ class Request:
         train: Examples,
         test: Examples | None = None,
         test_objective: Objective | None = None,
+        *,
+        scores_all_train: bool = True,
         **settings: Any,
     ) -> Scorer:
         """`settings` are the call's own arguments that decide its result."""
@@ -70,6 +94,7 @@ class Request:
         asked = train if test is None else test, test_objective or objective
         sides = {"train": train} if test is None else {"train": train, "test": test}
         settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
+        rider = None
         if isinstance(self.curvature, Curvature):
             kind = self.curvature.kind
             examples = fitted_examples(self.curvature, context, train, self.loss)
@@ -85,12 +110,30 @@ class Request:
                 live_gradients(context.alone(), *asked)
             settings["curvature"] = kind
             context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
-            record = kinds.fit(
-                context, train, kinds.FitSettings.of(kind, seed=self.seed), self.loss, self.damping
-            )
+            recipe = kinds.FitSettings.of(kind, seed=self.seed)
+            if scores_all_train and kind in kinds.FACTORED and context.ranks.size == 1:
+                rider = _rider(context, train, recipe, self.loss)
+            record = kinds.fit(context, train, recipe, self.loss, self.damping, rider)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), asked)
-        return Scorer(context, objective, asked[1], inverse, kinds.diagonal(record))
+        return Scorer(context, objective, asked[1], inverse, kinds.diagonal(record), rider)
+
+
+def _rider(
+    context: CallContext, train: Examples, recipe: kinds.FitSettings, loss: Loss | None
+) -> LiveGradients | None:
+    """The training gradients, if they can be kept from the fit's pass. The model then runs once."""
+    fisher = recipe.fisher_of(loss).gradients(context, train)
+    rider = live_gradients(context, train, Scalar("loss", loss))
+    sample, room = compacted(rider.plan.sample.part(slice(None))), context.budget // _KEPT_SHARE
+    rider.kept = KeptGradients.if_room(sample, len(train), room, context.ranks)
+    # A call that resumes after the fit takes them from the same batches, and so with the same bits.
+    return replace(rider, ride=functools.partial(_ride, fisher, rider)) if rider.kept else None
+
+
+def _ride(fisher: LiveGradients, rider: LiveGradients) -> None:
+    for _, components in fisher.each(None, rider):
+        next(components)
 
 
 def run_request(

@@ -14,6 +14,7 @@ __all__ = [
     "factored_gram",
     "layer_moments",
     "pair_scores",
+    "squared_gradients",
 ]
 
 
@@ -43,6 +44,10 @@ def factored_gram(
 
 def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
     run("example_gradients", [out], out, a, s)
+
+
+def squared_gradients(out: Tensor, a: Factor, s: Factor) -> None:
+    run("squared_gradients", [a.values], out, a, s)
 
 
 def dense_gram(

@@ -69,6 +69,10 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
     _native.example_gradients(*_machine(), _factor(Factor(out)), _factor(a), _factor(s))
 
 
+def squared_gradients(out: Tensor, a: Factor, s: Factor) -> None:
+    _native.squared_gradients(*_machine(), out, _factor(a), _factor(s))
+
+
 def dense_gram(
     out: Tensor, left: Tensor, right: Tensor, *, column_axes: int = 1, upper: bool = False
 ) -> None:

@@ -36,6 +36,9 @@ def _intensity(kernel: str, operands: tuple[Any, ...]) -> float:
     if kernel == "pair_scores":
         # For each pair of examples and feature of s, a product and a running sum.
         return float(2 * first.shape[1] / 16)
+    if kernel == "squared_gradients":
+        # For each example and element, a gradient and its square.
+        return float(2 * first.shape[1] / 16)
     # The others save only the copy of a convolution's patches.
     return 2 * out.shape[-1] / 8 if _overlaps(first) else math.inf
 

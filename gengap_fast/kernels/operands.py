@@ -41,3 +41,8 @@ class Factor(NamedTuple):
     def matrices(self) -> Tensor:
         """`[examples, positions, features]`: a copy, unless the strides allow a view."""
         return self.values.reshape(self.shape)
+
+    def by_group(self) -> Tensor:
+        """`[groups, n × positions, features]`, where the examples' axes are `[n, groups]`."""
+        matrices = self.matrices().view(*self.values.shape[:2], *self.shape[1:])
+        return matrices.transpose(0, 1).flatten(1, 2)

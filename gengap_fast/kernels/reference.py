@@ -153,6 +153,16 @@ def example_gradients(out: Tensor, a: Factor, s: Factor) -> None:
         out[part] = _products(inputs, gradients).view_as(out[part])
 
 
+def squared_gradients(out: Tensor, a: Factor, s: Factor) -> None:
+    """out += Σ_i (a_iᵀ · s_i)², elementwise. `out` is `[features of a, features of s]`."""
+    most = _block_elements(out.device)
+    for _, own_a, own_s in _runs(a, s):
+        inputs, gradients = _features_first(own_a), _features_first(own_s)
+        step = max(1, most // max(1, len(inputs) * out.shape[1]))
+        for sums, rows in zip(out.split(step), inputs.split(step, 1), strict=True):
+            sums += _products(rows, gradients).square_().sum(0)
+
+
 def _features_first(factor: Factor) -> Tensor:
     """`[examples, features, positions]`, copied along the axis that is consecutive in memory."""
     _, first_position, first_feature, end = factor.bounds

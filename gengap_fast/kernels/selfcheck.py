@@ -47,6 +47,11 @@ def _example_gradients(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
         yield out
 
 
+def _squared_gradients(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    backend.squared_gradients(out := draw(36, 19).double(), *_convolution(draw))
+    yield out
+
+
 def _dense_gram(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
     for depth in 600, 601:
         backend.dense_gram(out := draw(70, 9).double(), draw(70, depth), draw(9, depth))
@@ -64,6 +69,7 @@ _CASES = {
     "layer_moments": _layer_moments,
     "factored_gram": _factored_gram,
     "example_gradients": _example_gradients,
+    "squared_gradients": _squared_gradients,
     "dense_gram": _dense_gram,
     "pair_scores": _pair_scores,
 }

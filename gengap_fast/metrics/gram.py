@@ -71,10 +71,9 @@ def fallback_parameters(
     They are exact all the same. A few examples are enough, unless the model branches on them.
 
     >>> import torch
-    >>> last_output = lambda model, inputs: model(inputs)[0][:, -1]
-    >>> model = nn.LSTM(2, 3, bias=False, batch_first=True)
-    >>> fallback_parameters(model, torch.ones(4, 5, 2), of=0, forward=last_output)["weight_hh_l0"]
-    'it meets the data in a call of lstm that no fast rule covers'
+    >>> model, pairs = nn.Bilinear(2, 2, 1, bias=False), lambda model, x: model(x, x)
+    >>> fallback_parameters(model, torch.ones(4, 2), of="output", forward=pairs)
+    {'weight': 'it meets the data in a call of bilinear that no fast rule covers'}
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

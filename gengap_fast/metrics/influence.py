@@ -14,7 +14,8 @@ from gengap_fast.curvature.scoring import Folder, Request, Scorer, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.algebra.contractions import add_sums, own_products, products_with
+from gengap_fast.gradients.algebra.contractions import add_sums, as_one, own_products
+from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.engine.live import live_gradients
@@ -22,7 +23,7 @@ from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.tiling import example_values
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.storage.records import Record, Tensors
+from gengap_fast.storage.records import Record
 
 _PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
 
@@ -164,10 +165,14 @@ def mean_influence(
     def work(request: Request) -> Tensor:
         rows, columns = request.context.read(train, "train"), request.context.read(test, "test")
         scorer = request.scorer("mean_influence", rows, columns)
-        context, vector = scorer.context, _preconditioned_mean(scorer, columns)
+        is_solved_slowly, scorer = scorer.inverse.solver is not None, scorer.for_one_vector(rows)
+        context, vector = scorer.context, _solved_mean(scorer, columns, is_solved_slowly)
+        multiplier = Products(context.scratch_bytes, scorer.inverse.weights)
 
         def measure(gradients: Gradients) -> Tensor:
-            return products_with(gradients, vector, context.scratch_bytes)
+            out = torch.zeros(gradients.count, 1, dtype=torch.float64, device=context.device)
+            multiplier.add(out, gradients, vector, lambda share: None)
+            return out[:, 0]
 
         products = example_values("Mean influence", scorer.live(rows), measure)
         return products.div_(len(rows)).to(context.dtype)
@@ -202,7 +207,7 @@ def self_influence(
     def work(request: Request) -> Tensor:
         rows = request.context.read(train, "train")
         scorer = request.scorer("self_influence", rows)
-        context, (_, weights, solver, _) = scorer.context, scorer.inverse
+        context, weights, solver = scorer.context, scorer.inverse.weights, scorer.inverse.solver
 
         def measure(gradients: Gradients) -> Tensor:
             if solver is None:
@@ -218,29 +223,30 @@ def self_influence(
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
-def _preconditioned_mean(scorer: Scorer, test: Examples) -> Tensors:
-    """The vector whose product with a prepared gradient g is gᵀ(H + λI)⁻¹ times the mean one."""
-    context, (prepare, weights, solver, _) = scorer.context, scorer.inverse
+def _solved_mean(scorer: Scorer, test: Examples, is_slow: bool) -> Gradients:
+    """The mean test gradient, prepared and solved. What is slow to find is kept for resuming."""
+    context, inverse = scorer.context, scorer.inverse
+    live = live_gradients(context, test, scorer.test_objective, lambda gradients: gradients)
 
-    def mean_gradient() -> Record:
+    def formed_mean() -> Record:
         sums = {
             name: torch.zeros(parameter.numel(), dtype=torch.float64, device=context.device)
             for name, parameter in context.parameters.items()
         }
-        live = live_gradients(context, test, scorer.test_objective, lambda gradients: gradients)
         for _, (gradients,) in live.each("Test gradients"):
             add_sums(sums, gradients)
         means = {name: context.mean_(total, test) for name, total in sums.items()}
         return Record({}, {name: mean.to(context.dtype)[None] for name, mean in means.items()})
 
-    mean = prepare(Gradients(1, dense=context.store.stage("test-gradient", mean_gradient).tensors))
-    parts = mean.dense
-    if solver:
-        solved = context.store.stage(
-            "solution", lambda: Record({}, solver.solve(context, mean).dense)
-        )
-        parts = solved.tensors
-    return {
-        name: part[0] * weights[name].flatten() if name in weights else part[0]
-        for name, part in parts.items()
-    }
+    if len(test) <= min(live.batch_size, live.panel_size) and not is_slow:
+        # As factors, a few examples take half the work to precondition.
+        mean = as_one(live.panel(range(len(test)), lambda amount: None)[0], 1 / len(test))
+    else:
+        mean = Gradients(1, dense=context.store.stage("test-gradient", formed_mean).tensors)
+    mean = inverse.prepare(mean)
+    if (solver := inverse.solver) is None:
+        return mean
+    if not is_slow:
+        return solver.solve(context, mean)
+    solved = context.store.stage("solution", lambda: Record({}, solver.solve(context, mean).dense))
+    return Gradients(1, dense=solved.tensors)

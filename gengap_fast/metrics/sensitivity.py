@@ -121,6 +121,7 @@ def class_sensitivity(
             "class_sensitivity",
             train_examples,
             test_examples,
+            scores_all_train=len(rows) == len(train_examples),
             seed=request.seed,
             per_class=most,
             train_groups=train_classes.fingerprint(),

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from gengap_fast import class_sensitivity, fit_curvature, influence_scores
-from gengap_fast.curvature import moments
+from gengap_fast.curvature.kronecker import moments
 from gengap_fast.gradients.algebra.terms import Lookup
 from gengap_fast.kernels import Factor
 from tests import zoo
@@ -104,10 +104,10 @@ def test_batches_and_tiles_change_nothing(name, limits):
 def test_a_thin_float32_basis_stays_orthonormal_when_examples_nearly_repeat(gap):
     rows = torch.randn(12, 40, dtype=torch.float64)
     rows[1] = rows[0] + gap * rows[1]
-    moment = moments.SecondMoment(1, 40, False, True, rows.device)
+    moment = moments.SecondMoment(1, 40, False, moments.Detail(rows.dtype, None), rows.device)
     moment.add(Factor(rows[:, None, None]))
     (values,), (vectors,) = moment.eigen(torch.float32)
-    assert_close(vectors.T @ vectors, torch.eye(12), 1e-9)
+    assert_close(vectors.T @ vectors, torch.eye(12 if gap else 11), 1e-9)
     assert_close(vectors * values @ vectors.T, rows.T @ rows, 1e-9)
 
 

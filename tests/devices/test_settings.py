@@ -140,7 +140,7 @@ def test_twin_runs_ask_for_deterministic_kernels(has_kernels):
 
 @pytest.mark.parametrize("kind", ["ekfac", "kfac"])
 def test_factors_that_do_not_fit_together_take_a_pass_each(kind, monkeypatch):
-    from gengap_fast.curvature import layers
+    from gengap_fast.curvature.kronecker import layers
 
     model, data, held = zoo.cnn(), zoo.labelled(20, 2, 8, 8), []
     expected = gf.influence_scores(model, data, data, curvature=kind)

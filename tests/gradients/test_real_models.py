@@ -175,18 +175,18 @@ def test_mobilenet_v2():
     assert_exact(zoo.with_statistics(model).double(), *zoo.labelled(4, 3, 16, 16), tolerance=1e-9)
 
 
-def test_only_an_lstms_own_weights_take_the_fallback_and_the_reason_shows():
+def test_only_a_bilinear_layers_own_weights_take_the_fallback_and_the_reason_shows():
     model = zoo.Net(
-        lambda net, x: net.head(net.lstm(net.table(x))[0][:, -1]),
+        lambda net, x: net.head(net.pair(*net.table(x).unbind(1))),
         table=nn.Embedding(9, 4),
-        lstm=nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
+        pair=nn.Bilinear(4, 4, 6),
         head=nn.Linear(6, 3),
     ).double()
-    x, y = torch.randint(9, (5, 4)), torch.arange(5) % 3
+    x, y = torch.randint(9, (5, 2)), torch.arange(5) % 3
     assert_exact(model, x, y)
     reasons = fallback_parameters(model, (x, y))
-    assert list(reasons) == [f"lstm.{name}" for name, _ in model.lstm.named_parameters()]
-    assert all("a call of lstm" in reason for reason in reasons.values())
+    assert list(reasons) == ["pair.weight", "pair.bias"]
+    assert all("a call of bilinear" in reason for reason in reasons.values())
 
 
 def test_a_language_model_in_bfloat16_runs_in_batches(monkeypatch):

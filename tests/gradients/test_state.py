@@ -17,6 +17,7 @@ from gengap_fast import (
     kernelized_similarity,
 )
 from gengap_fast.gradients.engine import context
+from gengap_fast.gradients.losses.objectives import Scalar
 from tests import zoo
 from tests.oracles import assert_close, loop_gram
 
@@ -203,7 +204,9 @@ def test_each_data_set_and_objective_is_planned_once(monkeypatch, tmp_path):
     planned, preflight = [], context.preflight
 
     def spy(capture, examples, objective, *rest):
-        planned.append((examples.source, type(objective).__name__))
+        planned.append(
+            (examples.source, "Scalar" if isinstance(objective, Scalar) else "ModelFisher")
+        )
         return preflight(capture, examples, objective, *rest)
 
     monkeypatch.setattr(context, "preflight", spy)

@@ -128,7 +128,8 @@ def main(folder):
     options = {"save_strategy": "steps", "save_steps": 3, "save_on_each_node": True}
     callback = for_transformers.MonitorCallback(reference="start")
     transformers_trainer(own, callback, witness=True, **options).train()
-    results["bert on each node"] = torch.load(own / "checkpoint-6" / "gengap_monitor.pt")["history"]
+    (records,) = torch.load(own / "checkpoint-6" / "gengap_monitor.pt")["records"]
+    results["bert on each node"] = records["history"]
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
     torch.distributed.destroy_process_group()
 

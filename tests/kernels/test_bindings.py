@@ -70,13 +70,17 @@ def test_lists_of_layers_must_agree():
 
 
 @settings(max_examples=300)
-@given(st.data(), st.sampled_from(["factored_gram", "example_gradients", "pair_scores"]))
+@given(
+    st.data(),
+    st.sampled_from(["factored_gram", "example_gradients", "squared_gradients", "pair_scores"]),
+)
 def test_any_shapes_run_or_raise_and_write_only_to_the_output(data, kernel):
     """Shapes start out right, with empty axes among them, and then one may be spoilt."""
     n, m, t, p, q = (data.draw(st.integers(0, 3)) for _ in range(5))
     shapes = {
         "factored_gram": [(n, m), (n, t, p), (n, t, q), (m, t, p), (m, t, q)],
         "example_gradients": [(n, p, q), (n, t, p), (n, t, q)],
+        "squared_gradients": [(p, q), (n, t, p), (n, t, q)],
         "pair_scores": [(n, m), (n, p), (n, q), (m, p), (m, q), (q, p)],
     }[kernel]
     if spoilt := data.draw(st.booleans()):
@@ -90,6 +94,7 @@ def test_any_shapes_run_or_raise_and_write_only_to_the_output(data, kernel):
     arguments = {
         "factored_gram": [out, *factors, False, False],
         "example_gradients": [(out, 1, 1), *factors],
+        "squared_gradients": [out, *factors],
         "pair_scores": [out, *operands],
     }[kernel]
     try:
@@ -97,7 +102,12 @@ def test_any_shapes_run_or_raise_and_write_only_to_the_output(data, kernel):
     except ValueError:
         assert spoilt
     if not spoilt:
-        cell = {"factored_gram": t * t * p * q, "example_gradients": t, "pair_scores": p * q}
+        cell = {
+            "factored_gram": t * t * p * q,
+            "example_gradients": t,
+            "squared_gradients": n * t * t,
+            "pair_scores": p * q,
+        }
         assert (guarded[32 : 32 + size] == cell[kernel]).all()
     assert not guarded[:32].any()
     assert not guarded[32 + size :].any()

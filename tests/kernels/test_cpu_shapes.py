@@ -109,6 +109,25 @@ def test_example_gradients(monkeypatch, random):
 
 
 @randoms
+def test_squared_gradients(monkeypatch, random):
+    case = Case(random, monkeypatch)
+    n, t, p, q = case.sizes(4, 300_000)
+    a, s = case.operand(n, t, p), case.operand(n, t, q)
+    expected = (a.double().mT @ s.double()).square().sum(0)
+    case.assert_adds(lambda out: cpu.squared_gradients(out, Factor(a), Factor(s)), expected)
+
+
+@randoms
+def test_dense_gram_of_few_long_rows(monkeypatch, random):
+    case, upper = Case(random, monkeypatch), random.random() < 0.4
+    (n, m), depth = case.sizes(2, 1000), random.choice([512, 513, 1535, 1536, 1537, 5003])
+    left = case.operand(min(n, m) if upper else n, depth).contiguous()
+    right = left if upper else case.operand(m, depth).contiguous()
+    expected = left.double() @ right.double().T
+    case.assert_adds(lambda out: cpu.dense_gram(out, left, right, upper=upper), expected, upper)
+
+
+@randoms
 def test_pair_scores(monkeypatch, random):
     case = Case(random, monkeypatch)
     n, m, p, q = case.sizes(4, 300_000)

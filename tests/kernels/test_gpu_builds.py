@@ -12,9 +12,7 @@ from gengap_fast.kernels.operands import LaunchError
 
 pytest.importorskip("triton")
 
-MATRIX_KERNELS = {
-    f"{name}_kernel" for name in ("factored_gram", "example_gradients", "dense_gram", "pair_scores")
-}
+MATRIX_KERNELS = {f"{name}_kernel" for name in selfcheck.KERNELS if name != "layer_moments"}
 
 
 def compiled(capability, what):
@@ -39,7 +37,8 @@ def test_every_kernel_compiles(capability):
     builds = compiled(capability, "checks")
     for dtype in ("torch.float32", "torch.float64"):
         built = {(b["kernel"], b["aligned"]) for b in builds if b["for"] == dtype}
-        assert built >= {(k, x) for k in (*MATRIX_KERNELS, "chunk_moments_kernel") for x in (0, 1)}
+        forms = {(k, x) for k in (*MATRIX_KERNELS, "chunk_moments_kernel") for x in (0, 1)}
+        assert built >= forms - {("squared_gradients_kernel", 1)}
     wide = {b["for"] for b in builds if b["kernel"] == "chunk_moments_kernel" and b["wide_loads"]}
     assert len(wide) == 4
     for build in builds:

@@ -141,6 +141,8 @@ def test_patches_are_read_in_place(kernel_device, n, channels, size, stride, q, 
     out = operand((n, a.shape[2], q), dtype, kernel_device, layout).fill_(math.nan)
     kernels.example_gradients(out, a, s)
     assert_close(out, wide(a).mT @ wide(s), TOLERANCE[dtype])
+    squares = (wide(a).mT @ wide(s)).square().sum(0)
+    assert_adds(lambda out: kernels.squared_gradients(out, a, s), squares, dtype, kernel_device)
     assert_adds(
         lambda out: kernels.factored_gram(out, a, s, a, s),
         factored_gram(a, s, a, s, False),
@@ -164,6 +166,16 @@ def test_example_gradients_across_blocks(kernel_device, t, p, q, dtype):
     out = torch.full((1, 2, p, q), math.nan, dtype=dtype, device=kernel_device)
     kernels.example_gradients(out, a, s)
     assert_close(out[0], wide(a).mT @ wide(s), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("n", "t", "p", "q"), [(9, 70, 13, 17), (2, 1030, 5, 3), (3, 2, 400, 150), (2, 0, 2, 3)]
+)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_squared_gradients_across_blocks(kernel_device, n, t, p, q, dtype):
+    a, s = (Factor(operand((n, t, k), dtype, kernel_device)) for k in (p, q))
+    squares = (wide(a).mT @ wide(s)).square().sum(0)
+    assert_adds(lambda out: kernels.squared_gradients(out, a, s), squares, dtype, kernel_device)
 
 
 @few

@@ -104,8 +104,10 @@ def test_mean_influence_takes_each_gradient_once_and_scores_no_pair(monkeypatch)
     curvature, seen = fit_curvature(model, train), []
     trace = Capture.trace
     monkeypatch.setattr(Capture, "trace", lambda c, b, of: seen.append(len(b)) or trace(c, b, of))
-    monkeypatch.delattr(Products, "add")
+    add, pairs = Products.add, []
+    monkeypatch.setattr(Products, "add", lambda *a: pairs.append(a[1].numel()) or add(*a))
     mean_influence(model, train, test, curvature=curvature, max_memory=200_000)
+    assert sum(pairs) == 300
     assert 500 < sum(seen) < 600
 
 

@@ -9,26 +9,38 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.cancellation import cancels
-from gengap_fast.gradients.algebra.lookup_products import add_lookup_and_outer, add_lookups
+from gengap_fast.gradients.algebra.lookup_products import (
+    add_lookup_and_dense,
+    add_lookup_and_outer,
+    add_lookups,
+    weighted,
+)
+from gengap_fast.gradients.algebra.matrices import product
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, factors_agree
 
 # The cost of one more kernel call, in multiply-adds.
 _CALL_COST = 2_000_000
 # And of writing one element of a formed gradient, and packing it for the next kernel.
-_STORE_COST = 40
+STORE_COST = 40
 # Dense gradients smaller than this go through the kernel together.
 _SMALL = 1024
 # A block of formed gradients should stay in the last-level cache, but fill the kernels' tiles.
 _CPU_BLOCK_BYTES = 16 << 20
 _TILE_WIDTH = 64
+# Fewer examples on one side would leave most of `pair_scores`' vectors empty.
+_FEW_COLUMNS = 12
+
+
+def mixed_costs(positions: int, columns: int) -> tuple[int, int]:
+    """Of a factored gradient against formed ones, for each element: by position, and formed."""
+    return positions * columns, positions + STORE_COST + columns
 
 
 class Products:
     """Fills tiles with Σ g_i · D · g_j over all parameters.
 
-    `weights` holds the diagonal D of some parameters, as `[groups, q, p]` for one that may come
-    factored. For the others it is 1, as it must be for a weight that comes both as an outer product
-    and as a lookup. Formed gradients take at most about `scratch_bytes`.
+    `weights` holds the diagonal D of some parameters, each in its own order, and their terms have
+    no bias. For the others D is 1. Formed gradients take at most about `scratch_bytes`.
     """
 
     def __init__(self, scratch_bytes: int, weights: Mapping[str, Tensor] | None = None) -> None:
@@ -43,13 +55,19 @@ class Products:
         upper = right is left
         on_right = set(right.names())
         dense = dict.fromkeys(name for name in left.names() if name in on_right)
-        factored = dict.fromkeys((*left.outer, *left.lookups))
+        factored = dict.fromkeys((*left.outer, *left.lookups, *right.outer, *right.lookups))
         share = 1 / (len(factored) + 1)
         for name in factored:
-            if name in dense and self._stays_factored(out, left, right, name):
+            if name in dense and name in right.dense:
+                del dense[name]
+                self._add_mixed(out, left, right.dense[name], name)
+            elif name in dense and name in left.dense:
+                del dense[name]
+                self._add_mixed(out.T, right, left.dense[name], name)
+            elif name in dense and self._stays_factored(out, left, right, name):
                 del dense[name]
                 if (x := left.outer.get(name)) and (y := right.outer.get(name)):
-                    self._add_outer(out, x, y, self._weights.get(name), upper)
+                    self._add_outer(out, x, y, self._diagonal(x, name), upper)
                     dense.pop(x.bias or "", None)
                 self._add_lookups(out, left, right, name)
             advance(share)
@@ -79,18 +97,37 @@ class Products:
             x and y and cancels(x, size) and cancels(y, size) for x, y in crossing
         )
 
+    def _diagonal(self, term: FactoredGradient, name: str) -> Tensor | None:
+        """`[groups, q, p]`."""
+        return term.as_matrices(self._weights[name].flatten()) if name in self._weights else None
+
     def _add_lookups(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> None:
         x, y, size = left.lookups.get(name), right.lookups.get(name), self._block_bytes(out)
+        weights = self._weights.get(name)
         if x and y:
-            add_lookups(out, x, y, self._weights.get(name), right is left, size)
+            add_lookups(out, x, y, weights, right is left, size)
         if x and right is left and name in left.outer:
-            add_lookup_and_outer(cross := torch.zeros_like(out), x, left.outer[name], size)
+            cross = torch.zeros_like(out)
+            add_lookup_and_outer(cross, weighted(x, weights), left.outer[name], size)
             out += cross + cross.T
             return
         if x and name in right.outer:
-            add_lookup_and_outer(out, x, right.outer[name], size)
+            add_lookup_and_outer(out, weighted(x, weights), right.outer[name], size)
         if y and name in left.outer:
-            add_lookup_and_outer(out.T, y, left.outer[name], size)
+            add_lookup_and_outer(out.T, weighted(y, weights), left.outer[name], size)
+
+    def _add_mixed(self, out: Tensor, left: Gradients, formed: Tensor, name: str) -> None:
+        """One parameter's factored gradients against formed ones. A bias is left out."""
+        weights, size = self._weights.get(name), self._block_bytes(out)
+        if lookup := left.lookups.get(name):
+            add_lookup_and_dense(out, weighted(lookup, weights), formed, size)
+        if term := left.outer.get(name):
+            matrices, diagonal = term.as_matrices(formed), self._diagonal(term, name)
+            by_position, by_forming = mixed_costs(term.positions, len(formed))
+            if by_position <= by_forming:
+                _add_by_position(out, term, matrices, diagonal, size)
+            else:
+                self._add_formed(out, replace(term, bias=None), matrices, diagonal, False)
 
     def _add_dense(
         self, out: Tensor, left: Tensor, right: Tensor, weights: Tensor | None, upper: bool
@@ -101,8 +138,8 @@ class Products:
         step = max(1, self._block_bytes(out) // right[:, 0].nbytes)
         parts = left.split(step, 1), right.split(step, 1), weights.flatten().split(step)
         for rows, columns, diagonal in zip(*parts, strict=True):
-            weighted = self._buffer(columns, columns.numel()).view(columns.shape)
-            kernels.dense_gram(out, rows, torch.mul(columns, diagonal, out=weighted), upper=upper)
+            scaled = self._buffer(columns, columns.numel()).view(columns.shape)
+            kernels.dense_gram(out, rows, torch.mul(columns, diagonal, out=scaled), upper=upper)
 
     def _add_outer(
         self,
@@ -117,9 +154,7 @@ class Products:
         single = x.positions == y.positions == 1
         formed_rows = len(out) * x.positions + (0 if upper else out.shape[1] * y.positions)
         dense_cost = (
-            (pairs + formed_rows + _STORE_COST * (len(out) + (0 if upper else out.shape[1])))
-            * p
-            * q
+            (pairs + formed_rows + STORE_COST * (len(out) + (0 if upper else out.shape[1]))) * p * q
         )
         if weights is None:
             factored_cost = pairs * x.positions * y.positions * (p + q)
@@ -128,6 +163,10 @@ class Products:
         is_dearer = groups * factored_cost + (groups - 1) * _CALL_COST > groups * dense_cost
         if is_dearer or any(cancels(side, self._block_bytes(out)) for side in (x, y)[upper:]):
             self._add_formed(out, x, y, weights, upper)
+            return
+        if weights is not None and min(out.shape) < _FEW_COLUMNS and max(out.shape) > _TILE_WIDTH:
+            cells, many, few = (out, x, y) if len(out) > out.shape[1] else (out.T, y, x)
+            _add_one_by_one(cells, many, few, weights)
             return
         for group in range(groups):
             sides = [x, y]
@@ -149,29 +188,37 @@ class Products:
         self,
         out: Tensor,
         x: FactoredGradient,
-        y: FactoredGradient,
+        y: FactoredGradient | Tensor,
         weights: Tensor | None,
         upper: bool,
     ) -> None:
-        """Forms the gradients for a few output channels at a time."""
+        """Forms the gradients for a few output channels at a time. `y` may be formed already."""
         groups, q, p = x.shape
-        sides = [x] if upper and weights is None else [x, y]
-        counts = [len(side.inputs) for side in sides]
+        counts = [len(out)] if upper and weights is None else list(out.shape)
         channel_bytes = sum(counts) * groups * p * x.inputs.element_size()
         step = max(self._block_bytes(out) // channel_bytes // _TILE_WIDTH, 1) * _TILE_WIDTH
         step = max(1, min(step, q, self._scratch_bytes // channel_bytes))
+        # A linear layer's blocks lie as its weight does, and so as `weights` and a formed `y` do.
+        is_by_row = len(x.windows) == 1 and not x.transposed
+
+        def formed(block: Tensor, side: FactoredGradient | Tensor, channels: slice) -> Tensor:
+            if isinstance(side, Tensor):
+                return block.copy_(side[:, :, channels])
+            replace(side, gradients=side.gradients[:, :, channels]).form_into(block)
+            return block
+
         for first in range(0, q, step):
-            channels = slice(first, min(first + step, q))
-            shape = sum(counts), groups, p, channels.stop - first
-            blocks = self._buffer(x.inputs, math.prod(shape)).view(shape).split(counts)
-            for block, side in zip(blocks, sides, strict=True):
-                part = replace(side, gradients=side.gradients[:, :, channels])
-                kernels.example_gradients(block, part.a, part.s)
+            channels, width = slice(first, first + step), min(step, q - first)
+            shape = sum(counts), groups, *((width, p) if is_by_row else (p, width))
+            stored = self._buffer(x.inputs, math.prod(shape)).view(shape).split(counts)
+            left, right = (block if is_by_row else block.mT for block in (stored[0], stored[-1]))
+            formed(left, x, channels)
+            values = left if upper else formed(right, y, channels)
             if weights is not None:
-                blocks[1].mul_(weights[:, channels].mT.contiguous())
-            kernels.dense_gram(out, blocks[0], blocks[-1], column_axes=3, upper=upper)
-        if x.bias is not None:
-            biases = [side.bias_gradients() for side in sides]
+                torch.mul(values, torch.empty_like(right[0]).copy_(weights[:, channels]), out=right)
+            kernels.dense_gram(out, stored[0], stored[-1], column_axes=3, upper=upper)
+        if x.bias is not None and not isinstance(y, Tensor):
+            biases = [side.bias_gradients() for side in (x, y)[upper:]]
             kernels.dense_gram(out, biases[0], biases[-1], column_axes=2, upper=upper)
 
     def _block_bytes(self, out: Tensor) -> int:
@@ -183,3 +230,32 @@ class Products:
             self._scratch = None
             self._scratch = like.new_empty(size)
         return self._scratch[:size]
+
+
+def _add_by_position(
+    out: Tensor, x: FactoredGradient, matrices: Tensor, weights: Tensor | None, block_bytes: int
+) -> None:
+    """out[i, j] += Σ_t s_itᵀ · (weights ⊙ matrices_j) · a_it, with the longer side summed first."""
+    (groups, q, p), itemsize = x.shape, x.inputs.element_size()
+    together = max(1, block_bytes // (groups * q * p * itemsize))
+    for columns, block in zip(out.split(together, 1), matrices.split(together), strict=True):
+        block = block if weights is None else block * weights
+        right = (block if p >= q else block.mT).transpose(0, 1).flatten(1, 2).mT
+        row_bytes = groups * x.positions * itemsize * (right.shape[2] + (len(x.windows) > 1) * p)
+        step = max(1, block_bytes // row_bytes)
+        for first in range(0, len(out), step):
+            part = x.part(slice(first, first + step))
+            long, short = (f.by_group() for f in ((part.a, part.s) if p >= q else (part.s, part.a)))
+            products = (
+                product(long, right).unflatten(2, (len(block), -1)).mul_(short[:, :, None]).sum(3)
+            )
+            sums = products.unflatten(1, (-1, x.positions)).sum((0, 2), dtype=torch.float64)
+            columns[first : first + step] += sums
+
+
+def _add_one_by_one(out: Tensor, x: FactoredGradient, y: FactoredGradient, weights: Tensor) -> None:
+    """As `pair_scores`, with a matrix product for each column."""
+    a, s, right_a, right_s = (factor.by_group() for term in (x, y) for factor in (term.a, term.s))
+    for column, cells in enumerate(out.T):
+        products = product(a * right_a[:, column, None], weights.mT)
+        cells += products.mul_(s).mul_(right_s[:, column, None]).sum(2).sum(0, dtype=torch.float64)

@@ -1,7 +1,7 @@
 """The gradients of a group of examples, by parameter, in factored or dense form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.kernels import Factor
+
+# Fewer features do not fill a vector register.
+_NARROW = 16
 
 
 class Window(NamedTuple):
@@ -58,9 +61,27 @@ class FactoredGradient:
         )
         return FactoredGradient(inputs, gradients, transposed=first.transposed, is_layer=False)
 
+    @staticmethod
+    def stacked(members: Mapping[int, "FactoredGradient"], count: int) -> "FactoredGradient":
+        """Linear terms of one form as the groups of one, by number. Zeros fill them up."""
+        first, most = next(iter(members.values())), max(t.positions for t in members.values())
+        inputs, gradients = (
+            like.new_zeros(len(like), count, most, like.shape[2]).mT
+            for like in (first.inputs, first.gradients)
+        )
+        for number, term in members.items():
+            inputs[:, number, :, : term.positions] = term.inputs[:, 0]
+            gradients[:, number, :, : term.positions] = term.gradients[:, 0]
+        is_layer = all(term.is_layer for term in members.values())
+        return FactoredGradient(inputs, gradients, transposed=first.transposed, is_layer=is_layer)
+
     @property
     def is_linear(self) -> bool:
-        return len(self.windows) == 1
+        return len(self.windows) == 1 == self.inputs.shape[1]
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.windows) == 1 < self.inputs.shape[1]
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -114,14 +135,22 @@ class FactoredGradient:
 
     def formed(self) -> Tensor:
         """`[n, elements]`, in the weight's own order."""
-        values = self.weight_gradients()
-        return (values.mT if self.transposed else values).flatten(1)
-
-    def weight_gradients(self) -> Tensor:
-        """`[n, groups, q, p]`."""
-        out = self.inputs.new_empty(len(self.inputs), *self.shape)
-        kernels.example_gradients(out.mT, self.a, self.s)
+        out = self.inputs.new_empty(len(self.inputs), math.prod(self.shape))
+        self.form_into(self.as_matrices(out))
         return out
+
+    def as_matrices(self, values: Tensor) -> Tensor:
+        """From `[..., elements]` in the weight's own order, to a view `[..., groups, q, p]`."""
+        matrices = torch.unflatten(values, -1, (self.shape[0], *self.matrix_shape))
+        return matrices.mT if self.transposed else matrices
+
+    def form_into(self, out: Tensor) -> None:
+        """Writes `[n, groups, q, p]`."""
+        # The kernel writes along its second factor, which it copies. So that is never patches.
+        if len(self.windows) == 1 and out.stride(3) == 1 and out.shape[3] >= _NARROW:
+            kernels.example_gradients(out, self.s, self.a)
+        else:
+            kernels.example_gradients(out.mT, self.a, self.s)
 
     def bias_gradients(self) -> Tensor:
         """`[n, groups, q]`."""
@@ -161,12 +190,13 @@ class Lookup:
         out = self.gradients.new_zeros(len(self.indices) * len(rows), self.gradients.shape[2])
         return add_rows(out, cells, self.gradients[examples, positions]).view(len(self.indices), -1)
 
-    def by_row(self) -> tuple[Tensor, Tensor]:
-        """For each example and row that it uses: the row's number, and its gradient."""
+    def by_example_and_row(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each example and row that it uses, in order: their numbers, and the gradient."""
         examples = torch.arange(len(self.indices), device=self.indices.device)[:, None]
         cells, places = (examples * self.rows + self.indices).unique(return_inverse=True)
         out = self.gradients.new_zeros(len(cells), self.gradients.shape[2])
-        return cells % self.rows, add_rows(out, places.flatten(), self.gradients.flatten(0, 1))
+        add_rows(out, places.flatten(), self.gradients.flatten(0, 1))
+        return cells // self.rows, cells % self.rows, out
 
 
 def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -203,6 +233,35 @@ class Gradients:
             {name: rows[examples] for name, rows in self.dense.items()},
             {name: term.part(examples) for name, term in self.lookups.items()},
         )
+
+    def only(self, names: Iterable[str]) -> "Gradients":
+        """A bias is formed, apart from its weight."""
+        found = Gradients(self.count)
+        for name in names:
+            if name in self.outer:
+                found.outer[name] = replace(self.outer[name], bias=None)
+            if name in self.lookups:
+                found.lookups[name] = self.lookups[name]
+            elif name not in self.outer and (formed := self.formed(name)) is not None:
+                found.dense[name] = formed
+        return found
+
+    def without(self, names: Collection[str]) -> "Gradients":
+        whole = {
+            name: term
+            for name, term in self.outer.items()
+            if name not in names and term.bias not in names
+        }
+        biases = {term.bias for term in whole.values()}
+        found = self.only(name for name in self.names() if name not in names and name not in biases)
+        found.outer |= whole
+        return found
+
+    def update(self, other: "Gradients") -> None:
+        """Takes in the same examples' gradients of other parameters."""
+        self.outer |= other.outer
+        self.dense |= other.dense
+        self.lookups |= other.lookups
 
     def formed(self, name: str) -> Tensor | None:
         """One parameter's gradients as `[n, elements]`, or None if they are zero."""

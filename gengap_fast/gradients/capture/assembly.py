@@ -1,6 +1,6 @@
 """Adds up the terms of all uses into each parameter's gradient, factored where it can be."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -22,6 +22,8 @@ class Assembly:
         self._slow = slow
         self._outers: dict[str, list[FactoredGradient]] = defaultdict(list)
         self._lookups: dict[str, list[Lookup]] = defaultdict(list)
+        self._members: dict[str, dict[tuple[int, int], list[FactoredGradient]]] = defaultdict(dict)
+        self._steps = Counter[str]()
         self._dense: dict[str, Tensor] = {}
         self._derived: dict[tuple[object, int], tuple[Operand, Tensor]] = {}
 
@@ -33,6 +35,8 @@ class Assembly:
                 weight = replace(terms, bias=name)
             else:
                 bias = terms.bias_gradients().flatten(1)
+        if use.is_step and (name := self._is_parameter(use.weight)):
+            self._steps[name] += 1
         for operand, term in ((use.weight, weight), (use.bias, bias)):
             if operand and term is not None:
                 self._add_term(operand, term)
@@ -40,6 +44,7 @@ class Assembly:
     def gradients(self, irregular: Collection[str]) -> Gradients:
         """The parameters in `irregular` do not pass for layers, whatever they look like here."""
         self._pull_back()
+        self._join_layers()
         result = Gradients(self._count)
         biases = [term.bias for terms in self._outers.values() for term in terms]
         for terms in self._outers.values():
@@ -67,10 +72,32 @@ class Assembly:
         result.dense = self._dense
         return result
 
+    def _join_layers(self) -> None:
+        """The steps of a recurrent layer, and the members of a stack, become one term each."""
+        for name, count in self._steps.items():
+            terms = self._outers.get(name, [])
+            if len(terms) == count and all(map(terms[0].matches, terms)):
+                terms[:] = [
+                    replace(FactoredGradient.joined(terms), bias=terms[0].bias, is_layer=True)
+                ]
+        for name, members in self._members.items():
+            if len({(term.form, at[1]) for at, terms in members.items() for term in terms}) == 1:
+                joined = {at[0]: FactoredGradient.joined(terms) for at, terms in members.items()}
+                self._outers[name].append(FactoredGradient.stacked(joined, next(iter(members))[1]))
+                continue
+            for member, terms in members.items():
+                for term in terms:
+                    self._add_member(name, member, term.formed())
+
+    def _add_member(self, name: str, member: tuple[int, int], values: Tensor) -> None:
+        (number, count), size = member, values.shape[1]
+        around = number * size, (count - number - 1) * size
+        self._add_dense(name, F.pad(values, around) if count > 1 else values)
+
     def _is_parameter(self, operand: Operand | None) -> str | None:
         view = operand and operand.view
-        is_whole = view and view.rows_around == (0, 0) and view.name not in self._slow
-        return view.name if view and is_whole else None
+        is_whole = view and view.rows_around == (0, 0) and not view.member
+        return view.name if view and is_whole and view.name not in self._slow else None
 
     def _has_other_terms(self, name: str) -> bool:
         return name in self._dense or name in self._outers or name in self._lookups
@@ -84,7 +111,10 @@ class Assembly:
         elif view.name in self._slow:
             return
         elif isinstance(term, FactoredGradient) and (placed := _placed(term, view)):
-            self._outers[view.name].append(placed)
+            if view.member:
+                self._members[view.name].setdefault(view.member, []).append(placed)
+            else:
+                self._outers[view.name].append(placed)
         elif isinstance(term, Lookup) and view == View(view.name):
             self._lookups[view.name].append(term)
         else:
@@ -92,7 +122,7 @@ class Assembly:
             values = values.mT if view.transposed else values
             if any(view.rows_around):
                 values = F.pad(values.reshape(*values.shape[:2], -1), (0, 0, *view.rows_around))
-            self._add_dense(view.name, values.reshape(self._count, -1))
+            self._add_member(view.name, view.member or (0, 1), values.reshape(self._count, -1))
 
     def _add_dense(self, name: str, values: Tensor) -> None:
         if name not in self._slow:

@@ -64,6 +64,7 @@ class Capture:
         """One that goes on from here by itself, and restarts the call if a batch passes `room`."""
         other = copy.copy(self)
         other.fallback, other._routed = dict(self.fallback), set(self._routed)
+        other.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
         other._shared_sites, other._room = set(self._shared_sites), room
         return other
 

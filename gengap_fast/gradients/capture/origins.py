@@ -17,6 +17,7 @@ from gengap_fast.gradients.model.graph import Edge, operation
 _VIEWS = frozenset(
     """
     Alias T Transpose Permute View Slice Split SplitWithSizes Squeeze Unsqueeze ReshapeAlias
+    Select Unbind
     """.split()  # noqa: SIM905
 )
 
@@ -80,6 +81,11 @@ class Origins:
             return View(name, transposed)
         block = tensor.shape[::-1] if transposed else tensor.shape
         offset = tensor.storage_offset() - parameter.storage_offset()
+        if tensor.ndim < parameter.ndim:
+            (number, start), (count, rest) = (
+                divmod(int(size), tensor.numel()) for size in (offset, parameter.numel())
+            )
+            return None if start or rest else View(name, transposed, member=(number, count))
         before, remainder = divmod(int(offset), parameter[0].numel())
         if remainder or len(block) != parameter.ndim or block[1:] != parameter.shape[1:]:
             return None

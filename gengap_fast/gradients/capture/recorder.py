@@ -1,5 +1,6 @@
 """Intercepts the calls in which a parameter meets the data."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,10 +14,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.gradients.capture.expansions import EXPANSIONS
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.capture.rules.base import LayerCall
-from gengap_fast.gradients.capture.rules.embedding import EmbeddingCall
+from gengap_fast.gradients.capture.rules.embedding import EmbeddingCall, is_one_number
 from gengap_fast.gradients.capture.uses import Operand, Use
 from gengap_fast.gradients.model.standard_losses import STANDARD_LOSSES
 
@@ -29,6 +31,8 @@ _BROADCASTING = frozenset(
     getattr(o, k) for o in (torch, Tensor) for k in ("add", "sub", "mul", "div")
 )
 _IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
+# Another overload, or a mistake that the function itself reports better.
+_MISFITS = TypeError, ValueError, RuntimeError, IndexError
 
 
 class Recorder(TorchFunctionMode):
@@ -62,7 +66,27 @@ class Recorder(TorchFunctionMode):
         self.has_hooks = False  # which may do anything to a gradient
         # Whether a call worked across the data's first axis. This only calls for more checks.
         self.spans_examples = False
-        self._has_compared_floats = False
+        self._has_compared_floats = self._is_stepping = False
+
+    def is_weight(self, value: Any) -> bool:
+        return self._origins.operand(value) is not None
+
+    @contextlib.contextmanager
+    def steps(self) -> Iterator[None]:
+        self._is_stepping = True
+        try:
+            yield
+        finally:
+            self._is_stepping = False
+
+    def unwatched(self, run: Callable[[], list[Tensor]], size: int) -> list[Tensor]:
+        self.output_bytes += size
+        self._reserve(self.output_bytes)
+        with torch._C.DisableTorchFunction():
+            results = run()
+        for tensor in results:
+            self._origins.mark_as_data(tensor)
+        return results
 
     def inputs_are_intact(self) -> bool:
         uses = (*self.uses, *self._origins.lookups.values())
@@ -75,13 +99,21 @@ class Recorder(TorchFunctionMode):
                 return _opened(func)(*args, **kwargs)
         if func is F.scaled_dot_product_attention and torch.is_grad_enabled():
             args, kwargs = self._with_mask_by_example(*args, **kwargs)
-        tensors = list(_tensors(args[:1] if func in _LIKE else (*args, *kwargs.values())))
+        # One number picks a view, such as an expert's weights, wherever that number came from.
+        is_pick = func is Tensor.__getitem__ and is_one_number(args[1])
+        tensors = list(
+            _tensors(args[:1] if func in _LIKE or is_pick else (*args, *kwargs.values()))
+        )
         meets_data = func not in _CONSTANTS and any(map(self._origins.is_data, tensors))
         operands: dict[int, Operand] = {}
         if torch.is_grad_enabled() and (meets_data or func in RULES):
             operands = {id(t): found for t in tensors if (found := self._origins.operand(t))}
 
         call = _rule_call(func, args, kwargs, tensors, operands) if operands else None
+        if call is None and operands and meets_data and func in EXPANSIONS:
+            expanded = self._expanded(func, args, kwargs, tensors)
+            if expanded is not None:
+                return expanded
         site = None
         if call is not None and call.weight is not None:
             self._reserve(self.output_bytes + call.output_size * call.weight.itemsize)
@@ -116,6 +148,19 @@ class Recorder(TorchFunctionMode):
                 self.output_bytes += tensor.nbytes
                 self._reserve(self.output_bytes)
         return output
+
+    def _expanded(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        if not all(_is_plain(t) and not t.is_complex() and t.numel() for t in tensors):
+            return None
+        try:
+            with self:
+                return EXPANSIONS[func](self, *args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except _MISFITS:
+            return None
 
     def _note_spanning(
         self, func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
@@ -173,19 +218,22 @@ class Recorder(TorchFunctionMode):
                 # Once only: in `w * w`, the other use is still to be accounted for.
                 del others[[id(tensor) for tensor in others].index(id(own))]
         upstream = [get_gradient_edge(tensor) for tensor in others if tensor.requires_grad]
-        if call.input is not None and (self.copies_inputs or func in _IN_PLACE):
+        is_copied = func in _IN_PLACE or (self.copies_inputs and not self._is_stepping)
+        if call.input is not None and is_copied:
             original, call.input = call.input, call.input.clone()
             if func not in _IN_PLACE:
                 # So that autograd saves the copy too.
                 args = tuple(call.input if value is original else value for value in args)
                 kwargs = {k: call.input if v is original else v for k, v in kwargs.items()}
         output = func(*args, **kwargs)
-        if output._is_view():
+        if output._is_view() and not self._is_stepping:
             # An in-place operation on a view would cut its edge out of the graph.
             output = output.clone()
         weight, bias = (operands.get(id(tensor)) for tensor in (call.weight, call.bias))
         edge, version = get_gradient_edge(output), getattr(call.input, "_version", None)
-        return output, Use(call, weight, bias, edge, output.shape, upstream, version)
+        return output, Use(
+            call, weight, bias, edge, output.shape, upstream, version, self._is_stepping
+        )
 
     def _note_unruled(
         self, func: Any, call: LayerCall | None, operands: dict[int, Operand]
@@ -210,8 +258,7 @@ def _rule_call(
         return None
     try:
         call = RULES[func](lambda value: id(value) in operands, *args, **kwargs)
-    except (TypeError, ValueError, RuntimeError, IndexError):
-        # Another overload, or a mistake that the function itself reports better.
+    except _MISFITS:
         return None
     is_covered = call is not None and (id(call.weight) in operands or id(call.bias) in operands)
     return call if is_covered else None

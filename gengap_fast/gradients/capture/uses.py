@@ -13,11 +13,12 @@ from gengap_fast.gradients.capture.rules.base import LayerCall
 
 
 class View(NamedTuple):
-    """An operand that is one parameter, reshaped or transposed, or a block of its rows."""
+    """An operand that is one parameter, reshaped or transposed, or a part of one."""
 
     name: str
     transposed: bool = False
-    rows_around: tuple[int, int] = (0, 0)  # before and after the block
+    rows_around: tuple[int, int] = (0, 0)  # before and after a block of its rows
+    member: tuple[int, int] | None = None  # which of how many equal parts, if it is a stack
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Use:
     output_shape: torch.Size
     upstream: list[GradientEdge]  # of its other arguments
     input_version: int | None
+    is_step: bool  # whether it is one of a recurrent layer's, which all count as one call
     # For a call on constants whose rows are taken to be the examples', until that is tested.
     guessed_site: Hashable = None
 

@@ -4,6 +4,7 @@ A batch is what the model runs at once. A panel is the batches whose gradients a
 and a tile is the pairs of two panels. The budget gives a quarter to a batch, a sixth to each
 panel, an eighth to gradients that are formed a block at a time, and a sixteenth to the tile. The
 rest is for the data, for joining a panel's batches, and for what the allocator holds on to.
+Gradients that are kept from a fit take an eighth, and then no batch of theirs runs.
 """
 
 import math
@@ -20,8 +21,11 @@ from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.preflight import Plan
+from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.runner import Prediction
 from gengap_fast.storage.fingerprints import are_same_values
@@ -39,6 +43,8 @@ _BYTES_A_PAIR = 24
 _COMPARED = 16
 
 Prepare = Callable[[Gradients], Gradients]
+# Batches, each with a gradient for each of the objective's components.
+Pass = Iterator[tuple[Batch, Iterator[Gradients]]]
 
 
 @dataclass
@@ -53,15 +59,22 @@ class LiveGradients:
     batch_size: int
     panel_size: int
     crossed: bool  # whether tiles have every pair of components, or the sum over equal ones
+    kept: KeptGradients | None = None  # filled as it rides on another objective's pass
+    ride: Callable[[], object] | None = None  # makes that pass, if it has not been made
 
-    def each(self, label: str | None = None) -> Iterator[tuple[Batch, Iterator[Gradients]]]:
-        """This rank's batches, in any order, each with a gradient for each component."""
-        return self.of(self.context.share(self.examples, self.batch_size, label))
+    def each(self, label: str | None = None, rider: "LiveGradients | None" = None) -> Pass:
+        """This rank's batches, in any order. Their forward passes serve the `rider` too."""
+        return self.of(self.context.share(self.examples, self.batch_size, label), rider)
 
-    def of(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Iterator[Gradients]]]:
+    def of(self, batches: Iterable[Batch], rider: "LiveGradients | None" = None) -> Pass:
         """Each pass starts from the plan, so that its bits do not depend on earlier ones."""
-        capture = self.plan.capture.fork(self.context.budget // 3)
-        return ((batch, self._components(capture, batch)) for batch in batches)
+        kept = self.kept
+        if kept and self.ride and kept.is_whole and not kept.examples:
+            self.ride()
+        if kept and kept.examples:
+            return ((batch, map(self.prepare, [kept.of(batch.rows)])) for batch in batches)
+        capture, riding = self._capture(), (rider, rider._capture()) if rider else None
+        return ((batch, self._components(capture, batch, riding)) for batch in batches)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
         """One entry for each component."""
@@ -81,7 +94,7 @@ class LiveGradients:
 
     def all_fallback(self, label: str | None = None) -> dict[str, str]:
         """Runs over all the data, to find the parameters that take the slow loop, and why."""
-        capture = self.plan.capture.fork(self.context.budget // 3)
+        capture = self._capture()
         for batch in self.context.share(self.examples, self.batch_size, label):
             deque(self._components(capture, batch), maxlen=0)
         return dict(ChainMap(*self.context.ranks.gather(capture.fallback)))
@@ -106,18 +119,32 @@ class LiveGradients:
         """The objective's first component."""
         return next(iter(self.objective.components(prediction, batch)))(prediction, slice(None))
 
-    def _components(self, capture: Capture, batch: Batch) -> Iterator[Gradients]:
+    def _capture(self) -> Capture:
+        return self.plan.capture.fork(self.context.budget // 3)
+
+    def _components(
+        self, capture: Capture, batch: Batch, riding: "tuple[LiveGradients, Capture] | None" = None
+    ) -> Iterator[Gradients]:
         self.context.tidy()
         self.context.attempts.at_once = len(batch)
         verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
         if sample := verifier.choose(trace, type(self.objective)):
             verifier.check_outputs(trace, sample.groups)
-        for number, (component, gradients) in enumerate(
-            capture.gradients(trace, self.objective), 1
-        ):
+        if riding and (kept := riding[0].kept) and kept.is_whole:
+            kept.add(batch.rows, compacted(*riding[0]._checked(riding[1], trace, sample)))
+        yield from map(self.prepare, self._checked(capture, trace, sample))
+
+    def _checked(
+        self, capture: Capture, trace: Trace, sample: Sample | None
+    ) -> Iterator[Gradients]:
+        check, found = (
+            self.context.verifier.check_gradients,
+            capture.gradients(trace, self.objective),
+        )
+        for number, (component, gradients) in enumerate(found, 1):
             if sample and number.bit_count() == 1:
-                verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
-            yield self.prepare(gradients)
+                check(trace, sample, component, gradients, capture.fallback)
+            yield gradients
 
 
 def live_gradients(

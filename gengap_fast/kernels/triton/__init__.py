@@ -6,6 +6,7 @@ from gengap_fast.kernels.triton.gradients import example_gradients
 from gengap_fast.kernels.triton.launch import INTERPRETED
 from gengap_fast.kernels.triton.moments import layer_moments
 from gengap_fast.kernels.triton.scores import pair_scores
+from gengap_fast.kernels.triton.squares import squared_gradients
 
 __all__ = [
     "INTERPRETED",
@@ -14,4 +15,5 @@ __all__ = [
     "factored_gram",
     "layer_moments",
     "pair_scores",
+    "squared_gradients",
 ]

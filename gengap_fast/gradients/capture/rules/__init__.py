@@ -18,7 +18,7 @@ Rule = Callable[..., LayerCall | None]
 
 # Operators arrive as these methods too.
 _FUNCTIONS: dict[Rule, list[Any]] = {
-    linear.linear: [F.linear],
+    linear.linear: [F.linear, linear.linear_of_zeros],
     linear.matmul: [torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm],
     linear.addmm: [torch.addmm, Tensor.addmm],
     convolution: [F.conv1d, F.conv2d, F.conv3d],

@@ -44,6 +44,12 @@ def embedding(
 
 
 def indexing(is_weight: IsWeight, table: Tensor, index: Any) -> LayerCall | None:
-    if isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32):
-        return EmbeddingCall(index, table, None)
-    return None
+    return EmbeddingCall(index, table, None) if _is_numbers(index) and index.ndim else None
+
+
+def is_one_number(index: Any) -> bool:
+    return _is_numbers(index) and not index.ndim
+
+
+def _is_numbers(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)

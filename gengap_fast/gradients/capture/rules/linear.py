@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from gengap_fast.gradients.algebra.terms import FactoredGradient
 from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall
@@ -35,6 +36,15 @@ class LinearCall(LayerCall):
         return FactoredGradient(
             inputs.mT[:, None], gradients.mT[:, None], transposed=self.transposed
         )
+
+
+def linear_of_zeros(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The value of `F.linear` for an input of zeros, with no product. It is recorded as one."""
+    if has_torch_function((input,)):
+        found: Tensor = handle_torch_function(linear_of_zeros, (input,), input, weight, bias)
+        return found
+    # The weight stays in the graph, where the check of coverage looks for it.
+    return (0 * weight[:, 0] + (0 if bias is None else bias)).expand(*input.shape[:-1], -1)
 
 
 def linear(

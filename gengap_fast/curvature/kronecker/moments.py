@@ -1,7 +1,9 @@
 """The two Kronecker factors of a layer, and their eigenvectors."""
 
+import functools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.tensors import row_peaks
+from gengap_fast.common.tensors import random_directions, row_peaks
+from gengap_fast.curvature.kronecker import spectra
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Form
 from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.kernels import Factor
@@ -17,6 +20,10 @@ from gengap_fast.storage.records import Tensors
 
 # A wider side, such as a vocabulary, takes the identity for its basis.
 WIDEST_FACTOR = 8192
+# Under a limit on the rank, a wider side is sketched, and never formed.
+WIDEST_EXACT = 4096
+# Up to this many rows for each feature, their span is cheaper to diagonalize than the whole side.
+_THIN_SHARE = 0.75
 # At half their float32 speed. Other cards take 32 or 64 times as long.
 _FAST_IN_FLOAT64 = frozenset([(7, 0), (8, 0), (9, 0), (10, 0)])
 # As a share of the largest of an example's positions.
@@ -31,10 +38,16 @@ def factor_dtype(device: torch.device, own: torch.dtype, damping: float | None) 
     return torch.float64 if is_fast or damping is not None else own
 
 
-def factor_bytes(weight: Tensor) -> int:
-    """About what the sums take, if it is a layer's."""
-    sides = (len(weight), weight[0].numel() + 1) if weight.ndim > 1 and len(weight) else ()
-    return sum(8 * side**2 for side in sides if side <= WIDEST_FACTOR)
+class Detail(NamedTuple):
+    dtype: torch.dtype  # of the factors' products
+    rank: int | None  # the most eigenvectors that a side keeps
+
+    def sums_shape(self, size: int) -> tuple[int, ...]:
+        """A side's matrix, its diagonal, or its sketch with the diagonal as a last column."""
+        if self.rank is None:
+            return (size,) if size > WIDEST_FACTOR else (size, size)
+        directions = 2 * self.rank + 64
+        return size, directions + 1 if max(WIDEST_EXACT, 2 * directions) < size else size
 
 
 class SecondMoment:
@@ -42,19 +55,21 @@ class SecondMoment:
 
     Blocks of products are made in the rows' dtype and added in float64.
 
-    With `may_be_thin`, rows are kept while they are well fewer than their features. Their span then
-    holds all that is not zero, and is far cheaper to diagonalize.
+    The rows themselves are kept while they are well fewer than their features. Their span then
+    holds all that is not zero, and is far cheaper to diagonalize and to store.
     """
 
     def __init__(
-        self, groups: int, features: int, ones: bool, may_be_thin: bool, device: torch.device
+        self, groups: int, features: int, ones: bool, detail: Detail, device: torch.device
     ) -> None:
         self._groups, self._features, self._ones, self._device = groups, features, ones, device
-        self._size = features + ones
-        self._is_wide = self._size > WIDEST_FACTOR
-        is_thin = may_be_thin and groups == 1 and not self._is_wide
-        self._rows: list[Tensor] | None = [] if is_thin else None
-        self._sums: Tensor | None = None  # only the diagonal, if it is wide
+        self._size, self._detail = features + ones, detail
+        self._shape = detail.sums_shape(self._size)
+        self._is_wide = len(self._shape) == 1
+        self._is_sketched = self._shape[-1] < self._size
+        self._most_rows = int(_THIN_SHARE * self._shape[-1])
+        self._rows: list[Tensor] | None = [] if groups == 1 and not self._is_wide else None
+        self._sums: Tensor | None = None
         self.count = 0
 
     def add(self, factor: Factor) -> None:
@@ -63,50 +78,75 @@ class SecondMoment:
         if not examples:
             return
         self.count += examples // self._groups * positions
-        if self._rows is not None and self.count <= self._size // 2:
-            self._rows.append(factor.matrices().flatten(0, 1).clone())
-        else:
+        # Padding has rows of zeros, which add nothing. Far more rows are not worth a search.
+        if self._rows is None or examples * positions > 4 * self._most_rows:
             self._accumulate(self._as_sums(), factor)
+            return
+        rows = factor.matrices().flatten(0, 1)
+        self._rows.append(rows.clone() if self._ones else rows[rows.any(1)])
+        if sum(map(len, self._rows)) > self._most_rows:
+            self._as_sums()
 
     def absorb(self, other: "SecondMoment") -> None:
+        count = self.count + other.count
         if other._sums is not None:
-            self.count += other.count
             self._as_sums().add_(other._sums)
         for rows in other._rows or ():
             self.add(Factor(rows[:, None, None]))
+        self.count = count
 
     def join(self, ranks: Ranks) -> None:
         """Takes in what the other ranks have gathered."""
-        counts, thin = zip(*ranks.gather((self.count, self._rows is not None)), strict=True)
-        self.count = sum(counts)
-        if self._rows is not None and all(thin) and self.count <= self._size // 2:
+        held = math.inf if self._rows is None else sum(map(len, self._rows))
+        self.count, held = map(sum, zip(*ranks.gather((self.count, held)), strict=True))
+        if self._rows is None or held > self._most_rows:
+            ranks.sum_(self._as_sums())
+        elif ranks.size > 1:
             by_rank = ranks.gather([rows.cpu() for rows in self._rows])
             self._rows = [rows.to(self._device) for own in by_rank for rows in own]
-        else:
-            ranks.sum_(self._as_sums())
 
     def eigen(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """`[groups, rank]` eigenvalues, and `[groups, size, rank]` eigenvectors or the identity.
 
-        The eigenvectors are orthonormal to the rounding of `dtype`.
+        Under a limit on the rank, one more eigenvalue is the mean of those that are left out.
         """
-        if self._rows:
-            rows = F.pad(torch.cat(self._rows).double(), (0, self._ones), value=1.0)
-            values, vectors = _eigen_in_span(rows, dtype)
-            return values[None], vectors[None]
         if self._is_wide:
             return self._as_sums(), None
-        values, vectors = torch.linalg.eigh(self._as_sums(), UPLO="U")
-        return values.clamp_min(0), vectors
+        if self._rows is not None:
+            rows = F.pad(
+                torch.cat([self._none(), *self._rows]).double(), (0, self._ones), value=1.0
+            )
+            # A basis is never empty.
+            rows = rows if len(rows) else rows.new_zeros(1, self._size)
+            values, vectors = (found[None] for found in spectra.of_rows(rows, dtype))
+            trace = values.sum(1)
+        elif self._is_sketched:
+            values, vectors = spectra.of_sketch(self._as_sums()[..., :-1], self._directions)
+            trace = self._as_sums()[..., -1].sum(1)
+        else:
+            values, vectors = torch.linalg.eigh(self._as_sums(), UPLO="U")
+            trace = values.clamp_min_(0).sum(1)
+        if (rank := self._detail.rank) is None or min(rank, values.shape[1]) == self._size:
+            return values, vectors
+        values, vectors = values[:, -rank:], vectors[..., -rank:]
+        rest = (trace - values.sum(1)).clamp_min(0) / (self._size - values.shape[1])
+        return torch.cat([values, rest[:, None]], 1), vectors
+
+    def _none(self) -> Tensor:
+        return torch.zeros(0, self._features, dtype=self._detail.dtype, device=self._device)
+
+    @functools.cached_property
+    def _directions(self) -> Tensor:
+        return random_directions(self._size, self._shape[1] - 1, self._none())
 
     def _as_sums(self) -> Tensor:
         if self._sums is None:
-            shape = self._groups, *(self._size,) * (1 if self._is_wide else 2)
-            advice = "Choose fewer layers with params=."
+            shape = self._groups, *self._shape
+            advice = "Choose fewer layers with params=, or fewer eigenvectors with rank=."
             require_room("A Kronecker factor", 4 * 8 * math.prod(shape), self._device, advice)
             self._sums = torch.zeros(shape, dtype=torch.float64, device=self._device)
             kept, self._rows = self._rows, None
-            for rows in kept or ():
+            for rows in filter(len, kept or ()):
                 self._accumulate(self._sums, Factor(rows[:, None, None]))
         return self._sums
 
@@ -123,6 +163,11 @@ class SecondMoment:
             sums[:, p:] += count
             return
         by_group = Factor(values, row_axes, factor.feature_axes)
+        if self._is_sketched:
+            rows = F.pad(by_group.matrices(), (0, self._ones), value=1.0)
+            sums[..., :-1] += rows.mT @ (rows @ self._directions)
+            sums[..., -1] += rows.square_().sum(1)
+            return
         if self._groups == 1:
             columns = values[0].movedim(tuple(range(row_axes)), tuple(range(-row_axes, 0)))
             kernels.dense_gram(sums[0, :p, :p], columns, columns, column_axes=row_axes, upper=True)
@@ -139,28 +184,18 @@ class SecondMoment:
             sums[:, p, p] += count
 
 
-def _eigen_in_span(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Those of rowsᵀ·rows that lie in the span of the rows."""
-    if dtype != rows.dtype and len(rows):
-        # Several times faster than QR, but it loses as many digits as the eigenvalues span.
-        gram = rows.new_zeros(len(rows), len(rows))
-        kernels.dense_gram(gram, rows, rows, upper=True)
-        values, vectors = torch.linalg.eigh(gram, UPLO="U")
-        if values[0] * torch.finfo(dtype).eps > 100 * values[-1] * torch.finfo(rows.dtype).eps:
-            return values, rows.T @ vectors.mul_(values.rsqrt())
-    span, triangle = torch.linalg.qr(rows.T)
-    values, vectors = torch.linalg.eigh(triangle @ triangle.T)
-    return values.clamp_min(0), span @ vectors
-
-
 class LayerMoments:
     """Those of one layer's inputs, a, and of the gradients at its output, s."""
 
-    def __init__(self, form: Form, device: torch.device, dtype: torch.dtype) -> None:
-        self.form, self._dtype = form, dtype
+    def __init__(self, form: Form, device: torch.device, detail: Detail) -> None:
+        self.form, self._dtype = form, detail.dtype
         groups, q, p = form.shape
-        self._a, self._idle = (SecondMoment(groups, p, bool(form.bias), True, device) for _ in "ai")
-        self._s = SecondMoment(groups, q, False, False, device)
+        self._a, self._idle = (
+            SecondMoment(groups, p, bool(form.bias), detail, device) for _ in "ai"
+        )
+        self._s = SecondMoment(groups, q, False, detail, device)
+        # Of each member of a stack, how many rows are zeros that stand in for none.
+        self._blanks = torch.zeros(groups, 1, dtype=torch.int64, device=device)
         self._is_sequence = False
         self.is_selective = False  # whether A leaves out some examples or positions
 
@@ -169,13 +204,13 @@ class LayerMoments:
 
         An example of one position does, unless others show that the layer takes sequences.
         """
+        if term.is_stack:
+            self._add_stacked_inputs(term)
+            return
         _, rows, *places = term.gradients.shape[2:]
         is_long = sum(size > 1 for size in places) == 1  # a convolution along one axis
         self._is_sequence |= rows > 1 or is_long
-        peaks = term.gradients.abs().amax((1, 2))
-        # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
-        floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
-        is_live = peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
+        is_live = _has_gradient(term, (1, 2))
         if not is_long:
             is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
         if is_live.all():
@@ -186,6 +221,12 @@ class LayerMoments:
             self.is_selective = True
         else:
             self._idle.add(_inputs_at(term, ~is_live, self._dtype))
+
+    def _add_stacked_inputs(self, term: FactoredGradient) -> None:
+        """Each member has rows of its own, as an expert has."""
+        is_live = _has_gradient(term, (2,))
+        self._a.add(replace(term, inputs=term.inputs.to(self._dtype) * is_live[:, :, None]).a)
+        self._blanks += (~is_live).sum((0, 2))[:, None]
 
     def add_gradients(self, term: FactoredGradient) -> None:
         self._s.add(replace(term, gradients=term.gradients.to(self._dtype)).s)
@@ -199,17 +240,26 @@ class LayerMoments:
         del self._idle
         self._a.join(ranks)
         self._s.join(ranks)
+        ranks.sum_(self._blanks)
 
     def eigen(self, examples: int, dtype: torch.dtype) -> Tensors:
         """The bases, and two spectra whose outer product is K-FAC's."""
         (a_spectrum, a_basis), (s_spectrum, s_basis) = self._a.eigen(dtype), self._s.eigen(dtype)
         # A and S are means over the rows, and T is the rows over the examples.
-        found = {"a_spectrum": a_spectrum / max(1, self._a.count)}
+        found = {"a_spectrum": a_spectrum / (self._a.count - self._blanks).clamp_min(1)}
         found["s_spectrum"] = s_spectrum / examples
         for name, basis in (("a_basis", a_basis), ("s_basis", s_basis)):
             if basis is not None:
                 found[name] = basis.to(dtype).contiguous()
         return found
+
+
+def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
+    """Anywhere along these axes of the gradients."""
+    peaks = torch.maximum(term.gradients.amax(axes), -term.gradients.amin(axes))
+    # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
+    floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
+    return peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
 
 
 def _inputs_at(term: FactoredGradient, chosen: Tensor, dtype: torch.dtype) -> Factor:

@@ -4,46 +4,44 @@ A block is a weight that is one call of a layer whenever an example runs alone. 
 model, and not on how a batch happened to be sorted, cut into chunks or routed.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
-import torch
-
 from gengap_fast.common.memory import memory_budget
-from gengap_fast.curvature.moments import LayerMoments, factor_bytes
+from gengap_fast.curvature.kronecker.moments import Detail, LayerMoments
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.lessons import Lessons
-from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import live_gradients
-from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.engine.live import LiveGradients, Pass
 
 
 def gather_moments(
-    context: CallContext, examples: Examples, fisher: Objective, has_lead: bool, dtype: torch.dtype
+    live: LiveGradients, first_pass: Pass, has_lead: bool, detail: Detail
 ) -> Iterator[dict[str, LayerMoments]]:
     """By weight, in the model's order, with a pass over the data for as many as the device holds.
 
     A lead component only shows which rows have a gradient.
     """
-    live = live_gradients(context, examples, fisher, lambda gradients: gradients)
-    for chosen in _groups(context):
-        gatherer = _Gatherer(context, fisher, has_lead, chosen, dtype)
-        for batch, components in live.each("Kronecker factors"):
+    for number, chosen in enumerate(_groups(live, detail)):
+        gatherer = _Gatherer(live, has_lead, chosen, detail)
+        for batch, components in live.each("Kronecker factors") if number else first_pass:
             gatherer.add(batch, components)
         moments = gatherer.joined()
         del gatherer
         yield moments
 
 
-def _groups(context: CallContext) -> Iterator[set[str]]:
+def _groups(live: LiveGradients, detail: Detail) -> Iterator[set[str]]:
+    context, terms = live.context, live.plan.sample.outer
     room = min(context.ranks.gather(memory_budget(None, context.device)))
     chosen: set[str] = set()
     size = 0
     for name, weight in context.parameters.items():
-        if (own := factor_bytes(weight)) and size and size + own > room:
+        groups, *sides = terms[name].shape if name in terms else (1, *_sides(weight.shape))
+        own = 8 * groups * sum(math.prod(detail.sums_shape(side)) for side in sides)
+        if own and size and size + own > room:
             yield chosen
             chosen, size = set(), 0
         chosen.add(name)
@@ -51,24 +49,24 @@ def _groups(context: CallContext) -> Iterator[set[str]]:
     yield chosen
 
 
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of a weight that the first examples did not use, if it is a layer's."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else ()
+
+
 class _Gatherer:
     def __init__(
-        self,
-        context: CallContext,
-        fisher: Objective,
-        has_lead: bool,
-        chosen: set[str],
-        dtype: torch.dtype,
+        self, live: LiveGradients, has_lead: bool, chosen: set[str], detail: Detail
     ) -> None:
-        self._chosen, self._dtype = chosen, dtype
-        self._context, self._fisher, self._has_lead = context, fisher, has_lead
+        self._chosen, self._detail, context = chosen, detail, live.context
+        self._context, self._fisher, self._has_lead = context, live.objective, has_lead
         self._alone = Capture(context.runner, context.parameters, Lessons())
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
 
     def add(self, batch: Batch, components: Iterator[Gradients]) -> None:
         first = next(components)
-        layers, others = _sorted_out(first)
+        layers, others = sorted_out(first)
         doubtful = others - self._irregular
         for position in range(len(batch)):
             # One example settles those that are no layers at all, such as a norm's gain.
@@ -95,7 +93,7 @@ class _Gatherer:
                 and irregular.isdisjoint((name, forms[name].bias))
             ):
                 regular[name] = self._moments.get(name) or LayerMoments(
-                    forms[name], context.device, self._dtype
+                    forms[name], context.device, self._detail
                 )
                 regular[name].join(context.ranks)
         return regular
@@ -103,7 +101,7 @@ class _Gatherer:
     def _add_alone(self, example: Batch, doubtful: set[str]) -> None:
         found = self._alone.gradients(self._alone.trace(example, self._fisher), self._fisher)
         components = (gradients for _, gradients in found)
-        layers, others = _sorted_out(next(components))
+        layers, others = sorted_out(next(components))
         self._irregular |= others
         layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
         doubtful.update(layers)
@@ -118,7 +116,7 @@ class _Gatherer:
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
             if name not in self._moments:
-                self._moments[name] = LayerMoments(term.form, self._context.device, self._dtype)
+                self._moments[name] = LayerMoments(term.form, self._context.device, self._detail)
             if self._is_in_form(name, term) and name in self._chosen:
                 self._moments[name].add_inputs(term)
                 if not self._has_lead:
@@ -138,7 +136,7 @@ class _Gatherer:
         return name not in self._irregular
 
 
-def _sorted_out(gradients: Gradients) -> tuple[dict[str, FactoredGradient], set[str]]:
+def sorted_out(gradients: Gradients) -> tuple[dict[str, FactoredGradient], set[str]]:
     """The terms of layers, and the parameters that are in none of them."""
     layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
     return layers, set(gradients.names()).difference(layers, (t.bias for t in layers.values()))

@@ -1,0 +1,109 @@
+"""The calls that have a speed target, each beside the plain pass that it is measured in."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import gengap_fast as gf
+from benchmarks import workloads
+
+QUESTIONS = 8
+
+
+class Job(NamedTuple):
+    call: Callable  # what is timed
+    unit: Callable  # one pass
+    result: Callable = lambda found: found  # the numbers to check, from what the call gave
+
+
+def training_pass(model, data):
+    """Forward and backward over all the data as one batch, with the weights' gradients."""
+    parameters = [p for p in model.parameters() if p.requires_grad]
+
+    def run():
+        if isinstance(data, dict):
+            return torch.autograd.grad(model(**data).loss, parameters)
+        return torch.autograd.grad(F.cross_entropy(model(data[0]), data[1]), parameters)
+
+    return run
+
+
+def gram(build, count, device):
+    model, data = workloads.classifier_with_data(build, [count], device)
+    return Job(lambda: gf.gradient_gram(model, data, progress=False), training_pass(model, data))
+
+
+def sensitivity(build, counts, device):
+    model, train, test = workloads.classifier_with_data(build, counts, device)
+    call = functools.partial(gf.class_sensitivity, model, train, test, progress=False)
+    return Job(call, training_pass(model, train), lambda found: found.matrix)
+
+
+def recurrent_gram(device):
+    torch.manual_seed(0)
+    model = workloads.Recurrent().to(device)
+    data = torch.randint(1000, (128, 32)).to(device), torch.randint(10, (128,)).to(device)
+    # cuDNN has no backward pass in eval mode, and the model has no dropout.
+    unit = training_pass(copy.deepcopy(model).train(), data)
+    return Job(lambda: gf.gradient_gram(model, data, progress=False), unit)
+
+
+def last_layer(device):
+    model, train, test = workloads.classifier_with_data(workloads.resnet18, [128, 32], device)
+    call = functools.partial(gf.influence_scores, model, train, test, params="fc.*", progress=False)
+    return Job(call, torch.no_grad()(lambda: (model(train[0]), model(test[0]))))
+
+
+def one_question(device):
+    build = functools.partial(workloads.mlp, 2048)
+    model, train, test = workloads.classifier_with_data(build, [2000, 1], device)
+    options = {"curvature": gf.fit_curvature(model, train, progress=False), "progress": False}
+    return Job(
+        lambda: gf.mean_influence(model, train, test, **options), training_pass(model, train)
+    )
+
+
+def language(name, device):
+    """The model, its training texts and the questions."""
+    build, count, length = {
+        "L": (lambda: workloads.with_lora(workloads.small_gpt2(384, 8000)), 128, 32),
+        "F": (lambda: workloads.small_gpt2(256, 50_257), 128, 32),
+        "P": (lambda: workloads.with_lora(workloads.small_gpt2(768, 8000)), 48, 9),
+    }[name]
+    model = build().to(device)
+    return model, *(workloads.texts(model, n, length) for n in (count, QUESTIONS))
+
+
+def fit(model, train, test):
+    def scores(curvature):
+        return gf.mean_influence(model, test, test, curvature=curvature, progress=False)
+
+    call = functools.partial(gf.fit_curvature, model, train, progress=False)
+    return Job(call, training_pass(model, train), scores)
+
+
+def top(model, train, test):
+    options = {"curvature": gf.fit_curvature(model, train, progress=False), "progress": False}
+    call = functools.partial(gf.top_influences, model, train, test, 5, **options)
+    return Job(call, training_pass(model, train), lambda found: found.scores)
+
+
+# By name: the most passes that it should take, and how to set it up on a device.
+TARGETS = {
+    "A Gram": (1.3, functools.partial(gram, workloads.mlp, 512)),
+    "A Gram of 32": (5, functools.partial(gram, workloads.mlp, 32)),
+    "B Gram": (0.8, functools.partial(gram, workloads.cnn, 256)),
+    "E sensitivity": (4, functools.partial(sensitivity, workloads.cnn, [1024, 256])),
+    "R Gram": (4, recurrent_gram),
+    "H scores": (1.5, last_layer),
+    "L fit": (4, lambda device: fit(*language("L", device))),
+    "L top": (1.4, lambda device: top(*language("L", device))),
+    "F fit": (4, lambda device: fit(*language("F", device))),
+    "F top": (2, lambda device: top(*language("F", device))),
+    "P fit": (10, lambda device: fit(*language("P", device))),
+    "Q mean": (1.3, one_question),
+}

@@ -1,0 +1,110 @@
+"""Fits the bases in one pass over the data, and then the eigenvalues that they do not give."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from gengap_fast.common.messages import warn
+from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
+from gengap_fast.curvature.kronecker.blocks import blocks_of
+from gengap_fast.curvature.kronecker.layers import gather_moments
+from gengap_fast.curvature.kronecker.moments import Detail, LayerMoments
+from gengap_fast.curvature.kronecker.squares import MeanSquares
+from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.algebra.terms import Form
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.losses.objectives import Objective, Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.storage.records import Record, Tensors
+
+_BASES = "a_basis/", "s_basis/"
+
+
+class Fisher(NamedTuple):
+    kind: str
+    seed: int
+    loss: Loss | None
+
+    @property
+    def has_lead(self) -> bool:
+        """Whether its first component only shows which rows have a gradient."""
+        return self.kind == "exact"
+
+    def gradients(self, context: CallContext, examples: Examples) -> LiveGradients:
+        objective: Objective = Scalar("loss", self.loss)
+        if self.kind != "empirical":
+            objective = ModelFisher(self.loss, self.kind == "sampled", self.seed, self.has_lead)
+        return live_gradients(context, examples, objective, lambda gradients: gradients)
+
+
+def fit_kronecker(
+    context: CallContext,
+    examples: Examples,
+    fisher: Fisher,
+    is_corrected: bool,
+    detail: Detail,
+    rider: LiveGradients | None,
+) -> Record:
+    """EK-FAC `is_corrected`. The `rider` keeps its gradients from the first pass."""
+    live = fisher.gradients(context, examples)
+    squares = MeanSquares(live, fisher.has_lead, is_corrected, detail.rank is not None)
+    bases = context.store.stage("bases", lambda: _fit_bases(live, fisher, detail, squares, rider))
+    blocks, others = blocks_of(bases), bases.fields["others"]
+    if not blocks and any(context.parameters[name].ndim > 1 for name in others):
+        warn(
+            "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear, "
+            "convolutional or recurrent layer that is not scripted, shared or computed."
+        )
+    eigenvalues = squares.of(blocks if is_corrected else [], others)
+    for name in () if is_corrected else (block.weight for block in blocks):
+        a, s = (bases.tensors[f"{side}_spectrum/{name}"] for side in "as")
+        eigenvalues[name] = s[:, :, None] * a[:, None]
+    for name, values in eigenvalues.items():
+        if not values.sum().isfinite():
+            raise ValueError(
+                f"The squared gradients of {name!r} overflow {context.dtype}. "
+                "Check the scale of the data, or use model.double()."
+            )
+    tensors = {key: tensor for key, tensor in bases.tensors.items() if key.startswith(_BASES)}
+    tensors |= {f"eigenvalues/{name}": values for name, values in eigenvalues.items()}
+    wide = [block.weight for block in blocks if block.a.vectors is None or block.s.vectors is None]
+    return Record({"form": "kronecker", **bases.fields, "diagonal": [*wide, *others]}, tensors)
+
+
+def _fit_bases(
+    live: LiveGradients,
+    fisher: Fisher,
+    detail: Detail,
+    squares: MeanSquares,
+    rider: LiveGradients | None,
+) -> Record:
+    fields: dict[str, Any] = {"estimator": RANDOM_SIGNS if fisher.kind == "sampled" else None}
+    fields |= {"selective": False, "float32 factors": detail.dtype == torch.float32}
+    forms: dict[str, Form] = {}
+    tensors: Tensors = {}
+    first_pass = squares.watching(live.each("Kronecker factors", rider))
+    for moments in gather_moments(live, first_pass, fisher.has_lead, detail):
+        fields["selective"] |= any(layer.is_selective for layer in moments.values())
+        forms |= {name: layer.form for name, layer in moments.items()}
+        tensors |= _eigen(live.context, moments, len(live.examples))
+    blocks = [
+        {"weight": name, "bias": form.bias, "shape": form.shape, "transposed": form.transposed}
+        for name, form in forms.items()
+    ]
+    in_blocks = {*forms, *(form.bias for form in forms.values())}
+    others = [name for name in live.context.parameters if name not in in_blocks]
+    return Record({**fields, "rank": detail.rank, "blocks": blocks, "others": others}, tensors)
+
+
+def _eigen(context: CallContext, moments: dict[str, LayerMoments], examples: int) -> Tensors:
+    """Empties `moments`. One rank finds each, as two might choose different signs."""
+    tensors: Tensors = {}
+    with context.progress_bar("Eigenvectors", len(moments)) as advance:
+        for name, found in context.ranks.map(
+            lambda k: moments[k].eigen(examples, context.dtype), list(moments)
+        ):
+            tensors |= {f"{part}/{name}": x.to(context.device) for part, x in found.items()}
+            del moments[name]
+            advance(1 / context.ranks.size)
+    return tensors

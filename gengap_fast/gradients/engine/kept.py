@@ -1,0 +1,53 @@
+"""The gradients of one pass over the data, held to save a later pass."""
+
+import itertools
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from gengap_fast.gradients.algebra.terms import Gradients, concatenated
+from gengap_fast.gradients.engine.ranks import Ranks
+
+
+class KeptGradients:
+    """It holds all or nothing: once they outgrow `room` bytes, it is no longer whole."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self.is_whole = room, True
+        self._parts: list[Gradients] = []
+        self._places: dict[int, tuple[int, int]] = {}  # an example's part, and its place there
+
+    @staticmethod
+    def if_room(sample: Gradients, count: int, room: int, ranks: Ranks) -> "KeptGradients | None":
+        """For this rank's share of `count` examples like these."""
+        size = sum(tensor.nbytes for _, tensor in sample.tensors()) // sample.count
+        return KeptGradients(room) if size * count <= room * ranks.size else None
+
+    @property
+    def examples(self) -> int:
+        return len(self._places)
+
+    def add(self, rows: Tensor, gradients: Gradients) -> None:
+        """`rows` are the examples' numbers in their data set."""
+        # A view keeps all of its base alive.
+        storages = (tensor.untyped_storage() for _, tensor in gradients.tensors())
+        self._room -= sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+        if self._room < 0:
+            self.is_whole, self._parts, self._places = False, [], {}
+            return
+        self._places |= {row: (len(self._parts), k) for k, row in enumerate(rows.tolist())}
+        self._parts.append(gradients)
+
+    def of(self, rows: Tensor) -> Gradients:
+        places = enumerate(map(self._places.__getitem__, rows.tolist()))
+        pieces = []
+        for (part, _), run in itertools.groupby(places, lambda at: (at[1][0], at[1][1] - at[0])):
+            inside = [place for _, (_, place) in run]
+            pieces.append(self._parts[part].part(slice(inside[0], inside[-1] + 1)))
+        return concatenated(pieces)
+
+    def emptied(self) -> Iterator[Gradients]:
+        """In the order in which they came. Each is let go as it is handed out."""
+        self._parts.reverse()
+        while self._parts:
+            yield self._parts.pop()
