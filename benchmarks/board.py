@@ -18,7 +18,7 @@ from gengap_fast.kernels import cpu
 
 OURS, PLAIN, BEST = "ours", "plain torch", "best torch"
 # A rival whose first call takes longer than this is not called again.
-LONGEST_REPEATED = 30
+LONGEST_REPEATED = 8
 
 
 class Peer(NamedTuple):

@@ -48,7 +48,7 @@ def draw(results):
         "Time of plain torch, and of the fastest peer that ran correctly, over ours", fontsize=11
     )
     hardware = results["machine"].split(";")[0]
-    ax.set_xlabel(f"{hardware}. Rivals that take over 30 s are timed once.", fontsize=8)
+    ax.set_xlabel(f"{hardware}. Rivals that take over 8 s are timed once.", fontsize=8)
     return figure
 
 

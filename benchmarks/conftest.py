@@ -14,9 +14,9 @@ BOARD = pytest.StashKey[Board]()
 def pytest_addoption(parser):
     group = parser.getgroup("gengap_fast")
     group.addoption("--benchmark", action="store_true", help="run the benchmarks")
-    slow = "add T, plain torch on D and E, scaling, twin runs and Fashion-MNIST"
+    slow = "add D, F, T, plain torch on E, scaling, twin runs and real data"
     group.addoption("--with-slow", action="store_true", help=slow)
-    group.addoption("--with-peers", action="store_true", help="add the peers of C, D and E")
+    group.addoption("--with-peers", action="store_true", help="add other libraries")
     group.addoption("--results", type=Path, help="also write the tables to this file, as JSON")
 
 

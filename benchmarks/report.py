@@ -37,21 +37,24 @@ class Bytes(int):
 
 
 def as_text(machine, tables):
-    return "\n\n".join([machine, *(_table(title, rows) for title, rows in tables.items())])
+    return "\n\n".join([machine, *(table(_shown(title, rows)) for title, rows in tables.items())])
 
 
 def as_json(machine, tables):
-    """Times are in seconds, sizes in bytes, and shares between 0 and 1."""
+    """Times are in seconds, sizes in bytes, and shares between 0 and 1. "shown" is the text."""
 
     def timing(value):
         return {"median": value.median, "spread": value.spread, "calls": len(value.seconds)}
 
-    return json.dumps({"machine": machine, "tables": tables}, default=timing, indent=1)
+    shown = {title: _shown(title, rows) for title, rows in tables.items()}
+    return json.dumps(
+        {"machine": machine, "tables": tables, "shown": shown}, default=timing, indent=1
+    )
 
 
-def _table(title, rows):
+def _shown(title, rows):
     _, *columns = rows[0]
-    return table([[title, *columns], *([_text(cell) for cell in row.values()] for row in rows)])
+    return [[title, *columns], *([_text(cell) for cell in row.values()] for row in rows)]
 
 
 def _text(cell):

@@ -16,18 +16,22 @@ QUESTIONS = 8
 
 class Job(NamedTuple):
     call: Callable  # what is timed
-    unit: Callable  # one pass
+    unit: Callable  # one pass, in this many batches
     result: Callable = lambda found: found  # the numbers to check, from what the call gave
 
 
 def training_pass(model, data):
-    """Forward and backward over all the data as one batch, with the weights' gradients."""
+    """Forward and backward over all the data, with the weights' gradients."""
     parameters = [p for p in model.parameters() if p.requires_grad]
 
-    def run():
-        if isinstance(data, dict):
-            return torch.autograd.grad(model(**data).loss, parameters)
-        return torch.autograd.grad(F.cross_entropy(model(data[0]), data[1]), parameters)
+    def run(batches=1):
+        named = data if isinstance(data, dict) else dict(zip("xy", data, strict=True))
+        for parts in zip(*(side.chunk(batches) for side in named.values()), strict=True):
+            if isinstance(data, dict):
+                loss = model(**dict(zip(named, parts, strict=True))).loss
+            else:
+                loss = F.cross_entropy(model(parts[0]), parts[1])
+            torch.autograd.grad(loss, parameters)
 
     return run
 
@@ -55,7 +59,8 @@ def recurrent_gram(device):
 def last_layer(device):
     model, train, test = workloads.classifier_with_data(workloads.resnet18, [128, 32], device)
     call = functools.partial(gf.influence_scores, model, train, test, params="fc.*", progress=False)
-    return Job(call, torch.no_grad()(lambda: (model(train[0]), model(test[0]))))
+    images = torch.cat([train[0], test[0]])
+    return Job(call, torch.no_grad()(lambda batches=1: [model(x) for x in images.chunk(batches)]))
 
 
 def one_question(device):

@@ -71,7 +71,7 @@ def test_gram(board, pytestconfig, name, build, count):
         f"{name} Gram",
         lambda: gradient_gram(model, (x, y), progress=False),
         plain=[functools.partial(plain_torch.gram, model, own, y) for own in layouts.values()],
-        peers=peers if name != "C" or pytestconfig.getoption("--with-peers") else {},
+        peers=peers if pytestconfig.getoption("--with-peers") else {},
         tolerances=(1e-5, 2e-4),
         rounds=3,
         floor=floors.gram_operations(floors.layer_sizes(model, x), count) / board.flops,
@@ -84,7 +84,9 @@ def test_gram(board, pytestconfig, name, build, count):
     [("D", workloads.mlp, (2048, 512)), ("E", workloads.cnn, (1024, 256))],
     ids=["D", "E"],
 )
-def test_class_sensitivity(board, pytestconfig, name, build, counts):
+def test_class_sensitivity(board, request, pytestconfig, name, build, counts):
+    if name == "D" and board.device.type == "cpu":
+        request.getfixturevalue("slow")
     model, train, test = workloads.classifier_with_data(build, counts, board.device)
     x, y = (torch.cat(parts) for parts in zip(train, test, strict=True))
     with_plain = pytestconfig.getoption("--with-slow") or board.device.type != "cpu"

@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import gengap_fast
+from benchmarks import pages
 
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = {
@@ -55,3 +56,9 @@ def test_the_api_page_lists_the_public_names():
 def test_the_bounds_page_names_all_of_its_module():
     page = (ROOT / "docs/bounds.md").read_text("utf-8")
     assert [name for name in gengap_fast.bounds.__all__ if f"`{name}" not in page] == []
+
+
+def test_the_tables_of_speeds_are_those_of_the_committed_results():
+    page = pages.PAGE.read_text("utf-8")
+    assert "<!-- results:" in page
+    assert pages.filled(page) == page

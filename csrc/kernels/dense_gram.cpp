@@ -28,7 +28,7 @@ class DenseGramKernel {
         chunks_(job.left.columns.length, by_dots_ ? kDotDepth<T> : kDepth, 16),
         splits_(chunks_.count, divide_up(chunks_.count, wanted_splits())),
         block_count_(rows_.count * columns_.count),
-        panels_(threads, by_dots_ ? 0 : columns_.size * chunks_.size),
+        panels_(threads, by_dots_ ? 0 : (columns_.size + kPackedRows) * chunks_.size),
         sums_(splits_.count > 1 ? block_count_ * splits_.count : threads,
               rows_.size * columns_.size) {}
 

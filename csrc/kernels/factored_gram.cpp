@@ -22,7 +22,7 @@ class FactoredGramKernel {
         right_(job.right_a.examples.length, greater(kColumns / right_positions_, 1),
                right_positions_ == 1 ? kPanel<T> : 1),
         left_(job.left_a.examples.length, greater(wanted_rows() / left_positions_, 1)),
-        panels_(threads, kColumns * kDepth),
+        panels_(threads, (kColumns + kPackedRows) * kDepth),
         products_(2 * threads,
                   round_up(lesser(left_.size * left_positions_, kRowBlock), kStrip) * kColumns) {}
 

@@ -1,4 +1,4 @@
-// Copies the right operand of a product, with any strides, into the panels that the tile reads.
+// Copies the operands of a product, with any strides, into the order in which the tile reads them.
 #pragma once
 
 #include "tile.h"
@@ -77,6 +77,40 @@ void pack_panels(T* panels, const T* data, const Index* columns, Index width, co
     T* const start = panels + (j - j % kPanel<T>) * depth + j % kPanel<T>;
     pack_vectors(start, data, columns + j, lesser(kLanes<T>, width - j), steps, depth);
   }
+}
+
+// Whole cache lines of floats, and whole strips.
+constexpr Index kPackedRows = 8 * kStrip;
+
+// Calls work(i, strip, steps) for the strip that starts at each row i of the left operand.
+//
+// Rows that are neighbours in memory have their depth far apart, often by a power of two, so that a
+// strip would miss the cache at every step. If it `is_reused`, it is copied to `buffer` first, which
+// has room for kPackedRows x depth.
+template <class T, class Work>
+void for_each_strip(const T* data, const Index* rows, Index count, const Index* steps, Index depth,
+                    bool is_reused, T* buffer, const Work& work) {
+  Index first = 0;
+  if (is_reused && depth > 1 && consecutive(rows, count)) {
+    Index packed_steps[kDepth], packed_rows[kStrip];
+    for (Index k = 0; k < depth; ++k) packed_steps[k] = k * kStrip;
+    for (int r = 0; r < kStrip; ++r) packed_rows[r] = r;
+    for (; first + kPackedRows <= count; first += kPackedRows) {
+      for (Index k = 0; k < depth; ++k) {
+        const T* from = data + rows[first] + steps[k];
+        for (Index b = 0; b < kPackedRows * Index{sizeof(T)}; b += 64) {
+          prefetch_far(from, kPackedRows * sizeof(T) + b);
+        }
+        GENGAP_UNROLL for (Index i = 0; i < kPackedRows; i += kStrip) {
+          __builtin_memcpy(buffer + i * depth + k * kStrip, from + i, kStrip * sizeof(T));
+        }
+      }
+      for (Index i = 0; i < kPackedRows; i += kStrip) {
+        work(first + i, Strip<T>(buffer + i * depth, packed_rows, kStrip), packed_steps);
+      }
+    }
+  }
+  for (Index i = first; i < count; i += kStrip) work(i, Strip<T>(data, rows + i, count - i), steps);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ class SquaredGradientsKernel {
         columns_(job.s.features.length, kColumnBlock<T>, kPanel<T>),
         runs_(job.a.examples.length, greater(kDepth / positions_, 1)),
         chunks_(positions_, kDepth, 16),
-        panels_(threads, columns_.size * kDepth),
+        panels_(threads, (columns_.size + kPackedRows) * kDepth),
         sums_(threads, chunks_.count == 1 ? 0 : rows_.size * columns_.size) {}
 
   void run() const {
@@ -60,21 +60,23 @@ class SquaredGradientsKernel {
     steps_of(job_.s, examples, s_steps);
     pack_panels(block.panels, static_cast<const T*>(job_.s.data), block.s_features,
                 block.columns.count, s_steps, depth);
-    for (Index i = 0; i < block.rows.count; i += kStrip) {
+    const auto add_strip = [&](Index i, const Strip<T>& strip, const Index* steps) {
       const Index height = lesser(kStrip, block.rows.count - i);
-      const Strip<T> strip(static_cast<const T*>(job_.a.data), block.a_features + i, height);
       for (Index j = 0; j < block.columns.count; j += kPanel<T>) {
         const Index width = lesser(kPanel<T>, block.columns.count - j);
         Tile<T> squares = {};
         for (Index k = 0; k < depth; k += positions_) {
-          add_square(squares, strip, a_steps + k, block.panels + j * depth + k * kPanel<T>, width);
+          add_square(squares, strip, steps + k, block.panels + j * depth + k * kPanel<T>, width);
         }
         for (Index r = 0; r < height; ++r) {
           add_row(job_.out, block.rows.first + i + r, {block.columns.first + j, width},
                   squares.values[r]);
         }
       }
-    }
+    };
+    for_each_strip(static_cast<const T*>(job_.a.data), block.a_features, block.rows.count, a_steps,
+                   depth, block.columns.count > kPanel<T>, block.panels + columns_.size * kDepth,
+                   add_strip);
   }
 
   __attribute__((noinline)) void add_square(Tile<T>& squares, const Strip<T>& strip,

@@ -75,12 +75,37 @@ __attribute__((noinline)) void multiply(T* out, Index stride, const Strip<T>& st
                 [&](int r, int v, Vec<T> sum) { store(out + r * stride + v * kLanes<T>, sum); });
 }
 
+// Memory that is needed next. Products fetch it as they go, `pace` bytes for each step of depth.
+struct Ahead {
+  const void* data = nullptr;
+  Index pace = 0, fetched = 0;
+};
+
+template <class T>
+__attribute__((noinline)) void multiply_fetching(T* out, const Strip<T>& strip, const Index* steps,
+                                                 const T* panel, Index depth, Index width,
+                                                 const Ahead ahead) {
+  multiply_with(
+      [&](int r, Index k) {
+        if (r == 0) prefetch_far(ahead.data, ahead.fetched + k * ahead.pace);
+        return strip.rows[r][steps[k]];
+      },
+      panel, depth, width,
+      [&](int r, int v, Vec<T> sum) { store(out + r * kPanel<T> + v * kLanes<T>, sum); });
+}
+
 // Adds the product to float64 sums of the same layout, or starts them with it.
 template <class T>
 inline void multiply_add(double* sums, Index stride, bool start, const Strip<T>& strip,
-                         const Index* steps, const T* panel, Index depth, Index width) {
+                         const Index* steps, const T* panel, Index depth, Index width,
+                         Ahead* ahead = nullptr) {
   Tile<T> tile;
-  multiply(tile.values[0], kPanel<T>, strip, steps, panel, depth, width);
+  if (ahead && ahead->pace) {
+    multiply_fetching(tile.values[0], strip, steps, panel, depth, width, *ahead);
+    ahead->fetched += depth * ahead->pace;
+  } else {
+    multiply(tile.values[0], kPanel<T>, strip, steps, panel, depth, width);
+  }
   for (int r = 0; r < kStrip; ++r) {
     for (Index j = 0; j < width; j += kLanes<double>) {
       double* cells = sums + r * stride + j;

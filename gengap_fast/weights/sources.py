@@ -41,12 +41,11 @@ class Source:
 
     def add(self, name: str, raw_name: str, tensor: Tensor) -> None:
         refuse_flat_shards(name, tensor, self.label)
-        if name in self.tensors and self.tensors[name] is not tensor:
+        if self.tensors.setdefault(name, tensor) is not tensor:
             raise ValueError(
                 f"{self.label} has both {self.raw_names.get(name, name)!r} and {raw_name!r}, "
                 "which are one name without their wrappers. Remove one of them."
             )
-        self.tensors[name] = tensor
         if raw_name != name:
             self.raw_names[name] = raw_name
 

@@ -67,7 +67,9 @@ CALLS = {
     "class stiffness": lambda **k: gf.class_stiffness(*_problem()[:2], **SMALL, **k).matrix,
     "clustering": lambda **k: _clustering(False, **k).similarity,
     "clustering with restarts": lambda **k: _clustering(True, **k).similarity,
-    "fallback": lambda **k: torch.tensor(len(gf.fallback_parameters(*_problem("LSTM")[:2], **k))),
+    "fallback": lambda **k: torch.tensor(
+        len(gf.fallback_parameters(*_problem("custom autograd function")[:2], **k))
+    ),
     "scores": lambda **k: gf.influence_scores(*_problem(), **SMALL, **k),
     "kfac": lambda **k: gf.influence_scores(*_problem(), curvature="kfac", **k),
     "thin": lambda **k: gf.influence_scores(*_problem("thin"), **k),

@@ -157,6 +157,6 @@ def _run(
             linear.fill()
         return [(torch.stack if sizes is None else torch.cat)(outputs), *state]
 
-    # The gates before and after their functions, and the products of those.
-    output, *end = host.unwatched(steps, 4 * from_input.nbytes)
+    # About what autograd keeps: the gates, and the products of those.
+    output, *end = host.unwatched(steps, 2 * from_input.nbytes)
     return output, tuple(end)
