@@ -209,6 +209,25 @@ def test_stacked_experts_have_the_blocks_of_separate_ones(kind):
     )
 
 
+def test_a_decoder_that_takes_one_step_at_a_time_has_the_same_blocks():
+    def stepwise(net, x):
+        state = None
+        for step in x.split(1, 1):
+            output, state = net.lstm(step, state)
+        return output[:, 0]
+
+    lstm = nn.LSTM(4, 3, batch_first=True).double()
+    at_once = zoo.Net(lambda net, x: net.lstm(x)[0][:, -1], lstm=lstm)
+    train, test = zoo.labelled(20, 4, 4), zoo.labelled(5, 4, 4)
+    found = influence_scores(zoo.Net(stepwise, lstm=lstm), train, test)
+    assert_close(found, influence_scores(at_once, train, test), 1e-9)
+
+
+def test_a_rule_that_is_wrong_for_an_example_alone_gives_no_block():
+    model, train = zoo.with_a_late_fault()
+    assert fit_curvature(model, train, kind="kfac").diagonal == ("a.weight", "a.bias")
+
+
 def counting_trunk():
     """A model, and for each pass of its trunk the examples and whether it made a graph."""
     model, passes = (
@@ -223,7 +242,8 @@ def test_a_frozen_trunk_runs_once_with_no_graph():
     (model, passes), train, test = counting_trunk(), zoo.labelled(2000, 6), zoo.labelled(50, 6)
     scores = influence_scores(model, train, test, params="3.*")
     assert sum(count for count, _ in passes) < 1.2 * 2050
-    assert not any(has_graph for _, has_graph in passes)
+    # Two examples show that the model can do without one.
+    assert sum(count for count, has_graph in passes if has_graph) == 2
     assert all(parameter.requires_grad for parameter in model.parameters())
     curvature = fit_curvature(model, train, params="3.*")
     assert_close(scores, influence_scores(model, train, test, curvature=curvature), 1e-5)

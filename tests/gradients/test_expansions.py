@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 from gengap_fast import gradient_gram
 from tests import zoo
@@ -211,3 +212,38 @@ def test_an_embedding_bag_with_learned_weights():
         bag=nn.EmbeddingBag(7, 3, mode="sum", sparse=True),
         importance=nn.Embedding(7, 1),
     )
+
+
+def in_steps(net, x):
+    state = None
+    for step in x.unbind(1):
+        state = net.part(step, state)
+    return state
+
+
+CHECKPOINTED = {
+    "LSTM": (lambda n, x: n.part(x)[0], lambda: nn.LSTM(4, 4, batch_first=True)),
+    "GRUCell": (in_steps, lambda: nn.GRUCell(4, 4)),
+    "einsum": (lambda n, x: torch.einsum("btp,pq->btq", x, n.part), lambda: weight(4, 4)),
+    "a stack": (lambda n, x: x[:, None] @ n.part, lambda: weight(3, 4, 5)),
+    "a bag": (lambda n, x: n.part((x[:, 0] > 0).long()) * x[:, 1], lambda: nn.EmbeddingBag(2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_under_activation_checkpointing(name):
+    inner, build = CHECKPOINTED[name]
+
+    def function(net, x):
+        return checkpoint(lambda h: inner(net, h.tanh()).sin(), net.a(x), use_reentrant=False)
+
+    check(function, torch.randn(5, 3, 4), a=nn.Linear(4, 4), part=build())
+
+
+def test_a_stack_whose_rows_crowd_on_one_member_is_not_padded():
+    def function(net, x):
+        return (x[:, 1:] @ net.w[0]).sum(1) + x[:, 0] @ net.w[1]
+
+    model = zoo.Net(function, w=weight(40, 4, 3))
+    assert captured(model, zoo.labelled(5, 30, 4)).dense["w"].shape == (5, 480)
+    check(function, torch.randn(5, 30, 4), w=weight(40, 4, 3))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gengap_fast import (
     Monitor,
@@ -19,7 +20,7 @@ from gengap_fast import (
 from gengap_fast.gradients.engine import context
 from gengap_fast.gradients.losses.objectives import Scalar
 from tests import zoo
-from tests.oracles import assert_close, loop_gram
+from tests.oracles import assert_close, loop_gradients, loop_gram
 
 
 class Restless(nn.Module):
@@ -240,3 +241,37 @@ def test_real_steps_stay_in_float64_in_a_tensor_of_the_default_dtype():
     )
     limit = kernelized_similarity(model, data, forward=forward)
     assert_close(kernelized_similarity(model, data, forward=forward, lr=1e-7), limit, 1e-5)
+
+
+def _hooked(net, x):
+    (hidden := net.a(x)).register_hook(lambda gradient: None)
+    return net.b(hidden)
+
+
+def _with_an_inner_step(net, x):
+    (slopes,) = torch.autograd.grad((hidden := net.a(x)).square().sum(), hidden)
+    return net.b(hidden - 0.1 * slopes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [_hooked, _with_an_inner_step, lambda n, x: n.b(n.a(x) * (1 + n.a.weight.requires_grad))],
+    ids=["a hook", "an inner step", "a branch on the flag"],
+)
+def test_a_model_that_needs_the_graph_of_unchosen_parameters_keeps_it(function):
+    model, data = (
+        zoo.Net(function, a=nn.Linear(4, 4), b=nn.Linear(4, 3)).double(),
+        zoo.labelled(9, 4),
+    )
+    rows = loop_gradients(model, *data)["b.weight"]
+    assert_close(gradient_gram(model, data, params="b.weight"), rows @ rows.T, 1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_reentrant_checkpoint_after_an_unchosen_layer_is_refused(is_frozen):
+    layers = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4), "c": nn.Linear(4, 3)}
+    model = zoo.Net(lambda n, x: n.c(checkpoint(n.b, n.a(x), use_reentrant=True)), **layers)
+    model.a.requires_grad_(not is_frozen)
+    with pytest.raises(ValueError, match="reentrant"):
+        gradient_gram(model, zoo.labelled(9, 4), params=["b.*", "c.*"])

@@ -40,7 +40,8 @@ class _Matrices(NamedTuple):
     def formed(self) -> Tensor:
         if self.s is None:
             return self.a
-        return product(self.s.flatten(0, 1).mT, self.a.flatten(0, 1)).unflatten(0, self.a.shape[:2])
+        matrices = product(self.s.flatten(0, 1).mT, self.a.flatten(0, 1))
+        return torch.unflatten(matrices, 0, self.a.shape[:2])
 
     def named(self, name: str) -> Gradients:
         if self.s is None:

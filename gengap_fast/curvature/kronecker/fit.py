@@ -53,8 +53,8 @@ def fit_kronecker(
     blocks, others = blocks_of(bases), bases.fields["others"]
     if not blocks and any(context.parameters[name].ndim > 1 for name in others):
         warn(
-            "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear, "
-            "convolutional or recurrent layer that is not scripted, shared or computed."
+            "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear "
+            "map or a convolution that is not scripted, shared or computed."
         )
     eigenvalues = squares.of(blocks if is_corrected else [], others)
     for name in () if is_corrected else (block.weight for block in blocks):

@@ -61,6 +61,7 @@ class _Gatherer:
         self._chosen, self._detail, context = chosen, detail, live.context
         self._context, self._fisher, self._has_lead = context, live.objective, has_lead
         self._alone = Capture(context.runner, context.parameters, Lessons())
+        self._alone.wants_factors = True
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
 
@@ -99,9 +100,13 @@ class _Gatherer:
         return regular
 
     def _add_alone(self, example: Batch, doubtful: set[str]) -> None:
-        found = self._alone.gradients(self._alone.trace(example, self._fisher), self._fisher)
+        trace = self._alone.trace(example, self._fisher)
+        component, first = next(found := self._alone.gradients(trace, self._fisher))
         components = (gradients for _, gradients in found)
-        layers, others = sorted_out(next(components))
+        layers, others = sorted_out(first)
+        # A rule that failed its check in a batch may hold for an example alone, or fail there too.
+        if not doubtful.isdisjoint(self._context.attempts.lessons.looped - self._irregular):
+            others |= self._context.verifier.differing_alone(trace, component, first)
         self._irregular |= others
         layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
         doubtful.update(layers)

@@ -14,9 +14,20 @@ from gengap_fast.gradients.capture.uses import Operand, Use, View
 
 
 class Assembly:
-    """The terms of the parameters in `slow` are dropped."""
+    """The terms of the parameters in `slow` are dropped.
 
-    def __init__(self, count: int, parameters: Mapping[str, Tensor], slow: Collection[str]) -> None:
+    A stack whose members have very unequal numbers of rows is formed, unless it `wants_factors`.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        parameters: Mapping[str, Tensor],
+        slow: Collection[str],
+        wants_factors: bool,
+    ) -> None:
+        self._wants_factors = wants_factors
+        self._stacks: dict[str, Tensor] = {}  # formed, from their members
         self._count = count
         self._parameters = parameters
         self._slow = slow
@@ -83,16 +94,21 @@ class Assembly:
         for name, members in self._members.items():
             if len({(term.form, at[1]) for at, terms in members.items() for term in terms}) == 1:
                 joined = {at[0]: FactoredGradient.joined(terms) for at, terms in members.items()}
-                self._outers[name].append(FactoredGradient.stacked(joined, next(iter(members))[1]))
-                continue
+                _, count = next(iter(members))
+                if self._wants_factors or not _is_smaller_formed(joined.values(), count):
+                    self._outers[name].append(FactoredGradient.stacked(joined, count))
+                    continue
             for member, terms in members.items():
                 for term in terms:
                     self._add_member(name, member, term.formed())
+        for name, values in self._stacks.items():
+            self._add_dense(name, values)
 
     def _add_member(self, name: str, member: tuple[int, int], values: Tensor) -> None:
         (number, count), size = member, values.shape[1]
-        around = number * size, (count - number - 1) * size
-        self._add_dense(name, F.pad(values, around) if count > 1 else values)
+        if name not in self._stacks:
+            self._stacks[name] = values.new_zeros(self._count, count * size)
+        self._stacks[name][:, number * size : (number + 1) * size] += values
 
     def _is_parameter(self, operand: Operand | None) -> str | None:
         view = operand and operand.view
@@ -122,7 +138,10 @@ class Assembly:
             values = values.mT if view.transposed else values
             if any(view.rows_around):
                 values = F.pad(values.reshape(*values.shape[:2], -1), (0, 0, *view.rows_around))
-            self._add_member(view.name, view.member or (0, 1), values.reshape(self._count, -1))
+            if view.member:
+                self._add_member(view.name, view.member, values.reshape(self._count, -1))
+            else:
+                self._add_dense(view.name, values.reshape(self._count, -1))
 
     def _add_dense(self, name: str, values: Tensor) -> None:
         if name not in self._slow:
@@ -159,6 +178,12 @@ class Assembly:
             assert indices is not None
             indices = indices.to(values.device).expand(self._count, -1)
             self.add(use, indices, values.view(self._count, use.rows, -1))
+
+
+def _is_smaller_formed(members: Collection[FactoredGradient], count: int) -> bool:
+    """Than its factors, of which most would be the padding to the longest member's rows."""
+    rows, (_, q, p) = [term.positions for term in members], next(iter(members)).shape
+    return count * max(rows) > 2 * sum(rows) and max(rows) * (q + p) > q * p
 
 
 def _formed(term: Term) -> Tensor:

@@ -55,6 +55,7 @@ class Capture:
         self.fallback: dict[str, str] = {}  # with the reason
         self.lessons = lessons
         self.channels_last: set[torch.Size] = set()  # the shapes of example that run so
+        self.wants_factors = False  # even where they take far more memory than a gradient
         self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs, self._room = False, math.inf
@@ -171,7 +172,7 @@ class Capture:
         else:
             ownerships = self._find_layouts(scalars, uses, output_gradients, routings)
         self._learn(uses, ownerships)
-        assembly = Assembly(len(scalars), self.parameters, self.fallback)
+        assembly = Assembly(len(scalars), self.parameters, self.fallback, self.wants_factors)
         device, dtype = self.runner.device, self.runner.dtype
         for use, (layout, *_) in zip(reversed(uses), reversed(ownerships), strict=True):
             # Popped, so that each is freed as soon as its terms are made.

@@ -35,6 +35,9 @@ class Origins:
         if id(tensor) not in self._names:
             self._data[id(tensor)] = weakref.ref(tensor)
 
+    def is_chosen(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._names
+
     def is_data(self, tensor: Tensor) -> bool:
         # An id may have been given out again.
         return (marked := self._data.get(id(tensor))) is not None and marked() is tensor

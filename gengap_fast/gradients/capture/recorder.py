@@ -20,6 +20,7 @@ from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.capture.rules.base import LayerCall
 from gengap_fast.gradients.capture.rules.embedding import EmbeddingCall, is_one_number
 from gengap_fast.gradients.capture.uses import Operand, Use
+from gengap_fast.gradients.model.graph import refuse_inside_reentrant_checkpoint
 from gengap_fast.gradients.model.standard_losses import STANDARD_LOSSES
 
 # These take only a shape, a dtype or a device from their other arguments.
@@ -36,7 +37,7 @@ _MISFITS = TypeError, ValueError, RuntimeError, IndexError
 
 
 class Recorder(TorchFunctionMode):
-    """Records the uses of parameters. It never changes what autograd saves for backward.
+    """Records the uses of parameters. A checkpoint is handed the tensors that it would be without.
 
     A call on parameters and constants alone makes another operand, which is captured where it
     meets the data. But one with an axis as long as the batch, such as an expanded class token, is
@@ -70,6 +71,9 @@ class Recorder(TorchFunctionMode):
 
     def is_weight(self, value: Any) -> bool:
         return self._origins.operand(value) is not None
+
+    def is_part_of_parameter(self, value: Any) -> bool:
+        return bool((operand := self._origins.operand(value)) and operand.view)
 
     @contextlib.contextmanager
     def steps(self) -> Iterator[None]:
@@ -108,6 +112,8 @@ class Recorder(TorchFunctionMode):
         operands: dict[int, Operand] = {}
         if torch.is_grad_enabled() and (meets_data or func in RULES):
             operands = {id(t): found for t in tensors if (found := self._origins.operand(t))}
+        elif not torch.is_grad_enabled() and any(map(self._origins.is_chosen, tensors)):
+            refuse_inside_reentrant_checkpoint()
 
         call = _rule_call(func, args, kwargs, tensors, operands) if operands else None
         if call is None and operands and meets_data and func in EXPANSIONS:
@@ -154,13 +160,20 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         if not all(_is_plain(t) and not t.is_complex() and t.numel() for t in tensors):
             return None
+        # A checkpoint runs the function itself again, and counts on the tensors that it saves. So
+        # the expansion keeps its own, and the function runs too.
+        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         try:
-            with self:
-                return EXPANSIONS[func](self, *args, **kwargs)
+            with self, keeping if is_hooked else contextlib.nullcontext():
+                output = EXPANSIONS[func](self, *args, **kwargs)
         except torch.OutOfMemoryError:
             raise
         except _MISFITS:
             return None
+        if is_hooked and output is not None:
+            func(*args, **kwargs)
+        return output
 
     def _note_spanning(
         self, func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any

@@ -15,6 +15,7 @@ from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.channels_last import may_gain_from_channels_last
 from gengap_fast.gradients.checks.coupling import is_torchs_own, require_separable
+from gengap_fast.gradients.checks.freezing import with_others_frozen
 from gengap_fast.gradients.checks.loss_trials import ModelsOwnLoss, UsersLoss, varied_batch
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.losses.per_example import split_own_loss
@@ -48,6 +49,7 @@ def preflight(
         runner.model, capture.parameters, trace.prediction.output, lambda: trace.again([0]).output
     ):
         trace = capture.trace(trace.batch, objective)
+    trace = with_others_frozen(capture, trace, objective)
     if _settle_class_axis(trace, examples):
         trace = capture.trace(trace.batch, objective)
     has_own_loss = objective.uses_own_loss and trace.prediction.own_loss is not None

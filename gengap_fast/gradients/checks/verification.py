@@ -100,6 +100,10 @@ class Verifier:
         if verdict.differing:
             self._reject(trace, verdict.differing)
 
+    def differing_alone(self, trace: Trace, component: Component, gradients: Gradients) -> set[str]:
+        """The parameters whose captured gradient is not autograd's, for a batch of one."""
+        return self._check.run(trace, component, gradients, [0], [], ()).differing
+
     def _reject(self, trace: Trace, fault: ValueError | set[str]) -> NoReturn:
         if trace.is_channels_last:
             self._lessons.keeps_layout = True

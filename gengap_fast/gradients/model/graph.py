@@ -1,11 +1,14 @@
 """What the operations in an autograd graph are, and what they may do to rows."""
 
+import sys
+import traceback
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
 
@@ -30,6 +33,10 @@ _CUTS = {
     "Split": ("dim", "split_size"),
     "SplitWithSizes": ("dim", "split_sizes"),
 }
+_REENTRANT = (
+    "The model uses reentrant activation checkpointing, which hides its parameters from "
+    "autograd.grad. Pass use_reentrant=False to checkpoint(), or turn it off."
+)
 
 
 def operation(node: Any) -> str:
@@ -92,12 +99,16 @@ def prepare_backward(root: Tensor) -> None:
     for node in nodes_under([root]):
         name = operation(node)
         if name == "CheckpointFunction":
-            raise ValueError(
-                "The model uses reentrant activation checkpointing, which hides its parameters "
-                "from autograd.grad. Pass use_reentrant=False to checkpoint(), or turn it off."
-            )
+            raise ValueError(_REENTRANT)
         if name.startswith("NativeBatchNorm"):
             node.register_prehook(_with_plain_strides)
+
+
+def refuse_inside_reentrant_checkpoint() -> None:
+    """One whose inputs need no gradient leaves nothing in the graph to find it by."""
+    inside = CheckpointFunction.forward.__code__
+    if any(frame.f_code is inside for frame, _ in traceback.walk_stack(sys._getframe())):
+        raise ValueError(_REENTRANT)
 
 
 def _with_plain_strides(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -76,7 +76,7 @@ class ModelRunner:
         first = next(p for p in model.parameters() if p.is_floating_point())
         self.device, self.model_dtype = first.device, first.dtype
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
-        self.refuses_labels = False
+        self.refuses_labels = self.needs_whole_graph = False
         self.forward = forward
         self._guard, self.caches = guard, Caches()
         self._class_axis: int | None = None

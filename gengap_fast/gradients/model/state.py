@@ -37,10 +37,6 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         for module in modules:
             if isinstance(module, nn.TransformerEncoder):
                 _hide_interception_if_frozen(stack, module)
-        # What comes before the first chosen parameter then runs with no graph.
-        chosen = set(parameters)
-        for parameter in model.parameters() if chosen else ():
-            parameter.requires_grad = parameter in chosen
         yield guard
 
 

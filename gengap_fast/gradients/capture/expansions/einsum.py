@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.gradients.capture.expansions.host import Host
-from gengap_fast.gradients.capture.expansions.stacks import MOST_MEMBERS
+from gengap_fast.gradients.capture.expansions.stacks import MOST_MEMBERS, are_too_many
 
 
 class _Labelled(NamedTuple):
@@ -44,7 +44,7 @@ def einsum(host: Host, equation: str, *operands: Any) -> Tensor | None:
     result: _Labelled | None = _Labelled(torch.einsum(joint, *(x for x, _ in data)), labels)
     while weights and result:
         weight = weights.pop(0)
-        result = _times(result, weight, needed(result.labels + weight.labels, weights), sizes)
+        result = _times(host, result, weight, needed(result.labels + weight.labels, weights), sizes)
     if result is None:
         return None
     # The caller may go on with view(), so the strides must be torch's.
@@ -69,7 +69,7 @@ def _spelled_out(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], s
 
 
 def _times(
-    data: _Labelled, weight: _Labelled, kept: str, sizes: dict[str, int]
+    host: Host, data: _Labelled, weight: _Labelled, kept: str, sizes: dict[str, int]
 ) -> _Labelled | None:
     """A weight's axis is summed with the data's ("p"), new ("q"), or shared with it ("s")."""
     kinds = {k: "q" if k not in data.labels else "s" if k in kept else "p" for k in weight.labels}
@@ -100,19 +100,21 @@ def _times(
             those(weight.labels, "q") + those(weight.labels, "p"),
         )
         values = weight.ordered(stack + matrix)
-    if size(stack) > MOST_MEMBERS:
-        return None
     p, q, own = those(matrix, "p"), those(matrix, "q"), those(stack, "sp")
     inputs = data.ordered(own + rows + p).reshape(-1, *shape(rows), size(p)).unbind()
     if matrix.startswith(p):
-        members = values.reshape(-1, size(p), size(q)).unbind()
+        members = values.reshape(-1, size(p), size(q))
     else:
-        members = values.reshape(-1, size(q), size(p)).mT.unbind()
+        members = values.reshape(-1, size(q), size(p)).mT
+    if are_too_many(host, members):
+        return None
     numbers = torch.arange(len(inputs), device="cpu").view(
         [sizes[k] if k in own else 1 for k in stack]
     )
     chosen = numbers.expand(shape(stack)).flatten().tolist()
-    products = torch.stack([inputs[k] @ member for k, member in zip(chosen, members, strict=True)])
+    products = torch.stack(
+        [inputs[k] @ member for k, member in zip(chosen, members.unbind(), strict=True)]
+    )
     whole = _Labelled(products.reshape(shape(stack, rows, q)), stack + rows + q)
     labels = "".join(label for label in whole.labels if label in kept)
     return _Labelled(whole.ordered(labels), labels)

@@ -11,6 +11,9 @@ class Host(Protocol):
     def is_weight(self, value: Any) -> bool:
         """Whether it is a parameter, or is made from parameters and constants alone."""
 
+    def is_part_of_parameter(self, value: Any) -> bool:
+        """Whether it is a view of one, whose gradient can stay factored."""
+
     def steps(self) -> AbstractContextManager[None]:
         """Calls inside are steps of one layer, on inputs that only the expansion holds."""
 

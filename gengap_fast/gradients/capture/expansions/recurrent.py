@@ -13,7 +13,7 @@ from gengap_fast.gradients.capture.rules.linear import linear_of_zeros
 State = tuple[Tensor, ...]  # what is put out, and for an LSTM its memory too
 
 
-class Cell(NamedTuple):
+class CellKind(NamedTuple):
     """`step` takes the state and the two maps' outputs. If it `adds` them, the first is None."""
 
     step: Callable[[State, Any, Tensor], State]
@@ -33,10 +33,10 @@ def _gru(state: State, from_input: Tensor, from_state: Tensor) -> State:
 
 
 CELLS = {
-    "lstm": Cell(_lstm),
-    "gru": Cell(_gru, adds=False),
-    "rnn_tanh": Cell(lambda state, _, total: (total.tanh(),)),
-    "rnn_relu": Cell(lambda state, _, total: (total.relu(),)),
+    "lstm": CellKind(_lstm),
+    "gru": CellKind(_gru, adds=False),
+    "rnn_tanh": CellKind(lambda state, _, total: (total.tanh(),)),
+    "rnn_relu": CellKind(lambda state, _, total: (total.relu(),)),
 }
 
 
@@ -74,7 +74,7 @@ class _LinearInAdvance:
 
 
 def one_step(
-    cell: Cell,
+    cell: CellKind,
     host: Host,
     input: Tensor,
     hx: Any,
@@ -95,7 +95,7 @@ def one_step(
     return state[0] if isinstance(hx, Tensor) else state
 
 
-def layers(cell: Cell, host: Host, rows: Tensor, *arguments: Any) -> tuple[Tensor, ...] | None:
+def layers(cell: CellKind, host: Host, rows: Tensor, *arguments: Any) -> tuple[Tensor, ...] | None:
     """Both forms of torch's function: on padded sequences, and on packed ones."""
     if isinstance(arguments[2], bool):
         sizes, batch_first, arguments = None, arguments[-1], arguments[:-1]
@@ -106,7 +106,10 @@ def layers(cell: Cell, host: Host, rows: Tensor, *arguments: Any) -> tuple[Tenso
         return None
     starts = list(zip(*(x.unbind() for x in ([hx] if isinstance(hx, Tensor) else hx)), strict=True))
     each, ways, ends = len(flat) // len(starts), 1 + is_two_way, []
-    rows = rows.transpose(0, 1) if batch_first else rows
+    # A copy, as the model may write to its own later.
+    rows = (rows.transpose(0, 1) if batch_first else rows).clone(
+        memory_format=torch.contiguous_format
+    )
     for layer in range(depth):
         outputs = []
         for number in range(layer * ways, (layer + 1) * ways):
@@ -120,7 +123,7 @@ def layers(cell: Cell, host: Host, rows: Tensor, *arguments: Any) -> tuple[Tenso
 
 
 def _run(
-    cell: Cell,
+    cell: CellKind,
     host: Host,
     rows: Tensor,
     sizes: Sequence[int] | None,
@@ -133,7 +136,8 @@ def _run(
     def by_step(values: Tensor) -> Sequence[Tensor]:
         return values.unbind() if sizes is None else values.split(sizes)
 
-    from_input = F.linear(rows, weights.input, weights.input_bias)
+    with host.steps():
+        from_input = F.linear(rows, weights.input, weights.input_bias)
     recurrence = _LinearInAdvance(host, from_input, weights.state, weights.state_bias)
     projection = None
     if weights.projection is not None:

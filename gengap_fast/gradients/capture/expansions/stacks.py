@@ -9,11 +9,20 @@ from gengap_fast.gradients.capture.expansions.host import Host
 
 # Each member is a recorded call. With more, the loop over examples is faster.
 MOST_MEMBERS = 512
+# One that is computed or strided is also differentiated for each example.
+_MOST_COMPUTED = 16
+
+
+def are_too_many(host: Host, stack: Tensor) -> bool:
+    count = len(stack)
+    return count > _MOST_COMPUTED and (
+        count > MOST_MEMBERS or not host.is_part_of_parameter(stack[0])
+    )
 
 
 def matmul(host: Host, input: Tensor, other: Tensor) -> Tensor | None:
     stack = other if host.is_weight(other) else input
-    if stack.ndim != 3 or len(stack) > MOST_MEMBERS or min(input.ndim, other.ndim) < 2:
+    if stack.ndim != 3 or are_too_many(host, stack) or min(input.ndim, other.ndim) < 2:
         return None
     count = max(side.shape[-3] for side in (input, other) if side.ndim > 2)
     if len(stack) == 1:
