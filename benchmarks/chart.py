@@ -1,4 +1,4 @@
-"""Draws the README's chart: python -m benchmarks.chart results.json docs/speed.svg"""
+"""Draws the README's chart: python -m benchmarks.chart docs/speed.svg results.json ..."""
 
 import argparse
 import json
@@ -17,12 +17,21 @@ SHOWN = {
     "T Gram": "Gram matrix, distilgpt2",
     "D sensitivity": "Class sensitivity, MLP",
     "E sensitivity": "Class sensitivity, small CNN",
+    "L scores": "Influence, GPT-2 with LoRA",
+    "F scores": "Influence, GPT-2",
 }
 
 
-def draw(results):
-    rows = [row for name in SHOWN for row in results["tables"]["Workloads"] if row["name"] == name]
-    peers = [row for row in results["tables"].get("Peers", []) if row["peer/ours"]]
+def draw(runs):
+    """A workload's bars come from the last run that has it."""
+    latest = {row["name"]: (row, run) for run in runs for row in run["tables"]["Workloads"]}
+    rows = [latest[name][0] for name in SHOWN if name in latest]
+    peers = [
+        row
+        for run in runs
+        for row in run["tables"].get("Peers", [])
+        if row["peer/ours"] and latest[row["name"]][1] is run
+    ]
     figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
     ax = figure.subplots()
 
@@ -47,20 +56,20 @@ def draw(results):
     ax.set_title(
         "Time of plain torch, and of the fastest peer that ran correctly, over ours", fontsize=11
     )
-    hardware = results["machine"].split(";")[0]
+    hardware = runs[0]["machine"].split(";")[0]
     ax.set_xlabel(f"{hardware}. Rivals that take over 8 s are timed once.", fontsize=8)
     return figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="what --results wrote")
     parser.add_argument("picture", type=Path)
+    parser.add_argument("results", type=Path, nargs="+", help="what --results wrote")
     arguments = parser.parse_args()
-    results = json.loads(arguments.results.read_bytes())
-    if "Workloads" not in results["tables"]:
-        parser.error(f"{arguments.results} has no workloads to draw")
-    figure = draw(results)
+    runs = [json.loads(path.read_bytes()) for path in arguments.results]
+    if not all("Workloads" in run["tables"] for run in runs):
+        parser.error("some of the results have no workloads to draw")
+    figure = draw(runs)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(arguments.picture, metadata={"Date": None, "Creator": None})
 

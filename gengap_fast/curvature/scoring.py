@@ -111,9 +111,11 @@ class Request:
             settings["curvature"] = kind
             context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
             recipe = kinds.FitSettings.of(kind, seed=self.seed)
-            if scores_all_train and kind in kinds.FACTORED and context.ranks.size == 1:
+            if scores_all_train and kind in kinds.FACTORED:
                 rider = _rider(context, train, recipe, self.loss)
             record = kinds.fit(context, train, recipe, self.loss, self.damping, rider)
+            if rider and context.ranks.size > 1:
+                _share(rider)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), asked)
         return Scorer(context, objective, asked[1], inverse, kinds.diagonal(record), rider)
@@ -126,9 +128,21 @@ def _rider(
     fisher = recipe.fisher_of(loss).gradients(context, train)
     rider = live_gradients(context, train, Scalar("loss", loss))
     sample, room = compacted(rider.plan.sample.part(slice(None))), context.budget // _KEPT_SHARE
-    rider.kept = KeptGradients.if_room(sample, len(train), room, context.ranks)
+    rider.kept = KeptGradients.if_room(sample, len(train), room)
+    if not all(context.ranks.gather(rider.kept is not None)):
+        return None
     # A call that resumes after the fit takes them from the same batches, and so with the same bits.
-    return replace(rider, ride=functools.partial(_ride, fisher, rider)) if rider.kept else None
+    return replace(rider, ride=functools.partial(_ride, fisher, rider))
+
+
+def _share(rider: LiveGradients) -> None:
+    """Ranks take different tiles, so they cannot wait for the first one to make a pass together."""
+    kept, context = rider.kept, rider.context
+    assert kept is not None
+    assert rider.ride is not None
+    if all(context.ranks.gather(kept.is_whole and not kept.examples)):
+        rider.ride()
+    kept.join(context.ranks, context.device)
 
 
 def _ride(fisher: LiveGradients, rider: LiveGradients) -> None:

@@ -174,6 +174,7 @@ def test_a_stack_stays_factored():
     assert captured(model, zoo.labelled(5, 2, 40)).outer["w"].shape == (3, 50, 40)
 
 
+@pytest.mark.real_device("transformers counts its tokens with a GPU's histc", "grouped_mm")
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
 def test_mixtral(experts):
     from transformers import MixtralConfig, MixtralForCausalLM
@@ -209,7 +210,7 @@ def test_an_embedding_bag_with_learned_weights():
     check(
         lambda n, x: n.bag(x, per_sample_weights=n.importance(x)[..., 0]),
         torch.randint(7, (6, 4)),
-        bag=nn.EmbeddingBag(7, 3, mode="sum", sparse=True),
+        bag=nn.EmbeddingBag(7, 3, mode="sum"),
         importance=nn.Embedding(7, 1),
     )
 

@@ -38,7 +38,9 @@ class MeanSquares:
         live, sample = self._live, compacted(self._live.plan.sample.without(self._early))
         if self._of_blocks:
             room = self._context.budget // _KEPT_SHARE
-            self._kept = KeptGradients.if_room(sample, len(live.examples), room, live.context.ranks)
+            self._kept = KeptGradients.if_room(
+                sample, len(live.examples) // live.context.ranks.size, room
+            )
         self._sums = self._zeros([], [k for k in self._context.parameters if k in self._early])
         for batch, components in first_pass:
             watched = self._watched(batch, components)

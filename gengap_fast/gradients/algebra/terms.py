@@ -234,6 +234,19 @@ class Gradients:
             {name: term.part(examples) for name, term in self.lookups.items()},
         )
 
+    def to(self, device: torch.device) -> "Gradients":
+        outer = {
+            name: replace(term, inputs=term.inputs.to(device), gradients=term.gradients.to(device))
+            for name, term in self.outer.items()
+        }
+        lookups = {
+            name: Lookup(term.indices.to(device), term.gradients.to(device), term.rows)
+            for name, term in self.lookups.items()
+        }
+        return Gradients(
+            self.count, outer, {k: x.to(device) for k, x in self.dense.items()}, lookups
+        )
+
     def only(self, names: Iterable[str]) -> "Gradients":
         """A bias is formed, apart from its weight."""
         found = Gradients(self.count)

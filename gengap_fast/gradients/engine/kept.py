@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from gengap_fast.gradients.algebra.terms import Gradients, concatenated
@@ -18,10 +19,10 @@ class KeptGradients:
         self._places: dict[int, tuple[int, int]] = {}  # an example's part, and its place there
 
     @staticmethod
-    def if_room(sample: Gradients, count: int, room: int, ranks: Ranks) -> "KeptGradients | None":
-        """For this rank's share of `count` examples like these."""
+    def if_room(sample: Gradients, count: int, room: int) -> "KeptGradients | None":
+        """For `count` examples like these."""
         size = sum(tensor.nbytes for _, tensor in sample.tensors()) // sample.count
-        return KeptGradients(room) if size * count <= room * ranks.size else None
+        return KeptGradients(room) if size * count <= room else None
 
     @property
     def examples(self) -> int:
@@ -37,6 +38,18 @@ class KeptGradients:
             return
         self._places |= {row: (len(self._parts), k) for k, row in enumerate(rows.tolist())}
         self._parts.append(gradients)
+
+    def join(self, ranks: Ranks, device: torch.device) -> None:
+        """Takes in the other ranks' gradients, so that any rank can serve any example."""
+        if not all(ranks.gather(self.is_whole)):
+            self.is_whole, self._parts, self._places = False, [], {}
+            return
+        own = [part.to(torch.device("cpu")) for part in self._parts], self._places
+        self._parts, self._places = [], {}
+        for parts, places in ranks.gather(own):
+            first = len(self._parts)
+            self._places |= {row: (first + part, place) for row, (part, place) in places.items()}
+            self._parts += [part.to(device) for part in parts]
 
     def of(self, rows: Tensor) -> Gradients:
         places = enumerate(map(self._places.__getitem__, rows.tolist()))

@@ -14,12 +14,12 @@ from tests.devices.standin import DEVICE, ledger
 from tests.oracles import assert_close
 
 
-def text(recurrent):
+def text(has_no_rule):
     def run(net, ids):
         hidden = net.table(ids)
-        return net.head((net.mix(hidden)[0] if recurrent else net.mix(hidden).tanh()).mean(1))
+        return net.head(net.mix(*[hidden] * (1 + has_no_rule)).tanh().mean(1))
 
-    mix = nn.GRU(8, 8, batch_first=True) if recurrent else nn.Linear(8, 8)
+    mix = nn.Bilinear(8, 8, 8) if has_no_rule else nn.Linear(8, 8)
     return zoo.Net(run, table=nn.Embedding(40, 8), mix=mix, head=nn.Linear(8, 3))
 
 
