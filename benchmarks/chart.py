@@ -25,13 +25,16 @@ SHOWN = {
 def draw(runs):
     """A workload's bars come from the last run that has it."""
     latest = {row["name"]: (row, run) for run in runs for row in run["tables"]["Workloads"]}
-    rows = [latest[name][0] for name in SHOWN if name in latest]
     peers = [
         row
         for run in runs
         for row in run["tables"].get("Peers", [])
         if row["peer/ours"] and latest[row["name"]][1] is run
     ]
+    raced = {row["name"] for row in peers} | {
+        k for k, (row, _) in latest.items() if row["plain/ours"]
+    }
+    rows = [latest[name][0] for name in SHOWN if name in raced]
     figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
     ax = figure.subplots()
 
