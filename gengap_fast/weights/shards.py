@@ -105,7 +105,7 @@ def reshard(modules: Iterable[nn.Module]) -> None:
 
 def refuse_flat_shards(name: str, tensor: Tensor, label: str) -> None:
     """FSDP1 and DeepSpeed leave flat or empty pieces, which would pass for biases."""
-    marks = tensor.__dict__
+    marks = vars(tensor)
     if "_fsdp_flattened" in marks or name.endswith("_flat_param"):
         raise TypeError(
             f"{label} is sharded by FSDP1 (FullyShardedDataParallel), which is not supported. "

@@ -35,12 +35,10 @@ class MeanSquares:
 
     def watching(self, first_pass: Pass) -> Pass:
         """Hands it on unchanged."""
-        live, sample = self._live, compacted(self._live.plan.sample.without(self._early))
         if self._of_blocks:
-            room = self._context.budget // _KEPT_SHARE
-            self._kept = KeptGradients.if_room(
-                sample, len(live.examples) // live.context.ranks.size, room
-            )
+            sample = compacted(self._live.plan.sample.without(self._early))
+            count = len(self._live.examples) // self._context.ranks.size
+            self._kept = KeptGradients.if_room(sample, count, self._context.budget // _KEPT_SHARE)
         self._sums = self._zeros([], [k for k in self._context.parameters if k in self._early])
         for batch, components in first_pass:
             watched = self._watched(batch, components)
@@ -53,12 +51,11 @@ class MeanSquares:
         is_kept = bool(self._kept and self._kept.is_whole) and self._early.isdisjoint(
             name for block in blocks for name in block.names
         )
-        parts: Iterator[Gradients] = iter(())
-        if self._kept and all(context.ranks.gather(is_kept)):
-            parts = self._kept.emptied()
-        self._kept = None
         if any(context.ranks.gather(bool(blocks or pending) and not is_kept)):
             parts = self._second_pass()
+        else:
+            parts = self._kept.emptied() if self._kept else iter(())
+        self._kept = None
         sums |= self._zeros(blocks, pending)
         for gradients in parts:
             add_squares(sums, gradients.only(pending))

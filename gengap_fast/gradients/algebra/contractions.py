@@ -76,9 +76,7 @@ def _parted(
     term: FactoredGradient, examples: Tensor, rows: Tensor
 ) -> tuple[FactoredGradient, Tensor]:
     """A head's gradient without some examples' rows of its weight, and those rows formed."""
-    by_row, by_column = (
-        (term.inputs, term.gradients) if term.transposed else (term.gradients, term.inputs)
-    )
+    by_row, by_column = term.by_row_and_column
     # Each example's rows are a run. With zeros to fill the runs up, one product forms them all.
     places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(examples, examples)
     picked = by_row.new_zeros(len(by_row), int(places.max()) + 1, term.positions)

@@ -82,7 +82,7 @@ def add_lookup_and_dense(out: Tensor, x: Lookup, y: Tensor, block_bytes: int) ->
 
 def add_lookup_and_outer(out: Tensor, x: Lookup, y: FactoredGradient, block_bytes: int) -> None:
     """The cross terms of an embedding and a head that share their weight."""
-    by_row, by_column = (y.inputs, y.gradients) if y.transposed else (y.gradients, y.inputs)
+    by_row, by_column = y.by_row_and_column
     # out[i, j] += Σ_t Σ_u (s_it · vectors_ju) · coefficients_ju[index_it]
     coefficients, vectors = by_row[:, 0].mT, by_column[:, 0].mT
     count, positions, _ = vectors.shape

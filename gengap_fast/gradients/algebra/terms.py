@@ -89,6 +89,11 @@ class FactoredGradient:
         return (p, q) if self.transposed else (q, p)
 
     @property
+    def by_row_and_column(self) -> tuple[Tensor, Tensor]:
+        """The factor that runs along the stored weight's rows, and the one along its columns."""
+        return (self.inputs, self.gradients) if self.transposed else (self.gradients, self.inputs)
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         """The weight's shape as groups × q × p."""
         _, groups, channels = self.inputs.shape[:3]
@@ -225,6 +230,10 @@ class Gradients:
         factors = [(k, t) for k, term in self.outer.items() for t in (term.inputs, term.gradients)]
         factors += [(name, term.gradients) for name, term in self.lookups.items()]
         return [*factors, *self.dense.items()]
+
+    @property
+    def example_bytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self.tensors()) // self.count
 
     def part(self, examples: slice) -> "Gradients":
         return Gradients(

@@ -172,8 +172,7 @@ def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:
     directions = random_directions(columns, _DIRECTIONS, term.gradients)
     sketch = directions.new_zeros(rows, _DIRECTIONS)
     if outer:
-        sides = outer.gradients[0, 0], outer.inputs[0, 0]
-        by_row, by_column = sides[::-1] if outer.transposed else sides
+        by_row, by_column = (factor[0, 0] for factor in outer.by_row_and_column)
         sketch += by_row @ (by_column.T @ directions)
     if lookup:
         sketch.index_add_(0, lookup.indices[0], lookup.gradients[0] @ directions)

@@ -21,8 +21,7 @@ class KeptGradients:
     @staticmethod
     def if_room(sample: Gradients, count: int, room: int) -> "KeptGradients | None":
         """For `count` examples like these."""
-        size = sum(tensor.nbytes for _, tensor in sample.tensors()) // sample.count
-        return KeptGradients(room) if size * count <= room else None
+        return KeptGradients(room) if sample.example_bytes * count <= room else None
 
     @property
     def examples(self) -> int:

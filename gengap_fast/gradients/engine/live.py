@@ -137,13 +137,10 @@ class LiveGradients:
     def _checked(
         self, capture: Capture, trace: Trace, sample: Sample | None
     ) -> Iterator[Gradients]:
-        check, found = (
-            self.context.verifier.check_gradients,
-            capture.gradients(trace, self.objective),
-        )
+        verifier, found = self.context.verifier, capture.gradients(trace, self.objective)
         for number, (component, gradients) in enumerate(found, 1):
             if sample and number.bit_count() == 1:
-                check(trace, sample, component, gradients, capture.fallback)
+                verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
             yield gradients
 
 
@@ -158,7 +155,7 @@ def live_gradients(
     """Sizes batches and panels by what one example takes. A panel holds `width` components."""
     plan, budget = context.plan(examples, objective), context.budget
     prepared, least = prepare(plan.sample.part(slice(None))), context.attempts.lessons.least_bytes
-    held = width * max(1, sum(tensor.nbytes for _, tensor in prepared.tensors()) // prepared.count)
+    held = width * max(1, prepared.example_bytes)
     passing = plan.pass_bytes + held
     if (needed := passing + 2 * held) > budget:
         raise ValueError(
