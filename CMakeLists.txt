@@ -40,6 +40,8 @@ function(add_kernels name vector_bytes)
     csrc/kernels/factored_gram.cpp
     csrc/kernels/layer_moments.cpp
     csrc/kernels/pair_scores.cpp
+    csrc/kernels/sign_scores.cpp
+    csrc/kernels/sketch_gradients.cpp
     csrc/kernels/squared_gradients.cpp)
   if(GENGAP_DEVELOPMENT)
     target_sources(kernels_${name} PRIVATE csrc/kernels/fma_probe.cpp)

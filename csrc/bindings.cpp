@@ -15,6 +15,8 @@ namespace gengap {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+// The levels of so many bytes of signs add up within 32 bits.
+constexpr Index kMaxCodeBytes = 1 << 20;
 
 // Owning references, so that another thread cannot free a tensor by changing the caller's list.
 using Tensors = std::vector<py::object>;
@@ -81,6 +83,11 @@ Sums sums(py::handle object, Index rows, Index columns) {
 void require_same_rows(const Factor& a, const Factor& s) {
   require(a.examples.length == s.examples.length && a.positions.length == s.positions.length,
           "the two factors differ in their examples or positions");
+}
+
+void require_consecutive_columns(const Matrix& matrix) {
+  require(!matrix.rows.length || (matrix.columns.rank == 1 && matrix.columns.stride[0] == 1),
+          "the columns of a matrix must be consecutive");
 }
 
 void require_threads(int threads) {
@@ -183,6 +190,44 @@ void pair_scores(const std::string& isa, int threads, py::object out, py::object
       threads);
 }
 
+void sketch_gradients(const std::string& isa, int threads, py::object out,
+                      const FactorArgument& rows, const FactorArgument& columns, py::object scales,
+                      Index first) {
+  Operands operands;
+  const Factor a = operands.factor(rows), s = operands.factor(columns);
+  const Matrix table = operands.matrix({scales, 1}), buckets = operands.matrix({out, 1});
+  require_same_rows(a, s);
+  require(table.rows.length == a.features.length && table.columns.length == s.features.length,
+          "the scales do not match the factors' features");
+  require(buckets.rows.length == a.examples.length, "the output has the wrong shape");
+  require(buckets.columns.length > 0 && buckets.columns.length <= 8 * kMaxCodeBytes,
+          "the number of buckets is out of range");
+  require(first >= 0 && first < Index{1} << 48, "the first element is out of range");
+  require_consecutive_columns(table);
+  require_consecutive_columns(buckets);
+  require_writable({buckets.rows, buckets.columns});
+  const SketchGradients job{operands.dtype(), a, s, table, first, buckets};
+  run(kernels_named(isa).sketch_gradients, job, threads);
+}
+
+Matrix bytes(py::handle object, Values values) {
+  const Tensor tensor = borrow(object, values);
+  require(tensor.rank() == 2, "codes and levels must be matrices");
+  const Matrix matrix{tensor.data, tensor.fold(0, 1), tensor.fold(1, 2)};
+  require_consecutive_columns(matrix);
+  return matrix;
+}
+
+void sign_scores(const std::string& isa, int threads, py::object out, py::object packed,
+                 py::object questions) {
+  const Matrix codes = bytes(packed, Values::unsigned_bytes);
+  const Matrix levels = bytes(questions, Values::signed_bytes);
+  require(levels.columns.length == 8 * codes.columns.length, "each bit needs one level");
+  require(codes.columns.length <= kMaxCodeBytes, "a row has too many bytes");
+  const SignScores job{codes, levels, sums(out, codes.rows.length, levels.rows.length)};
+  run(kernels_named(isa).sign_scores, job, threads);
+}
+
 #ifdef GENGAP_DEVELOPMENT
 double fma_probe(const std::string& isa, int threads, Index rounds) {
   require_threads(threads);
@@ -208,6 +253,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("squared_gradients", gengap::squared_gradients);
   module.def("dense_gram", gengap::dense_gram);
   module.def("pair_scores", gengap::pair_scores);
+  module.def("sketch_gradients", gengap::sketch_gradients);
+  module.def("sign_scores", gengap::sign_scores);
 #ifdef GENGAP_DEVELOPMENT
   module.def("fma_probe", gengap::fma_probe);
 #endif

@@ -18,10 +18,12 @@ namespace gengap {
   void squared_gradients(const SquaredGradients&, int);                                      \
   void dense_gram(const DenseGram&, int);                                                    \
   void pair_scores(const PairScores&, int);                                                  \
+  void sketch_gradients(const SketchGradients&, int);                                        \
+  void sign_scores(const SignScores&, int);                                                  \
   double fma_probe(Index, int);                                                              \
   constexpr Kernels kKernels = {                                                             \
-      #isa,       layer_moments, factored_gram, example_gradients, squared_gradients,        \
-      dense_gram, pair_scores,   GENGAP_PROBE};                                              \
+      #isa,       layer_moments, factored_gram,    example_gradients, squared_gradients,     \
+      dense_gram, pair_scores,   sketch_gradients, sign_scores,       GENGAP_PROBE};         \
   }
 
 GENGAP_BUILD(baseline)

@@ -16,6 +16,8 @@ struct Kernels {
   void (*squared_gradients)(const SquaredGradients&, int threads);
   void (*dense_gram)(const DenseGram&, int threads);
   void (*pair_scores)(const PairScores&, int threads);
+  void (*sketch_gradients)(const SketchGradients&, int threads);
+  void (*sign_scores)(const SignScores&, int threads);
   double (*fma_probe)(Index rounds, int threads);
 };
 

@@ -62,6 +62,19 @@ struct SquaredGradients {
   Sums out;  // features of a x features of s
 };
 
+struct SketchGradients {
+  Dtype dtype;
+  Factor a, s;
+  Matrix scales;  // features of a x features of s, with consecutive columns
+  Index first;    // the number of the first element
+  Matrix out;     // examples x buckets, with consecutive columns
+};
+
+struct SignScores {
+  Matrix codes, levels;  // unsigned and signed bytes, with consecutive columns
+  Sums out;
+};
+
 struct DenseGram {
   Dtype dtype;
   Matrix left, right;

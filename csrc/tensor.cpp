@@ -23,12 +23,17 @@ struct Exported {
   const Index* strides;  // null for a row-major tensor
   std::uint64_t byte_offset;
 };
-constexpr int kCpuDevice = 1, kFloatCode = 2, kBfloatCode = 4;
+constexpr int kCpuDevice = 1, kIntCode = 0, kUnsignedCode = 1, kFloatCode = 2, kBfloatCode = 4;
 
 // An expanded view can be of any length. This leaves room to round lengths up without overflow.
 constexpr Index kMaxElements = Index{1} << 48;
 
-Dtype dtype_of(const Exported& tensor) {
+Dtype dtype_of(const Exported& tensor, Values values) {
+  if (values != Values::floats) {
+    const int code = values == Values::signed_bytes ? kIntCode : kUnsignedCode;
+    if (tensor.type_code == code && tensor.type_bits == 8 && tensor.type_lanes == 1) return {};
+    throw py::type_error("codes must be uint8, and levels int8");
+  }
   if (tensor.type_lanes == 1) {
     if (tensor.type_code == kFloatCode && tensor.type_bits == 64) return Dtype::f64;
     if (tensor.type_code == kFloatCode && tensor.type_bits == 32) return Dtype::f32;
@@ -71,14 +76,14 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-Tensor borrow(py::handle object) {
+Tensor borrow(py::handle object, Values values) {
   const Torch& torch = torch_functions();
   if (!py::isinstance(object, torch.tensor_type)) throw py::type_error("expected a tensor");
   const py::capsule capsule = torch.to_dlpack(object);
   const Exported& from = *capsule.get_pointer<Exported>();
   require(from.device_type == kCpuDevice, "tensors must be on the CPU");
 
-  Tensor tensor{nullptr, dtype_of(from), {from.shape, from.shape + from.rank}, {}};
+  Tensor tensor{nullptr, dtype_of(from, values), {from.shape, from.shape + from.rank}, {}};
   tensor.strides.resize(from.rank);
   Index elements = 1;
   bool empty = false;

@@ -26,8 +26,11 @@ struct Tensor {
   Tensor ordered_like(const Tensor& guide) const;
 };
 
-// Throws unless `object` is a floating-point CPU tensor that lies within its storage.
-Tensor borrow(pybind11::handle object);
+enum class Values { floats, unsigned_bytes, signed_bytes };
+
+// Throws unless `object` is a CPU tensor of such values that lies within its storage. Only floats
+// have a dtype.
+Tensor borrow(pybind11::handle object, Values values = Values::floats);
 
 // Throws std::invalid_argument, which Python sees as ValueError.
 void require(bool condition, const char* message);

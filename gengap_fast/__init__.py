@@ -5,6 +5,8 @@ from gengap_fast.curvature.fitted import Curvature, fit_curvature, load_curvatur
 from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.randomization import RandomizationTest, randomization_test
 from gengap_fast.experiments.twins import TwinRuns, twin_runs
+from gengap_fast.index.building import build_index
+from gengap_fast.index.questions import GradientIndex, load_index
 from gengap_fast.kernels.dispatch import active_backend, use_backend
 from gengap_fast.metrics.clustering import Clustering, elasticity_clustering
 from gengap_fast.metrics.distance import (
@@ -25,15 +27,17 @@ from gengap_fast.metrics.distributional import (
 from gengap_fast.metrics.elasticity import kernelized_similarity, relative_similarity
 from gengap_fast.metrics.gram import fallback_parameters, gradient_gram
 from gengap_fast.metrics.influence import (
-    TopInfluences,
     influence_scores,
     mean_influence,
     self_influence,
     top_influences,
 )
+from gengap_fast.metrics.neighbours import TopInfluences
 from gengap_fast.metrics.normalized import normalized_loss
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
+from gengap_fast.metrics.similarity import ClassSimilarity, class_similarity
 from gengap_fast.metrics.stiffness import ClassStiffness, class_stiffness, stiffness
+from gengap_fast.metrics.tokens import token_influence
 from gengap_fast.reporting.report import Report, report
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.stability import monitored_bound
@@ -43,11 +47,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Agreement",
     "ClassSensitivity",
+    "ClassSimilarity",
     "ClassStiffness",
     "Clustering",
     "Curvature",
     "DistributionalGap",
     "FeatureCalibration",
+    "GradientIndex",
     "LayerGeometry",
     "Monitor",
     "RandomizationTest",
@@ -57,7 +63,9 @@ __all__ = [
     "active_backend",
     "agreement",
     "bounds",
+    "build_index",
     "class_sensitivity",
+    "class_similarity",
     "class_stiffness",
     "corrupt_labels",
     "distributional_gap",
@@ -71,6 +79,7 @@ __all__ = [
     "layer_angle_distance",
     "layer_geometry",
     "load_curvature",
+    "load_index",
     "mean_influence",
     "monitored_bound",
     "normalized_loss",
@@ -80,6 +89,7 @@ __all__ = [
     "report",
     "self_influence",
     "stiffness",
+    "token_influence",
     "top_influences",
     "twin_runs",
     "use_backend",

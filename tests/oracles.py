@@ -232,3 +232,16 @@ def dense_scores(curvature, left, right, damping=None):
 def _flat_gradient(value, parameters):
     parts = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
     return torch.cat([part.to_dense().flatten() for part in parts])
+
+
+def folded(out, a, s, scales, first):
+    """`out`, with each scaled aᵀs added element by element to its bucket."""
+    elements = (a.double().mT @ s.double() * scales).flatten(1).cpu()
+    count, numbers = out.shape[1], range(first, first + elements.shape[1])
+    buckets = torch.tensor([(e + (e // count) ** 2 * 0x9E3779B1) % count for e in numbers])
+    return out.cpu().double().index_add(1, buckets, elements)
+
+
+def signed_sums(codes, levels):
+    signs = [(codes.cpu() // 2**bit % 2).double() * 2 - 1 for bit in range(8)]
+    return torch.cat(signs, 1) @ levels.cpu().double().T

@@ -38,19 +38,30 @@ def is_plain_on_cpu(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
 
 
-def require_own_values(name: str, tensor: Tensor) -> None:
-    """Raises for a tensor whose values are not simply in its memory."""
+def require_values(name: str, tensor: Tensor) -> None:
+    """Raises for a tensor that a model cannot compute with as it is. It may be quantized."""
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name!r} is not initialized yet. Run the model on one batch first.")
     if tensor.is_meta:
         raise ValueError(f"{name!r} is a meta tensor, which has no values. Load the weights first.")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    is_strided = tensor.layout == torch.strided and not is_wrapper(tensor)
+    if is_strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
+
+
+def require_own_values(name: str, tensor: Tensor) -> None:
+    """Raises for a tensor whose values are not simply in its memory."""
+    require_values(name, tensor)
+    if is_wrapper(tensor):
         raise TypeError(
             f"{name!r} is a {type(tensor).__name__}, which may be sharded or quantized. "
-            "Convert it to a whole floating-point tensor first."
+            "Convert it to a whole floating-point tensor first, or leave it out."
         )
-    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that computes in its own way, from tensors that it holds."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def sent(

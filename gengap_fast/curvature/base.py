@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import Prepare
 from gengap_fast.gradients.engine.tiling import Solver
 
@@ -30,8 +33,33 @@ class Inverse(NamedTuple):
     solver: Solver | None
     # The largest condition number of a block whose damping is below its default, or else 1.
     condition: float
+    # (H + λI)⁻¹ times gradients that are not prepared, formed for each parameter.
+    applied: Callable[[CallContext, Gradients], Gradients]
     # The same inverse in its cheapest form for some work, if it has several.
     arranged: Callable[[Pairs], "Inverse"] | None = None
+
+    def own_products(self, context: CallContext, prepared: Gradients) -> Tensor:
+        """Each gᵀ(H + λI)⁻¹g, in float64. This rank works alone."""
+        if self.solver is None:
+            return own_products(prepared, self.weights, context.scratch_bytes)
+        sums = []
+        for first in range(0, prepared.count, self.solver.most):
+            part = prepared.part(slice(first, first + self.solver.most))
+            solved = self.solver.solve(context.alone(), part).dense
+            pairs = (rows.double() * solved[name] for name, rows in part.dense.items())
+            sums.append(torch.stack([products.sum(1) for products in pairs]).sum(0))
+        return torch.cat(sums)
+
+    def unit_scales(self, context: CallContext, prepared: Gradients) -> Tensor:
+        """What gives each gradient a length of 1 in the curvature's metric, or 0 if it has none."""
+        squares = self.own_products(context, prepared)
+        if self.solver and (squares < 0).any():
+            raise ValueError(
+                "normalize=True takes the root of each example's score on itself, and this "
+                'curvature makes some negative. Raise damping, or use "ggn" or "ekfac".'
+            )
+        # An overflow must not pass for a gradient of zero.
+        return (squares.rsqrt() + 0 * squares).masked_fill(squares <= 0, 0)
 
 
 class Operator(Protocol):

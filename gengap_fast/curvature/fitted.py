@@ -2,7 +2,9 @@
 
 import functools
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -137,28 +139,39 @@ def fit_curvature(
         weights, examples = weights_fingerprint(model), context.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
         context = resumable(context, resume_dir, weights, {"train": examples}, settings, loss)
-        record = kinds.fit(context, examples, recipe, loss)
-        if kinds.needs_data(record):
-            # There is nothing to fit, but what cannot be solved is refused now.
-            kinds.operator(context, record, kind, examples, loss)
-        losses = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
-        if kind != "identity":
-            losses = loss_sample(context, examples, loss)
-        return Curvature(
-            kind,
-            recipe.fisher,
-            recipe.seed,
-            tuple(context.parameters),
-            len(examples),
-            _record=record,
-            _weights=weights,
-            _data=examples.fingerprint(),
-            _losses=losses,
-            _is_default_loss=loss is None and forward is None,
-            _examples=examples if kinds.needs_data(record) else None,
-        )
+        return fitted(context, examples, recipe, loss, weights)
 
     return run_call(model, options, work)
+
+
+def fitted(
+    context: CallContext,
+    examples: Examples,
+    recipe: kinds.FitSettings,
+    loss: Loss | None,
+    weights: Mapping[str, str],
+    damping: float | None = None,
+) -> Curvature:
+    record = kinds.fit(context, examples, recipe, loss, damping)
+    if kinds.needs_data(record):
+        # There is nothing to fit, but what cannot be solved is refused now.
+        kinds.operator(context, record, recipe.kind, examples, loss)
+    losses = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
+    if recipe.kind != "identity":
+        losses = loss_sample(context, examples, loss)
+    return Curvature(
+        recipe.kind,
+        recipe.fisher,
+        recipe.seed,
+        tuple(context.parameters),
+        len(examples),
+        _record=record,
+        _weights=dict(weights),
+        _data=examples.fingerprint(),
+        _losses=losses,
+        _is_default_loss=loss is None and context.options.forward is None,
+        _examples=examples if kinds.needs_data(record) else None,
+    )
 
 
 def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
@@ -172,19 +185,28 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
     """
     require_module(model)
-    fields, tensors, version = FORMAT.read(checked_path("path", path))
-    # A model may change its weights as it enters eval mode, where the fingerprint was taken.
-    with evaluating(model, ()):
-        before, now = fields["weights"], weights_fingerprint(model)
-    if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel):
-        # Each rank has its own statistics until a call takes rank 0's, and checks those.
-        buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
-        now |= {name: before[name] for name in buffers & before.keys()}
-    if difference := weights_difference(before, now):
+    curvature = read_curvature(checked_path("path", path))
+    if difference := model_difference(curvature, model):
         raise ValueError(
             f"The curvature in {path} was fitted on other weights: {difference}. "
             "Load the checkpoint that it belongs to, or fit again."
         )
+    return curvature
+
+
+def model_difference(curvature: Curvature, model: nn.Module) -> str | None:
+    # A model may change its weights as it enters eval mode, where the fingerprint was taken.
+    with evaluating(model, ()):
+        before, now = curvature._weights, weights_fingerprint(model)
+    if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel):
+        # Each rank has its own statistics until a call takes rank 0's, and checks those.
+        buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
+        now |= {name: before[name] for name in buffers & before.keys()}
+    return weights_difference(before, now)
+
+
+def read_curvature(path: Path, remedy: str = FORMAT.remedy) -> Curvature:
+    fields, tensors, version = FORMAT._replace(remedy=remedy).read(path)
     losses, fields["params"] = tensors.pop("losses"), tuple(fields["params"])
     return Curvature(
         **{name: fields[name] for name in _PLAIN_FIELDS},
@@ -198,19 +220,31 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     )
 
 
-def require_own_model(
-    curvature: Curvature, model: nn.Module, weights: dict[str, str], params: Selector | None
-) -> None:
+def require_own_model(curvature: Curvature, weights: dict[str, str]) -> None:
     if difference := weights_difference(curvature._weights, weights):
         raise ValueError(
             f"The model's weights or buffers have changed since the curvature was fitted: "
-            f"{difference}. Call fit_curvature again."
+            f"{difference}. Call fit_curvature again, or build_index for an index."
         )
-    if params is not None and tuple(choose_parameters(model, params)) != curvature.params:
+
+
+def chosen_part(curvature: Curvature, model: nn.Module, params: Selector | None) -> list[str]:
+    """The curvature's parameters that `params` chooses, unless that is all of them."""
+    chosen = curvature.params if params is None else choose_parameters(model, params)
+    if not set(chosen).issubset(curvature.params):
         raise ValueError(
             f"The curvature was fitted on the parameters {listed(curvature.params)}, and params= "
             "chooses others. Leave params= out, or fit again."
         )
+    return list(chosen) if len(chosen) < len(curvature.params) else []
+
+
+def part_of(curvature: Curvature, names: list[str]) -> Curvature:
+    """Those blocks. Its sample of losses has all the gradients' norms, so it is never compared."""
+    if not names:
+        return curvature
+    record = kinds.restricted(curvature._record, names)
+    return replace(curvature, params=tuple(names), _record=record, _data="a part")
 
 
 def fitted_examples(

@@ -1,5 +1,6 @@
 """From the name of a kind to a fitted record, and from a record to its operator."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gengap_fast.curvature.base import Operator
@@ -90,6 +91,27 @@ def _fit(
 def diagonal(record: Record) -> tuple[str, ...]:
     """The parameters that got a diagonal factor."""
     return tuple(record.fields.get("diagonal", ()))
+
+
+def restricted(record: Record, names: Collection[str]) -> Record:
+    """The blocks of these parameters alone."""
+    if (form := record.fields["form"]) == "identity":
+        return record
+    if form != "kronecker":
+        raise ValueError(
+            "An exact curvature is one block, and params= chooses a part of it. Leave params= "
+            'out, fit again on those parameters, or fit "ekfac", which has a block for each layer.'
+        )
+    for block in record.fields["blocks"]:
+        if block["bias"] and (block["weight"] in names) != (block["bias"] in names):
+            raise ValueError(
+                f"{block['weight']!r} and {block['bias']!r} are one block of the curvature, and "
+                "params= chooses only one of them. Choose both, or fit again on that one."
+            )
+    fields = {"blocks": [block for block in record.fields["blocks"] if block["weight"] in names]}
+    fields |= {key: [k for k in record.fields[key] if k in names] for key in ("others", "diagonal")}
+    tensors = {key: x for key, x in record.tensors.items() if key.partition("/")[2] in names}
+    return record._replace(fields=record.fields | fields, tensors=tensors)
 
 
 def needs_data(record: Record) -> bool:

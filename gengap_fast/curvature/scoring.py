@@ -5,25 +5,37 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from gengap_fast.common.messages import require_choice, require_integer, require_number
+from gengap_fast.common.messages import (
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+)
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.base import Inverse, Pairs
-from gengap_fast.curvature.fitted import Curvature, contents, fitted_examples, require_own_model
+from gengap_fast.curvature.fitted import (
+    Curvature,
+    chosen_part,
+    contents,
+    fitted_examples,
+    part_of,
+    require_own_model,
+)
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.examples import Examples
-from gengap_fast.gradients.algebra.terms import compacted
+from gengap_fast.gradients.algebra.terms import Gradients, compacted
 from gengap_fast.gradients.engine.calls import resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
-from gengap_fast.gradients.losses.objectives import Objective, Scalar
+from gengap_fast.gradients.losses.objectives import LossDirection, Objective, Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.gradients.model.parameters import choose_parameters
+from gengap_fast.gradients.model.parameters import parameter_names
 from gengap_fast.storage.fingerprints import weights_fingerprint
 
 Folder = str | os.PathLike[str]
@@ -34,9 +46,41 @@ Result = TypeVar("Result")
 _KEPT_SHARE, _SOLVED_SHARE = 8, 12
 
 
+class Asked(NamedTuple):
+    """The keywords that say what a score is."""
+
+    of: Of | None = "loss"
+    normalize: bool = False
+    n_train: int | None = None
+
+    def objective(self, loss: Loss | None) -> Objective:
+        is_direction = require_flag("normalize", self.normalize) and self.is_loss
+        return LossDirection(loss) if is_direction else Scalar(self.of, loss)
+
+    @property
+    def is_loss(self) -> bool:
+        return isinstance(self.of, str) and self.of == "loss"
+
+    def size(self, train: Examples) -> int:
+        """The n in a score."""
+        count = len(train) if self.n_train is None else require_integer("n_train", self.n_train, 1)
+        if count < len(train):
+            raise ValueError(
+                f"n_train is {count}, and train has {len(train)} examples. It is the size of the "
+                "training set that train is a part of."
+            )
+        return count
+
+    def settings(self) -> dict[str, Any]:
+        """As plain JSON, with None for a default, which older folders do not record."""
+        of = None if self.is_loss else "a function" if callable(self.of) else str(self.of)
+        count = self.n_train and int(self.n_train)
+        return {"of": of, "normalize": self.normalize or None, "n_train": count}
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """Its products are n times the scores."""
+    """Its products are `divisor` times the scores."""
 
     context: CallContext
     objective: Objective  # of the training examples
@@ -44,9 +88,26 @@ class Scorer:
     inverse: Inverse
     diagonal: tuple[str, ...]
     rider: LiveGradients | None  # which has the training gradients from the fit's pass
+    normalize: bool
+    n_train: int
+
+    @property
+    def divisor(self) -> int:
+        return 1 if self.normalize else self.n_train
+
+    def prepare(self, gradients: Gradients) -> Gradients:
+        prepared = self.inverse.prepare(gradients)
+        if not self.normalize:
+            return prepared
+        return prepared.scaled(self.inverse.unit_scales(self.context, prepared))
+
+    def finished(self, products: Tensor) -> Tensor:
+        """As scores. It may overwrite them."""
+        scores = products.clamp_(-1, 1) if self.normalize else products.div_(self.n_train)
+        return scores.to(self.context.dtype)
 
     def live(self, train: Examples) -> LiveGradients:
-        live = live_gradients(self.context, train, self.objective, self.inverse.prepare)
+        live = live_gradients(self.context, train, self.objective, self.prepare)
         return replace(live, kept=self.rider.kept, ride=self.rider.ride) if self.rider else live
 
     def for_one_vector(self, train: Examples) -> "Scorer":
@@ -57,11 +118,12 @@ class Scorer:
         few, room = min(len(train), len(test)), self.context.budget // _SOLVED_SHARE
         scorer = self._arranged(few, *many, room)
         inverse = scorer.inverse
-        columns = live_gradients(self.context, test, self.test_objective, inverse.prepare)
+        columns = live_gradients(self.context, test, self.test_objective, scorer.prepare)
         reduce_tiles(label, scorer.live(train), columns, into, inverse.weights, inverse.solver)
 
     def _arranged(self, few: int, many: Examples, objective: Objective, room: float) -> "Scorer":
-        if self.inverse.arranged is None:
+        # Lengths need both sides in the bases.
+        if self.inverse.arranged is None or self.normalize:
             return self
         sample = compacted(self.context.plan(many, objective).sample.part(slice(None)))
         return replace(self, inverse=self.inverse.arranged(Pairs(few, len(many), sample, room)))
@@ -78,57 +140,65 @@ class Request:
     loss: Loss | None
     resume_dir: Folder | None
     weights: Mapping[str, str]
+    part: list[str]  # the parameters that are chosen of a fitted curvature, if those are not all
 
     def scorer(
         self,
         call: str,
         train: Examples,
         test: Examples | None = None,
-        test_objective: Objective | None = None,
+        asked: Asked = Asked(),  # noqa: B008
         *,
         scores_all_train: bool = True,
         **settings: Any,
     ) -> Scorer:
         """`settings` are the call's own arguments that decide its result."""
-        context, objective = self.context, Scalar("loss", self.loss)
-        asked = train if test is None else test, test_objective or objective
+        context, count = self.context, asked.size(train)
+        objective = Asked(normalize=asked.normalize).objective(self.loss)
+        questions = train if test is None else test, asked.objective(self.loss)
         sides = {"train": train} if test is None else {"train": train, "test": test}
         settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
+        settings |= asked.settings()
         rider = None
         if isinstance(self.curvature, Curvature):
             kind = self.curvature.kind
             examples = fitted_examples(self.curvature, context, train, self.loss)
-            record, origin, more = contents(self.curvature)
+            context = context.narrowed(self.part)
+            _, origin, more = contents(self.curvature)
+            record = contents(part_of(self.curvature, self.part)).record
             settings |= origin
             context = resumable(
-                context, self.resume_dir, self.weights, sides, settings, self.loss, more
+                context, self.resume_dir, self.weights, sides, settings, self.loss, more, asked.of
             )
         else:
             kind, examples = self.curvature, train
             if test is not None:
                 # Bad test data should not wait for the fit to end.
-                live_gradients(context.alone(), *asked)
+                live_gradients(context.alone(), *questions)
             settings["curvature"] = kind
-            context = resumable(context, self.resume_dir, self.weights, sides, settings, self.loss)
+            context = resumable(
+                context, self.resume_dir, self.weights, sides, settings, self.loss, of=asked.of
+            )
             recipe = kinds.FitSettings.of(kind, seed=self.seed)
             if scores_all_train and kind in kinds.FACTORED:
-                rider = _rider(context, train, recipe, self.loss)
+                fisher = recipe.fisher_of(self.loss).gradients(context, train)
+                rider = _rider(fisher, live_gradients(context, train, objective))
             record = kinds.fit(context, train, recipe, self.loss, self.damping, rider)
             if rider and context.ranks.size > 1:
                 _share(rider)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
-        require_above_rounding(context, inverse, (train, objective), asked)
-        return Scorer(context, objective, asked[1], inverse, kinds.diagonal(record), rider)
+        require_above_rounding(context, inverse, (train, objective), questions)
+        diagonal = kinds.diagonal(record)
+        return Scorer(
+            context, objective, questions[1], inverse, diagonal, rider, asked.normalize, count
+        )
 
 
-def _rider(
-    context: CallContext, train: Examples, recipe: kinds.FitSettings, loss: Loss | None
-) -> LiveGradients | None:
+def _rider(fisher: LiveGradients, rider: LiveGradients) -> LiveGradients | None:
     """The training gradients, if they can be kept from the fit's pass. The model then runs once."""
-    fisher = recipe.fisher_of(loss).gradients(context, train)
-    rider = live_gradients(context, train, Scalar("loss", loss))
+    context = rider.context
     sample, room = compacted(rider.plan.sample.part(slice(None))), context.budget // _KEPT_SHARE
-    rider.kept = KeptGradients.if_room(sample, len(train), room)
+    rider.kept = KeptGradients.if_room(sample, len(rider.examples), room)
     if not all(context.ranks.gather(rider.kept is not None)):
         return None
     # A call that resumes after the fit takes them from the same batches, and so with the same bits.
@@ -168,7 +238,7 @@ def run_request(
         if isinstance(curvature, Curvature):
             names = set(curvature.params)
             # Another model is refused below, with a better message than that of params=.
-            if names.issubset(choose_parameters(model, lambda _, p: p.is_floating_point())):
+            if names.issubset(parameter_names(model)):
                 options = options._replace(params=lambda name, _: name in names)
         elif isinstance(curvature, os.PathLike) or str(curvature).endswith(".safetensors"):
             raise ValueError("curvature is a path. Open it with load_curvature(path, model).")
@@ -179,8 +249,12 @@ def run_request(
             with open_context(model, options, attempts) as context:
                 # Before any pass, which may write to the weights.
                 weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
+                part = []
                 if isinstance(curvature, Curvature):
-                    require_own_model(curvature, model, weights, params)
-                return work(Request(context, curvature, damping, seed, loss, resume_dir, weights))
+                    require_own_model(curvature, weights)
+                    part = chosen_part(curvature, model, params)
+                    context.ranks.require_same("params", part)
+                settings = curvature, damping, seed, loss, resume_dir, weights, part
+                return work(Request(context, *settings))
 
         return attempts.until_settled(attempt)

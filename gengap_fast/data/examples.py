@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.data.batches import Batch, Positions, split_evenly
 from gengap_fast.data.fingerprints import RunDigest, fingerprint
-from gengap_fast.data.sources import DataSource, Sequential
+from gengap_fast.data.sources import DataSource, Sequential, Subset
 from gengap_fast.data.survey import Survey
 
 _DIGESTED_BYTES = 4 << 20
@@ -91,6 +92,25 @@ class Examples:
         """By their positions, or by a mask."""
         index = np.asarray(positions)
         return replace(self, _chosen=self._positions[index if len(index) else slice(0)])
+
+    def part(self, positions: Positions) -> "Examples":
+        """As `select` with positions that ascend, but the other examples are never read.
+
+        A stream is read as far as the last of them.
+        """
+        source, name, room = self._data.source, self._data.name, self._data.room
+        if source.count is not None and positions[-1] >= source.count:
+            raise ValueError(f"{name} has {source.count} examples, and no example {positions[-1]}.")
+        if isinstance(source, _Given) or self._chosen is not None or self._change is not None:
+            return self.select(positions)
+        numbers = torch.from_numpy(positions)
+        subset = Examples.from_source(Subset(source, positions, name), name, room)
+        return subset.changed(lambda batch: replace(batch, rows=numbers[batch.rows]))
+
+    @property
+    def stated_length(self) -> int | None:
+        """If it is known with no reading."""
+        return self._data.source.count if self._chosen is None else len(self)
 
     def sample(self, most: int) -> "Examples":
         """The same few each time."""

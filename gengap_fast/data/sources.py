@@ -237,3 +237,28 @@ class Sequential:
             for batch in filter(len, batches):
                 yield replace(batch, rows=batch.rows + count)
                 count += len(batch)
+
+
+@dataclass
+class Subset:
+    """Some examples of a source, numbered anew. Each keeps its own random draws."""
+
+    source: DataSource
+    positions: Positions  # ascending
+    name: str
+    padded = None
+
+    @property
+    def count(self) -> int:
+        return len(self.positions)
+
+    def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
+        wanted, done = np.arange(self.count) if positions is None else positions, 0
+        for batch in self.source.read(self.positions[wanted], room):
+            yield replace(batch, rows=torch.from_numpy(wanted[done : done + len(batch)].copy()))
+            done += len(batch)
+        if done < len(wanted):
+            raise ValueError(f"{self.name} ends before example {self.positions[wanted[done]]}.")
+
+    def close(self) -> None:
+        self.source.close()

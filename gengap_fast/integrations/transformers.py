@@ -1,4 +1,4 @@
-"""A callback for the Trainer of transformers."""
+"""For transformers: a callback for its Trainer, and examples made of prompts and answers."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from gengap_fast.integrations.base import MonitoredRun, checked_options
+from gengap_fast.integrations.completions import completions
 from gengap_fast.storage.files import replacing
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.files.checkpoints import load_whole
@@ -20,7 +21,7 @@ except ModuleNotFoundError as error:
     error.add_note('Install transformers with `pip install "gengap_fast[transformers]"`.')
     raise
 
-__all__ = ["MonitorCallback"]
+__all__ = ["MonitorCallback", "completions"]
 
 _STATE_FILE = "gengap_monitor.pt"
 

@@ -14,6 +14,8 @@ __all__ = [
     "factored_gram",
     "layer_moments",
     "pair_scores",
+    "sign_scores",
+    "sketch_gradients",
     "squared_gradients",
 ]
 
@@ -60,3 +62,11 @@ def pair_scores(
     out: Tensor, left_a: Tensor, left_s: Tensor, right_a: Tensor, right_s: Tensor, weights: Tensor
 ) -> None:
     run("pair_scores", [weights], out, left_a, left_s, right_a, right_s, weights)
+
+
+def sketch_gradients(out: Tensor, a: Factor, s: Factor, scales: Tensor, first: int) -> None:
+    run("sketch_gradients", [out], out, a, s, scales, first)
+
+
+def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
+    run("sign_scores", [out], out, codes, levels)

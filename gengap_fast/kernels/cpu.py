@@ -85,3 +85,12 @@ def pair_scores(
 ) -> None:
     left, right = (_plain(left_a), _plain(left_s)), (_plain(right_a), _plain(right_s))
     _native.pair_scores(*_machine(), out, *left, *right, _plain(weights))
+
+
+def sketch_gradients(out: Tensor, a: Factor, s: Factor, scales: Tensor, first: int) -> None:
+    table = _plain(scales).contiguous()
+    _native.sketch_gradients(*_machine(), out, _factor(a), _factor(s), table, first)
+
+
+def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
+    _native.sign_scores(*_machine(), out, codes.contiguous(), levels.contiguous())

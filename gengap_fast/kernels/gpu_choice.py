@@ -22,6 +22,8 @@ def suits_triton(kernel: str, like: Tensor, operands: tuple[Any, ...]) -> bool:
     """`like` has the operands' device and dtype."""
     if kernel == "layer_moments":
         return True  # One pass in place of several, for all layers at once.
+    if kernel == "sign_scores":
+        return True  # The reference writes and reads 32 bytes for each one.
     if kernel in MEASURED_FASTER.get(torch.cuda.get_device_capability(like.device), ()):
         return True
     return like.dtype == torch.float32 and _intensity(kernel, operands) <= _OPERATIONS_A_BYTE
@@ -39,6 +41,9 @@ def _intensity(kernel: str, operands: tuple[Any, ...]) -> float:
     if kernel == "squared_gradients":
         # For each example and element, a gradient and its square.
         return float(2 * first.shape[1] / 16)
+    if kernel == "sketch_gradients":
+        # It loads both factors for each position, where the reference multiplies tiles.
+        return float(2 * first.shape[1])
     # The others save only the copy of a convolution's patches.
     return 2 * out.shape[-1] / 8 if _overlaps(first) else math.inf
 

@@ -9,12 +9,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast.kernels.operands import Factor
 
 # How many float32 products are summed before float64 takes over.
 _DEPTH = 1 << 12
+LAP_TURN = 0x9E3779B1
 
 
 def _block_elements(device: torch.device) -> int:
@@ -208,3 +210,46 @@ def pair_scores(
             weighted = (right_a * weights[k]).mul_(right_s[:, k, None])
             sums.addcmul_(_products(left_a, weighted), left_s[:, k, None])
         out += sums
+
+
+def lap_turns(laps: Tensor, buckets: int) -> Tensor:
+    """Element e lies in bucket e + lap_turns(e // buckets), modulo `buckets`.
+
+    So each lap fills every bucket once. With no turn, a weight's largest columns would meet.
+    """
+    return (laps % buckets).square_().remainder_(buckets).mul_(LAP_TURN).remainder_(buckets)
+
+
+def sketch_gradients(out: Tensor, a: Factor, s: Factor, scales: Tensor, first: int) -> None:
+    """Adds each element of scales ⊙ (a_iᵀ · s_i) to its bucket in out[i], as `lap_turns` says.
+
+    The elements count from `first`, row by row. `out` is `[examples, buckets]` in the operands'
+    dtype, with at most 2²³ columns, which are consecutive.
+    """
+    most, period = _block_elements(out.device), out.shape[1]
+    buckets = torch.arange(period, device=out.device)
+    for examples, own_a, own_s in _runs(a, s):
+        inputs, gradients = _features_first(own_a), _features_first(own_s)
+        step = max(1, most // max(1, len(inputs) * scales.shape[1]))
+        for row in range(0, len(scales), step):
+            block = _products(inputs[:, row : row + step], gradients) * scales[row : row + step]
+            lap, start = divmod(first + row * scales.shape[1], period)
+            laps = F.pad(block.flatten(1), (start, -(start + block.shape[1:].numel()) % period))
+            laps = laps.unflatten(1, (-1, period))
+            turns = lap_turns(torch.arange(lap, lap + laps.shape[1], device=out.device), period)
+            places = (buckets - turns[:, None]).remainder_(period)
+            out[examples] += laps.gather(2, places.expand_as(laps)).sum(1)
+
+
+def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
+    """out[i, z] += Σ ±levels[z, j · bytes + b], with + where bit j of codes[i, b] is set.
+
+    `codes` is uint8 `[n, bytes]`, with at most 2²⁰ bytes, and `levels` is int8 `[m, 8 · bytes]`.
+    Partial sums are whole numbers that float32 holds, so the result is exact.
+    """
+    planes = torch.arange(8, dtype=torch.uint8, device=out.device)[:, None]
+    step = max(1, _block_elements(out.device) // max(1, levels.shape[1]))
+    wide = levels.float()
+    for sums, rows in zip(out.split(step), codes.split(step), strict=True):
+        bits = (rows[:, None] >> planes & 1).flatten(1).float()
+        sums += _products(bits.mul_(2).sub_(1), wide)

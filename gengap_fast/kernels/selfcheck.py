@@ -65,6 +65,19 @@ def _pair_scores(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
         yield out
 
 
+def _sketch_gradients(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    backend.sketch_gradients(out := draw(5, 101), *_convolution(draw), draw(36, 19), 7)
+    yield out
+
+
+def _sign_scores(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
+    for width in 80, 81:
+        codes = (draw(70, width).frac().abs() * 256).to(torch.uint8)
+        levels = (draw(3, 8 * width).frac() * 128).to(torch.int8)
+        backend.sign_scores(out := draw(70, 3).double(), codes, levels)
+        yield out
+
+
 _CASES = {
     "layer_moments": _layer_moments,
     "factored_gram": _factored_gram,
@@ -72,11 +85,15 @@ _CASES = {
     "squared_gradients": _squared_gradients,
     "dense_gram": _dense_gram,
     "pair_scores": _pair_scores,
+    "sketch_gradients": _sketch_gradients,
+    "sign_scores": _sign_scores,
 }
 KERNELS = tuple(_CASES)
 
 
 def dtypes_of(kernel: str) -> tuple[torch.dtype, ...]:
+    if kernel == "sign_scores":
+        return (torch.float64,)  # of its result
     narrow = (torch.bfloat16, torch.float16) if kernel == "layer_moments" else ()
     return torch.float64, torch.float32, *narrow
 

@@ -1,48 +1,30 @@
 """Influence scores of single examples: all of them, the largest, their means, and their own."""
 
-from dataclasses import dataclass
+import functools
 
 import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import require_integer
+from gengap_fast.common.messages import require_flag, require_integer
 from gengap_fast.common.naming import Selector
-from gengap_fast.common.results import Result, table
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.scoring import Folder, Request, Scorer, run_request
+from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.algebra.contractions import add_sums, as_one, own_products
+from gengap_fast.gradients.algebra.contractions import add_sums, as_one
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.tiling import example_values
+from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.metrics.neighbours import TopInfluences, checked_count
 from gengap_fast.storage.records import Record
-
-_PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TopInfluences(Result):
-    """For each test example, the training examples that sway it most, the strongest first."""
-
-    indices: Tensor  # [n_test, k], into the training set
-    scores: Tensor
-
-    def __repr__(self) -> str:
-        count, k = self.indices.shape
-        shown = (x[:_PRINTED_ROWS, :_PRINTED_COLUMNS].tolist() for x in (self.indices, self.scores))
-        rows = [
-            [f"test {z}", *(f"{i} ({s:.2e})" for i, s in zip(*row, strict=True))]
-            for z, row in enumerate(zip(*shown, strict=True))
-        ]
-        return f"TopInfluences, [{count}, {k}]: training example (score)\n{table(rows)}"
 
 
 def influence_scores(
@@ -52,6 +34,9 @@ def influence_scores(
     *,
     curvature: str | Curvature = "ekfac",
     damping: float | None = None,
+    of: Of | None = "loss",
+    normalize: bool = False,
+    n_train: int | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -69,6 +54,10 @@ def influence_scores(
     The default, EK-FAC, is an approximation. λ is `damping`, by default a tenth of each block's
     mean eigenvalue.
 
+    `of` is the scalar that is differentiated on the test side, as in `gradient_gram`.
+    `normalize=True` gives s(i, z) / sqrt(s(i, i) · s(z, z)), a cosine that does not favour examples
+    with large gradients. `n_train` is n, if `train` is only a part of the training set.
+
     >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
     >>> influence_scores(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
     torch.Size([30, 5])
@@ -82,10 +71,10 @@ def influence_scores(
         advice = "top_influences, mean_influence and class_sensitivity never hold all the scores."
         size = len(rows) * len(columns) * context.dtype.itemsize
         require_room(f"The {shape} result", size, context.device, advice)
-        scorer = request.scorer("influence_scores", rows, columns)
+        scorer = request.scorer("influence_scores", rows, columns, Asked(of, normalize, n_train))
         scores = torch.zeros(shape, dtype=context.dtype, device=context.device)
-        scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, len(rows)))
-        return scores
+        scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, scorer.divisor))
+        return scorer.finished(scores) if normalize else scores
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -99,6 +88,9 @@ def top_influences(
     curvature: str | Curvature = "ekfac",
     damping: float | None = None,
     largest: bool = True,
+    of: Of | None = "loss",
+    normalize: bool = False,
+    n_train: int | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -121,18 +113,15 @@ def top_influences(
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> TopInfluences:
-        context, count = request.context, require_integer("k", k, 1)
-        if not isinstance(largest, bool):
-            raise TypeError(f"largest must be True or False, not {largest!r}.")
+        context, asked = request.context, Asked(of, normalize, n_train)
+        require_integer("k", k, 1)
+        require_flag("largest", largest)
         rows, columns = context.read(train, "train"), context.read(test, "test")
-        if count > len(rows):
-            raise ValueError(f"k is {k}, and train has {len(rows)} examples.")
-        what = f"The {[len(columns), count]} result"
-        require_room(what, 32 * len(columns) * count, context.device, "Use a smaller k.")
-        scorer = request.scorer("top_influences", rows, columns, k=count, largest=largest)
+        count = checked_count(k, len(rows), "train", len(columns), context.device)
+        scorer = request.scorer("top_influences", rows, columns, asked, k=count, largest=largest)
         top = TopOfColumns(len(columns), count, largest, context.device)
         scorer.reduce_pairs("Top influences", rows, columns, top)
-        return TopInfluences(top.rows, top.values.div_(len(rows)).to(context.dtype))
+        return TopInfluences(top.rows, scorer.finished(top.values))
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -144,6 +133,9 @@ def mean_influence(
     *,
     curvature: str | Curvature = "ekfac",
     damping: float | None = None,
+    of: Of | None = "loss",
+    normalize: bool = False,
+    n_train: int | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -164,7 +156,7 @@ def mean_influence(
 
     def work(request: Request) -> Tensor:
         rows, columns = request.context.read(train, "train"), request.context.read(test, "test")
-        scorer = request.scorer("mean_influence", rows, columns)
+        scorer = request.scorer("mean_influence", rows, columns, Asked(of, normalize, n_train))
         is_solved_slowly, scorer = scorer.inverse.solver is not None, scorer.for_one_vector(rows)
         context, vector = scorer.context, _solved_mean(scorer, columns, is_solved_slowly)
         multiplier = Products(context.scratch_bytes, scorer.inverse.weights)
@@ -175,7 +167,7 @@ def mean_influence(
             return out[:, 0]
 
         products = example_values("Mean influence", scorer.live(rows), measure)
-        return products.div_(len(rows)).to(context.dtype)
+        return scorer.finished(products)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -186,6 +178,7 @@ def self_influence(
     *,
     curvature: str | Curvature = "ekfac",
     damping: float | None = None,
+    n_train: int | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -206,19 +199,11 @@ def self_influence(
 
     def work(request: Request) -> Tensor:
         rows = request.context.read(train, "train")
-        scorer = request.scorer("self_influence", rows)
-        context, weights, solver = scorer.context, scorer.inverse.weights, scorer.inverse.solver
-
-        def measure(gradients: Gradients) -> Tensor:
-            if solver is None:
-                return own_products(gradients, weights, context.scratch_bytes)
-            solved = solver.solve(context.alone(), gradients).dense
-            pairs = (g.double() * solved[name] for name, g in gradients.dense.items())
-            return torch.stack([products.sum(1) for products in pairs]).sum(0)
-
-        most = solver.most if solver else 0
+        scorer = request.scorer("self_influence", rows, asked=Asked(n_train=n_train))
+        measure = functools.partial(scorer.inverse.own_products, scorer.context)
+        most = scorer.inverse.solver.most if scorer.inverse.solver else 0
         products = example_values("Self-influence", scorer.live(rows), measure, most)
-        return products.div_(len(rows)).to(context.dtype)
+        return scorer.finished(products)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -226,7 +211,14 @@ def self_influence(
 def _solved_mean(scorer: Scorer, test: Examples, is_slow: bool) -> Gradients:
     """The mean test gradient, prepared and solved. What is slow to find is kept for resuming."""
     context, inverse = scorer.context, scorer.inverse
-    live = live_gradients(context, test, scorer.test_objective, lambda gradients: gradients)
+
+    def weighted(gradients: Gradients) -> Gradients:
+        if not scorer.normalize:
+            return gradients
+        prepared = inverse.prepare(gradients.part(slice(None)))
+        return gradients.scaled(inverse.unit_scales(context, prepared))
+
+    live = live_gradients(context, test, scorer.test_objective, weighted)
 
     def formed_mean() -> Record:
         sums = {

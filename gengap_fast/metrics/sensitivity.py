@@ -13,13 +13,14 @@ from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.scoring import Folder, Request, run_request
+from gengap_fast.curvature.scoring import Asked, Folder, Request, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
 from gengap_fast.data.labels import Names, require_one_spelling
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.class_sums import ClassSums
@@ -76,6 +77,8 @@ def class_sensitivity(
     test_groups: Any = None,
     per_class: int | None = None,
     seed: int = 0,
+    of: Of | None = "loss",
+    n_train: int | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -91,7 +94,8 @@ def class_sensitivity(
     s estimates the rise in test example z's loss when training example i is removed. H is
     `curvature`: a fitted one, or a kind to fit on `train`. The default, EK-FAC, is an
     approximation. λ is `damping`, by default a tenth of each block's mean eigenvalue. `per_class`
-    scores only that many random examples of each class on each side.
+    scores only that many random examples of each class on each side. `of` and `n_train` are as in
+    `influence_scores`.
 
     >>> data = torch.randn(30, 4), torch.arange(30) % 3
     >>> class_sensitivity(nn.Linear(4, 3), data, data).matrix.shape
@@ -121,6 +125,7 @@ def class_sensitivity(
             "class_sensitivity",
             train_examples,
             test_examples,
+            Asked(of, n_train=n_train),
             scores_all_train=len(rows) == len(train_examples),
             seed=request.seed,
             per_class=most,
@@ -130,7 +135,7 @@ def class_sensitivity(
         scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
 
         def scaled(values: Tensor) -> Tensor:
-            return (values / len(train_examples)).to(context.device, context.dtype)
+            return (values / scorer.n_train).to(context.device, context.dtype)
 
         largest_mean = sums.row_means(test_classes.sizes).max()
         # With no influence at all, every example has the same.
@@ -144,7 +149,7 @@ def class_sensitivity(
             sup_beta=scaled(sums.largest),
             sup_mean_beta=scaled(largest_mean),
             ratio=ratio.to(context.device, context.dtype),
-            n_train=len(train_examples),
+            n_train=scorer.n_train,
             suprema_are_underestimates=sampled,
             diagonal=scorer.diagonal,
         )

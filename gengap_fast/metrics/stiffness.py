@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.data.collating import Collate
-from gengap_fast.data.groups import Groups, class_table, read_groups
+from gengap_fast.data.groups import class_table
 from gengap_fast.data.labels import Names
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.cells import Place
@@ -23,11 +21,11 @@ from gengap_fast.gradients.engine.pairs import (
     gram_with_norms,
     read_sides,
 )
-from gengap_fast.gradients.engine.tiling import reduce_tiles, squared_norms
+from gengap_fast.gradients.engine.tiling import squared_norms
 from gengap_fast.gradients.losses.objectives import LossDirection
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.storage.records import Tensors
+from gengap_fast.metrics.class_pairs import pair_means, pair_totals, read_classes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,9 +45,9 @@ class ClassStiffness(Result):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws `matrix` as a heat map."""
-        from gengap_fast.plotting.plots import plot_class_stiffness
+        from gengap_fast.plotting.plots import plot_class_means
 
-        return plot_class_stiffness(self, ax)
+        return plot_class_means(self.matrix, self.classes, "Class stiffness", "mean stiffness", ax)
 
 
 def stiffness(
@@ -127,42 +125,19 @@ def class_stiffness(
     def work(context: CallContext) -> ClassStiffness:
         context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
-        examples = context.read(data, "data")
-        classes = read_groups(examples, groups, "data", "groups")
-        context.ranks.require_same("groups", classes.fingerprint())
-        count, cpu = len(classes.names), torch.device("cpu")
-        require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
+        examples, classes = read_classes(context, data, groups)
         live = live_gradients(context, examples, objective)
-        totals = _ClassTotals(classes, squared_norms(live) if kind == "cosine" else None)
-        reduce_tiles("Class stiffness", live, live, totals)
-        pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
-        means = (totals.sums + totals.sums.T) / pairs
-        return ClassStiffness(
-            means.to(context.device, context.dtype), classes.names_on(context.device)
-        )
+        squares = squared_norms(live) if kind == "cosine" else None
+
+        def measure(place: Place, values: Tensor) -> Tensor:
+            if squares is None:
+                return values.sign()
+            return _cosines(values, squares[place.rows], squares[place.columns])
+
+        means = pair_means(context, pair_totals("Class stiffness", live, classes, measure), classes)
+        return ClassStiffness(means, classes.names_on(context.device))
 
     return run_call(model, options, work)
-
-
-class _ClassTotals:
-    """Of the cosines, or with no `squares` the signs, over each pair once."""
-
-    def __init__(self, classes: Groups, squares: Tensor | None) -> None:
-        self._classes, self._squares = classes, squares
-        self.sums = torch.zeros((len(classes.names),) * 2, dtype=torch.float64, device="cpu")
-
-    def summarize(self, place: Place, values: Tensor) -> Tensors:
-        rows, columns, is_diagonal = place
-        if self._squares is None:
-            values = values.sign()
-        else:
-            values = _cosines(values, self._squares[rows], self._squares[columns])
-        values = (values.triu(1) if is_diagonal else values).cpu()
-        return {"sums": self._classes.sums(self._classes.sums(values, columns, 1), rows, 0)}
-
-    def add(self, place: Place, summary: Tensors) -> None:
-        rows, columns = map(self._classes.present, place[:2])
-        self.sums[rows[:, None], columns] += summary["sums"]
 
 
 def _cosines(products: Tensor, row_squares: Tensor, column_squares: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from gengap_fast.metrics.clustering import Clustering
     from gengap_fast.metrics.distance import LayerGeometry
     from gengap_fast.metrics.sensitivity import ClassSensitivity
-    from gengap_fast.metrics.stiffness import ClassStiffness
 
 # Matplotlib takes over 50 bytes for each cell that it draws.
 _MOST_CELLS, _ROWS_AT_ONCE = 400, 64
@@ -61,12 +60,14 @@ def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
     return ax
 
 
-def plot_class_stiffness(result: "ClassStiffness", ax: Axes | None) -> Axes:
+def plot_class_means(
+    matrix: Tensor, classes: Names, title: str, unit: str, ax: Axes | None
+) -> Axes:
     ax = axes_or_new(ax, 6, 5)
-    image = ax.imshow(result.matrix.cpu().numpy(), cmap="RdBu_r", norm=CenteredNorm())
-    ax.figure.colorbar(image, ax=ax, label="mean stiffness")
-    class_ticks(ax, result.classes, result.classes)
-    ax.set(xlabel="class", ylabel="class", title="Class stiffness")
+    image = ax.imshow(matrix.cpu().numpy(), cmap="RdBu_r", norm=CenteredNorm())
+    ax.figure.colorbar(image, ax=ax, label=unit)
+    class_ticks(ax, classes, classes)
+    ax.set(xlabel="class", ylabel="class", title=title)
     return ax
 
 

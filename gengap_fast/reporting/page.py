@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from gengap_fast.common.results import displayable
+from gengap_fast.plotting.previews import pixels_of
 
 _PIXELS_AN_INCH = 96
 _LARGEST_THUMBNAIL = 64
@@ -76,12 +77,9 @@ def thumbnail(inputs: Any) -> Picture | None:
     """Of one example, if it is an image: `[1, 1 or 3, height, width]`."""
     if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
         return None
-    step = -(-max(inputs.shape[2:]) // _LARGEST_THUMBNAIL)
-    pixels = inputs[0, :, ::step, ::step].cpu().double().expand(3, -1, -1).permute(1, 2, 0)
-    pixels = ((pixels - pixels.min()) / (pixels.max() - pixels.min())).nan_to_num()
-    matplotlib.image.imsave(
-        file := io.BytesIO(), pixels.contiguous().numpy(), format="png", origin="upper"
-    )
+    pixels = pixels_of(inputs[0], _LARGEST_THUMBNAIL)
+    assert pixels is not None
+    matplotlib.image.imsave(file := io.BytesIO(), pixels, format="png", origin="upper")
     return Picture(_address("png", file), 40, "the example")
 
 

@@ -8,17 +8,26 @@ from torch import Tensor, nn
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import listed
 from gengap_fast.common.naming import walk_modules
+from gengap_fast.common.tensors import is_wrapper
 
 
 def weights_fingerprint(model: nn.Module) -> dict[str, str]:
     """The dtype, shape and digest of each parameter and buffer, by name."""
     return {
-        prefix + name: f"{tensor.dtype} {list(tensor.shape)} {digest([tensor])}"
+        prefix + name: f"{tensor.dtype} {list(tensor.shape)} {digest(_contents(tensor))}"
         for prefix, _, module in walk_modules(model)
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
         # The others are caches, such as a table of rotary angles.
         if tensor is not None and name not in module._non_persistent_buffers_set
     }
+
+
+def _contents(tensor: Tensor) -> list[Tensor]:
+    """A quantized weight holds its integers and scales as tensors of their own."""
+    if not (is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in _contents(part)]
 
 
 def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:

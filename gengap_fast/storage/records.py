@@ -25,6 +25,19 @@ class Record(NamedTuple):
         return self._replace(tensors={name: t.to(device) for name, t in self.tensors.items()})
 
 
+class Mapped(NamedTuple):
+    """A file whose tensors are views of it."""
+
+    path: Path
+    header: dict[str, str]
+    tensors: Tensors
+
+    @property
+    def checksum(self) -> str | None:
+        """As it states it."""
+        return self.header.get("checksum")
+
+
 class Format(NamedTuple):
     name: str
     version: int
@@ -40,19 +53,28 @@ class Format(NamedTuple):
             save_file(tensors, partial, header)
 
     def read(self, path: Path) -> Record:
+        """Copies, which outlive any change to the file."""
+        stored = self.mapped(path)
+        tensors = {name: tensor.clone() for name, tensor in stored.tensors.items()}
+        return self.checked(stored._replace(tensors=tensors))
+
+    def mapped(self, path: Path) -> Mapped:
+        """It reads only the header, and checks nothing else."""
         if not path.is_file():
             raise MissingFileError(f"There is no file at {path}.")
         try:
             with safe_open(path, "pt") as file:
                 header = file.metadata() or {}
                 self._require_known(path, header)
-                # Copies, which outlive any change to the mapped file.
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return Mapped(path, header, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except SafetensorError as error:
             raise ValueError(
                 f"{path} is cut off, or is not a {self.name} file ({error}). {self.remedy}"
             ) from error
-        if header.get("checksum") != _checksum(header.get("fields", ""), tensors):
+
+    def checked(self, stored: Mapped) -> Record:
+        path, header, tensors = stored
+        if stored.checksum != _checksum(header.get("fields", ""), tensors):
             raise ValueError(f"{path} is damaged: its checksum does not match. {self.remedy}")
         return Record(json.loads(header["fields"]), tensors, int(header["version"]))
 

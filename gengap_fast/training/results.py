@@ -16,8 +16,9 @@ from gengap_fast.common.tensors import from_array
 from gengap_fast.metrics.clustering import Clustering
 from gengap_fast.metrics.distance import LayerGeometry
 from gengap_fast.metrics.distributional import Agreement, DistributionalGap, FeatureCalibration
-from gengap_fast.metrics.influence import TopInfluences
+from gengap_fast.metrics.neighbours import TopInfluences
 from gengap_fast.metrics.sensitivity import ClassSensitivity
+from gengap_fast.metrics.similarity import ClassSimilarity
 from gengap_fast.metrics.stiffness import ClassStiffness
 from gengap_fast.weights.shards import whole
 
@@ -27,6 +28,7 @@ _RESULTS: dict[str, type] = {
         Agreement,
         Bound,
         ClassSensitivity,
+        ClassSimilarity,
         ClassStiffness,
         Clustering,
         DistributionalGap,

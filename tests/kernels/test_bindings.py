@@ -55,6 +55,40 @@ def test_bad_arguments_raise(options, error, message):
         dense_gram(**options())
 
 
+@pytest.mark.parametrize(
+    ("codes", "levels", "error", "message"),
+    [
+        (ones(2, 4, dtype=torch.int8), ones(3, 32, dtype=torch.int8), TypeError, "uint8"),
+        (ones(2, 4, dtype=torch.uint8), ones(3, 32), TypeError, "int8"),
+        (ones(2, 4, dtype=torch.uint8), ones(3, 31, dtype=torch.int8), ValueError, "each bit"),
+        (ones(4, 2, dtype=torch.uint8).T, ones(3, 32, dtype=torch.int8), ValueError, "consecutive"),
+        (ones(8, dtype=torch.uint8), ones(3, 32, dtype=torch.int8), ValueError, "matrices"),
+        (ones(3, 4, dtype=torch.uint8), ones(3, 32, dtype=torch.int8), ValueError, "wrong shape"),
+    ],
+)
+def test_bad_signs_raise(codes, levels, error, message):
+    with pytest.raises(error, match=message):
+        _native.sign_scores("baseline", 1, ones(2, 3, dtype=torch.float64), codes, levels)
+
+
+@pytest.mark.parametrize(
+    ("out", "scales", "first", "message"),
+    [
+        (ones(3, 7), ones(4, 5), 0, "wrong shape"),
+        (ones(2, 7), ones(5, 4), 0, "do not match"),
+        (ones(2, 7), ones(5, 4).T, 0, "consecutive"),
+        (ones(7, 2).T, ones(4, 5), 0, "consecutive"),
+        (ones(1, 7).expand(2, 7), ones(4, 5), 0, "expanded"),
+        (ones(2, 7), ones(4, 5), -1, "out of range"),
+        (ones(2, 0), ones(4, 5), 0, "out of range"),
+    ],
+)
+def test_a_bad_sketch_raises(out, scales, first, message):
+    factors = (ones(2, 3, 4), 1, 1), (ones(2, 3, 5), 1, 1)
+    with pytest.raises(ValueError, match=message):
+        _native.sketch_gradients("baseline", 1, out, *factors, scales, first)
+
+
 def test_lists_of_layers_must_agree():
     def moments(out, a, b, scales=None):
         _native.layer_moments("baseline", 1, ones(*out, dtype=torch.float64), a, b, scales)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gengap_fast.kernels import Factor, _native, cpu
-from tests.oracles import assert_close
+from tests.oracles import assert_close, folded, signed_sums
 
 TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-14}
 # Around the edges of vectors, tiles and blocks.
@@ -136,3 +136,24 @@ def test_pair_scores(monkeypatch, random):
     left, right = ls[:, :, None] * la[:, None] * weights, rs[:, :, None] * ra[:, None]
     expected = left.flatten(1) @ right.flatten(1).T
     case.assert_adds(lambda out: cpu.pair_scores(out, *operands), expected)
+
+
+@randoms
+def test_sketch_gradients(monkeypatch, random):
+    case = Case(random, monkeypatch)
+    n, t, p, q = case.sizes(4, 300_000)
+    t, q = random.choice([(t, q), (1, q), (1, max(q, 5003 // n // p))])
+    a, s, scales = case.operand(n, t, p), case.operand(n, t, q), case.operand(p, q)
+    out = torch.rand(n, random.choice([127, 509, 32749]), dtype=case.dtype)
+    expected = folded(out, a, s, scales, first := random.randrange(10**6))
+    cpu.sketch_gradients(out, Factor(a), Factor(s), scales, first)
+    assert_close(out, expected, TOLERANCE[case.dtype])
+
+
+@randoms
+def test_sign_scores(monkeypatch, random):
+    case = Case(random, monkeypatch)
+    n, m, width = case.sizes(3, 200_000)
+    codes = torch.randint(256, (n, width), dtype=torch.uint8)
+    levels = torch.randint(-128, 128, (m, 8 * width), dtype=torch.int8)
+    case.assert_adds(lambda out: cpu.sign_scores(out, codes, levels), signed_sums(codes, levels))

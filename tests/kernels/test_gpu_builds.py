@@ -12,7 +12,8 @@ from gengap_fast.kernels.operands import LaunchError
 
 pytest.importorskip("triton")
 
-MATRIX_KERNELS = {f"{name}_kernel" for name in selfcheck.KERNELS if name != "layer_moments"}
+ON_FLOAT_TILES = sorted({*selfcheck.KERNELS} - {"layer_moments", "sketch_gradients", "sign_scores"})
+MATRIX_KERNELS = {f"{name}_kernel" for name in ON_FLOAT_TILES}
 
 
 def compiled(capability, what):
@@ -39,21 +40,24 @@ def test_every_kernel_compiles(capability):
         built = {(b["kernel"], b["aligned"]) for b in builds if b["for"] == dtype}
         forms = {(k, x) for k in (*MATRIX_KERNELS, "chunk_moments_kernel") for x in (0, 1)}
         assert built >= forms - {("squared_gradients_kernel", 1)}
+        assert ("sketch_gradients_kernel", None) in built
+    assert {b["aligned"] for b in builds if b["kernel"] == "sign_scores_kernel"} == {0, 1}
     wide = {b["for"] for b in builds if b["kernel"] == "chunk_moments_kernel" and b["wide_loads"]}
     assert len(wide) == 4
     for build in builds:
         assert build["target"] == f"sm_{capability}"
-        assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS)
+        is_scan = build["kernel"] == "sign_scores_kernel"
+        assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS or is_scan)
         assert build["wide_loads"] or not build["aligned"]
         is_split = build["kernel"] in MATRIX_KERNELS and build["for"] == "torch.float32"
-        assert build["warpgroup"] == (is_split and capability == 90)
+        assert build["warpgroup"] == ((is_split or is_scan) and capability == 90)
         assert not build["stack_bytes"], f"{build} spills registers"
         assert not build["atomics"]
         # What every GPU offers without asking.
         assert build["shared_bytes"] <= 48 * 1024
 
 
-@pytest.mark.parametrize("kernel", sorted(set(selfcheck.KERNELS) - {"layer_moments"}))
+@pytest.mark.parametrize("kernel", ON_FLOAT_TILES)
 def test_the_small_triton_tiles_of_sm_80_give_the_reference_results(monkeypatch, kernel):
     from gengap_fast.kernels import triton as backend
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gengap_fast import kernels
 from gengap_fast.kernels import Factor, reference
-from tests.oracles import assert_close
+from tests.oracles import assert_close, folded, signed_sums
 
 TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-14}
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -261,3 +261,43 @@ def test_the_reference_copies_patches_a_few_examples_at_a_time(monkeypatch, uppe
         ),
     ):
         assert_adds(run, expected, torch.float64, "cpu", upper=upper)
+
+
+@few
+@given(small, st.sampled_from([0, 1, 1, 3]), counts, counts, counts, dtypes, layouts)
+def test_sketch_gradients(kernel_device, n, t, p, q, buckets, dtype, layout):
+    a, s = (operand((n, t, k), dtype, kernel_device, layout) for k in (p, q))
+    scales = operand((p, q), dtype, kernel_device, layout)
+    out = operand((n, 9 * buckets + 1), dtype, kernel_device)[:, 1:]
+    expected = folded(out, a, s, scales, first := 2**30 + p)
+    kernels.sketch_gradients(out, Factor(a), Factor(s), scales, first)
+    assert_close(out, expected, TOLERANCE[dtype])
+
+
+def test_sketch_gradients_of_a_convolution(kernel_device):
+    a = patches(3, 2, 3, 2, torch.float32, kernel_device, "contiguous")
+    s, scales = (operand(x, torch.float32, kernel_device) for x in ((3, 8, 5), (5, 12)))
+    out = torch.zeros(3, 13, device=kernel_device)
+    expected = folded(out, s, a.matrices(), scales, 4)
+    kernels.sketch_gradients(out, Factor(s), a, scales, 4)
+    assert_close(out, expected, 2e-6)
+
+
+@few
+@given(counts, st.sampled_from([1, 4, 5, 17]), st.sampled_from([0, 1, 15, 64, 80, 131]), layouts)
+def test_sign_scores(kernel_device, n, m, width, layout):
+    codes = torch.randint(256, (n, width + 1), dtype=torch.uint8, device=kernel_device)[:, 1:]
+    levels = torch.randint(-128, 128, (m, 8 * width), dtype=torch.int8, device=kernel_device)
+    out = operand((n, m), torch.float64, kernel_device, layout).round_()
+    expected = out.cpu() + signed_sums(codes, levels)
+    kernels.sign_scores(out, codes, levels)
+    assert torch.equal(out.cpu(), expected)
+
+
+@pytest.mark.parametrize("level", [-128, 127])
+def test_sign_scores_do_not_overflow(kernel_device, level):
+    codes = torch.full((2, 2200), 255, dtype=torch.uint8, device=kernel_device)
+    levels = torch.full((5, 8 * 2200), level, dtype=torch.int8, device=kernel_device)
+    out = torch.zeros(2, 5, dtype=torch.float64, device=kernel_device)
+    kernels.sign_scores(out, codes, levels)
+    assert (out == 8 * 2200 * level).all()

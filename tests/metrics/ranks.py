@@ -82,12 +82,24 @@ CALLS = {
     "self": lambda **k: gf.self_influence(*_problem()[:2], **SMALL, **k),
     "sensitivity": lambda **k: gf.class_sensitivity(*_problem(), **SMALL, **k).matrix,
     "sampled": lambda **k: gf.class_sensitivity(*_problem(), per_class=2, **k).stderr,
+    "cosines": lambda **k: gf.influence_scores(*_problem(), normalize=True, of="margin", **k),
+    "tokens": lambda **k: gf.token_influence(*_problem(), **SMALL, **k),
+    "similarity": lambda **k: gf.class_similarity(*_problem("thin", (99,)), **k).matrix,
     "dense ggn": _exact(gf.influence_scores, "ggn", "dense"),
     "dense hessian": _exact(gf.self_influence, "hessian", "dense"),
     "iterative ggn": _exact(gf.mean_influence, "ggn", "iterative"),
     "iterative hessian": _exact(gf.influence_scores, "hessian", "iterative"),
     "iterative self": _exact(gf.self_influence, "hessian", "iterative"),
 }
+
+
+def indexed(folder, **options):
+    """The estimates, the exact top scores, and how many examples the build ran."""
+    (model, train, test), seen = _problem("thin", (640, 5)), []
+    model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    index = gf.build_index(model, train, folder, example_bytes=32, **options)
+    count, top = sum(seen), index.top(test, 3, train=train, **options)
+    return index.scores(test, **options), top.scores, count
 
 
 def examples_run(**options):
@@ -170,6 +182,7 @@ def main(folder):
     results = {name: call(distributed=True) for name, call in CALLS.items()}
     results |= {"resumed": _resumed(rank, folder), "ddp": _under_ddp(rank, folder)}
     results |= {"errors": errors, "examples run": examples_run(distributed=True)}
+    results["index"] = indexed(folder / "index", distributed=True)
     torch.save(results, folder / f"rank{rank}.pt")
     dist.destroy_process_group()
 

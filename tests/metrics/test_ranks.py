@@ -24,6 +24,14 @@ def test_two_ranks_equal_one(saved, name):
     assert_close(first, ranks.CALLS[{"resumed": "scores", "ddp": "gram"}.get(name, name)](), 1e-9)
 
 
+def test_two_ranks_build_and_ask_the_index_of_one(saved, tmp_path):
+    scores, top, count = ranks.indexed(tmp_path)
+    for own_scores, own_top, own_count in (results["index"] for results in saved):
+        assert_close(own_scores, scores, 1e-6)
+        assert_close(own_top, top, 1e-9)
+        assert own_count < 0.65 * count
+
+
 def test_each_rank_does_about_half_the_work(saved):
     whole = ranks.examples_run()
     assert all(0.5 * whole < results["examples run"] < 0.6 * whole for results in saved)

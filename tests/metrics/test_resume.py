@@ -37,6 +37,7 @@ CALLS = {
     "top_influences": lambda *a, **k: gf.top_influences(*a, 3, curvature="kfac", **k).scores,
     "mean_influence": gf.mean_influence,
     "self_influence": lambda model, train, _, **k: gf.self_influence(model, train, **k),
+    "token_influence": gf.token_influence,
     "fit_curvature": _fitted,
     "dense": lambda *a, **k: gf.influence_scores(*a, curvature="hessian", **k),
     "iterative": _iterative(gf.influence_scores),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.curvature.base import Inverse, default_damping, exact_default_damping
-from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flattened, parameter_count
+from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flat_inverse, parameter_count
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import CallContext
@@ -43,7 +43,7 @@ class Dense:
         solver = Solver(functools.partial(self._solve, damped), most)
         is_light = damping is not None and damping < default_damping(self._values.mean().abs())
         condition = float(damped.abs().max()) / least if is_light else 1
-        return Inverse(functools.partial(flattened, self._context), {}, solver, condition)
+        return flat_inverse(self._context, solver, condition)
 
     def _solve(self, damped: Tensor, context: CallContext, gradients: Gradients) -> Gradients:
         rotated = as_rows(gradients).double() @ self._vectors

@@ -70,26 +70,26 @@ class SecondDerivatives:
         output, _ = output_hessian(self._loss, self._losses.predict(batch), batch)
         prepare_backward(output)
         u, v = random(*output.shape).to(output).requires_grad_(), random(sum(self._sizes))
-        pulled = _derivatives([output], self._parameters, [u], create_graph=True)
-        (pushed,) = _derivatives(pulled, [u], self._split(v))
+        pulled = derivatives([output], self._parameters, [u], create_graph=True)
+        (pushed,) = derivatives(pulled, [u], self._split(v))
         first = self._joined(pulled).detach()
         second = 0 if pushed is None else (u.detach().double() * pushed).sum()
-        if _is_cut(pulled) or abs(first.dot(v) - second) > 1e-4 * first.norm():
+        if is_cut(pulled) or abs(first.dot(v) - second) > 1e-4 * first.norm():
             return "those of this model's backward pass are incomplete"
         return None
 
     def _hessian_fault(self, batch: Batch, random: Callable[..., Tensor]) -> str | None:
         """It must be symmetric. A user's own backward pass must also match finite differences."""
         total = self._total(batch)
-        slopes = _derivatives([total], self._parameters, [None], create_graph=True)
+        slopes = derivatives([total], self._parameters, [None], create_graph=True)
         custom = {operation(node) for node in nodes_under([total]) if _is_custom(node)}
         source = " and ".join(sorted(custom)) or "this model"
         fault = f"the backward pass of {source} cannot be differentiated again"
         v, w = random(2, sum(self._sizes))
         hv, hw = (
-            self._joined(_derivatives(slopes, self._parameters, self._split(x))) for x in (v, w)
+            self._joined(derivatives(slopes, self._parameters, self._split(x))) for x in (v, w)
         )
-        if _is_cut(slopes) or abs(w.dot(hv) - v.dot(hw)) > 1e-3 * (hv.norm() + hw.norm()):
+        if is_cut(slopes) or abs(w.dot(hv) - v.dot(hw)) > 1e-3 * (hv.norm() + hw.norm()):
             return fault
         if not custom:
             return None
@@ -106,7 +106,7 @@ class SecondDerivatives:
 
     def _slopes_at(self, batch: Batch, offset: Tensor) -> Tensor:
         with _moved(self._parameters, self._split(offset)):
-            return self._joined(_derivatives([self._total(batch)], self._parameters, [None]))
+            return self._joined(derivatives([self._total(batch)], self._parameters, [None]))
 
     def _total(self, batch: Batch) -> Tensor:
         losses = self._losses.scalars(self._losses.predict(batch), batch)
@@ -115,21 +115,21 @@ class SecondDerivatives:
         return losses.sum()
 
     def _hessian(self, batch: Batch) -> Callable[[Parts], Parts]:
-        slopes = _derivatives([self._total(batch)], self._parameters, [None], create_graph=True)
-        return lambda vector: _derivatives(slopes, self._parameters, vector)
+        slopes = derivatives([self._total(batch)], self._parameters, [None], create_graph=True)
+        return lambda vector: derivatives(slopes, self._parameters, vector)
 
     def _ggn(self, batch: Batch) -> Callable[[Parts], Parts]:
         output, hessian_times = output_hessian(self._loss, self._losses.predict(batch), batch)
         prepare_backward(output)
         # Jᵀu is linear in u, so its own backward pass multiplies by J.
         u = torch.zeros_like(output, requires_grad=True)
-        pulled = _derivatives([output], self._parameters, [u], create_graph=True)
+        pulled = derivatives([output], self._parameters, [u], create_graph=True)
 
         def times(vector: Parts) -> Parts:
-            (pushed,) = _derivatives(pulled, [u], vector)
+            (pushed,) = derivatives(pulled, [u], vector)
             if pushed is None:
                 return [None] * len(vector)
-            return _derivatives([output], self._parameters, [hessian_times(pushed)])
+            return derivatives([output], self._parameters, [hessian_times(pushed)])
 
         return times
 
@@ -149,7 +149,7 @@ class SecondDerivatives:
         )
 
 
-def _derivatives(
+def derivatives(
     outputs: Parts, inputs: Sequence[Tensor], weights: Parts, create_graph: bool = False
 ) -> Parts:
     """Of Σ outputs · weights. An output that is a constant adds nothing."""
@@ -165,7 +165,7 @@ def _derivatives(
     return [None if part is None else part.to_dense() for part in parts]
 
 
-def _is_cut(parts: Parts) -> bool:
+def is_cut(parts: Parts) -> bool:
     """By `once_differentiable`, whose error `autograd.grad` never reaches."""
     roots = [part for part in parts if part is not None]
     return any(node.name().endswith("::Error") for node in nodes_under(roots))

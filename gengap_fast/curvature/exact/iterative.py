@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gengap_fast.common.memory import size_text
 from gengap_fast.curvature.base import Inverse, exact_default_damping
-from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flattened
+from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flat_inverse
 from gengap_fast.curvature.exact.minres import ARRAYS, minres
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.gradients.algebra.terms import Gradients
@@ -43,7 +43,7 @@ class Iterative:
             damping = self._context.store.stage("damping", self._default_damping).fields["value"]
         solver = Solver(functools.partial(self._solve, damping), self._together)
         # Each solve checks its own residual, which rounding would spoil first.
-        return Inverse(functools.partial(flattened, self._context), {}, solver, 1)
+        return flat_inverse(self._context, solver, 1)
 
     def _default_damping(self) -> Record:
         curvature = self._curvature

@@ -22,6 +22,7 @@ from gengap_fast.gradients.engine.resume import ResumeStore
 from gengap_fast.gradients.engine.tiling import squared_norms
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.protection import memory_of
 
 # How many rows of a dense matrix share one pass over the data.
 _ROWS_TOGETHER = 256
@@ -45,18 +46,13 @@ class ExactCurvature:
     def checked(
         cls, context: CallContext, examples: Examples, kind: str, loss: Loss | None
     ) -> Self:
-        """After a pass with all the checks, as the products run plain autograd on whole batches."""
         if (dtype := context.runner.model_dtype).itemsize < 4:
             raise ValueError(
                 f'The "{kind}" is too coarse in {dtype} to solve with. '
                 'Use model.float(), or "ekfac".'
             )
         losses = live_gradients(context, examples, Scalar("loss", loss))
-        is_mixed = mixes_gradients(losses.all_fallback())
-        # Two derivatives hold twice the graph, and their passes take as much again.
-        fitting = context.budget // 4 // (4 * _graph_bytes(losses))
-        size = max(1, min(losses.batch_size // 2, fitting))
-        return cls(losses, kind, loss, 1 if is_mixed else size)
+        return cls(losses, kind, loss, checked_batch_size(losses))
 
     @property
     def passes(self) -> int:
@@ -131,13 +127,22 @@ class ExactCurvature:
         return next(filter(None, self._context.ranks.gather(self._derivatives.find_fault())), None)
 
 
+def checked_batch_size(losses: LiveGradients) -> int:
+    """For second derivatives. They run plain autograd, so a pass with all the checks goes first."""
+    if mixes_gradients(losses.all_fallback()):
+        return 1
+    # Two derivatives hold twice the graph, and their passes take as much again.
+    fitting = losses.context.budget // 4 // (4 * _graph_bytes(losses))
+    return max(1, min(losses.batch_size // 2, fitting))
+
+
 def _graph_bytes(losses: LiveGradients) -> int:
     """For the largest example, in the plain forms, where attention keeps its T × T matrices."""
-    weights = {p.untyped_storage().data_ptr() for p in losses.context.runner.model.parameters()}
+    weights = set(map(memory_of, losses.context.runner.model.parameters()))
     sizes = [1]
 
     def note(saved: Tensor) -> Tensor:
-        if saved.layout == torch.strided and saved.untyped_storage().data_ptr() not in weights:
+        if saved.layout == torch.strided and memory_of(saved) not in weights:
             sizes.append(saved.nbytes)
         return saved.detach()
 

@@ -14,6 +14,8 @@ from gengap_fast.gradients.algebra.matrices import product
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.storage.records import Record
 
+_PAST_A, _PAST_S = " outside the basis of A", " outside the basis of S"
+
 
 class Weights(NamedTuple):
     """1 / (eigenvalue + damping), for each part of a block. A number serves all of its part."""
@@ -84,6 +86,17 @@ class Block:
         term = self.own_term(source)
         return Gradients(source.count, {self.weight: term}) if term else source.only(self.names)
 
+    @property
+    def rotated_sizes(self) -> dict[str, int]:
+        """The elements of each part that `rotated` gives."""
+        a, s = self.a, self.s
+        sizes = {
+            self.weight: s.rank * a.rank,
+            self.weight + _PAST_A: a.is_partial * s.size * a.size,
+            self.weight + _PAST_S: s.is_partial * s.size * a.rank,
+        }
+        return {name: self.groups * size for name, size in sizes.items() if size}
+
     def rotated(self, source: Gradients, weights: Weights) -> Gradients:
         """Q_Sᵀ·G·Q_A, and the parts outside the bases, scaled so that products carry a weight."""
         if (whole := self._matrices(source)) is None:
@@ -93,11 +106,11 @@ class Block:
         if self.a.is_partial:
             part = whole.on_inputs(lambda a: self.a.outside(a, half.a))
             part = part.on_outputs(lambda s: self.s.scaled(s, weights.past_a**0.5))
-            rotated.update(part.named(f"{self.weight} outside the basis of A"))
+            rotated.update(part.named(self.weight + _PAST_A))
         if self.s.is_partial:
             part = half.on_inputs(lambda a: a * _by_row(weights.past_s) ** 0.5)
             part = part.on_outputs(self.s.outside)
-            rotated.update(part.named(f"{self.weight} outside the basis of S"))
+            rotated.update(part.named(self.weight + _PAST_S))
         return rotated
 
     def preconditioned(self, source: Gradients, weights: Weights) -> Gradients:

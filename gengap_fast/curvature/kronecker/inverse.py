@@ -63,6 +63,12 @@ class Kronecker:
             )
         return self._arranged(weights, condition, None)
 
+    @property
+    def prepared_sizes(self) -> dict[str, int]:
+        """The elements of each part of a gradient, as `inverse` prepares it."""
+        sizes = {name: self._eigenvalues[name].numel() for name in self._others}
+        return sizes | {k: n for b in self._blocks.values() for k, n in b.rotated_sizes.items()}
+
     def _mean(self, values: Tensor, block: Block | None) -> Tensor:
         """Each group's mean eigenvalue."""
         if block is None:
@@ -84,6 +90,7 @@ class Kronecker:
             {name: own.inside for name, own in weights.items() if name not in alone},
             Solver(solve, pairs.few) if pairs and alone else None,
             condition,
+            functools.partial(self._applied, weights),
             functools.partial(self._arranged, weights, condition),
         )
 
@@ -111,6 +118,17 @@ class Kronecker:
         for block in blocks:
             solved.update(block.preconditioned(gradients, weights[block.weight]))
         return solved
+
+    def _applied(
+        self, weights: Mapping[str, Weights], context: CallContext, gradients: Gradients
+    ) -> Gradients:
+        applied = Gradients(gradients.count)
+        for name in self._others:
+            if (formed := gradients.formed(name)) is not None:
+                applied.dense[name] = formed * weights[name].inside.flatten()
+        for name, block in self._blocks.items():
+            applied.update(block.preconditioned(gradients, weights[name]))
+        return applied
 
 
 def _require_invertible(name: str, eigenvalues: Tensor, has_zeros: bool) -> None:

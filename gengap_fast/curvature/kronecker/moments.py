@@ -250,8 +250,14 @@ class LayerMoments:
         found["s_spectrum"] = s_spectrum / examples
         for name, basis in (("a_basis", a_basis), ("s_basis", s_basis)):
             if basis is not None:
-                found[name] = basis.to(dtype).contiguous()
+                found[name] = _with_steady_signs(basis).to(dtype).contiguous()
         return found
+
+
+def _with_steady_signs(basis: Tensor) -> Tensor:
+    """Rounding can flip a vector that a solver finds, and an index would then store other bits."""
+    sides = random_directions(basis.shape[1], 1, basis).T @ basis
+    return basis.mul_(torch.ones_like(sides).copysign_(sides))
 
 
 def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:

@@ -256,6 +256,19 @@ class Gradients:
             self.count, outer, {k: x.to(device) for k, x in self.dense.items()}, lookups
         )
 
+    def scaled(self, factors: Tensor) -> "Gradients":
+        """Each example's gradient times its factor."""
+
+        def times(values: Tensor) -> Tensor:
+            return values * factors.to(values).view(-1, *[1] * (values.ndim - 1))
+
+        return Gradients(
+            self.count,
+            {k: replace(term, gradients=times(term.gradients)) for k, term in self.outer.items()},
+            {name: times(rows) for name, rows in self.dense.items()},
+            {k: replace(term, gradients=times(term.gradients)) for k, term in self.lookups.items()},
+        )
+
     def only(self, names: Iterable[str]) -> "Gradients":
         """A bias is formed, apart from its weight."""
         found = Gradients(self.count)

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.tensors import is_wrapper
 from gengap_fast.gradients.capture.expansions import EXPANSIONS
+from gengap_fast.gradients.capture.footprint import Footprint, saving_hooks
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.capture.rules.base import LayerCall
@@ -54,20 +56,24 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         """`reserve` is told the bytes that the pass has made or is about to make."""
         super().__init__()
-        self._reserve = reserve
+        self._footprint = Footprint(reserve)
         self._origins = origins
         self._examples = examples
         self._shared_sites = shared_sites
         self.copies_inputs = copy_inputs
         self.uses: list[Use] = []
         self.unruled: dict[str, str] = {}  # parameters that met the data in another function
-        self.output_bytes = 0  # of all the tensors that were made
         self.dtypes: set[torch.dtype] = set()  # of those that come from the data
         self.signature = 0  # of the functions that met the data, in order
         self.has_hooks = False  # which may do anything to a gradient
         # Whether a call worked across the data's first axis. This only calls for more checks.
         self.spans_examples = False
         self._has_compared_floats = self._is_stepping = False
+
+    @property
+    def output_bytes(self) -> int:
+        """Of the tensors that were made, and that the pass holds at once."""
+        return self._footprint.total
 
     def is_weight(self, value: Any) -> bool:
         return self._origins.operand(value) is not None
@@ -84,8 +90,7 @@ class Recorder(TorchFunctionMode):
             self._is_stepping = False
 
     def unwatched(self, run: Callable[[], list[Tensor]], size: int) -> list[Tensor]:
-        self.output_bytes += size
-        self._reserve(self.output_bytes)
+        self._footprint.add(size)
         with torch._C.DisableTorchFunction():
             results = run()
         for tensor in results:
@@ -122,16 +127,17 @@ class Recorder(TorchFunctionMode):
                 return expanded
         site = None
         if call is not None and call.weight is not None:
-            self._reserve(self.output_bytes + call.output_size * call.weight.itemsize)
+            self._footprint.expect(call.output_size * call.weight.itemsize)
         elif func in _BROADCASTING and len(tensors) == 2 and all(map(_is_plain, tensors)):
             axes = itertools.zip_longest(*(t.shape[::-1] for t in tensors), fillvalue=1)
-            self._reserve(self.output_bytes + math.prod(map(max, axes)) * tensors[0].itemsize)
+            self._footprint.expect(math.prod(map(max, axes)) * tensors[0].itemsize)
         if call is not None and not meets_data:
             site = self._guessed_site(func, call, operands)
         if call is not None and (meets_data or site):
             output, use = self._record(call, func, args, kwargs, tensors, operands)
             use.guessed_site, meets_data = site, True
             self.uses.append(use)
+            self._footprint.keep(output, call.input)
             self._origins.outputs.add(use.output[:2])
         elif isinstance(call, EmbeddingCall) and operands[id(call.weight)].edge is None:
             output, use = self._record(call, func, args, kwargs, tensors, operands)
@@ -151,8 +157,7 @@ class Recorder(TorchFunctionMode):
                 self._origins.mark_as_data(tensor)
                 self.dtypes.add(tensor.dtype)
             if type(tensor) is Tensor and _is_plain(tensor) and not tensor._is_view():
-                self.output_bytes += tensor.nbytes
-                self._reserve(self.output_bytes)
+                self._footprint.add(tensor.nbytes)
         return output
 
     def _expanded(
@@ -162,7 +167,7 @@ class Recorder(TorchFunctionMode):
             return None
         # A checkpoint runs the function itself again, and counts on the tensors that it saves. So
         # the expansion keeps its own, and the function runs too.
-        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        is_hooked = saving_hooks() is not None
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         try:
             with self, keeping if is_hooked else contextlib.nullcontext():
@@ -314,6 +319,6 @@ def _opened(func: Any) -> Any:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Not sparse or nested, and not a wrapper that vmap or the like has put round the values."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if is_wrapper(tensor):
         return False
     return tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)

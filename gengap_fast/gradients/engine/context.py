@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import platform
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -141,13 +141,26 @@ class CallContext:
         quiet = self.options._replace(progress=False)
         return replace(self, options=quiet, ranks=Ranks(), store=ResumeStore())
 
+    def narrowed(self, names: Collection[str]) -> "CallContext":
+        """On those parameters, if any. It may freeze the others, and so takes this one's place."""
+        if not names:
+            return self
+        chosen = {name: p for name, p in self.parameters.items() if name in names}
+        verifier = _verifier(self.runner.model, chosen, self.attempts, self.budget)
+        return replace(self, parameters=chosen, verifier=verifier, _plans={})
+
     def read(self, data: Data, name: str, seed: int = 0) -> Examples:
+        examples = self.opened(data, name, seed)
+        if self.ranks.size > 1:
+            advice = "Pass all of it on each."
+            self.ranks.require_same(f"data as {name}", examples.fingerprint(), advice)
+        return examples
+
+    def opened(self, data: Data, name: str, seed: int = 0) -> Examples:
+        """As `read`, but the ranks do not compare it, which would read all of it."""
         read, options = self.attempts.examples, self.options
         if name not in read:
             read[name] = read_examples(data, name, options.collate_fn, options.max_memory, seed)
-        if self.ranks.size > 1:
-            advice = "Pass all of it on each."
-            self.ranks.require_same(f"data as {name}", read[name].fingerprint(), advice)
         return read[name]
 
     def plan(self, examples: Examples, objective: Objective) -> Plan:
@@ -227,14 +240,20 @@ def open_context(
             if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
                 _take_first_buffers(ranks, model)
             _require_one_model(ranks, model)
-        weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        verifier = Verifier(parameters, weight_bytes, attempts.lessons, budget // _SCRATCH_SHARE)
+        verifier = _verifier(model, parameters, attempts, budget)
         try:
             yield CallContext(
                 runner, parameters, options, budget, Tidier(budget // 4), verifier, attempts, ranks
             )
         finally:
             runner.caches.restore()
+
+
+def _verifier(
+    model: nn.Module, parameters: Mapping[str, Tensor], attempts: Attempts, budget: int
+) -> Verifier:
+    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    return Verifier(parameters, weight_bytes, attempts.lessons, budget // _SCRATCH_SHARE)
 
 
 def _common_budget(ranks: Ranks, budget: int, device: torch.device, is_default: bool) -> int:

@@ -13,7 +13,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import live_gradients
-from gengap_fast.gradients.losses.objectives import Component, Rows, Scalar
+from gengap_fast.gradients.losses.objectives import Component, Of, Rows, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Prediction
 from gengap_fast.storage.fingerprints import are_same_loss_samples
@@ -22,12 +22,16 @@ _RANDOM_EXAMPLES, _FEW_EXAMPLES = 32, 2
 _MOST_CLASSES = 1024
 
 
-def loss_sample(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
+def loss_sample(
+    context: CallContext, examples: Examples, loss: Loss | None, of: Of | None = "loss"
+) -> Tensor:
     """`[3, examples]`: the loss, the loss at a fixed output, and the gradient's norm.
 
     The second is free of the model's rounding, and the third shows what a pass detaches.
     """
-    return _measured(context, examples.select(_chosen(examples, _RANDOM_EXAMPLES)), loss)
+    return _measured(
+        context, examples.select(_chosen(examples, _RANDOM_EXAMPLES)), _Noted(of, loss)
+    )
 
 
 def begins_alike(sample: Tensor, context: CallContext, examples: Examples) -> bool:
@@ -35,12 +39,12 @@ def begins_alike(sample: Tensor, context: CallContext, examples: Examples) -> bo
     few, whole = (_chosen(examples, count) for count in (_FEW_EXAMPLES, _RANDOM_EXAMPLES))
     if sample.shape[1] != whole.sum():
         return False
-    found = _measured(context, examples.select(few), None)
+    found = _measured(context, examples.select(few), _Noted("loss", None))
     return are_same_loss_samples(sample[:, few[whole]], found, context.runner.model_dtype)
 
 
-def _measured(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
-    live, parts = live_gradients(context.alone(), examples, objective := _Noted(loss)), []
+def _measured(context: CallContext, examples: Examples, objective: "_Noted") -> Tensor:
+    live, parts = live_gradients(context.alone(), examples, objective), []
     for _, (gradients,) in live.of(examples.batches(live.batch_size)):
         norms = own_products(gradients, {}, context.scratch_bytes).clamp_min(0).sqrt()
         parts.append(torch.stack([row.cpu().double() for row in (*objective.values, norms)]))
@@ -48,11 +52,11 @@ def _measured(context: CallContext, examples: Examples, loss: Loss | None) -> Te
 
 
 class _Noted(Scalar):
-    """The loss, which notes a batch's `values` as it is differentiated."""
+    """A scalar that notes a batch's `values` as it is differentiated."""
 
-    def __init__(self, loss: Loss | None) -> None:
-        super().__init__("loss", loss)
-        self.key = Scalar("loss", loss).key
+    def __init__(self, of: Of | None, loss: Loss | None) -> None:
+        super().__init__(of, loss)
+        self.key = Scalar(of, loss).key
         self.values: tuple[Tensor, ...] = ()
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:

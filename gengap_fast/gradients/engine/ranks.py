@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import require_flag
 from gengap_fast.gradients.capture.lessons import Restart
 from gengap_fast.storage.records import Tensors
 
@@ -136,9 +137,7 @@ class Ranks:
 @contextlib.contextmanager
 def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
     """An error inside the block, on any rank, ends it on all."""
-    if not isinstance(distributed, bool):
-        raise TypeError(f"distributed must be True or False, not {distributed!r}.")
-    if not distributed:
+    if not require_flag("distributed", distributed):
         yield Ranks()
         return
     if not (dist.is_available() and dist.is_initialized()):

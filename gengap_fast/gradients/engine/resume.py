@@ -26,7 +26,7 @@ WEIGHTS_CANCELLED = (
     "unweighted loss."
 )
 
-_CALL = "call.safetensors"
+CALL_FILE = "call.safetensors"
 _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
 
 
@@ -70,6 +70,8 @@ class ResumeStore:
 
 
 class ResumeFolder(ResumeStore):
+    argument = "resume_dir"  # that gave its path
+
     def __init__(
         self,
         path: Path,
@@ -80,7 +82,7 @@ class ResumeFolder(ResumeStore):
     ) -> None:
         self._path, self._ranks, self._device = path, ranks, device
         self._owner, self.version, self._grouped = ranks.from_first(
-            lambda: _claim(path, call, model_dtype)
+            lambda: _claim(self.argument, path, call, model_dtype)
         )
 
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
@@ -99,22 +101,23 @@ class ResumeFolder(ResumeStore):
 
     def discard(self) -> None:
         # Tiles first, so that none outlives the stages that it was made from.
-        for pattern in (
-            ("tile-*.safetensors", "stage-*.safetensors") if self._ranks.rank == 0 else ()
-        ):
-            for file in self._path.glob(pattern):
-                file.unlink()
+        self._delete("tile-*.safetensors")
+        self._delete("stage-*.safetensors")
 
     def finished(self) -> list[Cell]:
         names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])
         bounds = (tuple(map(int, match.groups())) for match in map(_TILE.fullmatch, names) if match)
-        return _disjoint([Cell(range(a, b), range(c, d)) for a, b, c, d in sorted(bounds)])
+        return disjoint([Cell(range(a, b), range(c, d)) for a, b, c, d in sorted(bounds)])
 
     def read(self, cell: Cell) -> Tensors:
         return self._ranks.from_first(lambda: self._read(self._tile(cell))).tensors
 
     def write(self, cell: Cell, tensors: Tensors) -> None:
         self._write(self._tile(cell), Record({}, tensors))
+
+    def _delete(self, pattern: str) -> None:
+        for file in self._path.glob(pattern) if self._ranks.rank == 0 else ():
+            file.unlink()
 
     def _stage(self, name: str) -> Path:
         return self._path / f"stage-{name}.safetensors"
@@ -135,7 +138,7 @@ class ResumeFolder(ResumeStore):
             FORMAT.write(file, Record(fields, record.tensors))
 
 
-def _disjoint(cells: list[Cell]) -> list[Cell]:
+def disjoint(cells: list[Cell]) -> list[Cell]:
     """Two processes that share a folder may cut their tiles differently. `cells` are sorted."""
     kept: list[Cell] = []
     in_reach: list[Cell] = []
@@ -150,25 +153,25 @@ def _disjoint(cells: list[Cell]) -> list[Cell]:
 
 
 def _claim(
-    folder: Path, call: CallIdentity, model_dtype: torch.dtype
+    argument: str, folder: Path, call: CallIdentity, model_dtype: torch.dtype
 ) -> tuple[str, int, list[str]]:
     """Marks a new folder as this call's, or checks that an old one is.
 
     Gives the mark's digest, its version, and the data sets that it groups by shape.
     """
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"resume_dir must be a folder, and {folder} is a file.")
-    file = folder / _CALL
+        raise ValueError(f"{argument} must be a folder, and {folder} is a file.")
+    file = folder / CALL_FILE
     if file.exists():
         mark = FORMAT._replace(remedy="Delete the folder to start again.").read(file)
         if difference := _difference(mark, call, model_dtype):
             raise ValueError(
-                f"resume_dir {folder} was left by a call with {difference}. "
+                f"{argument} {folder} was left by a call with {difference}. "
                 "Use another folder, or delete this one to start again."
             )
     elif any(folder.glob("tile-*.safetensors")) or any(folder.glob("stage-*.safetensors")):
         raise ValueError(
-            f"resume_dir {folder} holds results, but not the {_CALL} that says whose they are. "
+            f"{argument} {folder} holds results, but not the {CALL_FILE} that says whose they are. "
             "Use another folder, or delete this one to start again."
         )
     else:

@@ -4,22 +4,28 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gengap_fast.common.progress import Advance
-from gengap_fast.data.batches import Positions, split_evenly
+from gengap_fast.data.batches import split_evenly
 from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.algebra.tiles import crossed_products, summed_products
 from gengap_fast.gradients.engine.cells import Cell, Place
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.panels import LivePanels, Panels
 from gengap_fast.storage.records import Tensors
+
+# From a panel of rows and one of columns to their float64 tile. It reports the share that is done.
+Multiply = Callable[[Any, Any, Advance], Tensor]
+# Of a matrix that has a value for each example.
+ONE_COLUMN = range(1)
 
 
 class Reduction(Protocol):
@@ -49,33 +55,48 @@ def reduce_tiles(
     solver: Solver | None = None,
 ) -> None:
     """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
-    context, symmetric, count = rows.context, columns is rows, rows.context.ranks.size
-    rows, row_order = _by_shape(rows)
-    columns, column_order = (rows, row_order) if symmetric else _by_shape(columns)
-    # One side's panels are held in turn, and the other's are computed again for each.
-    transposed = _passes(columns, rows, count) < _passes(rows, columns, count)
+    context, count = rows.context, rows.context.ranks.size
+    holds_columns = _passes(columns, rows, count) < _passes(rows, columns, count)
     if solver:
-        transposed = len(columns.examples) <= len(rows.examples)
-    outer, inner = (columns, rows) if transposed else (rows, columns)
+        holds_columns = len(columns.examples) <= len(rows.examples)
+    fill = crossed_products if rows.crossed else summed_products
+    multiply = functools.partial(fill, context.device, Products(context.scratch_bytes, weights))
+    left = LivePanels.of(rows)
+    right = left if columns is rows else LivePanels.of(columns)
+    run_tiles(label, context, left, right, multiply, reduction, holds_columns, solver)
+
+
+def run_tiles(
+    label: str,
+    context: CallContext,
+    rows: Panels,
+    columns: Panels,
+    multiply: Multiply,
+    reduction: Reduction,
+    holds_columns: bool = True,
+    solver: Solver | None = None,
+) -> None:
+    """One side's panels are solved and held in turn, and the other's are made again for each."""
+    symmetric, count = columns is rows, context.ranks.size
+    outer, inner = (columns, rows) if holds_columns else (rows, columns)
 
     def turned(first: range, second: range) -> Cell:
-        return Cell(second, first) if transposed else Cell(first, second)
+        return Cell(second, first) if holds_columns else Cell(first, second)
 
     def place(cell: Cell) -> Place:
-        positions = _positions(cell.rows, row_order), _positions(cell.columns, column_order)
+        positions = rows.positions(cell.rows), columns.positions(cell.columns)
         return Place(*positions, symmetric and cell.rows == cell.columns)
 
     finished = [turned(*cell) for cell in context.store.finished()]
     finished.sort(key=lambda cell: (cell.rows.start, cell.columns.start))
     for cell in itertools.starmap(turned, finished):
         reduction.add(place(cell), context.store.read(cell))
-    inner_panels = split_evenly(range(len(inner.examples)), inner.panel_size, count)
-    most = min(outer.panel_size, solver.most) if solver else outer.panel_size
-    outer_panels = inner_panels if symmetric else split_evenly(range(len(outer.examples)), most)
+    inner_panels = inner.spans(count)
+    outer_panels = inner_panels if symmetric else outer.spans()
+    if solver and solver.most < max(map(len, outer_panels)):
+        outer_panels = split_evenly(range(len(outer)), solver.most)
     plan = _remaining(outer_panels, inner_panels, finished, symmetric)
     visits = sum(len(span) for _, spans in plan for span in spans)
-    products = Products(context.scratch_bytes, weights)
-    fill = _crossed_products if rows.crossed else _summed_products
 
     def do_row(held_span: range, spans: list[range], advance: Advance) -> None:
         held = outer.panel(held_span, lambda amount: advance(amount / count))
@@ -84,10 +105,10 @@ def reduce_tiles(
 
         def summary(span: range) -> Tensors:
             other = held if symmetric and span == held_span else inner.panel(span, advance)
-            sides = (other, held) if transposed else (held, other)
-            values = fill(context, products, *sides, lambda share: advance(share * len(span)))
+            sides = (other, held) if holds_columns else (held, other)
+            values = multiply(*sides, lambda share: advance(share * len(span)))
             cell = turned(held_span, span)
-            _require_representable(values, (rows, columns), cell)
+            _require_representable(values, context.dtype, (rows, columns), cell)
             return reduction.summarize(place(cell), values)
 
         for span, tensors in context.ranks.map(summary, spans):
@@ -107,15 +128,13 @@ def example_values(
 
     A tile, and so a batch, has at most `most` examples, if that is given.
     """
-    context, count, column = live.context, len(live.examples), range(1)
-    live, order = _by_shape(live)
-    values = torch.zeros(count, dtype=torch.float64, device=context.device)
+    context, panels = live.context, LivePanels.of(live)
+    live, values = panels.live, torch.zeros(len(panels), dtype=torch.float64, device=context.device)
     finished = context.store.finished()
     for cell in finished:
-        values[_positions(cell.rows, order)] = context.store.read(cell)["values"].to(values)
-    size = min(most or count, max(live.panel_size, live.batch_size))
-    panels = split_evenly(range(count), size, context.ranks.size)
-    spans = [span for span, _ in _remaining(panels, [column], finished, False)]
+        values[panels.positions(cell.rows)] = context.store.read(cell)["values"].to(values)
+    size = min(most or len(panels), max(live.panel_size, live.batch_size))
+    spans = unfinished(split_evenly(range(len(panels)), size, context.ranks.size), finished)
 
     with context.progress_bar(label, sum(map(len, spans))) as advance:
 
@@ -124,12 +143,12 @@ def example_values(
             for batch, components in live.of(live.examples.batches(live.batch_size, span)):
                 parts.append(functools.reduce(torch.add, map(measure, components)))
                 advance(len(batch))
-            _require_representable(found := torch.cat(parts), (live,), (span,))
+            _require_representable(found := torch.cat(parts), context.dtype, (panels,), (span,))
             return {"values": found}
 
         for span, tensors in context.ranks.map(summary, spans):
-            context.store.write(Cell(span, column), tensors)
-            values[_positions(span, order)] = tensors["values"].to(values)
+            context.store.write(Cell(span, ONE_COLUMN), tensors)
+            values[panels.positions(span)] = tensors["values"].to(values)
     return values
 
 
@@ -140,15 +159,9 @@ def squared_norms(live: LiveGradients) -> Tensor:
     )
 
 
-def _by_shape(live: LiveGradients) -> tuple[LiveGradients, Positions | None]:
-    """With examples of one shape together, which fills batches and keeps padding out of panels."""
-    order = live.examples.order_by_shape() if live.context.store.groups(live.examples) else None
-    return live if order is None else replace(live, examples=live.examples.select(order)), order
-
-
-def _positions(span: range, order: Positions | None) -> slice | Tensor:
-    part = slice(span.start, span.stop)
-    return part if order is None else torch.from_numpy(order[part])
+def unfinished(spans: list[range], finished: Sequence[Cell]) -> list[range]:
+    """What is left to do of a matrix of one column."""
+    return [span for span, _ in _remaining(spans, [ONE_COLUMN], finished, False)]
 
 
 def _remaining(
@@ -184,60 +197,16 @@ def _passes(outer: LiveGradients, inner: LiveGradients, ranks: int) -> float:
     return len(outer.examples) + panels * len(inner.examples) / ranks
 
 
-def _summed_products(
-    context: CallContext,
-    products: Products,
-    left: list[Gradients],
-    right: list[Gradients],
-    advance: Advance,
-) -> Tensor:
-    values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=context.device)
-    for x, y in zip(left, right, strict=True):
-        products.add(values, x, y, lambda share: advance(share / len(left)))
-    return _mirrored(values) if left[0] is right[0] else values
-
-
-def _mirrored(values: Tensor, step: int = 256) -> Tensor:
-    """Copies the upper triangle onto the lower, in strips that stay in the cache."""
-    for first in range(0, len(values), step):
-        strip, rest = slice(first, first + step), slice(first + step, None)
-        corner = values[strip, strip]
-        corner.copy_(corner.triu() + corner.triu(1).T)
-        values[rest, strip] = values[strip, rest].T
-    return values
-
-
-def _crossed_products(
-    context: CallContext,
-    products: Products,
-    left: list[Gradients],
-    right: list[Gradients],
-    advance: Advance,
-) -> Tensor:
-    width = len(left)
-    shape = left[0].count, right[0].count, width, width
-    values = torch.empty(shape, dtype=torch.float64, device=context.device)
-    for c, d in itertools.product(range(width), repeat=2):
-        if left is right and d < c:
-            values[:, :, c, d] = values[:, :, d, c].T
-        else:
-            values[:, :, c, d] = _summed_products(
-                context, products, [left[c]], [right[d]], lambda share: None
-            )
-        advance(1 / width**2)
-    return values
-
-
 def _require_representable(
-    values: Tensor, sides: Sequence[LiveGradients], spans: Sequence[range]
+    values: Tensor, dtype: torch.dtype, sides: Sequence[Panels], spans: Sequence[range]
 ) -> None:
-    largest = torch.finfo(dtype := sides[0].context.dtype).max
+    largest = torch.finfo(dtype).max
     if all(abs(float(extreme)) <= largest for extreme in values.aminmax()):
         return
     positions = (~(values.abs() <= largest)).nonzero()[0].tolist()
     names = (
-        live.examples.name(span[position])
-        for live, span, position in zip(sides, spans, positions, strict=False)
+        side.name(span[position])
+        for side, span, position in zip(sides, spans, positions, strict=False)
     )
     raise ValueError(
         f"The product of the gradients of {' and '.join(names)} is not finite in {dtype}. "

@@ -131,14 +131,18 @@ class LossDirection(Scalar):
 
     def __init__(self, loss: Loss | None) -> None:
         super().__init__("loss", loss)
+        # For the last batch, in float64: what each gradient is multiplied by to be the loss's.
+        self.factors: Tensor
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         losses = functools.partial(self._wide_losses, batch)
         is_default = prediction.own_loss is None and is_default_form(self._loss, prediction)
         values = losses(prediction, slice(None))
         output = prediction.logits if is_default else prediction.output
+        self.factors = torch.ones_like(values, dtype=torch.float64)
         if is_default and prediction.targets.numel() == len(output):
             margins = functools.partial(self._values, "margin", batch, None)
+            self.factors = torch.sigmoid(-margins(prediction, slice(None)).detach().double())
             return [lambda prediction, rows: -margins(prediction, rows)]
         if not (values.requires_grad and output.requires_grad):
             return [losses]
@@ -148,6 +152,7 @@ class LossDirection(Scalar):
         # Smooth in the slopes, as the norms may come from a pass with other rounding.
         peaks = row_peaks(slopes)
         scales = peaks.clamp_min(1e-30).reciprocal().masked_fill(peaks == 0, 1)
+        self.factors = 1 / scales.double()
         return [lambda prediction, rows: losses(prediction, rows) * scales[rows]]
 
     def _wide_losses(self, batch: Batch, prediction: Prediction, rows: Rows) -> Tensor:

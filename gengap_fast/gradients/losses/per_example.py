@@ -143,10 +143,15 @@ def _has_default_loss(prediction: Prediction, width: int) -> bool:
 
 
 def cross_entropy(classes: Classified) -> Tensor:
-    """Its gradient is accurate on confident examples too, where p − 1 cancels."""
-    if classes.logits.shape[2] > _FEW_CLASSES:
-        return classes.mean(_WideCrossEntropy.apply(classes.logits, classes.labels[..., None]))
-    return classes.mean(-F.logsigmoid(classes.margins()))
+    return classes.mean(label_entropies(classes))
+
+
+def label_entropies(classes: Classified) -> Tensor:
+    """`[n, positions]`. The gradient is accurate on confident examples, where p − 1 cancels."""
+    if classes.logits.shape[2] <= _FEW_CLASSES:
+        return -F.logsigmoid(classes.margins())
+    losses: Tensor = _WideCrossEntropy.apply(classes.logits, classes.labels[..., None])
+    return losses
 
 
 class _WideCrossEntropy(torch.autograd.Function):

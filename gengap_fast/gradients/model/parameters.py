@@ -3,12 +3,17 @@
 from torch import nn
 
 from gengap_fast.common.naming import Selection, Selector, walk_modules
-from gengap_fast.common.tensors import FLOATS, require_own_values
+from gengap_fast.common.tensors import FLOATS, require_own_values, require_values
 
 
 def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def parameter_names(model: nn.Module) -> set[str]:
+    require_module(model)
+    return {plain + name for plain, _, own in walk_modules(model) for name in own._parameters}
 
 
 def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:
@@ -22,7 +27,7 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
             if parameter is None:
                 continue
             name = plain + own_name
-            require_own_values(name, parameter)
+            require_values(name, parameter)
             first_names.setdefault(parameter, name)
             if selection is None:
                 wanted = parameter.requires_grad
@@ -35,13 +40,31 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
         selection.require_matches(first_names.values())
     if not chosen:
         raise ValueError(
-            "The model has no parameter that requires a gradient. "
-            "Choose frozen ones with params=, such as params='*'."
+            f"The model has no parameter that requires a gradient. {_way_to_choose(model)}"
         )
     return {name: parameter for parameter, name in first_names.items() if parameter in chosen}
 
 
+def _way_to_choose(model: nn.Module) -> str:
+    """peft freezes an adapter as it loads it, and '*' would choose the whole base too."""
+    held = {
+        name
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+    }
+    parts = {part for name in parameter_names(model) for part in name.split(".")}
+    found = parts & {*held, "prompt_encoder"}
+    patterns = sorted({"*lora_*" if name.startswith("lora_") else f"*{name}*" for name in found})
+    if not patterns:
+        return "Choose frozen ones with params=, such as params='*'."
+    return (
+        f"Choose its adapter with params={patterns if patterns[1:] else patterns[0]!r}, or load "
+        "that with is_trainable=True."
+    )
+
+
 def _require_differentiable(name: str, parameter: nn.Parameter) -> None:
+    require_own_values(name, parameter)
     if parameter.dtype not in FLOATS:
         raise TypeError(
             f"The parameter {name!r} is {parameter.dtype}, not real floating-point. "

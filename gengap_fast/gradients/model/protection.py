@@ -42,7 +42,7 @@ class WriteGuard(TorchFunctionMode):
         if copy_now:
             self._copies.append((data, data.to(self._device, copy=True)))
         else:
-            self._unwritten.setdefault(_memory_of(data), []).append(data)
+            self._unwritten.setdefault(memory_of(data), []).append(data)
 
     def restore(self) -> None:
         for tensor, data in self._aliases:
@@ -65,7 +65,7 @@ class WriteGuard(TorchFunctionMode):
             if isinstance(target, list | tuple):
                 self._before_writing(target)
             elif isinstance(target, Tensor):
-                for data in self._unwritten.pop(_memory_of(local_part(target)), ()):
+                for data in self._unwritten.pop(memory_of(local_part(target)), ()):
                     self._copies.append((data, data.to(self._device, copy=True)))
 
 
@@ -76,7 +76,7 @@ def _writes(func: Any) -> bool:
     return is_in_place or name in _WRITERS
 
 
-def _memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     """The same for a parameter, its `.data` and their views. 0 if there is no storage."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 

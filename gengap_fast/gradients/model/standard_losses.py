@@ -74,6 +74,14 @@ class StandardLosses(TorchFunctionMode):
         return result
 
 
+def label_shares(call: LossCall) -> Tensor | None:
+    """What each label adds to the call's result, as `by_count` has it. None with no labels."""
+    if call.function not in (F.cross_entropy, F.nll_loss) or not is_labels(call.target):
+        return None
+    losses = _unreduced(call)
+    return losses / _count(call) if _is_mean_over_labels(call) else losses
+
+
 def _is_mean_over_labels(call: LossCall) -> bool:
     options = call.options
     if options.get("size_average") is None and options.get("reduce") is None:
@@ -84,10 +92,17 @@ def _is_mean_over_labels(call: LossCall) -> bool:
 
 
 def _mean_by_count(call: LossCall) -> Tensor:
-    options = {**call.options, "size_average": None, "reduce": None, "reduction": "none"}
-    losses = call.function(call.input, call.target, **options)
+    losses = _unreduced(call)
     # Out of the recorder's sight, to which this would look like a statistic of the batch.
     with torch._C.DisableTorchFunction():
-        count = call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum().clamp_min(1)
         total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-        return (total / count).to(losses.dtype)
+        return (total / _count(call)).to(losses.dtype)
+
+
+def _unreduced(call: LossCall) -> Tensor:
+    options = {**call.options, "size_average": None, "reduce": None, "reduction": "none"}
+    return call.function(call.input, call.target, **options)
+
+
+def _count(call: LossCall) -> Tensor:
+    return call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum().clamp_min(1)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from gengap_fast.common.randomness import keeping_random_state
+from gengap_fast.gradients.model.checkpointing import keep_checkpointing
 from gengap_fast.gradients.model.precision import full_precision
 from gengap_fast.gradients.model.protection import TURN, WriteGuard, protected
 
@@ -28,6 +29,7 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         if any(getattr(module, "training", False) for module in modules):
             with guard:
                 model.eval()
+        keep_checkpointing(stack, modules)
         for parameter in parameters:
             parameter.requires_grad = True
             # A hook would change the gradient on the fallback alone.

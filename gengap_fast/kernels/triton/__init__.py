@@ -6,6 +6,8 @@ from gengap_fast.kernels.triton.gradients import example_gradients
 from gengap_fast.kernels.triton.launch import INTERPRETED
 from gengap_fast.kernels.triton.moments import layer_moments
 from gengap_fast.kernels.triton.scores import pair_scores
+from gengap_fast.kernels.triton.signs import sign_scores
+from gengap_fast.kernels.triton.sketches import sketch_gradients
 from gengap_fast.kernels.triton.squares import squared_gradients
 
 __all__ = [
@@ -15,5 +17,7 @@ __all__ = [
     "factored_gram",
     "layer_moments",
     "pair_scores",
+    "sign_scores",
+    "sketch_gradients",
     "squared_gradients",
 ]

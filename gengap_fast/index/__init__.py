@@ -1,0 +1,1 @@
+"""Stores compressed training gradients once, and answers influence questions from them."""

@@ -1,0 +1,195 @@
+"""Computes each training gradient once, and stores its signs."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.naming import Selector
+from gengap_fast.curvature import fitted, kinds
+from gengap_fast.curvature.fitted import Curvature
+from gengap_fast.curvature.rounding import require_above_rounding
+from gengap_fast.curvature.scoring import Folder, Request, run_request
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.fingerprints import checksums
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.algebra.terms import Gradients
+from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.context import CallContext, Options
+from gengap_fast.gradients.engine.live import live_gradients
+from gengap_fast.gradients.engine.panels import LivePanels
+from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
+from gengap_fast.gradients.losses.objectives import LossDirection
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.index.contents import Compression, IndexContents
+from gengap_fast.index.folder import CURVATURE, FORMAT, IndexFolder, require_index_or_empty
+from gengap_fast.index.questions import GradientIndex
+from gengap_fast.index.shards import Stored
+from gengap_fast.index.sketch import Sketcher
+from gengap_fast.storage.files import checked_path
+from gengap_fast.storage.records import Tensors
+
+_KINDS = (*kinds.FACTORED, "identity")
+_MOST_BYTES, _MOST_EXAMPLES = 1 << 20, (1 << 31) - 1
+# A kill loses one shard's work. But each has a header to store, and a file to open for a question.
+_WANTED_SHARDS, _LEAST_IN_A_SHARD, _LARGEST_SHARD_BYTES = 32, 64, 32 << 20
+
+
+def build_index(
+    model: nn.Module,
+    train: Data,
+    path: Folder,
+    *,
+    example_bytes: int = 4096,
+    curvature: str | Curvature = "ekfac",
+    damping: float | None = None,
+    seed: int = 0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    params: Selector | None = None,
+    batch_size: int | None = None,
+    max_memory: float | str | None = None,
+    progress: bool | None = None,
+    distributed: bool = False,
+    collate_fn: Collate | None = None,
+) -> GradientIndex:
+    """Stores each training gradient in `example_bytes`, so that a question never reads `train`.
+
+    `path` is a new folder. The same call goes on there after a kill, or opens what it has finished.
+    `curvature` is "ekfac", "kfac", "identity" or a fitted one of those, which may come from a
+    sample. Four times the bytes halve the error of a score. `seed` is for the compression and the
+    fit.
+
+    >>> import tempfile
+    >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     build_index(nn.Linear(4, 2, bias=False), (x, y), folder).top((x[2:], y[2:]), 1).indices
+    tensor([[2],
+            [3]])
+    """
+    options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
+
+    def work(request: Request) -> IndexContents:
+        folder, size = checked_path("path", path).absolute(), _checked_size(example_bytes)
+        require_choice("curvature", getattr(curvature, "kind", curvature), _KINDS)
+        request.context.ranks.from_first(lambda: require_index_or_empty(folder))
+        examples = request.context.read(train, "train")
+        if len(examples) > _MOST_EXAMPLES:
+            raise ValueError(f"An index holds at most {_MOST_EXAMPLES:,} examples.")
+        compression = Compression(
+            size, request.seed, request.damping, loss is not None, forward is not None
+        )
+        return _built(request, examples, folder, compression)
+
+    # The path takes the place of resume_dir.
+    contents = run_request(work, model, options, curvature, damping, loss, path, seed)
+    return GradientIndex(contents, model, loss, options)
+
+
+def _checked_size(example_bytes: int) -> int:
+    if (size := require_integer("example_bytes", example_bytes, 1)) > _MOST_BYTES:
+        raise ValueError(f"example_bytes is {size:,}, and can be at most {_MOST_BYTES:,}.")
+    return size
+
+
+def _built(
+    request: Request, examples: Examples, folder: Path, compression: Compression
+) -> IndexContents:
+    context, given, more = request.context, request.curvature, None
+    settings = {"call": "build_index", "curvature": given, **compression._asdict()}
+    if isinstance(given, Curvature):
+        fitted.fitted_examples(given, context, examples, request.loss)
+        _, origin, more = fitted.contents(given)
+        settings |= origin
+    context = resumable(
+        context.narrowed(request.part),
+        folder,
+        request.weights,
+        {"train": examples},
+        settings,
+        request.loss,
+        more,
+        folder_type=IndexFolder,
+    )
+    store = context.store
+    assert isinstance(store, IndexFolder)
+    curvature = _stored_curvature(request, context, store, examples, folder / CURVATURE)
+    if spans := unfinished(_shards(len(examples), compression, context.budget), store.finished()):
+        sketcher = compression.sketcher(context, curvature)
+        _write_shards(context, examples, request.loss, sketcher, spans)
+    checksum = fitted.FORMAT.mapped(folder / CURVATURE).checksum
+    store.finish({**compression._asdict(), "curvature": checksum})
+    return IndexContents.of(folder, curvature)
+
+
+def _stored_curvature(
+    request: Request, context: CallContext, store: IndexFolder, examples: Examples, file: Path
+) -> Curvature:
+    """All shards must come from the same bits, whichever rank or attempt makes them."""
+    ranks = context.ranks
+    if not ranks.from_first(file.exists):
+        store.discard_shards()
+        if isinstance(request.curvature, Curvature):
+            curvature = fitted.part_of(request.curvature, request.part)
+        else:
+            recipe = kinds.FitSettings.of(request.curvature, seed=request.seed)
+            curvature = fitted.fitted(
+                context, examples, recipe, request.loss, request.weights, request.damping
+            )
+        ranks.from_first(lambda: curvature.save(file))
+        if ranks.size == 1:
+            return curvature
+    if not file.exists():
+        raise ValueError(f"With distributed=True, every rank must see the folder {file.parent}.")
+    curvature = fitted.read_curvature(file, FORMAT.remedy)
+    fitted.require_own_model(curvature, dict(request.weights))
+    return curvature
+
+
+def _shards(count: int, compression: Compression, budget: int) -> list[range]:
+    """The number of ranks has no say, so that it changes no batch."""
+    fitting = min(_LARGEST_SHARD_BYTES, budget // 16) // compression.example_bytes
+    size = max(_LEAST_IN_A_SHARD, min(count // _WANTED_SHARDS, fitting))
+    parts = max(1, count // size)
+    return [range(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
+
+
+def _write_shards(
+    context: CallContext,
+    examples: Examples,
+    loss: Loss | None,
+    sketcher: Sketcher,
+    spans: list[range],
+) -> None:
+    # A confident example keeps its direction, where its gradient would underflow.
+    objective, inverse = LossDirection(loss), sketcher.inverse
+    require_above_rounding(context, inverse, *[(examples, objective)] * 2)
+    live = LivePanels.of(live_gradients(context, examples, objective, inverse.prepare)).live
+
+    def stored(batch: Batch, prepared: Gradients) -> Stored:
+        signs, totals = sketcher.signs(context, prepared)
+        lengths = inverse.own_products(context, prepared).to(totals).clamp_min(0).sqrt()
+        require_finite([("length", lengths + totals)], "{} of the gradient", batch)
+        # With this scale, an example's estimate on itself is its exact score.
+        scales = (lengths / totals).masked_fill(totals == 0, 0).float()
+        checks = torch.from_numpy(checksums(batch).view(np.int32))
+        own = signs, scales, lengths * objective.factors.to(lengths), batch.rows.int(), checks
+        return Stored(*(tensor.cpu() for tensor in own))
+
+    with context.progress_bar("Index", sum(map(len, spans))) as advance:
+
+        def shard(span: range) -> Tensors:
+            parts = []
+            for batch, (prepared,) in live.of(live.examples.batches(live.batch_size, span)):
+                parts.append(stored(batch, prepared))
+                advance(len(batch))
+            return Stored(*map(torch.cat, zip(*parts, strict=True)))._asdict()
+
+        for span, tensors in context.ranks.map(shard, spans):
+            context.store.write(Cell(span, ONE_COLUMN), tensors)

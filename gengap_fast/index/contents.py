@@ -1,0 +1,85 @@
+"""Opens a finished index, and refuses any other folder with the cause."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from gengap_fast.common.messages import MissingFileError
+from gengap_fast.curvature import fitted
+from gengap_fast.curvature.fitted import Curvature
+from gengap_fast.curvature.identity import Identity
+from gengap_fast.curvature.kronecker.inverse import Kronecker
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.resume import CALL_FILE
+from gengap_fast.gradients.engine.resume import FORMAT as RESUME_FORMAT
+from gengap_fast.index.folder import CURVATURE, FORMAT, MANIFEST
+from gengap_fast.index.shards import Shards
+from gengap_fast.index.sketch import Sketcher
+
+
+class Compression(NamedTuple):
+    """What a question must share with the stored gradients, beside the curvature."""
+
+    example_bytes: int
+    seed: int
+    damping: float | None
+    has_loss: bool  # whether the build was given one
+    has_forward: bool
+
+    def sketcher(self, context: CallContext, curvature: Curvature) -> Sketcher:
+        operator: Identity | Kronecker = Identity()
+        sizes = {name: parameter.numel() for name, parameter in context.parameters.items()}
+        if curvature.kind != "identity":
+            record = fitted.contents(curvature).record.to(context.device)
+            sizes = (operator := Kronecker(record, context.dtype)).prepared_sizes
+        like = torch.empty(0, dtype=context.dtype, device=context.device)
+        return Sketcher(operator.inverse(self.damping), sizes, self.example_bytes, self.seed, like)
+
+
+class IndexContents(NamedTuple):
+    folder: Path
+    compression: Compression
+    curvature: Curvature
+    shards: Shards
+
+    @staticmethod
+    def of(folder: Path, curvature: Curvature | None = None) -> "IndexContents":
+        """It reads every file once, a shard at a time. `curvature` is the folder's, if known."""
+        if not (folder / MANIFEST).exists():
+            raise _without_manifest(folder)
+        fields, file = FORMAT.read(folder / MANIFEST).fields, folder / CURVATURE
+        if "shards" not in fields:
+            raise ValueError(f"{folder / MANIFEST} is not a manifest. {FORMAT.remedy}")
+        if not file.exists():
+            raise ValueError(
+                f"The index is damaged: {file} is missing. Copy it again, or call build_index as "
+                "before."
+            )
+        if (
+            fitted.FORMAT._replace(remedy=FORMAT.remedy).mapped(file).checksum
+            != fields["curvature"]
+        ):
+            raise ValueError(f"{file} belongs to another index. {FORMAT.remedy}")
+        return IndexContents(
+            folder,
+            Compression(*(fields[name] for name in Compression._fields)),
+            curvature or fitted.read_curvature(file, FORMAT.remedy),
+            Shards(folder, fields["shards"]),
+        )
+
+
+def _without_manifest(folder: Path) -> ValueError:
+    if not folder.exists():
+        return MissingFileError(f"There is no index at {folder}.")
+    if (folder / CALL_FILE).exists():
+        settings = RESUME_FORMAT.read(folder / CALL_FILE).fields["settings"]
+        if settings.get("call") == "build_index":
+            return ValueError(
+                f"The index in {folder} is unfinished: it has no {MANIFEST}. Call build_index as "
+                "before, and it goes on."
+            )
+    return ValueError(
+        f"{folder} is not an index: it is no folder with a {MANIFEST}. Pass the path that "
+        "build_index was given."
+    )

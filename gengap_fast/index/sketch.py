@@ -1,0 +1,114 @@
+"""Compresses gradients so that their products survive. Stored indexes depend on each step.
+
+A gradient is whitened, so that a score is a plain product. Its elements get random signs, are
+folded into as many buckets as there are bits, and are rotated so that each counts in all of them.
+A training example keeps the signs of the result, and a question keeps 8 bits of each value.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast import kernels
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, add_rows
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.kernels import Factor
+from gengap_fast.kernels.reference import lap_turns
+
+LARGEST_LEVEL = 127
+# The sketches that are made at once stay in a CPU's cache.
+_CPU_BLOCK_BYTES = 2 << 20
+
+
+class Sketcher:
+    def __init__(
+        self,
+        inverse: Inverse,
+        sizes: Mapping[str, int],
+        example_bytes: int,
+        seed: int,
+        like: Tensor,
+    ) -> None:
+        """`sizes` has the elements of each part that `inverse` prepares."""
+        self.inverse, self._bits = inverse, 8 * example_bytes
+        self._like, stream = like, np.random.PCG64(seed)
+        self._mixing = _random_signs(stream, self._bits, like).view(-1, 2)
+        self._firsts, self._scales, first = {}, {}, 0
+        for name, size in sorted(sizes.items()):
+            self._firsts[name], first = first, first + size
+            self._scales[name] = _random_signs(stream, size, like)
+            if name in inverse.weights:
+                self._scales[name] *= inverse.weights[name].flatten().sqrt()
+
+    def signs(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
+        """uint8 `[n, bytes]`, and the product of each sketch with its own signs."""
+        places = torch.arange(8, dtype=torch.uint8, device=context.device)[:, None]
+        codes, totals = [], []
+        for sketches in self._sketches(context, prepared):
+            planes = (sketches > 0).view(len(sketches), 8, -1).to(torch.uint8)
+            codes.append((planes << places).sum(1, dtype=torch.uint8))
+            totals.append(sketches.abs_().sum(1))
+        return torch.cat(codes), torch.cat(totals).double()
+
+    def levels(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
+        """int8 `[n, bits]`, and what one level is worth for each example."""
+        levels, peaks = [], []
+        for sketches in self._sketches(context, prepared):
+            peaks.append(peak := sketches.abs().amax(1, keepdim=True))
+            shares = sketches.div_(peak).nan_to_num_(0)
+            levels.append(shares.mul_(LARGEST_LEVEL).round_().to(torch.int8))
+        return torch.cat(levels), torch.cat(peaks)[:, 0].double() / LARGEST_LEVEL
+
+    def _sketches(self, context: CallContext, prepared: Gradients) -> Iterator[Tensor]:
+        room = context.scratch_bytes // 4
+        if context.device.type == "cpu":
+            room = min(room, _CPU_BLOCK_BYTES * torch.get_num_threads())
+        step = max(1, room // (self._bits * self._like.itemsize))
+        for first in range(0, prepared.count, step):
+            part = prepared.part(slice(first, first + step))
+            part = part.only(part.names())
+            buckets = self._like.new_zeros(part.count, self._bits)
+            for name, term in part.outer.items():
+                self._add_factored(buckets, name, term)
+            for name, rows in part.dense.items():
+                factors = Factor(rows.new_ones(len(rows), 1, 1)), Factor(rows[:, None])
+                scales = self._scales[name][None]
+                kernels.sketch_gradients(buckets, *factors, scales, self._firsts[name])
+            for name, lookup in part.lookups.items():
+                self._add_lookup(buckets, name, lookup)
+            # One transform leaves neighbours alike, where a few buckets hold most of a gradient.
+            mixed = _transformed(buckets.view(part.count, -1, 2)).mul_(self._mixing)
+            yield _transformed(mixed).flatten(1)
+
+    def _add_factored(self, buckets: Tensor, name: str, term: FactoredGradient) -> None:
+        for group, scales in enumerate(self._scales[name].view(-1, *term.matrix_shape)):
+            own = term.part(groups=slice(group, group + 1))
+            rows, columns = (own.a, own.s) if term.transposed else (own.s, own.a)
+            first = self._firsts[name] + group * scales.numel()
+            kernels.sketch_gradients(buckets, rows, columns, scales, first)
+
+    def _add_lookup(self, buckets: Tensor, name: str, lookup: Lookup) -> None:
+        """Only the rows of the table that an example uses."""
+        examples, rows, values = lookup.by_example_and_row()
+        width = lookup.matrix_shape[1]
+        values *= self._scales[name].view(-1, width)[rows]
+        elements = rows[:, None] * width + torch.arange(width, device=rows.device)
+        elements += self._firsts[name]
+        cells = (elements + lap_turns(elements // self._bits, self._bits)) % self._bits
+        cells += examples[:, None] * self._bits
+        add_rows(buckets.view(-1), cells.flatten(), values.flatten())
+
+
+def _random_signs(stream: np.random.PCG64, count: int, like: Tensor) -> Tensor:
+    """From the raw stream, which NumPy keeps the same in every version."""
+    words = stream.random_raw(-(-count // 64)).astype("<u8")
+    bits = np.unpackbits(words.view(np.uint8), count=count, bitorder="little")
+    return torch.from_numpy(bits).to(like.device).to(like.dtype).mul_(2).sub_(1)
+
+
+def _transformed(pairs: Tensor) -> Tensor:
+    """The Fourier transform of pairs as complex numbers, which is a rotation at any length."""
+    return torch.view_as_real(torch.fft.fft(torch.view_as_complex(pairs), norm="ortho"))

@@ -1,0 +1,74 @@
+"""out += signs · levelsᵀ. The signs are unpacked in registers, and multiplied as 8-bit integers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gengap_fast.kernels.triton import launch as host
+from gengap_fast.kernels.triton.tiles import add_tile
+
+# Few questions a tile, as a scan for one should run at the pace of memory.
+_ROWS, _QUESTIONS, _STEP = 64, 16, 64
+
+
+@triton.jit
+def _load(
+    starts: tl.tensor, mask: tl.tensor, k: tl.tensor, end: tl.tensor, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    cells = starts[:, None] + k[None, :]
+    if ALIGNED:
+        cells = tl.multiple_of(cells, (16, 16))
+        # The same number, but now the compiler sees that no mask splits a load.
+        end = end // 16 * 16
+    return tl.load(cells, mask[:, None] & (k < end)[None, :], other=0)
+
+
+@host.kernel
+def sign_scores_kernel(
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    codes: tl.tensor,
+    levels: tl.tensor,
+    row_count: tl.tensor,
+    column_count: tl.tensor,
+    width: tl.tensor,
+    ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr,
+    QUESTIONS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    column_tiles = tl.cdiv(column_count, QUESTIONS)
+    rows = tl.program_id(0) // column_tiles * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % column_tiles * QUESTIONS + tl.arange(0, QUESTIONS)
+    total = tl.zeros((ROWS, QUESTIONS), tl.int32)
+    for step in range(0, tl.cdiv(width, STEP)):
+        k = step * STEP + tl.arange(0, STEP)
+        packed = _load(codes + rows.to(tl.int64) * width, rows < row_count, k, width, ALIGNED)
+        for plane in tl.static_range(8):
+            signs = ((packed >> plane) & 1).to(tl.int8) * 2 - 1
+            starts = levels + (columns.to(tl.int64) * 8 + plane) * width
+            own = _load(starts, columns < column_count, k, width, ALIGNED)
+            total = tl.dot(signs, tl.trans(own), total, out_dtype=tl.int32)
+    add_tile(out, out_strides, rows, row_count, columns, column_count, total.to(tl.float64))
+
+
+def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
+    if not (out.numel() and (width := codes.shape[1])):
+        return
+    codes, levels = codes.contiguous(), levels.contiguous()
+    host.launch(
+        sign_scores_kernel,
+        (triton.cdiv(len(codes), _ROWS) * triton.cdiv(len(levels), _QUESTIONS), 1),
+        out,
+        out[None].stride(),
+        codes,
+        levels,
+        *out.shape,
+        width,
+        ALIGNED=not any(size % 16 for size in (width, codes.data_ptr(), levels.data_ptr())),
+        ROWS=_ROWS,
+        QUESTIONS=_QUESTIONS,
+        STEP=_STEP,
+        num_warps=4,
+        num_stages=2,
+    )

@@ -1,0 +1,61 @@
+"""Means over the pairs of different examples of one data set, for each pair of classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.groups import Groups, read_groups
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.cells import Place
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import LiveGradients
+from gengap_fast.gradients.engine.tiling import reduce_tiles
+from gengap_fast.storage.records import Tensors
+
+# From a tile of products to what is summed.
+Measure = Callable[[Place, Tensor], Tensor]
+
+
+def read_classes(context: CallContext, data: Data, groups: Any) -> tuple[Examples, Groups]:
+    examples = context.read(data, "data")
+    classes = read_groups(examples, groups, "data", "groups")
+    context.ranks.require_same("groups", classes.fingerprint())
+    count, cpu = len(classes.names), torch.device("cpu")
+    require_room(f"The [{count}, {count}] result", 32 * count**2, cpu, "Use fewer groups.")
+    return examples, classes
+
+
+def pair_totals(
+    label: str, live: LiveGradients, classes: Groups, measure: Measure = lambda _, values: values
+) -> Tensor:
+    """In float64 on the CPU, with each pair in both orders."""
+    reduce_tiles(label, live, live, totals := _ClassTotals(classes, measure))
+    return totals.sums + totals.sums.T
+
+
+def pair_means(context: CallContext, totals: Tensor, classes: Groups) -> Tensor:
+    """NaN for a class of one example with itself."""
+    pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
+    return (totals / pairs).masked_fill(pairs == 0, torch.nan).to(context.device, context.dtype)
+
+
+class _ClassTotals:
+    """Over each pair once."""
+
+    def __init__(self, classes: Groups, measure: Measure) -> None:
+        self._classes, self._measure = classes, measure
+        self.sums = torch.zeros((len(classes.names),) * 2, dtype=torch.float64, device="cpu")
+
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
+        rows, columns, is_diagonal = place
+        values = self._measure(place, values)
+        values = (values.triu(1) if is_diagonal else values).cpu()
+        return {"sums": self._classes.sums(self._classes.sums(values, columns, 1), rows, 0)}
+
+    def add(self, place: Place, summary: Tensors) -> None:
+        rows, columns = map(self._classes.present, place[:2])
+        self.sums[rows[:, None], columns] += summary["sums"]

@@ -1,0 +1,59 @@
+"""The training examples that sway each question most."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import require_integer
+from gengap_fast.common.results import Result, table
+from gengap_fast.data.reading import Data
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopInfluences(Result):
+    """For each test example, the training examples that sway it most, the strongest first."""
+
+    indices: Tensor  # [n_test, k], into the training set
+    scores: Tensor
+
+    def __repr__(self) -> str:
+        count, k = self.indices.shape
+        shown = (x[:_PRINTED_ROWS, :_PRINTED_COLUMNS].tolist() for x in (self.indices, self.scores))
+        rows = [
+            [f"test {z}", *(f"{i} ({s:.2e})" for i, s in zip(*row, strict=True))]
+            for z, row in enumerate(zip(*shown, strict=True))
+        ]
+        return f"TopInfluences, [{count}, {k}]: training example (score)\n{table(rows)}"
+
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        train: Data | None = None,
+        test: Data | None = None,
+        tokenizer: Any = None,
+    ) -> "Axes":
+        """Draws the first few questions beside their neighbours, or with no data, their scores.
+
+        `train` and `test` hold images, or are lists of text, or hold token ids for `tokenizer`.
+        Only the examples that are shown are read.
+        """
+        from gengap_fast.plotting.neighbour_plots import plot_neighbours
+
+        return plot_neighbours(self.indices.cpu(), self.scores.cpu(), ax, train, test, tokenizer)
+
+
+def checked_count(k: int, rows: int, source: str, columns: int, device: torch.device) -> int:
+    """`k`, if `source` has so many rows, and there is room for them."""
+    if (count := require_integer("k", k, 1)) > rows:
+        raise ValueError(f"k is {k}, and {source} has {rows} examples.")
+    require_room(f"The {[columns, count]} result", 32 * columns * count, device, "Use a smaller k.")
+    return count

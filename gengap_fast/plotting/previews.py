@@ -1,0 +1,83 @@
+"""Examples as a person can look at them: a picture or a text."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gengap_fast.common.tensors import from_array
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.data.trees import leaves
+
+_LARGEST_SIDE = 128
+
+
+class Preview(NamedTuple):
+    content: NDArray[np.float64] | str  # pixels in [0, 1], as [height, width, 3]
+    label: str | None = None
+
+
+def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int, Preview]:
+    """Only `rows` are read."""
+    wanted = np.unique(rows)
+    if _holds_text(data):
+        if wanted[-1] >= len(data):
+            raise ValueError(f"{name} has {len(data)} examples, and no example {wanted[-1]}.")
+        texts: Any = getattr(data, "iloc", data)
+        return {row: Preview(str(texts[row])) for row in wanted.tolist()}
+    examples = read_examples(data, name)
+    try:
+        found = [_preview(batch, tokenizer) for batch in examples.part(wanted).batches(1)]
+    finally:
+        examples.close()
+    return dict(zip(wanted.tolist(), found, strict=True))
+
+
+def pixels_of(image: Tensor, largest: int = _LARGEST_SIDE) -> NDArray[np.float64] | None:
+    """With the range stretched, as inputs are usually normalized. None if it is no image."""
+    image = image[None] if image.ndim == 2 and min(image.shape) > 1 else image
+    if image.ndim == 3 and len(image) not in (1, 3):
+        image = image.movedim(2, 0)
+    if image.ndim != 3 or len(image) not in (1, 3):
+        return None
+    step = -(-max(image.shape[1:]) // largest)
+    pixels = image.detach()[:, ::step, ::step].cpu().double().expand(3, -1, -1).permute(1, 2, 0)
+    pixels = ((pixels - pixels.min()) / (pixels.max() - pixels.min())).nan_to_num()
+    return pixels.contiguous().numpy()
+
+
+def _holds_text(data: Data) -> bool:
+    is_column = isinstance(data, Sequence | np.ndarray) or type(data).__name__ == "Series"
+    return is_column and not isinstance(data, str) and isinstance(next(iter(data), None), str)
+
+
+def _preview(example: Batch, tokenizer: Any) -> Preview:
+    inputs, targets = example.inputs, example.targets
+    named = inputs if isinstance(inputs, dict) else {}
+    first = next((named[k] for k in ("input_ids", "pixel_values") if k in named), None)
+    first = (next(iter(leaves(inputs))) if first is None else first)[0]
+    is_label = isinstance(targets, Tensor) and targets.numel() == 1
+    label = f"{targets.item():g}" if is_label else None
+    if isinstance(first, str):
+        return Preview(first, label)
+    if isinstance(first, np.ndarray) or hasattr(first, "__array_interface__"):
+        first = from_array(np.array(first))
+    if isinstance(first, Tensor) and first.ndim == 1 and not first.is_floating_point():
+        if tokenizer is None:
+            raise ValueError(
+                f"{example.source} holds token ids. Pass tokenizer=, or lists of text as train "
+                "and test."
+            )
+        mask = named.get("attention_mask")
+        ids = first[mask[0] != 0] if mask is not None and mask[0].shape == first.shape else first
+        return Preview(tokenizer.decode(ids.tolist()), label)
+    if isinstance(first, Tensor) and (pixels := pixels_of(first)) is not None:
+        return Preview(pixels, label)
+    found = f"has the shape {list(first.shape)}" if isinstance(first, Tensor) else "is no tensor"
+    raise ValueError(
+        f"The input of {example.name(0)} {found}, and cannot be shown. Pass images of the shape "
+        "[channels, height, width] or lists of text, or no data to draw only the scores."
+    )
