@@ -22,6 +22,10 @@ _FLAGS = {
     "width": {"help": "of the hidden layers"},
     "group": {"help": "the classes of one side. The default is Fashion-MNIST's clothing"},
     "tasks": {"help": "two classes and an auxiliary one. The defaults look alike in Fashion-MNIST"},
+    "questions": {"help": "how many to trace, of those that the model answers rightly"},
+    "fitted": {"help": "how many training rows the curvature is fitted on"},
+    "bytes": {"help": "of the index, for each row"},
+    "dtype": {"help": "of the base in training. On a CPU without bfloat16, float32 is faster"},
     "seeds": {"help": "how many times to repeat it all"},
     "device": {"help": "such as cuda"},
     "out": {"help": "the folder for the picture"},
@@ -36,7 +40,11 @@ class Experiment:
         self._parser = parser = argparse.ArgumentParser(
             description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
-        defaults = {**defaults, "seeds": 3, "device": "cpu", "out": Path("gengap-examples")}
+        defaults |= {
+            "seeds": defaults.pop("seeds", 3),
+            "device": "cpu",
+            "out": Path("gengap-examples"),
+        }
         for name, value in defaults.items():
             form = {"help": "default: %(default)s"} | _FLAGS.get(name, {})
             if isinstance(value, list):

@@ -60,6 +60,10 @@ class Row(NamedTuple):
     answer: str
     fact: int | None  # None for a distractor
 
+    @property
+    def text(self) -> str:
+        return self.prompt + self.answer
+
 
 def invented(count: int, seed: int) -> tuple[list[Row], list[Row]]:
     """The training rows of `count` facts, shuffled, and one question for each fact."""

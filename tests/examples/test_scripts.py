@@ -11,13 +11,16 @@ import pytest
 import torch
 from scipy import stats
 
-import gengap_fast
-from examples import datasets, ranking, torus, training
+from examples import datasets, facts, ranking, torus, training
 
 SOURCES = {
     path.stem: path.read_text("utf-8") for path in Path(datasets.__file__).parent.glob("*.py")
 }
-EXPERIMENTS = sorted(name for name, text in SOURCES.items() if "= Experiment(" in text)
+EXPERIMENTS = [
+    pytest.param(name, marks=[pytest.mark.pretrained] * ("from_pretrained" in text))
+    for name, text in sorted(SOURCES.items())
+    if "= Experiment(" in text
+]
 
 
 @pytest.mark.slow
@@ -35,8 +38,17 @@ def test_the_quick_mode_prints_a_table_and_draws(name, tmp_path, capsys):
 def test_the_scripts_use_only_the_public_api():
     nodes = (node for text in SOURCES.values() for node in ast.walk(ast.parse(text)))
     imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and "gengap_fast" in n.module]
-    assert {node.module for node in imports} == {"gengap_fast"}
-    assert {alias.name for node in imports for alias in node.names} <= set(gengap_fast.__all__)
+    for node in imports:
+        assert node.module in ("gengap_fast", "gengap_fast.integrations.transformers")
+        public = importlib.import_module(node.module).__all__
+        assert {alias.name for alias in node.names} <= set(public)
+
+
+def test_no_question_is_trained_and_each_fact_has_its_rows():
+    rows, questions = facts.invented(1000, 0)
+    assert len({row.prompt for row in rows + questions}) == 5000
+    answers = sorted((row.fact, row.answer) for row in rows if row.fact is not None)
+    assert answers == sorted([(question.fact, question.answer) for question in questions] * 3)
 
 
 @pytest.mark.parametrize(
