@@ -90,12 +90,7 @@ class Curvature:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file for `load_curvature`. If it fails, `path` is as it was."""
-        fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        fields |= {"weights": self._weights, "data": self._data, "operator": self._record.fields}
-        fields |= {"estimator": self._record.fields.get("estimator"), "rank": self.rank}
-        fields["default_loss"] = self._is_default_loss
-        tensors = {**self._record.tensors, "losses": self._losses}
-        FORMAT.write(checked_path("path", path), Record(fields, tensors))
+        write_curvature(checked_path("path", path), self)
 
 
 def fit_curvature(
@@ -203,6 +198,20 @@ def model_difference(curvature: Curvature, model: nn.Module) -> str | None:
         buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
         now |= {name: before[name] for name in buffers & before.keys()}
     return weights_difference(before, now)
+
+
+def write_curvature(path: Path, curvature: Curvature, **more: str) -> None:
+    """`more` are fields that say whose it is."""
+    fields = {name: getattr(curvature, name) for name in _PLAIN_FIELDS}
+    fields |= {
+        "weights": curvature._weights,
+        "data": curvature._data,
+        "operator": curvature._record.fields,
+    }
+    fields |= {"estimator": curvature._record.fields.get("estimator"), "rank": curvature.rank}
+    fields["default_loss"] = curvature._is_default_loss
+    tensors = {**curvature._record.tensors, "losses": curvature._losses}
+    FORMAT.write(path, Record(fields | more, tensors))
 
 
 def read_curvature(path: Path, remedy: str = FORMAT.remedy) -> Curvature:

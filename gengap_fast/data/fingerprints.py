@@ -28,15 +28,15 @@ from gengap_fast.data.trees import (
 
 
 def checksums(batch: Batch) -> NDArray[np.uint32]:
-    """One for each example."""
-    sums = [0] * len(batch)
+    """One for each example: the sum of its parts' CRC-32, in any order. An index stores these."""
+    sums = np.zeros(len(batch), np.uint32)
     for leaf in filter(has_rows, leaves((batch.inputs, batch.targets))):
         if isinstance(leaf, Tensor):
             rows: Iterable[Any] = raw_bytes(leaf).reshape(len(leaf), leaf.nbytes // len(leaf))
         else:
             rows = (ascii(_described(row)).encode() for row in leaf)
-        sums = list(map(zlib.crc32, rows, sums))
-    return np.array(sums, dtype=np.uint32)
+        sums += np.fromiter(map(zlib.crc32, rows), np.uint32)
+    return sums
 
 
 class RunDigest:

@@ -27,8 +27,9 @@ from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
 from gengap_fast.gradients.losses.objectives import LossDirection
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.index.contents import Compression, IndexContents
-from gengap_fast.index.folder import CURVATURE, FORMAT, IndexFolder, require_index_or_empty
+from gengap_fast.index.contents import IndexContents, IndexSettings
+from gengap_fast.index.folder import IndexFolder, require_index_or_empty
+from gengap_fast.index.probe import take_probe
 from gengap_fast.index.questions import GradientIndex
 from gengap_fast.index.shards import Stored
 from gengap_fast.index.sketch import Sketcher
@@ -82,10 +83,10 @@ def build_index(
         examples = request.context.read(train, "train")
         if len(examples) > _MOST_EXAMPLES:
             raise ValueError(f"An index holds at most {_MOST_EXAMPLES:,} examples.")
-        compression = Compression(
+        own = IndexSettings(
             size, request.seed, request.damping, loss is not None, forward is not None
         )
-        return _built(request, examples, folder, compression)
+        return _built(request, examples, folder, own)
 
     # The path takes the place of resume_dir.
     contents = run_request(work, model, options, curvature, damping, loss, path, seed)
@@ -98,11 +99,9 @@ def _checked_size(example_bytes: int) -> int:
     return size
 
 
-def _built(
-    request: Request, examples: Examples, folder: Path, compression: Compression
-) -> IndexContents:
+def _built(request: Request, examples: Examples, folder: Path, own: IndexSettings) -> IndexContents:
     context, given, more = request.context, request.curvature, None
-    settings = {"call": "build_index", "curvature": given, **compression._asdict()}
+    settings = {"call": "build_index", "curvature": given, **own._asdict()}
     if isinstance(given, Curvature):
         fitted.fitted_examples(given, context, examples, request.loss)
         _, origin, more = fitted.contents(given)
@@ -119,42 +118,34 @@ def _built(
     )
     store = context.store
     assert isinstance(store, IndexFolder)
-    curvature = _stored_curvature(request, context, store, examples, folder / CURVATURE)
-    if spans := unfinished(_shards(len(examples), compression, context.budget), store.finished()):
-        sketcher = compression.sketcher(context, curvature)
+    curvature = _stored_curvature(request, context, store, examples)
+    if spans := unfinished(_shards(len(examples), own, context.budget), store.finished()):
+        sketcher = own.sketcher(context, curvature)
         _write_shards(context, examples, request.loss, sketcher, spans)
-    checksum = fitted.FORMAT.mapped(folder / CURVATURE).checksum
-    store.finish({**compression._asdict(), "curvature": checksum})
+    store.finish({**own._asdict(), "probe": take_probe(context.runner, examples)})
     return IndexContents.of(folder, curvature)
 
 
 def _stored_curvature(
-    request: Request, context: CallContext, store: IndexFolder, examples: Examples, file: Path
+    request: Request, context: CallContext, store: IndexFolder, examples: Examples
 ) -> Curvature:
     """All shards must come from the same bits, whichever rank or attempt makes them."""
-    ranks = context.ranks
-    if not ranks.from_first(file.exists):
-        store.discard_shards()
-        if isinstance(request.curvature, Curvature):
-            curvature = fitted.part_of(request.curvature, request.part)
-        else:
-            recipe = kinds.FitSettings.of(request.curvature, seed=request.seed)
-            curvature = fitted.fitted(
-                context, examples, recipe, request.loss, request.weights, request.damping
-            )
-        ranks.from_first(lambda: curvature.save(file))
-        if ranks.size == 1:
-            return curvature
-    if not file.exists():
-        raise ValueError(f"With distributed=True, every rank must see the folder {file.parent}.")
-    curvature = fitted.read_curvature(file, FORMAT.remedy)
-    fitted.require_own_model(curvature, dict(request.weights))
-    return curvature
+    if store.has_curvature():
+        return store.read_curvature()
+    if isinstance(request.curvature, Curvature):
+        curvature = fitted.part_of(request.curvature, request.part)
+    else:
+        recipe = kinds.FitSettings.of(request.curvature, seed=request.seed)
+        curvature = fitted.fitted(
+            context, examples, recipe, request.loss, request.weights, request.damping
+        )
+    store.write_curvature(curvature)
+    return curvature if context.ranks.size == 1 else store.read_curvature()
 
 
-def _shards(count: int, compression: Compression, budget: int) -> list[range]:
+def _shards(count: int, own: IndexSettings, budget: int) -> list[range]:
     """The number of ranks has no say, so that it changes no batch."""
-    fitting = min(_LARGEST_SHARD_BYTES, budget // 16) // compression.example_bytes
+    fitting = min(_LARGEST_SHARD_BYTES, budget // 16) // own.example_bytes
     size = max(_LEAST_IN_A_SHARD, min(count // _WANTED_SHARDS, fitting))
     parts = max(1, count // size)
     return [range(count * k // parts, count * (k + 1) // parts) for k in range(parts)]

@@ -1,7 +1,7 @@
 """Opens a finished index, and refuses any other folder with the cause."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +13,12 @@ from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.resume import CALL_FILE
 from gengap_fast.gradients.engine.resume import FORMAT as RESUME_FORMAT
-from gengap_fast.index.folder import CURVATURE, FORMAT, MANIFEST
+from gengap_fast.index.folder import CURVATURE, FORMAT, MANIFEST, foreign, mapped_file
 from gengap_fast.index.shards import Shards
 from gengap_fast.index.sketch import Sketcher
 
 
-class Compression(NamedTuple):
+class IndexSettings(NamedTuple):
     """What a question must share with the stored gradients, beside the curvature."""
 
     example_bytes: int
@@ -39,9 +39,10 @@ class Compression(NamedTuple):
 
 class IndexContents(NamedTuple):
     folder: Path
-    compression: Compression
+    settings: IndexSettings
     curvature: Curvature
     shards: Shards
+    probe: dict[str, Any] | None
 
     @staticmethod
     def of(folder: Path, curvature: Curvature | None = None) -> "IndexContents":
@@ -51,21 +52,14 @@ class IndexContents(NamedTuple):
         fields, file = FORMAT.read(folder / MANIFEST).fields, folder / CURVATURE
         if "shards" not in fields:
             raise ValueError(f"{folder / MANIFEST} is not a manifest. {FORMAT.remedy}")
-        if not file.exists():
-            raise ValueError(
-                f"The index is damaged: {file} is missing. Copy it again, or call build_index as "
-                "before."
-            )
-        if (
-            fitted.FORMAT._replace(remedy=FORMAT.remedy).mapped(file).checksum
-            != fields["curvature"]
-        ):
-            raise ValueError(f"{file} belongs to another index. {FORMAT.remedy}")
+        if mapped_file(file, fitted.FORMAT).checksum != fields["curvature"]:
+            raise foreign(file)
         return IndexContents(
             folder,
-            Compression(*(fields[name] for name in Compression._fields)),
+            IndexSettings(*(fields[name] for name in IndexSettings._fields)),
             curvature or fitted.read_curvature(file, FORMAT.remedy),
             Shards(folder, fields["shards"]),
+            fields["probe"],
         )
 
 

@@ -5,10 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gengap_fast.common.messages import MissingFileError
+from gengap_fast.curvature import fitted
+from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.resume import CALL_FILE, ResumeFolder, disjoint
 from gengap_fast.gradients.engine.tiling import ONE_COLUMN
-from gengap_fast.storage.records import Format, Record, Tensors
+from gengap_fast.storage.records import Format, Mapped, Record, Tensors
 
 FORMAT = Format(
     "gengap_fast index", 1, "Copy it again, or delete it and call build_index as before."
@@ -20,6 +23,23 @@ _SHARD = re.compile(r"shard-(\d+)-(\d+)\.safetensors")
 
 def shard_file(folder: Path, span: range) -> Path:
     return folder / f"shard-{span.start}-{span.stop}.safetensors"
+
+
+def mapped_file(file: Path, kind: Format = FORMAT) -> Mapped:
+    if not file.parent.is_dir():
+        raise MissingFileError(
+            f"The index is no longer at {file.parent}. Load it from its new place."
+        )
+    if not file.is_file():
+        raise ValueError(
+            f"The index is damaged: {file} is missing. Copy it again, or call build_index as "
+            "before."
+        )
+    return kind._replace(remedy=FORMAT.remedy).mapped(file)
+
+
+def foreign(file: Path) -> ValueError:
+    return ValueError(f"{file} belongs to another index, or was renamed. {FORMAT.remedy}")
 
 
 def require_index_or_empty(folder: Path) -> None:
@@ -37,14 +57,26 @@ class IndexFolder(ResumeFolder):
     argument = "path"
 
     def discard(self) -> None:
-        self.discard_shards()
+        self._discard_shards()
         self._delete(CURVATURE)
         super().discard()
 
-    def discard_shards(self) -> None:
-        """They belong to one curvature, with its rounding."""
-        for pattern in (MANIFEST, "shard-*.safetensors"):
-            self._delete(pattern)
+    def has_curvature(self) -> bool:
+        return self._ranks.from_first((self._path / CURVATURE).exists)
+
+    def write_curvature(self, curvature: Curvature) -> None:
+        """Shards belong to one curvature, with its rounding, so any that are there go first."""
+        self._discard_shards()
+        file = self._path / CURVATURE
+        self._ranks.from_first(lambda: fitted.write_curvature(file, curvature, call=self._owner))
+
+    def read_curvature(self) -> Curvature:
+        if not (file := self._path / CURVATURE).exists():
+            raise ValueError(f"With distributed=True, every rank must see the folder {self._path}.")
+        curvature = fitted.read_curvature(file, FORMAT.remedy)
+        if json.loads(mapped_file(file, fitted.FORMAT).header["fields"]).get("call") != self._owner:
+            raise foreign(file)
+        return curvature
 
     def finished(self) -> list[Cell]:
         names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])
@@ -64,15 +96,21 @@ class IndexFolder(ResumeFolder):
         spans = [cell.rows for cell in self.finished()]
         self._ranks.from_first(lambda: self._write_manifest(fields, spans))
 
+    def _discard_shards(self) -> None:
+        self._delete(MANIFEST)
+        self._delete("shard-*.safetensors")
+
     def _write_manifest(self, fields: dict[str, Any], spans: list[range]) -> None:
         if not (self._path / MANIFEST).exists():
             shards = [[span.start, span.stop, self._own_checksum(span)] for span in spans]
-            FORMAT.write(self._path / MANIFEST, Record({**fields, "shards": shards}, {}))
+            curvature = mapped_file(self._path / CURVATURE, fitted.FORMAT).checksum
+            fields = {**fields, "curvature": curvature, "shards": shards}
+            FORMAT.write(self._path / MANIFEST, Record(fields, {}))
         for stage in ("bases", "curvature"):
             self._delete(self._stage(stage).name)
 
     def _own_checksum(self, span: range) -> str | None:
-        stored = FORMAT.mapped(file := shard_file(self._path, span))
+        stored = mapped_file(file := shard_file(self._path, span))
         if stored.header.get("fields") != json.dumps({"call": self._owner, "name": file.name}):
-            raise ValueError(f"{file} belongs to another index, or was renamed. {FORMAT.remedy}")
+            raise foreign(file)
         return stored.checksum

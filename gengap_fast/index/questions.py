@@ -25,6 +25,7 @@ from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.index import candidates
 from gengap_fast.index.contents import IndexContents
+from gengap_fast.index.probe import require_same_function
 from gengap_fast.index.scan import scan
 from gengap_fast.index.sketch import Sketcher
 from gengap_fast.metrics.neighbours import TopInfluences, checked_count
@@ -41,13 +42,13 @@ class Fidelity(Result):
     """How near an index's scores are to the exact ones. Both are means over the questions."""
 
     correlation: Tensor  # Pearson's, over the training examples
-    recall: Tensor  # the share of the exact top k that is among the index's top 10·k
-    n_train: int  # how many training examples were compared
+    recall: Tensor  # the share of the exact top k that is on the shortlist
+    sample_size: int  # how many training examples were compared
 
     def __repr__(self) -> str:
         return (
             f"Fidelity(correlation={self.correlation:.3f}, recall={self.recall:.3f}, "
-            f"on {self.n_train} training examples)"
+            f"on {self.sample_size} training examples)"
         )
 
 
@@ -68,9 +69,9 @@ class GradientIndex:
         return len(self._contents.shards)
 
     def __repr__(self) -> str:
-        folder, compression, curvature, _ = self._contents
+        folder, settings, curvature, *_ = self._contents
         return (
-            f"GradientIndex({str(folder)!r}, {len(self)} examples of {compression.example_bytes} "
+            f"GradientIndex({str(folder)!r}, {len(self)} examples of {settings.example_bytes} "
             f"bytes, curvature={curvature.kind!r})"
         )
 
@@ -161,6 +162,7 @@ class GradientIndex:
         test: Data,
         *,
         k: int = 10,
+        shortlist: int | None = None,
         of: Of | None = "loss",
         normalize: bool = False,
         loss: Loss | None = None,
@@ -182,6 +184,7 @@ class GradientIndex:
             questions, whole = context.read(test, "test"), self._opened(context, train)
             size = min(len(self), _FIDELITY_SAMPLE)
             count = checked_count(k, size, "the sample", len(questions), context.device)
+            length = _listed_count(count, shortlist, True, size)
             rows = torch.from_numpy(
                 np.sort(np.random.default_rng(0).choice(len(self), size, False))
             )
@@ -189,7 +192,7 @@ class GradientIndex:
             part, scorer = self._exact(request, whole, rows, questions, asked)
             self._scan(request, questions, asked, candidates.OnRows(WholeMatrix(estimates), rows))
             scorer.reduce_pairs("Exact scores", part, questions, WholeMatrix(exact, scorer.divisor))
-            return _compared(exact, estimates, count)
+            return _compared(exact, estimates, count, length)
 
         return self._run(work, loss, options, True)
 
@@ -200,25 +203,26 @@ class GradientIndex:
         options = own._replace(
             **{k: getattr(self._options, k) for k in inherited if getattr(own, k) is None}
         )
-        loss, (_, compression, curvature, _) = self._loss if loss is None else loss, self._contents
+        loss, (_, settings, curvature, *_) = self._loss if loss is None else loss, self._contents
         for name, was_given, value in (
-            ("loss", compression.has_loss and needs_loss, loss),
-            ("forward", compression.has_forward, options.forward),
+            ("loss", settings.has_loss and needs_loss, loss),
+            ("forward", settings.has_forward, options.forward),
         ):
             if was_given and value is None:
                 raise ValueError(
                     f"The index was built with {name}=, and a function cannot be stored. Pass it "
                     "to load_index, or to this call."
                 )
-        return run_request(work, self._model, options, curvature, compression.damping, loss, None)
+        return run_request(work, self._model, options, curvature, settings.damping, loss, None)
 
     def _scan(self, request: Request, test: Examples, asked: Asked, into: Reduction) -> None:
-        context, (_, compression, curvature, _) = request.context, self._contents
+        context, (_, settings, curvature, *_) = request.context, self._contents
         objective = asked.objective(request.loss)
         context.ranks.require_same("of and normalize", asked.settings())
         context.ranks.require_same("index", self._contents.shards.checksums)
+        require_same_function(context.runner, self._contents.probe)
         if context.device not in self._sketchers:
-            self._sketchers = {context.device: compression.sketcher(context, curvature)}
+            self._sketchers = {context.device: settings.sketcher(context, curvature)}
         sketcher = self._sketchers[context.device]
         scan(context, self._contents, sketcher, test, objective, asked.normalize, into)
 
@@ -282,11 +286,11 @@ def _listed_count(k: int, shortlist: int | None, has_train: bool, size: int) -> 
     return min(require_integer("shortlist", shortlist, k), size)
 
 
-def _compared(exact: Tensor, estimates: Tensor, k: int) -> Fidelity:
+def _compared(exact: Tensor, estimates: Tensor, k: int, shortlist: int) -> Fidelity:
     """A question whose exact scores are all equal has no ranking, and is left out."""
     is_ranked = exact.amax(0) > exact.amin(0)
     x, y = (side[:, is_ranked].double() for side in (exact, estimates))
-    lowest = y.topk(min(_SHORTLIST_FACTOR * k, len(y)), 0).values[-1]
+    lowest = y.topk(shortlist, 0).values[-1]
     recall = (y.gather(0, x.topk(k, 0).indices) >= lowest).double().mean()
     x, y = x - x.mean(0), y - y.mean(0)
     correlations = ((x * y).sum(0) / (x.norm(dim=0) * y.norm(dim=0))).nan_to_num(0)

@@ -10,16 +10,13 @@ from gengap_fast.common.progress import Advance
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import live_gradients
+from gengap_fast.gradients.engine.live import BYTES_A_PAIR, live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
 from gengap_fast.gradients.engine.tiling import Reduction, run_tiles
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.index.contents import IndexContents
 from gengap_fast.index.shards import Stored, StoredPanels
 from gengap_fast.index.sketch import Sketcher
-
-# A tile's float64 cell, and the copies that reducing it takes.
-_BYTES_A_PAIR = 24
 
 
 def scan(
@@ -41,8 +38,8 @@ def scan(
         return Gradients(len(levels), dense={"levels": levels, "steps": steps[:, None]})
 
     questions = LivePanels.of(live_gradients(context, test, objective, prepare))
-    by_pairs = context.budget // 16 // (_BYTES_A_PAIR * max(map(len, questions.spans())))
-    most = max(1, min(by_pairs, context.budget // 6 // contents.compression.example_bytes))
+    by_pairs = context.budget // 16 // (BYTES_A_PAIR * max(map(len, questions.spans())))
+    most = max(1, min(by_pairs, context.budget // 6 // contents.settings.example_bytes))
     stored = StoredPanels(contents.shards, most, context.device)
     run_tiles("Index", context, stored, questions, functools.partial(_estimates, normalize), into)
 

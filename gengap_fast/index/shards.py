@@ -1,7 +1,6 @@
 """The stored gradients of a finished index, mapped a panel at a time."""
 
 import bisect
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import split_evenly
-from gengap_fast.index.folder import FORMAT, shard_file
+from gengap_fast.index.folder import FORMAT, foreign, mapped_file, shard_file
 
 
 class Stored(NamedTuple):
@@ -21,7 +20,7 @@ class Stored(NamedTuple):
     scales: Tensor  # float32: the signs times this stand for the gradient at a length of 1
     lengths: Tensor  # float64, of the whitened gradient
     rows: Tensor  # int32: its number in the training set
-    checks: Tensor  # int32: the CRC-32 of the example
+    checks: Tensor  # int32: a checksum of the example
 
 
 class Shards:
@@ -59,20 +58,12 @@ class Shards:
 
     def _mapped(self, number: int) -> Stored:
         file = shard_file(self._folder, self.spans[number])
-        if not file.is_file():
-            raise ValueError(
-                f"The index is damaged: {file} is missing. Copy it again, or call build_index as "
-                "before."
-            )
-        status = os.stat(file)
+        stored, status = mapped_file(file), file.stat()
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        stored = FORMAT.mapped(file)
         if self._stamps.get(number) != stamp:
             FORMAT.checked(stored)
             if stored.checksum != self.checksums[number]:
-                raise ValueError(
-                    f"{file} belongs to another index, or was renamed. {FORMAT.remedy}"
-                )
+                raise foreign(file)
             self._stamps[number] = stamp
         return Stored(**stored.tensors)
 

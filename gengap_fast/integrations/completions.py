@@ -12,8 +12,9 @@ def completions(
 ) -> list[dict[str, list[int]]]:
     """Each prompt with its answer as one example, in which the prompt's labels are -100.
 
-    The two are joined as they stand, so an answer usually starts with a space. A token that spans
-    both belongs to the answer. `Trainer` and every call that takes data can use the list.
+    They are for a causal language model. The two are joined as they stand, so an answer usually
+    starts with a space, and a token that spans both belongs to the answer. `Trainer` needs
+    `DataCollatorForSeq2Seq` for the list: that for language modelling replaces the labels.
     """
     prompts, answers = _texts("prompts", prompts), _texts("answers", answers)
     if len(prompts) != len(answers):
@@ -23,6 +24,8 @@ def completions(
         alone, ids = (list(tokenizer(text)["input_ids"]) for text in (prompt, prompt + answer))
         if ids == alone:
             raise ValueError(f"Answer {number} is {answer!r}, which adds no token to its prompt.")
+        if len(ids) < 2:
+            raise ValueError(f"Example {number} is one token, so there is nothing to predict from.")
         start = len(os.path.commonprefix([alone, ids]))  # noqa: RUF071
         labels = [IGNORED_LABEL] * start + ids[start:]
         examples.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})

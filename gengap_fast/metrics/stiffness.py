@@ -69,6 +69,7 @@ def stiffness(
 
     A gradient of zero gives 0.
 
+    >>> import torch
     >>> x, y = torch.tensor([[1.0, 0.0], [3.0, 4.0]]), torch.tensor([0, 1])
     >>> stiffness(nn.Linear(2, 1, bias=False), (x, y))
     tensor([[ 1.0000, -0.6000],
@@ -113,6 +114,7 @@ def class_stiffness(
 
     `groups`, one label for each example, replace the classes.
 
+    >>> import torch
     >>> x, y = torch.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]]), torch.tensor([0, 0, 1, 1])
     >>> class_stiffness(nn.Linear(2, 1, bias=False), (x, y))
     ClassStiffness

@@ -31,6 +31,8 @@ from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 
+_BATCHES_A_TILE = 4
+
 
 def token_influence(
     model: nn.Module,
@@ -72,8 +74,9 @@ def token_influence(
         size, advice = math.prod(shape) * context.dtype.itemsize, "Pass fewer examples."
         require_room(f"The {shape} result", size, context.device, advice)
         # A loss that cannot be split should not wait for the fit to end.
-        trial, first = live_gradients(context, rows, Scalar("loss", loss)), rows.first(1)
-        label_losses(loss, trial.predict(first), first)
+        label_losses(
+            loss, live_gradients(context, rows, Scalar("loss", loss)).predict, rows.first(1)
+        )
 
         asked = Asked(of, n_train=n_train)
         scorer = request.scorer("token_influence", rows, columns, asked, scores_all_train=False)
@@ -94,9 +97,6 @@ def token_influence(
         return scores
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
-
-
-_BATCHES_A_TILE = 4
 
 
 class _Batches(LivePanels):

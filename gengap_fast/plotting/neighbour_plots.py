@@ -41,7 +41,7 @@ def plot_neighbours(
         rows = [
             [
                 (f"test {z}", question),
-                *((f"{i}: {s:.2g}", found[i]) for i, s in zip(*own, strict=False)),
+                *((f"{i} ({s:.3g})", found[i]) for i, s in zip(*own, strict=False)),
             ]
             for z, (question, *own) in enumerate(
                 zip(questions, shown.tolist(), scores.tolist(), strict=False)
@@ -50,7 +50,7 @@ def plot_neighbours(
         ax = (_plot_texts if is_text else _plot_pictures)(rows, ax)
         ax.set_axis_off()
     part = f", for the first {count} of {len(indices)} questions" if count < len(indices) else ""
-    ax.set_title(f"Top influences{part}")
+    ax.set_title(f"Top influences{part}" + ("" if train is None else "\ntraining example (score)"))
     return ax
 
 
@@ -89,7 +89,11 @@ def _plot_texts(rows: list[list[tuple[str, Preview]]], ax: Axes | None) -> Axes:
     ax, top = axes_or_new(ax, 9, 0.17 * height + 0.5), 0.0
     for caption, lines, is_question in entries:
         top += 0.7 * is_question
-        style = _PLAIN | {"va": "top", "fontsize": 8, "weight": "bold" if is_question else "normal"}
+        style: dict[str, Any] = _PLAIN | {
+            "va": "top",
+            "fontsize": 8,
+            "weight": "bold" if is_question else "normal",
+        }
         ax.text(0 if is_question else 0.02, top, caption, **style)
         ax.text(0.19, top, "\n".join(lines), clip_on=True, **style)
         top += len(lines)

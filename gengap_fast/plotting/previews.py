@@ -9,10 +9,13 @@ from torch import Tensor
 
 from gengap_fast.common.tensors import from_array
 from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.data.trees import leaves
 
 _LARGEST_SIDE = 128
+_CONTENTS = ("input_ids", "pixel_values")
+_ARROW = " → "
 
 
 class Preview(NamedTuple):
@@ -57,12 +60,15 @@ def _holds_text(data: Data) -> bool:
 def _preview(example: Batch, tokenizer: Any) -> Preview:
     inputs, targets = example.inputs, example.targets
     named = inputs if isinstance(inputs, dict) else {}
-    first = next((named[k] for k in ("input_ids", "pixel_values") if k in named), None)
+    first = next((named[k] for k in _CONTENTS if k in named), None)
     first = (next(iter(leaves(inputs))) if first is None else first)[0]
     is_label = isinstance(targets, Tensor) and targets.numel() == 1
     label = f"{targets.item():g}" if is_label else None
-    if isinstance(first, str):
-        return Preview(first, label)
+    texts = {
+        k: x[0] for k, x in named.items() if isinstance(x, np.ndarray) and isinstance(x[0], str)
+    }
+    if isinstance(first, str) or (texts and named.keys().isdisjoint(_CONTENTS)):
+        return Preview(texts.get("text") or _ARROW.join(texts.values()) or first, label)
     if isinstance(first, np.ndarray) or hasattr(first, "__array_interface__"):
         first = from_array(np.array(first))
     if isinstance(first, Tensor) and first.ndim == 1 and not first.is_floating_point():
@@ -73,7 +79,9 @@ def _preview(example: Batch, tokenizer: Any) -> Preview:
             )
         mask = named.get("attention_mask")
         ids = first[mask[0] != 0] if mask is not None and mask[0].shape == first.shape else first
-        return Preview(tokenizer.decode(ids.tolist()), label)
+        labels = targets[0].flatten().tolist() if is_labels(targets) and not is_label else []
+        parts = _prompt_and_answer(ids.tolist(), labels, len(first))
+        return Preview(_ARROW.join(map(tokenizer.decode, parts)), label)
     if isinstance(first, Tensor) and (pixels := pixels_of(first)) is not None:
         return Preview(pixels, label)
     found = f"has the shape {list(first.shape)}" if isinstance(first, Tensor) else "is no tensor"
@@ -81,3 +89,12 @@ def _preview(example: Batch, tokenizer: Any) -> Preview:
         f"The input of {example.name(0)} {found}, and cannot be shown. Pass images of the shape "
         "[channels, height, width] or lists of text, or no data to draw only the scores."
     )
+
+
+def _prompt_and_answer(ids: list[int], labels: list[int], padded: int) -> list[list[int]]:
+    """Or the ids alone, where the labels are all of them, or one for each of them."""
+    answer = [label for label in labels if label != IGNORED_LABEL]
+    if answer and len(labels) != padded:
+        return [ids, answer]
+    is_end = 0 < len(answer) < len(ids) and ids[-len(answer) :] == answer
+    return [ids[: -len(answer)], answer] if is_end else [ids]

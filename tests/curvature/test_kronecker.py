@@ -454,7 +454,7 @@ def test_a_fitted_curvature_refuses_other_weights_and_other_parameters():
     assert curvature.to_dict()["diagonal"] == ["1.weight", "1.bias"]
     assert "n_train=6" in repr(curvature)
     with pytest.raises(ValueError, match="params= chooses others"):
-        class_sensitivity(model, data, data, curvature=curvature, params="8.*")
+        class_sensitivity(model, data, data, curvature=curvature, params="[08].*")
     for tensor in (model[0].weight, model[1].running_var):
         before = tensor.detach().clone()
         tensor.data.view(-1)[0] += 1e-3

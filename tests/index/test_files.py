@@ -15,6 +15,7 @@ import gengap_fast as gf
 from gengap_fast.index import folder as files
 from gengap_fast.storage.records import Record
 from tests import stored, zoo
+from tests.gradients import test_adapted_models as adapted
 from tests.oracles import assert_close
 
 SHARD = "shard-64-128.safetensors"
@@ -133,6 +134,42 @@ def test_damage_is_refused_and_the_advice_mends_it(damage, message, name, tmp_pa
         built(folder)
     (folder / name).unlink()
     assert torch.equal(built(folder)[0], scores)
+
+
+def test_a_build_does_not_go_on_with_a_foreign_curvature(tmp_path):
+    built(folder := tmp_path / "index")
+    _from_another(folder / files.CURVATURE)
+    for name in files.MANIFEST, SHARD:
+        (folder / name).unlink()
+    with pytest.raises(ValueError, match=r"curvature\.safetensors belongs to another index"):
+        built(folder)
+
+
+def test_a_folder_may_move(tmp_path):
+    model, train, test = problem()
+    scores = (index := gf.build_index(model, train, tmp_path / "old")).scores(test)
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(ValueError, match="no longer at"):
+        index.scores(test)
+    assert_close(gf.load_index(tmp_path / "new", model).scores(test), scores, 1e-3)
+
+
+def test_the_same_weights_with_another_function_are_refused(tmp_path):
+    model, train, test = problem()
+    index = gf.build_index(model, train, tmp_path / "mlp")
+    with pytest.raises(ValueError, match="other outputs"):
+        index.scores(test, forward=lambda model, x: -model(x))
+    model[1] = torch.nn.ReLU()
+    with pytest.raises(ValueError, match="other outputs"):
+        index.scores(test)
+
+    model = adapted.with_lora(adapted.causal_model())
+    index = gf.build_index(model, adapted.DATA, tmp_path / "lora")
+    assert index.top(adapted.DATA, 1, normalize=True).indices.flatten().tolist() == [0, 1, 2, 3, 4]
+    layer = next(module for module in model.modules() if hasattr(module, "lora_A"))
+    layer.scaling["default"] *= 4
+    with pytest.raises(ValueError, match="other outputs"):
+        index.scores(adapted.DATA)
 
 
 def test_damage_after_loading_is_refused_too(tmp_path):

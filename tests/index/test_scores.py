@@ -59,6 +59,7 @@ def test_a_trained_network(digits, tmp_path):
     assert_close(fidelity.recall, (best[..., None] == listed[:, None]).any(2).double().mean(), 1e-6)
     assert fidelity.correlation > 0.9
     assert fidelity.recall > 0.95
+    assert index.fidelity(train, test, k=3, shortlist=3).recall < fidelity.recall
     assert "600 training examples" in repr(fidelity)
 
     stored = sum(file.stat().st_size for file in tmp_path.glob("[sm]*"))
@@ -107,12 +108,13 @@ def test_any_model(name, fit, tmp_path):
 def test_texts_of_any_length_share_one_sketch(kind, tmp_path):
     """A short text's gradient is factored, a long one's is formed, and the head is tied."""
     model, rows = tiny_gpt2(), [torch.randint(4, (2 + k % 3,)) for k in range(140)]
-    data = [{"input_ids": ids, "labels": ids} for ids in rows]
+    data = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "labels": ids} for ids in rows]
     options = {"curvature": gf.fit_curvature(model, data, kind=kind)}
     index = gf.build_index(model, data, tmp_path, **options)
     assert cosine_errors(index, model, data, data[:6], **options).abs().max() < 3 * ERROR
     assert_close(index.self_influence, gf.self_influence(model, data, **options), 1e-5)
-    found = index.top(data[:6], 140, train=data)
+    reordered = [dict(reversed(row.items())) for row in data]
+    found = index.top(data[:6], 140, train=reordered)
     assert_close(
         found.scores, gf.top_influences(model, data, data[:6], 140, **options).scores, 1e-5
     )

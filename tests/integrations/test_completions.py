@@ -37,6 +37,7 @@ def test_only_the_answer_has_labels(prompt, answer, template, ids, masked):
         ("Rome", " is", TypeError, "prompts is one str"),
         (["Rome"], [None], TypeError, "Item 0 of answers"),
         (["Rome"], [" is", " in"], ValueError, "1 prompts and 2 answers"),
+        ([""], ["Rome"], ValueError, "one token"),
         (["Rome"], [""], ValueError, "adds no token"),
     ],
 )

@@ -118,6 +118,24 @@ def test_a_decoder_has_its_own_length():
     assert_close(found.sum(2), influence_scores(model, data, data), 1e-4)
 
 
+@pytest.mark.parametrize(("first", "end"), [(0, 5), (1, 4), (0, 3), (2, 5)])
+def test_equal_labels_keep_their_places(first, end):
+    model = tagger(classes=4)
+    data = torch.randint(7, (2, 5)), torch.tensor([[1, 1, 1, 1, 1], [0, 0, 0, 2, 2]])
+
+    def kept(labels):
+        return labels.masked_fill(labels == 2, -100)[:, first:end]
+
+    def shares(output, labels):
+        return F.pad(tagging(output[:, first:end], kept(labels)), (first, 5 - end))
+
+    def loss(output, labels):
+        return F.cross_entropy(output[:, first:end].mT, kept(labels))
+
+    found = token_influence(model, data, data, curvature="identity", loss=loss)
+    assert_close(found, by_autograd(model, data, data, shares), 1e-10)
+
+
 def _opaque(decorate):
     class Tanh(torch.autograd.Function):
         @staticmethod

@@ -38,7 +38,7 @@ def test_each_question_stands_beside_its_images(shape):
         assert np.allclose(
             image.get_array()[..., 0], (red - x.min()) / (x.max() - x.min()), atol=1e-6
         )
-    assert texts_of(ax)[:2] == ["test 0", "2: 0.5\nlabel 9"]
+    assert texts_of(ax)[:2] == ["test 0", "2 (0.5)\nlabel 9"]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +56,20 @@ def test_token_ids_are_decoded_without_their_padding():
     data = {"attention_mask": (ids != 1).long(), "input_ids": ids}
     texts = texts_of(TOP.plot(train=data, test=data, tokenizer=tokenizer()))
     assert texts[1::2][:4] == ["▁Rome ▁is", "▁Rome ▁in ▁Italy", "▁Rome ▁is", "▁Italy"]
+
+
+@pytest.mark.parametrize(
+    ("row", "shown"),
+    [
+        ({"input_ids": [3, 5, 6], "labels": [-100, -100, 6]}, "▁Rome ▁in → ▁Italy"),
+        ({"input_ids": [3, 5], "labels": [3, 5]}, "▁Rome ▁in"),
+        ({"input_ids": [3, 5, 8], "labels": [6, 1]}, "▁Rome ▁in ? → ▁Italy </s>"),
+        ({"id": "7", "number": 7, "text": "Rome"}, "Rome"),
+        ({"prompt": "Rome is in", "completion": "Italy"}, "Rome is in → Italy"),
+    ],
+)
+def test_a_row_shows_its_text_and_its_answer(row, shown):
+    assert texts_of(TOP.plot(train=[row] * 3, test=[row] * 2, tokenizer=tokenizer()))[1] == shown
 
 
 def test_many_questions_are_cut_with_a_word():

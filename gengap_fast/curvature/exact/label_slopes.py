@@ -64,7 +64,7 @@ class LabelSlopes:
         return torch.stack([self._products(self._gradient(losses, x[None])) for x in units], 1)
 
     def _losses(self, batch: Batch) -> Tensor:
-        losses = label_losses(self._loss, self._live.predict(batch), batch)
+        losses = label_losses(self._loss, self._live.predict, batch)
         prepare_backward(losses)
         return losses
 

@@ -38,7 +38,7 @@ _LARGEST_GPU_BATCH = 4096
 # Larger panels gain nothing.
 _LARGEST_PANEL = 4096
 # A tile's float64 cell, and the copies that reducing it takes.
-_BYTES_A_PAIR = 24
+BYTES_A_PAIR = 24
 # How many examples show that all ranks differentiate the same function.
 _COMPARED = 16
 
@@ -171,7 +171,7 @@ def live_gradients(
     else:
         fitting = min(fitting, _LARGEST_GPU_BATCH)
     size = min(fitting, context.options.batch_size or max(preferred, _LEAST_CPU_BATCH))
-    widest_tile = math.isqrt(budget // 16 // _BYTES_A_PAIR) // (width if crossed else 1)
+    widest_tile = math.isqrt(budget // 16 // BYTES_A_PAIR) // (width if crossed else 1)
     panel = min(budget // 6 // held, widest_tile, _LARGEST_PANEL)
     if halvings := context.attempts.lessons.halvings:
         size, panel = (min(count, len(examples.whole)) >> halvings for count in (size, panel))

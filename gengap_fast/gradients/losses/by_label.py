@@ -1,7 +1,12 @@
 """Splits each example's loss over its labels."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.data.batches import Batch
@@ -28,10 +33,24 @@ def label_count(targets: object, source: str) -> int:
     return targets[0].numel()
 
 
-def label_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
+def label_losses(loss: Loss | None, predict: Callable[[Batch], Prediction], batch: Batch) -> Tensor:
     """`[n, labels]`, as the batch's targets number them. Each row sums to its example's loss."""
-    count = label_count(prediction.targets, batch.source)
-    labels, what = prediction.targets.reshape(len(batch), count), "loss="
+    count = label_count(batch.targets, batch.source)
+    shares, read = _shares(loss, predict(batch), batch)
+
+    def read_alone(example: Batch) -> NDArray[np.int64]:
+        return _shares(loss, predict(example), example)[1].ravel()
+
+    offsets = [_offset(own, batch.take([k]), read_alone) for k, own in enumerate(read)]
+    places = torch.from_numpy(np.add.outer(offsets, np.arange(read.shape[1])).clip(0, count - 1))
+    return shares.new_zeros(len(batch), count).scatter_add(1, places.to(shares.device), shares)
+
+
+def _shares(
+    loss: Loss | None, prediction: Prediction, batch: Batch
+) -> tuple[Tensor, NDArray[np.int64]]:
+    """The terms of each example's loss, and the labels that it read for them."""
+    what = "loss="
     if prediction.own_loss is not None:
         what = "The model's own loss"
         if (plain := as_plain_loss(prediction.own_loss, batch)) is None:
@@ -47,7 +66,7 @@ def label_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Ten
         size = max(len(own) for own, _ in found)
         shares = torch.stack([F.pad(own, (0, size - len(own))) for own, _ in found])
         read = torch.stack([F.pad(x, (0, size - len(x)), value=IGNORED_LABEL) for _, x in found])
-    return _renumbered(shares, read, labels, what, batch)
+    return shares, read.cpu().long().numpy()
 
 
 def _shares_alone(loss: Loss, what: str, output: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,24 +79,35 @@ def _shares_alone(loss: Loss, what: str, output: Tensor, labels: Tensor) -> tupl
     return shares.flatten(), call.target.flatten()
 
 
-def _renumbered(shares: Tensor, read: Tensor, labels: Tensor, what: str, batch: Batch) -> Tensor:
-    """A causal model shifts its labels, and a learned prompt pads them. The last one tells how."""
-
-    def last(values: Tensor) -> Tensor:
-        return ((values != IGNORED_LABEL) * torch.arange(values.shape[1], device=read.device)).amax(
-            1
-        )
-
-    read, labels, count = read.long(), labels.long(), labels.shape[1]
-    places = torch.arange(read.shape[1], device=read.device) + (last(labels) - last(read))[:, None]
-    is_inside, places = (places >= 0) & (places < count), places.clamp(0, count - 1)
-    strays = (read != IGNORED_LABEL) & ~(is_inside & (labels.gather(1, places) == read))
-    if strays.any():
-        raise ValueError(
-            f"{what} does not read the labels of {batch.name(int(strays.nonzero()[0, 0]))} as one "
-            "run, in their order, so its terms cannot be matched with them."
-        )
-    return shares.new_zeros(labels.shape).scatter_add(1, places, shares)
+def _offset(
+    read: NDArray[np.int64], example: Batch, read_alone: Callable[[Batch], NDArray[np.int64]]
+) -> int:
+    """From a term to its label. A causal model shifts labels, and a learned prompt pads them."""
+    labels, counted = (
+        example.targets.flatten().cpu().long().numpy(),
+        np.flatnonzero(read != IGNORED_LABEL),
+    )
+    if not len(counted):
+        return 0
+    offsets = np.flatnonzero(labels == read[counted[0]]) - counted[0]
+    fitting = [
+        int(offset)
+        for offset in sorted(offsets[offsets + counted[-1] < len(labels)], key=abs)
+        if (labels[counted + offset] == read[counted]).all()
+    ]
+    if len(fitting) == 1:
+        return fitting[0]
+    # Equal labels fit in several places, so each place is given another label in turn.
+    for offset in fitting:
+        changed = example.targets.clone(memory_format=torch.contiguous_format)
+        changed.view(-1)[counted[0] + offset] = int(read[counted[0]] == 0)
+        others = read_alone(replace(example, targets=changed))
+        if len(others) <= counted[0] or others[counted[0]] != read[counted[0]]:
+            return offset
+    raise ValueError(
+        f"The loss does not read the labels of {example.name(0)} as one run, in their order, so "
+        "its terms cannot be matched with them."
+    )
 
 
 def _not_by_label(what: str) -> ValueError:
