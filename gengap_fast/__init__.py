@@ -39,6 +39,9 @@ from gengap_fast.metrics.similarity import ClassSimilarity, class_similarity
 from gengap_fast.metrics.stiffness import ClassStiffness, class_stiffness, stiffness
 from gengap_fast.metrics.tokens import token_influence
 from gengap_fast.reporting.report import Report, report
+from gengap_fast.retraining.influence import training_influence
+from gengap_fast.retraining.results import Retraining, TrainingInfluence
+from gengap_fast.retraining.retrain import retrain
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.stability import monitored_bound
 
@@ -58,7 +61,9 @@ __all__ = [
     "Monitor",
     "RandomizationTest",
     "Report",
+    "Retraining",
     "TopInfluences",
+    "TrainingInfluence",
     "TwinRuns",
     "active_backend",
     "agreement",
@@ -87,10 +92,12 @@ __all__ = [
     "randomization_test",
     "relative_similarity",
     "report",
+    "retrain",
     "self_influence",
     "stiffness",
     "token_influence",
     "top_influences",
+    "training_influence",
     "twin_runs",
     "use_backend",
     "zeta",

@@ -26,7 +26,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-ON_A_DEVICE = {"curvature", "devices", "experiments", "gradients", "index", "metrics", "training"}
+ON_A_DEVICE = {
+    "curvature",
+    "devices",
+    "experiments",
+    "gradients",
+    "index",
+    "metrics",
+    "retraining",
+    "training",
+}
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"))
 

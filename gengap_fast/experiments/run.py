@@ -80,12 +80,12 @@ class Run:
         self.model = copy_of(model, memo)
         self._parameters = list(self.model.parameters())
         self._runner = ModelRunner(self.model, recipe.forward, None)
-        self._optimizer = _own_optimizer(recipe.optimizer, self.model)
-        self._scheduler = recipe.scheduler(self._optimizer) if recipe.scheduler else None
-        if recipe.scheduler and getattr(self._scheduler, "optimizer", 0) is not self._optimizer:
+        self.optimizer = _own_optimizer(recipe.optimizer, self.model)
+        self.scheduler = recipe.scheduler(self.optimizer) if recipe.scheduler else None
+        if recipe.scheduler and getattr(self.scheduler, "optimizer", 0) is not self.optimizer:
             raise ValueError("scheduler must return a scheduler of the optimizer that it is given.")
-        self._steps_by_batch = _steps_by_batch(self._scheduler)
-        closure = inspect.signature(type(self._optimizer).step).parameters.get("closure")
+        self._steps_by_batch = _steps_by_batch(self.scheduler)
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._losses: list[Tensor] = []
         self._steps = self._epochs = 0
@@ -97,15 +97,33 @@ class Run:
         """A run that would go on exactly as this one does."""
         memo: dict[int, Any] = {}
         twin = Run(self._recipe, self.model, memo)
-        pairs = [(self._optimizer, twin._optimizer), (self._scheduler, twin._scheduler)]
-        pairs = pairs[: 1 if self._scheduler is None else 2]
-        memo |= {id(old): new for old, new in pairs}
-        for old, new in pairs:
-            # A state dict would leave out some of it. Hooks and a patched step are the factory's.
-            kept = {k: v for k, v in vars(old).items() if k != "step" and not k.endswith("_hooks")}
-            vars(new).update(copy.deepcopy(kept, memo))
-        twin._losses, twin._steps, twin._epochs = list(self._losses), self._steps, self._epochs
+        memo |= {id(self.optimizer): twin.optimizer, id(self.scheduler): twin.scheduler}
+        twin._set_state(copy.deepcopy(self._state(), memo))
         return twin
+
+    def saved(self) -> Any:
+        """For `restore`. Of the model, it holds only the trained parameters and the buffers."""
+        tensors = [tensor.detach().clone() for tensor in (*self.trained(), *self.model.buffers())]
+        return tensors, copy.deepcopy(self._state(), self._own_objects())
+
+    def restore(self, saved: Any) -> None:
+        tensors, state = saved
+        for tensor, values in zip((*self.trained(), *self.model.buffers()), tensors, strict=True):
+            tensor.data.copy_(values)
+        self._set_state(copy.deepcopy(state, self._own_objects()))
+
+    def trained(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return [p for group in groups for p in group["params"] if p.requires_grad]
+
+    @property
+    def has_hooks(self) -> bool:
+        """That can change a step."""
+        own = self.optimizer._optimizer_step_pre_hooks, self.optimizer._optimizer_step_post_hooks
+        return any(own) or any(parameter._backward_hooks for parameter in self.trained())
+
+    def predict(self, batch: Batch, offers_labels: bool) -> Prediction:
+        return self._runner.predict(batch, offers_labels and self._runner.takes_labels(batch))
 
     def step(
         self,
@@ -114,19 +132,22 @@ class Run:
         observe: Callable[[list[Prediction]], None] | None = None,
     ) -> None:
         """`observe` is called between the backward pass and the update."""
-        # For the batch before, so that a schedule is never stepped past the end of the run.
-        if self._steps and self._steps_by_batch:
-            self._step_scheduler()
+        self.begin_step()
         predictions, loss = self._backward(parts, seed)
         self._losses.append(loss)
-        self._steps += 1
         if observe:
             observe(predictions)
         if self._needs_closure:
             known = [loss]
-            self._optimizer.step(lambda: known.pop() if known else self._backward(parts, seed)[1])  # type: ignore[arg-type, return-value]
+            self.optimizer.step(lambda: known.pop() if known else self._backward(parts, seed)[1])  # type: ignore[arg-type, return-value]
         else:
-            self._optimizer.step()
+            self.optimizer.step()
+
+    def begin_step(self) -> None:
+        # For the batch before, so that a schedule is never stepped past the end of the run.
+        if self._steps and self._steps_by_batch:
+            self._step_scheduler()
+        self._steps += 1
 
     def end_epoch(self) -> None:
         mean, self._losses = torch.stack(self._losses).mean(), []
@@ -140,10 +161,13 @@ class Run:
                 f"Training diverged in epoch {self._epochs}: the loss or a weight is not finite. "
                 "Lower the learning rate, and check the data for NaN."
             )
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(float(mean))
-        elif self._scheduler is not None and not self._steps_by_batch:
-            self._scheduler.step()
+        self.schedule_epoch(mean)
+
+    def schedule_epoch(self, mean_loss: Tensor | float) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(float(mean_loss))
+        elif self.scheduler is not None and not self._steps_by_batch:
+            self.scheduler.step()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -155,7 +179,7 @@ class Run:
     def score(self, examples: Examples) -> Score:
         """The means over `examples`, in eval mode."""
         size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
-        with self._in_eval_mode():
+        with self.in_eval_mode():
             sums = [self._sums(batch) for batch in examples.by_shape().batches(size)]
         errors = [error for _, error in sums if error is not None]
         error = sum(errors) / len(examples) if len(errors) == len(sums) else None
@@ -174,14 +198,14 @@ class Run:
         frozen = [p for p in self.parameters() if not p.requires_grad]
         for parameter in frozen:
             parameter.requires_grad = True
-        with self._in_eval_mode():
+        with self.in_eval_mode():
             layers, _ = read_layers(self._runner, {}, sample)
         for parameter in frozen:
             parameter.requires_grad = False
         return [layer.weight for layer in layers]
 
     @contextlib.contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
+    def in_eval_mode(self) -> Iterator[None]:
         flags = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         yield
@@ -190,10 +214,27 @@ class Run:
             if module.training != flag:
                 module.training = flag
 
+    def _state(self) -> Any:
+        """A state dict would leave out some of it. Hooks and a patched step are the factory's."""
+        kept = [
+            {k: v for k, v in vars(own).items() if k != "step" and not k.endswith("_hooks")}
+            for own in filter(None, (self.optimizer, self.scheduler))
+        ]
+        return kept, self._losses, self._steps, self._epochs
+
+    def _set_state(self, state: Any) -> None:
+        kept, self._losses, self._steps, self._epochs = state
+        for own, values in zip((self.optimizer, self.scheduler), kept, strict=False):
+            vars(own).update(values)
+
+    def _own_objects(self) -> dict[int, Any]:
+        """What a copy of the state shares with it, as a memo of `deepcopy`."""
+        return {id(own): own for own in (self.optimizer, self.scheduler, *self._parameters)}
+
     def _step_scheduler(self) -> None:
-        assert self._scheduler is not None
-        self._scheduler.step()
-        for part in _schedulers_in(self._scheduler):
+        assert self.scheduler is not None
+        self.scheduler.step()
+        for part in schedulers_in(self.scheduler):
             # torch raises one step later, and first takes the rate up again.
             if isinstance(part, OneCycleLR) and part.last_epoch >= part.total_steps:
                 raise ValueError(
@@ -212,13 +253,24 @@ class Run:
         seed_all(seed, self._runner.device)
         for parameter in self._parameters:
             parameter.grad = None
-        with checked_labels(self._checks_ahead):
-            predictions = [self._runner.predict(part, self._takes_labels(part)) for part in parts]
-            loss = step_loss(self._recipe.loss, predictions, parts)
-        if not self._steps:
-            require_independent(loss, self._recipe.original)
-        loss.backward()
+        predictions, loss = self._differentiated(parts)
         return predictions, loss.detach()
+
+    def _differentiated(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
+        predictions, loss = self._forward(parts)
+        loss.backward()
+        return predictions, loss
+
+    def _forward(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
+        with checked_labels(self._checks_ahead):
+            predictions = [self.predict(part, self._recipe.loss is None) for part in parts]
+            loss = self._loss(predictions, parts)
+        if self._steps == 1:
+            require_independent(loss, self._recipe.original)
+        return predictions, loss
+
+    def _loss(self, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
+        return step_loss(self._recipe.loss, predictions, parts)
 
     def _sums(self, batch: Batch) -> tuple[float, float | None]:
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
@@ -239,14 +291,14 @@ class Run:
         return float(losses.sum()), wrong
 
 
-def _schedulers_in(scheduler: Any) -> list[Any]:
+def schedulers_in(scheduler: Any) -> list[Any]:
     inner = getattr(scheduler, "_schedulers", ())
-    return [scheduler, *(part for one in inner for part in _schedulers_in(one))]
+    return [scheduler, *(part for one in inner for part in schedulers_in(one))]
 
 
 def _steps_by_batch(scheduler: Any) -> bool:
     """As torch documents these two. One that holds them steps them as it is stepped."""
-    return any(isinstance(part, CyclicLR | OneCycleLR) for part in _schedulers_in(scheduler))
+    return any(isinstance(part, CyclicLR | OneCycleLR) for part in schedulers_in(scheduler))
 
 
 def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:

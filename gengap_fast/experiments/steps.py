@@ -24,12 +24,16 @@ def reading(
 ) -> Iterator[tuple[Examples, Examples]]:
     sides = read_examples(train, "train", collate_fn), read_examples(other, name, collate_fn)
     with contextlib.closing(sides[0]), contextlib.closing(sides[1]):
-        if not sides[0].takes_any_order:
-            raise ValueError(
-                "train is too large to hold, and has no index, so random batches cannot be drawn "
-                "from it. Pass a Dataset with __getitem__ and __len__."
-            )
+        require_any_order(sides[0])
         yield sides
+
+
+def require_any_order(train: Examples) -> None:
+    if not train.takes_any_order:
+        raise ValueError(
+            "train is too large to hold, and has no index, so random batches cannot be drawn "
+            "from it. Pass a Dataset with __getitem__ and __len__."
+        )
 
 
 def read_steps(examples: Examples, steps: Sequence[Positions]) -> Iterator[list[Batch]]:

@@ -1,15 +1,18 @@
-"""Draws twin runs and the randomization test."""
+"""Draws twin runs, the randomization test and retraining."""
 
 from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 from gengap_fast.plotting.axes import axes_or_new
 
 if TYPE_CHECKING:
     from gengap_fast.experiments.randomization import RandomizationTest
     from gengap_fast.experiments.twins import TwinRuns
+
+_MOST_QUESTIONS, _MOST_RUNS, _MOST_CURVES = 50, 200, 8
 
 
 def plot_twin_runs(result: "TwinRuns", ax: Axes | None) -> Axes:
@@ -40,4 +43,32 @@ def plot_randomization_test(result: "RandomizationTest", ax: Axes | None) -> Axe
     ax.set(xlabel="epoch", ylabel="training error", title="Randomization test", ylim=(0, None))
     if result.cases:
         ax.legend()
+    return ax
+
+
+def plot_retraining(values: Tensor, predicted: Tensor | None, ax: Axes | None) -> Axes:
+    ax, shown = axes_or_new(ax, 6, 4.5), (slice(_MOST_RUNS), slice(_MOST_QUESTIONS))
+    if predicted is None:
+        ax.plot(values[shown].T.numpy(), "C0.", alpha=0.4)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.set(xlabel="test example", ylabel="value after each run")
+    else:
+        across, up = ((side - side.mean(0))[shown].flatten() for side in (predicted, values))
+        ax.plot(across, up, ".", alpha=0.4)
+        ax.axline((0, 0), slope=1, color="gray", linewidth=0.8)
+        ax.set(xlabel="predicted change from the mean run", ylabel="real change")
+    is_cut = values[shown].shape != values.shape
+    ax.set_title("Retraining" + f", the first {list(values[shown].shape)} values" * is_cut)
+    return ax
+
+
+def plot_training_influence(scores: Tensor, ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 7, 4)
+    for number, column in enumerate(scores.T[:_MOST_CURVES]):
+        ax.plot(range(1, len(column) + 1), column.sort(descending=True).values, label=str(number))
+    ax.axhline(0, color="gray", linewidth=0.8)
+    ax.set(
+        xlabel="rank of the training example", ylabel="score", title="Influence through training"
+    )
+    ax.legend(title="question", fontsize=8)
     return ax

@@ -1,6 +1,5 @@
 """Draws the results of the three kernels."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,27 +26,6 @@ def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
     ax.barh(range(count), geometry.distance.tolist())
     name_ticks(ax.yaxis, geometry.names, range(count), most)
     ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
-    return ax
-
-
-def plot_history(history: Mapping[str, Tensor], ax: Axes | None) -> Axes:
-    ax = axes_or_new(ax, 7, 4)
-    steps, zetas = history["step"].numpy(), history["zeta"].numpy()
-    marker = "." if len(steps) <= 100 else ""
-    lines = ax.plot(steps, zetas, marker=marker, label="ζ")
-    if (zetas > 0).any() and not (zetas == 0).any():
-        ax.set_yscale("log")
-    if len(broken := steps[~np.isfinite(zetas)]):
-        top = ax.get_xaxis_transform()
-        lines += ax.plot(broken, [0.98] * len(broken), "rx", transform=top, label="not finite")
-    above = ax
-    if "distance" in history:
-        above = ax.twinx()
-        lines += above.plot(steps, history["distance"], "C1", marker=marker, label="distance")
-        above.set_ylabel("distance from the reference")
-    if len(lines) > 1:
-        above.legend(handles=lines, loc="center right")
-    ax.set(xlabel="optimizer step", ylabel="ζ", title="Gradient-to-weight ratio")
     return ax
 
 

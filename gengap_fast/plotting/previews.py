@@ -18,6 +18,10 @@ _CONTENTS = ("input_ids", "pixel_values")
 _ARROW = " → "
 
 
+class UnshowableError(ValueError):
+    """An input is neither an image nor text."""
+
+
 class Preview(NamedTuple):
     content: NDArray[np.float64] | str  # pixels in [0, 1], as [height, width, 3]
     label: str | None = None
@@ -33,20 +37,20 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
         return {row: Preview(str(texts[row])) for row in wanted.tolist()}
     examples = read_examples(data, name)
     try:
-        found = [_preview(batch, tokenizer) for batch in examples.part(wanted).batches(1)]
+        found = [preview_of(batch, tokenizer) for batch in examples.part(wanted).batches(1)]
     finally:
         examples.close()
     return dict(zip(wanted.tolist(), found, strict=True))
 
 
-def pixels_of(image: Tensor, largest: int = _LARGEST_SIDE) -> NDArray[np.float64] | None:
+def _pixels_of(image: Tensor) -> NDArray[np.float64] | None:
     """With the range stretched, as inputs are usually normalized. None if it is no image."""
     image = image[None] if image.ndim == 2 and min(image.shape) > 1 else image
     if image.ndim == 3 and len(image) not in (1, 3):
         image = image.movedim(2, 0)
     if image.ndim != 3 or len(image) not in (1, 3):
         return None
-    step = -(-max(image.shape[1:]) // largest)
+    step = -(-max(image.shape[1:]) // _LARGEST_SIDE)
     pixels = image.detach()[:, ::step, ::step].cpu().double().expand(3, -1, -1).permute(1, 2, 0)
     pixels = ((pixels - pixels.min()) / (pixels.max() - pixels.min())).nan_to_num()
     return pixels.contiguous().numpy()
@@ -57,7 +61,7 @@ def _holds_text(data: Data) -> bool:
     return is_column and not isinstance(data, str) and isinstance(next(iter(data), None), str)
 
 
-def _preview(example: Batch, tokenizer: Any) -> Preview:
+def preview_of(example: Batch, tokenizer: Any) -> Preview:
     inputs, targets = example.inputs, example.targets
     named = inputs if isinstance(inputs, dict) else {}
     first = next((named[k] for k in _CONTENTS if k in named), None)
@@ -73,7 +77,7 @@ def _preview(example: Batch, tokenizer: Any) -> Preview:
         first = from_array(np.array(first))
     if isinstance(first, Tensor) and first.ndim == 1 and not first.is_floating_point():
         if tokenizer is None:
-            raise ValueError(
+            raise UnshowableError(
                 f"{example.source} holds token ids. Pass tokenizer=, or lists of text as train "
                 "and test."
             )
@@ -82,10 +86,10 @@ def _preview(example: Batch, tokenizer: Any) -> Preview:
         labels = targets[0].flatten().tolist() if is_labels(targets) and not is_label else []
         parts = _prompt_and_answer(ids.tolist(), labels, len(first))
         return Preview(_ARROW.join(map(tokenizer.decode, parts)), label)
-    if isinstance(first, Tensor) and (pixels := pixels_of(first)) is not None:
+    if isinstance(first, Tensor) and (pixels := _pixels_of(first)) is not None:
         return Preview(pixels, label)
     found = f"has the shape {list(first.shape)}" if isinstance(first, Tensor) else "is no tensor"
-    raise ValueError(
+    raise UnshowableError(
         f"The input of {example.name(0)} {found}, and cannot be shown. Pass images of the shape "
         "[channels, height, width] or lists of text, or no data to draw only the scores."
     )

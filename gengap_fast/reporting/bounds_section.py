@@ -65,10 +65,17 @@ def bounds(subject: Subject) -> list[Block]:
             verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
             rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])
     header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]
-    notes = ["The last two take the largest loss that was seen as the most that a loss can be."]
+    notes = ["Bounds on the gap take the largest loss that was seen as the most that one can be."]
     if subject.is_sampled:
-        notes.append("The last two rest on the sample's largest scores, and may be too low.")
-    return [Table("Upper bounds", header, rows), " ".join(notes)]
+        notes.append("They rest on the sample's largest scores, and may be too low.")
+    mute = [row for row in rows if row[2] in ("vacuous", "left out")]
+    rest = [row for row in rows if row[2] not in ("vacuous", "left out")]
+    blocks: list[Block] = [
+        Table("Upper bounds", header, rest) if rest else "No bound says anything here."
+    ]
+    if mute:
+        blocks.append(Table("The bounds that are vacuous or do not apply", header, mute, True))
+    return [*blocks, " ".join(notes)]
 
 
 def _monitored(subject: Subject) -> Bound:

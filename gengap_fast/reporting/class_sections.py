@@ -4,23 +4,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from gengap_fast.metrics.distributional import feature_calibration
-from gengap_fast.metrics.elasticity import kernelized_similarity
+from gengap_fast.metrics.similarity import class_similarity
 from gengap_fast.plotting.axes import shortened
-from gengap_fast.plotting.plots import plot_similarity_by_class
 from gengap_fast.reporting.page import Block, Table, drawn
 from gengap_fast.reporting.subject import MeasuredData, Subject
 
 _MOST_UNFOLDED_CLASSES = 20
 _LONGEST_TICK = 21
-_ROWS_AT_ONCE = 64
-
-RANKS_ONLY = (
-    "The scores come from EK-FAC, an approximation. They rank examples, and do not give the size "
-    "of an effect: the real change in loss can be far smaller or larger."
-)
 
 
 def elasticity(subject: Subject) -> list[Block]:
@@ -28,33 +19,21 @@ def elasticity(subject: Subject) -> list[Block]:
     # The margin, also for one logit, so that signs mean the same under any head.
     examples = subject.test_sample.labelled(subject.settings.loss)
     options = subject.settings.options._asdict()
-    similarity = kernelized_similarity(subject.model, examples, of="margin", **options).cpu()
-    ticks = _ticks(subject, labels.unique())
-    picture = drawn(
-        lambda ax: plot_similarity_by_class(similarity, labels, ticks, ax),
-        "S_ker between test examples, in the order of their classes",
-        _square(ticks),
-    )
-    rows = _pair_means(similarity, labels)
+    found = class_similarity(subject.model, examples, of="margin", **options)
+    ticks, sizes = _ticks(subject, found.classes), labels.unique(return_counts=True)[1]
+    picture = drawn(replace(found, classes=ticks).plot, "The mean S_ker by class", _square(ticks))
+    pairs, own = sizes.outer(sizes) - sizes.diag(), sizes.diag() > 0
+    totals = found.matrix.cpu().double().nan_to_num() * pairs
+    rows = [
+        [name, totals[cells].sum() / pairs[cells].sum()]
+        for name, cells in (("within classes", own), ("between classes", ~own))
+        if pairs[cells].any()
+    ]
     return [
         picture,
         *[Table("Pairs of different examples", ["pairs", "mean S_ker"], rows)] * bool(rows),
         *_sampling_notes(subject, test=subject.test_sample),
     ]
-
-
-def _pair_means(similarity: Tensor, labels: Tensor) -> list[list[Any]]:
-    within, between = -float(similarity.diagonal().double().sum()), 0.0
-    for rows, own in zip(similarity.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
-        same = own[:, None] == labels
-        within += float(rows[same].double().sum())
-        between += float(rows[~same].double().sum())
-    alike = int(labels.bincount().square().sum())
-    kinds = {
-        "within classes": (within, alike - len(labels)),
-        "between classes": (between, len(labels) ** 2 - alike),
-    }
-    return [[name, total / count] for name, (total, count) in kinds.items() if count]
 
 
 def sensitivity(subject: Subject) -> list[Block]:
@@ -88,7 +67,7 @@ def sensitivity(subject: Subject) -> list[Block]:
         f"The largest score, sup β, is {found.sup_beta:.3g}. The largest mean of one training "
         f"example's, sup E β, is {found.ratio:.3g} times smaller.",
         Table("Each class", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
-        RANKS_ONLY,
+        subject.caveat(),
         *_sampling_notes(subject, train=subject.train_sample, test=subject.test_sample),
     ]
 

@@ -3,23 +3,23 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib.image
 import matplotlib.style
+import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.results import displayable
-from gengap_fast.plotting.previews import pixels_of
 
 _PIXELS_AN_INCH = 96
-_LARGEST_THUMBNAIL = 64
 
 
 class Picture(NamedTuple):
@@ -42,8 +42,19 @@ class Table(NamedTuple):
     is_folded: bool = False
 
 
+class Card(NamedTuple):
+    content: Picture | str | None
+    lines: Sequence[str]
+
+
+class Cards(NamedTuple):
+    """Examples side by side, under titles. They wrap on a narrow screen."""
+
+    groups: Mapping[str, Sequence[Card]]
+
+
 # Text is a paragraph.
-Block = str | Picture | Table
+Block = str | Picture | Table | Cards
 
 
 class Section(NamedTuple):
@@ -73,14 +84,9 @@ def drawn(draw: Callable[[Axes], object], description: str, size: tuple[float, f
     return Picture(_address("svg+xml", file), round(size[0] * _PIXELS_AN_INCH), description)
 
 
-def thumbnail(inputs: Any) -> Picture | None:
-    """Of one example, if it is an image: `[1, 1 or 3, height, width]`."""
-    if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
-        return None
-    pixels = pixels_of(inputs[0], _LARGEST_THUMBNAIL)
-    assert pixels is not None
+def thumbnail(pixels: NDArray[np.float64]) -> Picture:
     matplotlib.image.imsave(file := io.BytesIO(), pixels, format="png", origin="upper")
-    return Picture(_address("png", file), 40, "the example")
+    return Picture(_address("png", file), 56, "the example")
 
 
 def render(name: str, sections: Sequence[Section]) -> str:

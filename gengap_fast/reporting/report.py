@@ -10,9 +10,16 @@ import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.messages import (
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+)
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
+from gengap_fast.curvature.fitted import Curvature
+from gengap_fast.curvature.kinds import KINDS
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
@@ -52,7 +59,10 @@ def report(
     layers: Selector | None = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
     show_inputs: bool = False,
+    tokenizer: Any = None,
+    sections: str | Iterable[str] | None = None,
     max_examples: int = 1000,
+    curvature: str | Curvature = "ekfac",
     damping: float | None = None,
     seed: int = 0,
     loss: Loss | None = None,
@@ -67,8 +77,9 @@ def report(
 
     `start` holds the weights before training, and `monitor` the record of the run, which took
     batches of `train_batch_size`. What takes pairs of examples uses `max_examples` random ones of
-    each side, and the rest uses them all. The page shows no input unless `show_inputs`. A section
-    that does not apply says why. If one fails, the rest is written and its error is then raised.
+    each side, and the rest uses them all. The page shows no input unless `show_inputs`, which
+    needs `tokenizer` for token ids. `sections` chooses some by their titles. One that does not
+    apply says why. If one fails, the rest is written and its error is then raised.
 
     >>> import tempfile, torch
     >>> data = torch.randn(30, 4), torch.arange(30) % 3
@@ -77,7 +88,7 @@ def report(
     'model.html'
     """
     from gengap_fast.reporting.page import render
-    from gengap_fast.reporting.sections import sections
+    from gengap_fast.reporting.sections import chosen_titles, measured_sections
 
     require_replaceable(path := checked_path("path", path))
     arrays = (leaf for leaf in tree_leaves((train, test)) if isinstance(leaf, np.memmap))
@@ -85,8 +96,9 @@ def report(
     require_not_among(checkpoint_files(start), path, "path", "start")
     if isinstance(monitor, Monitor):
         require_not_among(monitor._files, path, "path", "the monitor's log or reference")
-    if not isinstance(show_inputs, bool):
-        raise TypeError(f"show_inputs must be True or False, not {show_inputs!r}.")
+    titles = chosen_titles(sections)
+    if not isinstance(curvature, Curvature):
+        require_choice("curvature", curvature, KINDS)
     if train_batch_size is not None:
         train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
     settings = Settings(
@@ -95,7 +107,9 @@ def report(
         train_batch_size=train_batch_size,
         layers=layers,
         class_names=None if class_names is None else _names_by_label(class_names),
-        show_inputs=show_inputs,
+        show_inputs=require_flag("show_inputs", show_inputs),
+        tokenizer=tokenizer,
+        curvature=curvature,
         max_examples=require_integer("max_examples", max_examples, 2),
         damping=None if damping is None else require_number("damping", damping),
         seed=require_integer("seed", seed, 0),
@@ -107,7 +121,7 @@ def report(
         # A folder that cannot be made should not wait for the sections.
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            found = sections(subject)
+            found = measured_sections(subject, titles)
         finally:
             subject.train.examples.close()
             subject.test.examples.close()

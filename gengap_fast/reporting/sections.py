@@ -1,23 +1,23 @@
 """A report's sections, in order, each with how to read it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import torch
 from matplotlib.axes import Axes
 
 from gengap_fast.common.messages import listed
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.metrics.influence import mean_influence, self_influence
-from gengap_fast.reporting import class_sections
+from gengap_fast.plotting.history import history_height
+from gengap_fast.reporting import class_sections, example_sections
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.bounds_section import bounds
+from gengap_fast.reporting.findings import findings
 from gengap_fast.reporting.intervals import gap_in_means, gap_in_shares
-from gengap_fast.reporting.page import Bar, Block, Section, Table, drawn, thumbnail
+from gengap_fast.reporting.page import Bar, Block, Section, Table, drawn
 from gengap_fast.reporting.subject import Subject
+from gengap_fast.training.results import probe_curves
 
-_LISTED_EXAMPLES = 8
 _MOST_UNFOLDED_LAYERS = 30
 
 
@@ -32,8 +32,8 @@ def summary(subject: Subject) -> list[Block]:
         else:
             losses.append(side.losses)
             rows[-1][2] = losses[-1].mean()
-        if side.labels is not None and side.predictions is not None:
-            errors.append((side.labels != side.predictions).double())
+        if side.labels is not None:
+            errors.append(side.errors())
             rows[-1][3] = errors[-1].mean()
     gaps = [
         pair[1].mean() - pair[0].mean() if len(pair) == 2 else None for pair in (losses, errors)
@@ -89,50 +89,12 @@ def history(subject: Subject) -> list[Block]:
         raise ValueError("Train with a Monitor, and pass it as monitor=.")
     if not len(monitor.history["step"]):
         raise ValueError("The monitor has seen no step. Make it before training starts.")
-    return [drawn(monitor.plot, "ζ at each recorded step", (6, 3.2))]
-
-
-def influential_examples(subject: Subject) -> list[Block]:
-    train, options = subject.train, subject.influence_options()
-    subject.test.require_losses()
-    means = mean_influence(subject.model, train.examples, subject.test.examples, **options).cpu()
-    selves = self_influence(subject.model, train.examples, **options).cpu()
-    scores = torch.stack([means, selves], 1)
-
-    def row(position: int) -> dict[str, object]:
-        example = train.examples.batch([position])
-        cells: dict[str, object] = {"example": example.rows[0]}
-        if subject.settings.show_inputs and (picture := thumbnail(example.inputs)):
-            cells["input"] = picture
-        if train.labels is not None and train.predictions is not None:
-            names = subject.names([train.labels[position], train.predictions[position]])
-            cells |= dict(zip(("label", "predicted"), names, strict=True))
-        values = *scores[position], train.require_losses()[position]
-        return cells | dict(zip(("mean score", "self-influence", "loss"), values, strict=True))
-
-    orders = {"Most helpful": means, "Most harmful": -means, "Highest self-influence": selves}
-    blocks: list[Block] = []
-    for caption, values in orders.items():
-        best = values.argsort(descending=True, stable=True)[:_LISTED_EXAMPLES]
-        if rows := [row(position) for position in best[values[best] > 0].tolist()]:
-            header = list(dict.fromkeys(name for one in rows for name in one))
-            blocks.append(Table(caption, header, [list(map(one.get, header)) for one in rows]))
-        else:
-            blocks.append(f"{caption}: no example has such a score.")
-    damping = subject.settings.damping
-    empirical = subject.curvature().fisher == "empirical"
-    blocks.append(
-        f"{class_sections.RANKS_ONLY} The damping is "
-        f"{'a tenth of each mean eigenvalue' if damping is None else damping}."
-        + " The Fisher matrix is the empirical one, as this loss is no likelihood."
-        * empirical
-    )
-    if diagonal := subject.curvature().diagonal:
-        blocks.append(f"The curvature is diagonal for {listed(diagonal, 3)}.")
-    return blocks
+    size = 6, history_height(len(probe_curves(monitor.probe_history)))
+    return [drawn(monitor.plot, "ζ and the probes at each recorded step", size)]
 
 
 _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
+    ("Findings", findings, "The sections below have the figures behind these."),
     (
         "Summary",
         summary,
@@ -140,6 +102,19 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
         "that are independent draws, and leaves out how training varies. The model is in eval "
         "mode, and each example is read once, with any random augmentation that its data set "
         "applies.",
+    ),
+    (
+        "Worst test errors",
+        example_sections.worst_errors,
+        "The test errors with the highest loss, beside their nearest training examples. A cosine "
+        "below 0 means that training on that example raises the error's loss: it looks alike but "
+        "has another label, and one of the two may be wrong. Numbers count from 0 on each side.",
+    ),
+    (
+        "Doubtful labels",
+        example_sections.doubtful_labels,
+        "The mean cosine compares an example's gradient with those of the whole training set. One "
+        "that is far below the others has a wrong label, or is unlike the rest of its class.",
     ),
     (
         "Distance by layer",
@@ -151,13 +126,14 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
         "Training history",
         history,
         "ζ adds up each layer's gradient norm over its weight norm. Times the learning rate, it "
-        "bounds how far a step of SGD turns the network, so lower means more stable.",
+        "bounds how far a step of SGD turns the network, so lower means more stable. Below it are "
+        "the monitor's probes, if it has any.",
     ),
     (
         "Local elasticity",
         class_sections.elasticity,
-        "S_ker is how far a step on one test example moves the margin of another. "
-        "Blocks on the diagonal mean that what is learned stays in its class.",
+        "S_ker is how far a step on one test example moves the margin of another, and a cell is "
+        "its mean. A strong diagonal means that what is learned stays in its class.",
     ),
     (
         "Class sensitivity",
@@ -167,7 +143,7 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     ),
     (
         "Most influential examples",
-        influential_examples,
+        example_sections.influential_examples,
         "A high mean score says that the test loss would rise without that training example. "
         "Harmful ones, and those that sway their own loss most, may have wrong labels. "
         "Numbers count from 0 within train: for a subset, they are not the whole set's indices.",
@@ -188,9 +164,23 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
 ]
 
 
-def sections(subject: Subject) -> list[Section]:
+def chosen_titles(names: Any) -> list[str]:
+    """In the page's order, whatever their case."""
+    titles = {title.casefold(): title for title, *_ in _SECTIONS}
+    if names is None:
+        return list(titles.values())
+    names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    unknown = [name for name in names if not isinstance(name, str) or name.casefold() not in titles]
+    if unknown or not names:
+        raise ValueError(
+            f"sections has {listed(unknown)}. Use some of: {listed(titles.values(), len(titles))}."
+        )
+    return [title for key, title in titles.items() if key in map(str.casefold, names)]
+
+
+def measured_sections(subject: Subject, titles: Collection[str]) -> list[Section]:
     found = []
-    for title, build, reading in _SECTIONS:
+    for title, build, reading in (section for section in _SECTIONS if section[0] in titles):
         blocks = subject.attempt(functools.partial(build, subject))
         if isinstance(blocks, Missing):
             found.append(Section(title, reading, [], blocks.reason, blocks.fault is not None))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +11,13 @@ from torch import Tensor, nn
 from gengap_fast.bounds.starts import read_start
 from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
-from gengap_fast.curvature.fitted import Curvature, fit_curvature
+from gengap_fast.curvature.fitted import (
+    Curvature,
+    chosen_part,
+    fit_curvature,
+    model_difference,
+    part_of,
+)
 from gengap_fast.curvature.likelihoods import NoLikelihoodError
 from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
@@ -25,12 +30,17 @@ from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
+from gengap_fast.metrics.influence import mean_influence
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.reporting.attempts import Missing, attempted, is_refusal
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.sources import Weights
 
 T = TypeVar("T")
+
+# How far below the median a cosine stands out, in median deviations: four normal standard ones.
+_OUTLYING = 6
+_NAMES = {"ekfac": "EK-FAC", "kfac": "K-FAC", "identity": "plain gradient products"}
 
 
 class Settings(NamedTuple):
@@ -40,7 +50,9 @@ class Settings(NamedTuple):
     layers: Selector | None
     class_names: dict[int, str] | None
     show_inputs: bool
+    tokenizer: Any
     max_examples: int
+    curvature: str | Curvature
     damping: float | None
     seed: int
     loss: Loss | None
@@ -70,6 +82,10 @@ class MeasuredData(NamedTuple):
             raise self.losses
         return self.losses
 
+    def errors(self) -> Tensor:
+        """1 for each example that is classified wrongly, and else 0."""
+        return torch.ne(*self.require_classes()).double()
+
     def require_classes(self) -> tuple[Tensor, Tensor]:
         """The labels and the predictions."""
         self.require_losses()
@@ -78,6 +94,11 @@ class MeasuredData(NamedTuple):
                 "This needs a classifier, with one integer label from 0 for each example."
             )
         return self.labels, self.predictions
+
+
+class Doubts(NamedTuple):
+    rows: Tensor  # of the training examples that stand out, the worst first
+    cosines: Tensor  # each training example's mean normalized influence on all of them
 
 
 def _once(measure: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
@@ -101,7 +122,15 @@ def _once(measure: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
 class Subject:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         require_module(model)
-        if settings.options.params is None and not any(p.requires_grad for p in model.parameters()):
+        if isinstance(given := settings.curvature, Curvature):
+            if difference := model_difference(given, model):
+                raise ValueError(f"curvature was fitted on other weights: {difference}.")
+            names = part_of(given, chosen_part(given, model, settings.options.params)).params
+            own = settings.options._replace(params=lambda name, _: name in names)
+            settings = settings._replace(options=own)
+        elif settings.options.params is None and not any(
+            p.requires_grad for p in model.parameters()
+        ):
             every = settings.options._replace(params=lambda _, p: p.is_floating_point())
             settings = settings._replace(options=every)
         self.model, self.settings = model, settings
@@ -148,11 +177,32 @@ class Subject:
     @_once
     def curvature(self) -> Curvature:
         self.train.require_losses()
-        fit = functools.partial(fit_curvature, self.model, self.train.examples, **self.shared)
+        if isinstance(kind := self.settings.curvature, Curvature):
+            return kind
+        fit = functools.partial(
+            fit_curvature, self.model, self.train.examples, kind=kind, **self.shared
+        )
         try:
             return fit(seed=self.settings.seed)
         except NoLikelihoodError:
             return fit(fisher="empirical")
+
+    def caveat(self) -> str:
+        kind = self.curvature().kind
+        return (
+            f"The scores come from {_NAMES.get(kind, f'the exact {kind!r}')}. They rank examples, "
+            "and do not give the size of an effect: the real change in loss can be far smaller or "
+            "larger."
+        )
+
+    @_once
+    def doubtful(self) -> Doubts:
+        """Normalized, as a model that has memorized a wrong label has a small gradient there."""
+        options, examples = self.influence_options(), self.train.examples
+        cosines = mean_influence(self.model, examples, examples, normalize=True, **options).cpu()
+        middle, order = cosines.median(), cosines.argsort(stable=True)
+        limit = min(0, float(middle - _OUTLYING * (cosines - middle).abs().median()))
+        return Doubts(order[cosines[order] < limit], cosines)
 
     def influence_options(self) -> dict[str, Any]:
         return self.shared | {"curvature": self.curvature(), "damping": self.settings.damping}
@@ -165,15 +215,9 @@ class Subject:
     def sensitivity(self) -> ClassSensitivity:
         for side in (self.train, self.test):
             side.require_classes()
-        sides, count = (
-            (self.train_sample.examples, self.test_sample.examples),
-            len(self.train.examples),
-        )
-        found = class_sensitivity(self.model, *sides, **self.influence_options())
-        # A score holds 1/n, which should be that of the whole training set.
-        scores = "matrix", "signed", "sup_beta", "sup_mean_beta"
-        scaled = {name: getattr(found, name).cpu() * (len(sides[0]) / count) for name in scores}
-        return replace(found, n_train=count, **scaled)
+        sides = self.train_sample.examples, self.test_sample.examples
+        count, options = len(self.train.examples), self.influence_options()
+        return class_sensitivity(self.model, *sides, n_train=count, **options)
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:

@@ -19,7 +19,7 @@ from gengap_fast.training.logs import Log, is_first_rank, writer_for
 from gengap_fast.training.optimizers import refuse_deepspeed, stepping_optimizers
 from gengap_fast.training.probes import Probe, Probes
 from gengap_fast.training.reference import Reference
-from gengap_fast.training.results import scalars
+from gengap_fast.training.results import probe_curves, scalars
 from gengap_fast.training.step_hooks import StepHooks
 from gengap_fast.training.terms import Terms
 from gengap_fast.training.watched import DefaultLayers, WatchedLayers
@@ -140,10 +140,10 @@ class Monitor:
         return results
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws ζ by step, and the distance if there is a reference."""
-        from gengap_fast.plotting.plots import plot_history
+        """Draws ζ by step, the distance if there is a reference, and the probes' numbers below."""
+        from gengap_fast.plotting.history import plot_history
 
-        return plot_history(self.history, ax)
+        return plot_history(self.history, probe_curves(self.probe_history), ax)
 
     def close(self) -> None:
         """Detaches the monitor. Its history stays, and `probe` still works."""

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -77,6 +77,18 @@ def scalars(results: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
             fields = {key: v for key, v in fields.items() if isinstance(v, Tensor) and not v.ndim}
         found |= scalars(fields, f"{prefix}{name}/")
     return found
+
+
+def probe_curves(
+    history: Mapping[str, Sequence[tuple[int, Any]]],
+) -> dict[str, list[tuple[int, float]]]:
+    """Each of the `scalars` in a monitor's `probe_history`, by step."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for name, entries in history.items():
+        for step, result in entries:
+            for key, value in scalars({name: result}).items():
+                curves.setdefault(key, []).append((step, value))
+    return curves
 
 
 def encoded(result: Any, changed: Callable[[str], None]) -> Any:

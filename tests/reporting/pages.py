@@ -9,7 +9,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.addresses, self.pictures = set(), [], []
-        self.sections, self.tables = {}, {}
+        self.sections, self.tables, self.cards, self.folded = {}, {}, [], []
         self._text, self._title, self._rows = "", None, None
         self.feed(path.read_text("utf-8"))
 
@@ -36,12 +36,21 @@ class Page(HTMLParser):
             self.sections[self._title] += self._text
         elif tag in ("caption", "summary"):
             self._rows = self.tables[self._text] = []
+            self.folded += [self._text] * (tag == "summary")
+        elif tag in ("figcaption", "blockquote"):
+            self.cards.append(self._text.strip())
         elif tag in ("td", "th"):
             self._rows[-1].append(self._text)
 
     def column(self, caption, name, kind=float):
         (header, *rows), *_ = (rows for key, rows in self.tables.items() if caption in key)
         return [kind(row[header.index(name)]) for row in rows]
+
+    @property
+    def bounds(self):
+        """Each one's value, verdict, subject and note, by the first word of its name."""
+        rows = (row for key, rows in self.tables.items() if "bounds" in key for row in rows[1:])
+        return {name.split()[0].strip(","): cells for name, *cells in rows}
 
     @property
     def left_out(self):

@@ -14,6 +14,8 @@ import gengap_fast as gf
 from tests import zoo
 from tests.reporting.pages import Page
 
+FROM_WEIGHTS = ("Stability", "Spectral", "VC", "PAC-Bayes")
+
 
 def about(values):
     """To the four digits that the page prints."""
@@ -84,7 +86,7 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
         gf.bounds.vc_bound(model, train),
         gf.bounds.pac_bayes_bound(model, train, start=run["start"], samples=50),
     ]
-    assert page.column("bounds", "value")[:4] == about(bounds)
+    assert [float(page.bounds[name][0]) for name in FROM_WEIGHTS] == about(bounds)
 
 
 def test_names_stay_text(written):
@@ -108,7 +110,7 @@ def test_each_of_100_classes_and_150_layers_is_named(written, monkeypatch):
     page = written(model.append(nn.Tanh()), data, data, **options)
     assert page.column("All 150", "layer", str) == [f"{layer}.weight" for layer in range(150)]
     assert [set(names) <= set(texts) for texts in page.pictures] == [False, True, True, True]
-    assert "is large" in page.tables["Upper bounds"][4][-1]
+    assert "is large" in page.bounds["PAC-Bayes"][-1]
 
 
 class Counted(Dataset):
@@ -129,7 +131,7 @@ def test_only_pairs_are_sampled(written):
     whole, page = (written(model, train, test, max_examples=n, **run) for n in (300, 20))
     for title in ("Summary", "Most influential examples", "Calibration of class shares"):
         assert page.sections[title] == whole.sections[title]
-    assert page.column("bounds", "value")[:4] == whole.column("bounds", "value")[:4]
+    assert all(page.bounds[name] == whole.bounds[name] for name in FROM_WEIGHTS)
     helpful = gf.mean_influence(model, train, test).topk(8)
     assert page.column("helpful", "example", int) == helpful.indices.tolist()
     assert page.column("helpful", "mean score") == about(helpful.values)
@@ -173,12 +175,11 @@ def test_it_asks_only_for_what_would_help(written):
 
     data = zoo.labelled(30, 4)
     page = written(Residual(nn.Linear(4, 4), nn.Linear(4, 3)), data, data)
-    assert "monitor=" not in page.tables["Upper bounds"][1][-1]
+    assert "monitor=" not in page.bounds["Stability"][-1]
     model = nn.Linear(4, 3)
-    assert "monitor=" in written(model, data, data).tables["Upper bounds"][1][-1]
+    assert "monitor=" in written(model, data, data).bounds["Stability"][-1]
     page = written(model, data, data, max_examples=5, **trained(model, data))
-    assert page.column("bounds", "verdict", str)[0] != "left out"
-    # The report takes no curvature=, which the refusal of a sampled Fisher would ask for.
+    assert page.bounds["Stability"][1] != "left out"
     data = data[0], torch.randn(30, 3)
     page = written(model, data, data, loss=F.l1_loss)
     curvature = gf.fit_curvature(model, data, fisher="empirical", loss=F.l1_loss)
@@ -189,7 +190,13 @@ def test_it_asks_only_for_what_would_help(written):
 def test_a_regression_gets_what_applies(written):
     model, data = nn.Linear(4, 1), (torch.randn(20, 4), torch.randint(2, (20, 1)).float())
     page = written(model, data, data, loss=F.mse_loss)
-    assert page.sections.keys() - page.left_out.keys() == {"Summary", "Most influential examples"}
+    assert page.sections.keys() - page.left_out.keys() == {
+        "Findings",
+        "Summary",
+        "Worst test errors",
+        "Doubtful labels",
+        "Most influential examples",
+    }
     assert "needs a classifier" in page.left_out["Calibration of class shares"]
     assert "start=" in page.left_out["Distance by layer"]
     with pytest.warns(UserWarning, match="no loss on"):
@@ -207,7 +214,7 @@ def test_one_output_is_a_logit_only_under_a_classifiers_loss(written):
     assert page.column("parameters", "error")[0] == pytest.approx(
         ((model(x)[:, 0] > 0) != y).double().mean()
     )
-    assert "left out" not in page.column("bounds", "verdict", str)[1:]
+    assert [name for name, row in page.bounds.items() if row[1] == "left out"] == ["Stability"]
     # A linear head's margin has twice the squared gradient with two logits.
     twice = written(twin, (x, y), (x, y)).column("Pairs", "mean S_ker")
     assert page.column("Pairs", "mean S_ker") == about(value / 2 for value in twice)
@@ -261,8 +268,8 @@ def test_a_probability_is_read_at_one_half(written):
 @pytest.mark.parametrize(
     ("name", "bug", "kind"),
     [
-        ("class_sections.kernelized_similarity", lambda *a, **k: 1 / 0, ZeroDivisionError),
-        ("class_sections.kernelized_similarity", lambda *a, **k: int("x"), ValueError),
+        ("class_sections.class_similarity", lambda *a, **k: 1 / 0, ZeroDivisionError),
+        ("class_sections.class_similarity", lambda *a, **k: int("x"), ValueError),
         ("bounds_section.sensitivity_bounds", lambda *a, **k: [].index(1), ValueError),
     ],
 )
@@ -274,7 +281,7 @@ def test_a_bug_is_raised_once_the_rest_is_written(tmp_path, monkeypatch, name, b
     page = Page(tmp_path / "r.html")
     assert page.left_out.keys() == {"Distance by layer", "Training history"}
     assert f"unexpected {kind.__name__}" in (tmp_path / "r.html").read_text()
-    assert page.column("bounds", "verdict", str).count("left out") == 3
+    assert [row[1] for row in page.bounds.values()].count("left out") == 3
 
 
 def test_it_overwrites_none_of_its_inputs(tmp_path):
@@ -320,6 +327,12 @@ def test_a_failed_write_leaves_the_earlier_report(tmp_path, full_disk):
         (lambda model: {"class_names": ["a", "b"]}, "no name for the label 2"),
         (lambda model: {"class_names": "abc"}, "list of names"),
         (lambda model: {"class_names": {"0": "a"}}, "integer label"),
+        (lambda model: {"sections": ["Summary", "Sums"]}, "has 'Sums'.*'Findings'"),
+        (lambda model: {"curvature": "newton"}, "curvature is 'newton'"),
+        (
+            lambda model: {"curvature": gf.fit_curvature(nn.Linear(4, 3), zoo.labelled(3, 4))},
+            "other weights",
+        ),
         (lambda model: {"max_examples": 1}, "at least 2"),
         (lambda model: {"test": torch.ones(0, 4)}, "test is empty"),
     ],

@@ -132,11 +132,11 @@ def checked_batch_size(losses: LiveGradients) -> int:
     if mixes_gradients(losses.all_fallback()):
         return 1
     # Two derivatives hold twice the graph, and their passes take as much again.
-    fitting = losses.context.budget // 4 // (4 * _graph_bytes(losses))
+    fitting = losses.context.budget // 4 // (4 * graph_bytes(losses))
     return max(1, min(losses.batch_size // 2, fitting))
 
 
-def _graph_bytes(losses: LiveGradients) -> int:
+def graph_bytes(losses: LiveGradients) -> int:
     """For the largest example, in the plain forms, where attention keeps its T × T matrices."""
     weights = set(map(memory_of, losses.context.runner.model.parameters()))
     sizes = [1]

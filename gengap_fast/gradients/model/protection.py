@@ -53,7 +53,7 @@ class WriteGuard(TorchFunctionMode):
                 data.copy_(copy)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _writes(func):
+        if writes(func):
             self._before_writing(args[:1] or list((kwargs or {}).values())[:1])
         for key, value in (kwargs or {}).items():
             if key == "out" or (key in _SWITCHES and value):
@@ -70,7 +70,7 @@ class WriteGuard(TorchFunctionMode):
 
 
 @functools.lru_cache(4096)
-def _writes(func: Any) -> bool:
+def writes(func: Any) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]
     is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     return is_in_place or name in _WRITERS

@@ -1,0 +1,1 @@
+"""Ground truth for influence: trains again with other weights, or differentiates the whole run."""

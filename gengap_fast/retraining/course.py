@@ -1,0 +1,159 @@
+"""What both calls share: the checked recipe, the batches of each step, and the test scalar."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.digests import digest
+from gengap_fast.common.messages import require_integer
+from gengap_fast.curvature.exact.twice import twice_differentiable
+from gengap_fast.curvature.scoring import Asked, Folder
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.reading import Data
+from gengap_fast.experiments.determinism import deterministically
+from gengap_fast.experiments.run import Recipe, Run, starting_point
+from gengap_fast.experiments.steps import read_steps, require_any_order
+from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.losses.objectives import Of, Scalar
+from gengap_fast.storage.fingerprints import weights_fingerprint
+
+Result = TypeVar("Result")
+
+
+class Step(NamedTuple):
+    parts: list[Batch]
+    seed: int
+    ends_epoch: bool
+
+
+@dataclass(frozen=True)
+class Course:
+    context: CallContext
+    recipe: Recipe
+    start: nn.Module
+    losses: LiveGradients  # of the training set, in eval mode
+    questions: LiveGradients
+    of: Of | None
+    epochs: int
+    seed: int
+
+    @property
+    def train(self) -> Examples:
+        return self.losses.examples
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.train) // self.recipe.batch_size)
+
+    @property
+    def step_count(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def steps(self, span: range | None = None, repeat: int = 0) -> Iterator[Step]:
+        """Each epoch is a shuffled pass, whose last batch may be short."""
+        span = range(self.step_count) if span is None else span
+        size, count = self.recipe.batch_size, self.steps_per_epoch
+        for epoch in range(span.start // count, -(-span.stop // count)):
+            generator = np.random.default_rng([self.seed + repeat, 3, epoch])
+            order, seeds = (
+                generator.permutation(len(self.train)),
+                generator.integers(1 << 32, size=count),
+            )
+            own = range(max(span.start - epoch * count, 0), min(span.stop - epoch * count, count))
+            read = read_steps(self.train, [order[k * size : (k + 1) * size] for k in own])
+            for k, parts in zip(own, read, strict=True):
+                if self.losses.plan.one_at_a_time:
+                    parts = [part.take([row]) for part in parts for row in range(len(part))]
+                yield Step(parts, int(seeds[k]), k == count - 1)
+
+    def values(self, run: Run, batch: Batch) -> Tensor:
+        """The test scalar of each example, in eval mode."""
+        objective = self.questions.objective
+        with run.in_eval_mode():
+            prediction = run.predict(batch, objective.offers_labels)
+        return self.questions.scalars(prediction, batch)
+
+    def all_values(self, run: Run) -> Tensor:
+        """Float64 `[n_test]`, on the CPU."""
+        test = self.questions.examples.by_shape()
+        values = torch.empty(len(test), dtype=torch.float64, device="cpu")
+        # The graph shows how the model's own loss splits, and what its output is.
+        for batch in test.batches(self.questions.batch_size):
+            values[batch.rows] = self.values(run, batch).detach().cpu().double()
+        if len(odd := (~values.isfinite()).nonzero()):
+            name = self.questions.examples.name(int(odd[0]))
+            raise ValueError(f"The value of {name} is not finite. Check it for NaN or infinity.")
+        return values
+
+    def kept_in(self, resume_dir: Folder | None, **settings: Any) -> CallContext:
+        """The context, with a store that belongs to this recipe and these `settings`."""
+        context, sides = self.context, {"train": self.train, "test": self.questions.examples}
+        if resume_dir is None and context.ranks.size == 1:
+            return context
+        settings |= {"epochs": self.epochs, "batch_size": self.recipe.batch_size, "seed": self.seed}
+        settings |= Asked(self.of).settings() | _described(self)
+        weights = weights_fingerprint(self.start)
+        return resumable(
+            context, resume_dir, weights, sides, settings, self.recipe.loss, of=self.of
+        )
+
+
+def run_course(
+    work: Callable[[Course], Result],
+    recipe: Recipe,
+    options: Options,
+    train: Data,
+    test: Data,
+    of: Of | None,
+    epochs: int,
+    seed: int,
+) -> Result:
+    """As `run_call`. Both calls run the same kernels, so that they draw the same dropout masks."""
+
+    def checked(context: CallContext) -> Result:
+        own = recipe._replace(batch_size=require_integer("batch_size", recipe.batch_size, 1))
+        length, first = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
+        # Under DDP, the call has just taken rank 0's.
+        for kept, taken in zip(start.buffers(), context.runner.model.buffers(), strict=True):
+            kept.copy_(taken)
+        require_any_order(rows := context.read(train, "train"))
+        # The plan refuses a loss under which an example has no loss of its own to weigh.
+        losses = live_gradients(context, rows, Scalar("loss", own.loss))
+        questions = live_gradients(context, context.read(test, "test"), Scalar(of, own.loss))
+        course = Course(context, own, start, losses, questions, of, length, first)
+        Run(own, start).require_usable(rows)
+        with twice_differentiable():
+            return deterministically(lambda: work(course))
+
+    with starting_point(recipe) as start:
+        alone = options._replace(batch_size=1) if recipe.batch_size == 1 else options
+        return run_call(recipe.original, alone, checked)
+
+
+def _described(course: Course) -> dict[str, str]:
+    """Functions cannot be compared, so the settings that they give at each step stand for them."""
+    run, settings = Run(course.recipe, course.start), []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*lr_scheduler.step")
+        for _ in range(course.epochs):
+            for _ in range(course.steps_per_epoch):
+                run.begin_step()
+                groups = run.optimizer.param_groups
+                own = [{**group, "params": len(group["params"])} for group in groups]
+                settings.append(digest([repr(own)]))
+            run.schedule_epoch(0.0)
+    modules = re.sub(r"0x\w+", "", repr(course.start)), [m.training for m in course.start.modules()]
+    return {
+        "optimizer": type(run.optimizer).__name__,
+        "the optimizer's settings and schedule": digest(settings),
+        "the modules' settings": digest(modules),
+    }

@@ -1,0 +1,191 @@
+"""The exact derivative of test values in each example's weight, through a whole training run."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.memory import require_room, size_text
+from gengap_fast.common.progress import Advance
+from gengap_fast.curvature.exact.derivatives import SecondDerivatives
+from gengap_fast.curvature.exact.second_order import graph_bytes
+from gengap_fast.curvature.scoring import Folder
+from gengap_fast.data.batches import split_evenly
+from gengap_fast.data.collating import Collate
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.groups import read_groups
+from gengap_fast.data.reading import Data
+from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
+from gengap_fast.gradients.losses.objectives import Of
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.retraining.course import Course, run_course
+from gengap_fast.retraining.replay import (
+    Replay,
+    require_only_statistics_changed,
+    require_repeatable,
+)
+from gengap_fast.retraining.results import TrainingInfluence
+from gengap_fast.retraining.reverse import ReversePass
+from gengap_fast.retraining.taped import TapedRun
+from gengap_fast.storage.records import Tensors
+
+# No example's removal moves a test value by so many times the size of all test values.
+_BLOWN_UP = 1e3
+# What a step's graph takes beside its tensors, for each parameter.
+_NODE_BYTES = 16 << 10
+_MOST_QUESTIONS_TOGETHER = 32
+
+
+def training_influence(
+    model: nn.Module,
+    train: Data,
+    test: Data,
+    *,
+    optimizer: MakeOptimizer,
+    epochs: int,
+    batch_size: int,
+    scheduler: MakeScheduler | None = None,
+    of: Of | None = "loss",
+    test_groups: Any = None,
+    seed: int = 0,
+    loss: Loss | None = None,
+    forward: Forward | None = None,
+    collate_fn: Collate | None = None,
+    progress: bool | None = None,
+    max_memory: float | str | None = None,
+    resume_dir: Folder | None = None,
+    distributed: bool = False,
+) -> TrainingInfluence:
+    """Trains a copy of `model`, and gives −∂(test scalar)/∂w_i through the whole run.
+
+    The run is that of `retrain` with all weights w at 1, so the scores have the sign and scale of
+    `influence_scores`. The optimizer is SGD, Adam or AdamW. Each test example costs about two
+    training runs. With `test_groups`, one label for each, a column is a group's mean.
+
+    >>> model, data = nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.tensor([[1.0], [3.0]]))
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> recipe = {"optimizer": lambda p: torch.optim.SGD(p, 0.5), "epochs": 1, "batch_size": 2}
+    >>> training_influence(model, data, data[0][:1], of=0, loss=nn.MSELoss(), **recipe).scores
+    tensor([[-0.5000],
+            [-1.5000]], dtype=torch.float64)
+    """
+    options = Options(forward, None, None, max_memory, progress, distributed, collate_fn)
+
+    def work(course: Course) -> TrainingInfluence:
+        examples, groups = course.questions.examples, None
+        if test_groups is not None:
+            groups = read_groups(examples, test_groups, "test", "test_groups")
+        shape = len(groups.names if groups else examples), len(course.train)
+        cpu = torch.device("cpu")
+        require_room(
+            f"The {list(shape[::-1])} result", 16 * shape[0] * shape[1], cpu, "Use test_groups."
+        )
+        _require_second_derivatives(course)
+        require_repeatable(course)
+        settings = {"call": "training_influence", "test_groups": groups and groups.fingerprint()}
+        context, shares = course.kept_in(resume_dir, **settings), _shares(course)
+        slopes, finished = (
+            torch.zeros(shape, dtype=torch.float64, device=cpu),
+            context.store.finished(),
+        )
+        for cell in finished:
+            slopes[cell.rows] = context.store.read(cell)["slopes"]
+        together = min(context.ranks.gather(shares.questions))
+        spans = unfinished(split_evenly(range(shape[0]), together, context.ranks.size), finished)
+        passes = _Passes(course, Replay(course, shares.steps, shares.checkpoints))
+
+        with context.progress_bar(
+            "Training influence", 2 * course.step_count * len(spans)
+        ) as advance:
+
+            def differentiated(span: range) -> Tensors:
+                members = ([k] if groups is None else groups.members == k for k in span)
+                return {"slopes": passes.slopes(list(map(examples.select, members)), advance)}
+
+            for span, tensors in context.ranks.map(differentiated, spans):
+                context.store.write(Cell(span, ONE_COLUMN), tensors)
+                slopes[span] = tensors["slopes"]
+        return TrainingInfluence(slopes.T.neg().contiguous(), passes.trained_model())
+
+    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    return run_course(work, recipe, options, train, test, of, epochs, seed)
+
+
+class _Passes:
+    def __init__(self, course: Course, replay: Replay) -> None:
+        self._course, self._replay = course, replay
+        self._scale = course.all_values(Run(course.recipe, course.start)).abs().max()
+        self._end: Any = None
+
+    def slopes(self, questions: Sequence[Examples], advance: Advance) -> Tensor:
+        reverse, run = ReversePass(self._course, questions), self._replay.run
+
+        def at_the_end() -> None:
+            self._note_end(run)
+            reverse.start(run)
+
+        for step in self._replay.backwards(at_the_end, advance):
+            reverse.undo(step)
+            advance(1)
+        slopes = reverse.slopes.cpu()
+        if not (largest := slopes.abs().max()) <= _BLOWN_UP * self._scale:
+            raise ValueError(
+                f"The derivative blows up: it reaches {largest:.1e}, and no test value is above "
+                f"{self._scale:.3g}. Training is chaotic here, so a derivative says nothing about "
+                "leaving an example out. Lower the learning rate, raise Adam's eps, or use retrain."
+            )
+        return slopes
+
+    def trained_model(self) -> nn.Module:
+        run = self._replay.run
+        if self._end is None:
+            run.taped(self._course.steps(), lambda amount: None, keeps=False)
+        else:
+            run.restore(self._end)
+        run.model.zero_grad()
+        return run.model.eval()
+
+    def _note_end(self, run: TapedRun) -> None:
+        if self._end is None:
+            require_only_statistics_changed(self._course, run)
+            self._scale = self._scale.maximum(self._course.all_values(run).abs().max())
+            self._end = run.saved()
+
+
+class _Shares(NamedTuple):
+    steps: int  # whose graphs are held together
+    checkpoints: int
+    questions: int
+
+
+def _shares(course: Course) -> _Shares:
+    """A quarter of the budget for each. The rest is for the data and the allocator."""
+    run, budget = TapedRun(course), course.context.budget
+    weights = sum(parameter.nbytes for parameter in run.trained())
+    state = weights * (2 if isinstance(run.optimizer, torch.optim.SGD) else 4)
+    graph = 3 * min(course.recipe.batch_size, len(course.train)) * graph_bytes(course.losses)
+    step = graph + weights + state + _NODE_BYTES * len(run.trained())
+    checkpoint = state + sum(buffer.nbytes for buffer in run.model.buffers())
+    question = graph + 2 * state + 8 * len(course.train)
+    if (needed := step + 3 * checkpoint + question) > budget:
+        raise ValueError(
+            f"Differentiating one step needs about {size_text(needed)}, and max_memory allows "
+            f"{size_text(budget)}. Raise max_memory, or use a smaller batch_size."
+        )
+    steps, checkpoints, questions = (
+        max(1, budget // 4 // size) for size in (step, checkpoint, question)
+    )
+    return _Shares(steps, checkpoints, min(questions, _MOST_QUESTIONS_TOGETHER))
+
+
+def _require_second_derivatives(course: Course) -> None:
+    context = course.context
+    if (dtype := context.runner.model_dtype).itemsize < 4:
+        raise ValueError(f"A run in {dtype} is too coarse to differentiate. Use model.float().")
+    if fault := SecondDerivatives(context, course.losses, course.recipe.loss, False).find_fault():
+        raise ValueError(f"training_influence needs second derivatives, and {fault}. Use retrain.")

@@ -1,0 +1,114 @@
+"""What retraining gives, and how well some scores predict it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gengap_fast.common.results import Result, plain_json
+from gengap_fast.common.tensors import from_array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LEAST_RUNS, _RESAMPLES = 3, 500
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lds(Result):
+    """The linear datamodeling score: 1 if the scores rank the runs as retraining does."""
+
+    value: Tensor
+    interval: Tensor  # of 95%, from resampling the runs
+
+    def __repr__(self) -> str:
+        low, high = self.interval.tolist()
+        return f"LDS {self.value:.3f} (95% interval {low:.3f} to {high:.3f})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Retraining(Result):
+    """Both are on the CPU."""
+
+    keep: Tensor  # [runs, n_train], as it was given
+    values: Tensor  # float64 [runs, n_test]
+
+    def __repr__(self) -> str:
+        (runs, count), spread = self.values.shape, self.values.std(0, correction=0).mean()
+        return (
+            f"Retraining: {runs} runs and {count} test examples, whose values have a mean of "
+            f"{self.values.mean():.4g} and vary by {spread:.3g} between runs"
+        )
+
+    def lds(self, scores: Any) -> Lds:
+        """The mean over test examples of Spearman's correlation of `values` with (1 − keep)·scores.
+
+        `scores` is `[n_train, n_test]`, as `influence_scores` gives it for the same `of`. A test
+        example whose value is the same in all runs is left out.
+        """
+        if len(self.keep) < _LEAST_RUNS:
+            raise ValueError(
+                f"A rank correlation needs {_LEAST_RUNS} runs, and there are {len(self.keep)}."
+            )
+        sides = self.values.numpy(), self._predicted(scores).numpy()
+        if np.isnan(value := _mean_spearman(*sides)):
+            raise ValueError(
+                "Every test example has the same value in all runs, so there is no rank."
+            )
+        draws = np.random.default_rng(0).integers(len(self.keep), size=(_RESAMPLES, len(self.keep)))
+        resampled = [_mean_spearman(*(side[runs] for side in sides)) for runs in draws]
+        interval = np.nanquantile(resampled, [0.025, 0.975])
+        return Lds(
+            torch.tensor(value, dtype=torch.float64, device="cpu"), torch.from_numpy(interval)
+        )
+
+    def plot(self, ax: "Axes | None" = None, *, scores: Any = None) -> "Axes":
+        """Draws each test example's values, or with `scores`, the real changes against theirs."""
+        from gengap_fast.plotting.experiment_plots import plot_retraining
+
+        return plot_retraining(self.values, None if scores is None else self._predicted(scores), ax)
+
+    def _predicted(self, scores: Any) -> Tensor:
+        scores = scores if isinstance(scores, Tensor) else from_array(np.asarray(scores))
+        if list(scores.shape) != (shape := [self.keep.shape[1], self.values.shape[1]]):
+            raise ValueError(
+                f"scores has the shape {list(scores.shape)}, and must be [n_train, n_test], "
+                f"which is {shape}."
+            )
+        if not scores.isfinite().all():
+            raise ValueError("scores holds NaN or infinity.")
+        predicted: Tensor = (1 - self.keep.double()) @ scores.detach().cpu().double()
+        return predicted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainingInfluence(Result):
+    scores: Tensor  # float64 [n_train, n_test] on the CPU: −∂(test scalar)/∂w_i
+    model: nn.Module  # the trained copy, in eval mode
+
+    def __repr__(self) -> str:
+        low, high = self.scores.aminmax()
+        return f"TrainingInfluence: {list(self.scores.shape)} scores, from {low:.3g} to {high:.3g}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The scores as plain JSON types. The model is not included."""
+        return {"scores": plain_json(self.scores)}
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the first few questions' scores, from the largest to the least."""
+        from gengap_fast.plotting.experiment_plots import plot_training_influence
+
+        return plot_training_influence(self.scores, ax)
+
+
+def _mean_spearman(real: NDArray[np.float64], predicted: NDArray[np.float64]) -> float:
+    """Scores that tell no runs apart count as 0."""
+    from scipy.stats import rankdata
+
+    x, y = (rankdata(side, axis=0) - (len(side) + 1) / 2 for side in (real, predicted))
+    varies, norms = x.any(0), np.linalg.norm(x, axis=0) * np.linalg.norm(y, axis=0)
+    correlations = (x * y).sum(0) / np.where(norms > 0, norms, 1)
+    return float(correlations[varies].mean()) if varies.any() else np.nan

@@ -1,0 +1,104 @@
+"""The ordinary run, with each step's graph kept so that it can be differentiated."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.common.progress import Advance
+from gengap_fast.curvature.exact.derivatives import Parts
+from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.model.graph import nodes_under, prepare_backward
+from gengap_fast.gradients.model.runner import Prediction
+from gengap_fast.retraining.course import Course, Step
+from gengap_fast.retraining.statistics import Averaged, NotingStatistics
+from gengap_fast.retraining.stops import FirstOrderStops
+from gengap_fast.retraining.updates import Update, require_differentiable, taken_update
+from gengap_fast.retraining.weighted import Places, WeightedRun
+
+
+class TapedStep(NamedTuple):
+    rows: Tensor
+    inputs: list[Tensor]  # the trained parameters as they were, and then the examples' weights
+    gradients: Parts  # with their graph
+    statistics: list[Averaged]
+    updates: list[Update | None]  # None for a parameter that had no gradient
+
+
+class TapedRun(WeightedRun):
+    def __init__(self, course: Course) -> None:
+        super().__init__(course, torch.ones(len(course.train), device="cpu"))
+        require_differentiable(self.optimizer)
+        if self.has_hooks:
+            raise ValueError(
+                "training_influence cannot differentiate what a hook on a parameter or on the "
+                "optimizer does to a step, such as clipping. Remove it, or use retrain."
+            )
+        self._places = Places(self.model, self.trained())
+        self._names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        self._has_statistics = any(x.is_floating_point() for x in self.model.buffers())
+        self.averaged: set[int] = set()  # the buffers that batch norm has written, by id
+        self._weights_now: Tensor
+        self._last: TapedStep
+
+    def taped(self, steps: Iterable[Step], advance: Advance, keeps: bool = True) -> list[TapedStep]:
+        """A step that is not kept is still taken in the same way, and so has the same bits."""
+        tape, trained = [], self._places.tensors
+        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        for parts, seed, ends_epoch in steps:
+            are_new = ["momentum_buffer" not in self.optimizer.state.get(p, ()) for p in trained]
+            self.step(parts, seed)
+            if keeps:
+                tape.append(self._last)
+                for p, before, is_new in zip(trained, self._last.inputs, are_new, strict=False):
+                    own, state = self.optimizer, self.optimizer.state.get(p, {})
+                    self._last.updates.append(
+                        None
+                        if p.grad is None
+                        else taken_update(
+                            own, groups[id(p)], before.detach(), p.grad, state, is_new
+                        )
+                    )
+            del self._last
+            if ends_epoch:
+                self.end_epoch()
+            advance(1)
+        return tape
+
+    def _mean(self, losses: Tensor, weights: Tensor) -> Tensor:
+        self._weights_now = weights.requires_grad_()
+        return super()._mean(losses, weights)
+
+    def _differentiated(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
+        """On copies of the parameters, as the optimizer overwrites what the graph has saved."""
+        trained, noting = self._places.tensors, NotingStatistics()
+        copies = [p.detach().clone().requires_grad_() for p in trained]
+        with self._places.holding(copies):
+            with FirstOrderStops(), noting if self._has_statistics else contextlib.nullcontext():
+                predictions, loss = self._forward(parts)
+            if is_checked := self._steps.bit_count() <= 1:
+                self._require_only_read(loss, copies)
+            if self._has_statistics or is_checked:
+                prepare_backward(loss)
+            gradients = torch.autograd.grad(loss, copies, create_graph=True, allow_unused=True)
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            # A copy, as some forms of an optimizer write to it.
+            parameter.grad = None if gradient is None else gradient.detach().to_dense().clone()
+        rows = torch.cat([part.rows for part in parts])
+        self._last = TapedStep(rows, [*copies, self._weights_now], gradients, noting.noted, [])
+        self.averaged.update(one.buffer for one in noting.noted)
+        return predictions, loss
+
+    def _require_only_read(self, loss: Tensor, copies: Sequence[Tensor]) -> None:
+        held = {id(getattr(node, "variable", None)) for node in nodes_under([loss])}
+        for parameter, copy in zip(self._places.tensors, copies, strict=True):
+            if id(parameter) in held:
+                raise self._refusal(parameter, "is read from a list or a closure, not its module")
+            if not torch.equal(parameter, copy) and copy.isfinite().all():
+                raise self._refusal(parameter, "is written in the forward pass, as by max_norm")
+
+    def _refusal(self, parameter: Tensor, fault: str) -> ValueError:
+        name = self._names[id(parameter)]
+        return ValueError(f"{name!r} {fault}, so the run cannot be differentiated. Use retrain.")

@@ -1,0 +1,108 @@
+"""The derivatives of an optimizer's step, taken backwards.
+
+An adjoint is the derivative of the test scalars in some state, with an axis of questions first.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+
+@dataclass
+class Adjoints:
+    """Of one parameter and its optimizer's state. Those that are None are zero."""
+
+    weight: Tensor
+    mean: Tensor | None = None  # the momentum, or Adam's first moment
+    square: Tensor | None = None
+    largest: Tensor | None = None  # AMSGrad's
+
+
+class Update(Protocol):
+    def reverse(self, adjoints: Adjoints) -> Tensor:
+        """Takes them to before the step, but for the path through the gradient, whose it gives."""
+
+
+def require_differentiable(optimizer: Optimizer) -> None:
+    if type(optimizer) not in (SGD, Adam, AdamW):
+        raise ValueError(
+            "training_influence can differentiate torch's SGD, Adam and AdamW, and the optimizer "
+            f"is {type(optimizer).__name__}. retrain takes any."
+        )
+
+
+def taken_update(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    weight: Tensor,
+    gradient: Tensor,
+    state: dict[str, Any],
+    is_first: bool,
+) -> Update:
+    """`weight` is as it was before the step, and `state` as it is after it."""
+    if isinstance(optimizer, SGD):
+        return _Momentum(group, is_first)
+    return _Adaptive(group, weight, gradient, state)
+
+
+class _Momentum:
+    def __init__(self, group: dict[str, Any], is_first: bool) -> None:
+        self._rate, self._decay = float(group["lr"]), float(group["weight_decay"])
+        self._momentum, self._is_nesterov = float(group["momentum"]), group["nesterov"]
+        # The buffer starts as the first gradient, undamped.
+        self._share = 1.0 if is_first else 1 - float(group["dampening"])
+        self._sign = -1 if group["maximize"] else 1
+
+    def reverse(self, adjoints: Adjoints) -> Tensor:
+        slope = adjoints.weight * -self._rate
+        if self._momentum:
+            through = self._momentum if self._is_nesterov else 1
+            mean = _plus(adjoints.mean, slope, through)
+            slope = slope.add_(mean, alpha=self._share) if self._is_nesterov else mean * self._share
+            adjoints.mean = mean.mul_(self._momentum)
+        if self._decay:
+            adjoints.weight.add_(slope, alpha=self._decay)
+        return slope if self._sign > 0 else slope.neg_()
+
+
+class _Adaptive:
+    def __init__(
+        self, group: dict[str, Any], weight: Tensor, gradient: Tensor, state: dict[str, Any]
+    ) -> None:
+        self._betas = first, second = [float(beta) for beta in group["betas"]]
+        rate, decay, count = float(group["lr"]), float(group["weight_decay"]), float(state["step"])
+        is_decoupled = group["decoupled_weight_decay"]
+        self._shrink, self._decay = (1 - rate * decay, 0.0) if is_decoupled else (1.0, decay)
+        self._sign = -1 if group["maximize"] else 1
+        self._slope = (gradient * self._sign).add_(weight, alpha=self._decay)
+        square = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+        self._is_largest = state["exp_avg_sq"] == square if group["amsgrad"] else None
+        root = (square / (1 - second**count)).sqrt_()
+        divisor = root + group["eps"]
+        # The step's derivatives in the two moments. A square of zero has had no gradient yet.
+        self._by_mean = -rate / (1 - first**count) / divisor
+        by_root = -self._by_mean * (state["exp_avg"] / divisor)
+        self._by_square = (by_root / (2 * (1 - second**count) * root)).masked_fill_(root == 0, 0)
+
+    def reverse(self, adjoints: Adjoints) -> Tensor:
+        first, second = self._betas
+        mean = _plus(adjoints.mean, adjoints.weight * self._by_mean)
+        direct = adjoints.weight * self._by_square
+        if self._is_largest is not None:
+            largest = _plus(adjoints.largest, direct)
+            direct, adjoints.largest = largest * self._is_largest, largest * ~self._is_largest
+        square = _plus(adjoints.square, direct)
+        slope = (mean * (1 - first)).addcmul_(square, self._slope, value=2 * (1 - second))
+        adjoints.mean, adjoints.square = mean.mul_(first), square.mul_(second)
+        if self._shrink != 1:
+            adjoints.weight.mul_(self._shrink)
+        if self._decay:
+            adjoints.weight.add_(slope, alpha=self._decay)
+        return slope if self._sign > 0 else slope.neg_()
+
+
+def _plus(total: Tensor | None, more: Tensor, factor: float = 1) -> Tensor:
+    return torch.mul(more, factor) if total is None else total.add_(more, alpha=factor)

@@ -1,0 +1,216 @@
+"""training_influence against finite differences of retraining."""
+
+import random
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import gengap_fast as gf
+from gengap_fast.retraining import influence
+from gengap_fast.retraining.taped import TapedRun
+from tests import zoo
+from tests.curvature.test_language_models import tiny_gpt2
+from tests.oracles import assert_close
+from tests.retraining.loops import OPTIMIZERS, RECIPE, SCHEDULERS, plain_run, plain_values, problem
+
+SGD = {"optimizer": OPTIMIZERS["momentum"], **RECIPE}
+ADAM = {"optimizer": OPTIMIZERS["adamw"], "scheduler": SCHEDULERS["one cycle"], **RECIPE}
+
+
+def differences(values, count, step=1e-5):
+    """`values` is a function of `keep`."""
+    nudges = step * torch.eye(count, dtype=torch.float64)
+    return (values(1 - nudges) - values(1 + nudges)) / (2 * step)
+
+
+def by_retraining(model, train, test, count, step=1e-5, **recipe):
+    return differences(
+        lambda keep: gf.retrain(model, train, test, keep, **recipe).values, count, step
+    )
+
+
+@pytest.mark.host_only("the plain loop draws its dropout masks on the CPU")
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [*((name, None) for name in OPTIMIZERS), ("nesterov", "step"), ("adam", "one cycle")],
+)
+def test_against_finite_differences_of_a_plain_loop(optimizer, scheduler):
+    arguments = model, train, test = problem()
+    recipe = {"optimizer": OPTIMIZERS[optimizer], "scheduler": SCHEDULERS[scheduler], **RECIPE}
+    result = gf.training_influence(*arguments, **recipe)
+    expected = differences(lambda keep: plain_values(*arguments, keep, **recipe), 11)
+    assert_close(result.scores, expected, 1e-6)
+    assert_close(
+        result.model(test[0]), plain_run(model, train, torch.ones(11), **recipe)(test[0]), 1e-10
+    )
+
+
+def _recurrent():
+    parts = {"a": nn.LSTM(2, 3, batch_first=True), "b": nn.Linear(3, 3)}
+    return zoo.Net(lambda net, x: net.b(net.a(x)[0][:, -1]), **parts)
+
+
+def _shared_norm():
+    parts = {
+        "a": nn.Conv1d(2, 2, 2),
+        "norm": nn.BatchNorm1d(2, momentum=None),
+        "b": nn.Linear(2, 3),
+    }
+    return zoo.Net(lambda net, x: net.b(net.norm(net.a(net.norm(x)).tanh()).mean(2)), **parts)
+
+
+def _stopping(net, x):
+    hidden = net.a(x)
+    with torch.no_grad():
+        scale = hidden.norm(dim=1, keepdim=True)
+    net.logged = hidden.detach().cpu().numpy().mean()
+    return net.b(hidden / scale + (hidden.sin() - hidden).detach())
+
+
+MODELS = {
+    "detach and no_grad": (lambda: zoo.Net(_stopping, a=nn.Linear(2, 3), b=nn.Linear(3, 3)), (2,)),
+    "lstm": (_recurrent, (3, 2)),
+    "one batch norm, used twice": (_shared_norm, (2, 4)),
+    "cnn": (zoo.cnn, (2, 8, 8)),
+    "experts": zoo.AWKWARD["experts"][:2],
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_other_models(name):
+    build, shape = MODELS[name]
+    model, train, test = build().double(), zoo.labelled(6, *shape), zoo.labelled(2, *shape)
+    recipe = {"optimizer": OPTIMIZERS["momentum"], "epochs": 2, "batch_size": 3, "of": "margin"}
+    result = gf.training_influence(model, train, test, **recipe)
+    assert_close(result.scores, by_retraining(model, train, test, 6, 1e-6, **recipe), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_language_model_on_texts_of_two_lengths():
+    model, rows = tiny_gpt2(), [torch.randint(4, (3 + k % 2,)) for k in range(5)]
+    data = [{"input_ids": ids, "labels": ids} for ids in rows]
+    recipe = {"optimizer": lambda p: optim.SGD(p, 0.02), "epochs": 2, "batch_size": 3}
+    result = gf.training_influence(model, data, data[:2], **recipe)
+    # The model computes its loss in float32.
+    assert_close(result.scores, by_retraining(model, data, data[:2], 5, 3e-2, **recipe), 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("shares", "most_steps"),
+    [
+        ((9, 1, 3), 9),
+        ((9, 1, 1), 9),
+        ((2, 9, 3), 16),
+        ((1, 3, 3), 25),
+        ((1, 1, 3), 45),
+        ((4, 2, 2), 30),
+    ],
+)
+def test_any_number_of_checkpoints_gives_the_same(shares, most_steps, monkeypatch):
+    expected, steps, step = gf.training_influence(*problem(), **ADAM), [], TapedRun.step
+    monkeypatch.setattr(influence, "_shares", lambda course: influence._Shares(*shares))
+    monkeypatch.setattr(influence, "require_repeatable", lambda course: None)
+    monkeypatch.setattr(TapedRun, "step", lambda *a: steps.append(step(*a)))
+    result = gf.training_influence(*problem(), **ADAM)
+    assert_close(result.scores, expected.scores, 1e-12)
+    torch.testing.assert_close(
+        result.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0
+    )
+    assert len(steps) <= most_steps
+
+
+def test_groups_ascend_and_are_means(tmp_path):
+    each = gf.training_influence(*problem(), **SGD)
+    options = {"test_groups": ["b", "a", "b"], "resume_dir": tmp_path, **SGD}
+    for _ in ("computed", "read back"):
+        result = gf.training_influence(*problem(), **options)
+        assert_close(
+            result.scores, torch.stack([each.scores[:, 1], each.scores[:, ::2].mean(1)], 1), 1e-12
+        )
+        torch.testing.assert_close(
+            result.model.state_dict(), each.model.state_dict(), rtol=0, atol=0
+        )
+    assert not result.model.training
+    assert list(result.to_dict()) == ["scores"]
+    assert "[11, 2]" in repr(result)
+    assert len(result.plot().get_legend().get_texts()) == 2
+    plt.close("all")
+
+
+def test_it_has_the_sign_and_scale_of_influence_at_an_optimum():
+    model, (x, y) = nn.Linear(3, 3).double(), zoo.labelled(12, 3)
+    recipe = {
+        "optimizer": lambda p: optim.SGD(p, 0.8, weight_decay=0.2),
+        "epochs": 100,
+        "batch_size": 12,
+    }
+    result = gf.training_influence(model, (x, y), (x[:2], y[:2]), **recipe)
+    expected = gf.influence_scores(
+        result.model, (x, y), (x[:2], y[:2]), curvature="hessian", damping=0.2
+    )
+    assert_close(result.scores, expected, 1e-5)
+
+
+def _with(function, **parts):
+    return zoo.Net(function, a=nn.Linear(3, 3), **parts).double()
+
+
+def _counting(net, x):
+    net.calls += net.training
+    return net.a(x) * (1 + (net.calls > 5) * net.calls / 100)
+
+
+def _clamping(net, x):
+    net.a.weight.data.clamp_(-0.1, 0.1)
+    return net.a(x)
+
+
+def _listed():
+    model = _with(lambda net, x: F.linear(x, *net.held))
+    model.held = list(model.a.parameters())
+    return model
+
+
+def _hooked():
+    model = _with(lambda net, x: net.a(x))
+    model.a.bias.register_hook(torch.sign)
+    return model
+
+
+_OWN = random.Random(0)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: problem()[0], {"optimizer": optim.RMSprop}, "is RMSprop"),
+        (lambda: problem()[0], {"max_memory": 20_000}, "one step needs"),
+        (lambda: problem()[0].bfloat16(), {}, "too coarse"),
+        (
+            lambda: _with(lambda net, x: net.a(x + net.training * _OWN.random())),
+            {},
+            "does not replay",
+        ),
+        (lambda: _with(_counting, calls=0), {"max_memory": 200_000}, "does not replay"),
+        (
+            lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
+            {},
+            "changes the buffer",
+        ),
+        (lambda: _with(_clamping), {}, "'a.weight' is written"),
+        (_listed, {}, "'a.weight' is read from a list"),
+        (_hooked, {}, "a hook"),
+        (lambda: _with(lambda net, x: net.a(x) * net.a(x).detach().abs_()), {}, "writes in place"),
+        (
+            lambda: _with(lambda net, x: net.a(3 * net.a(x).sin()).sin()),
+            {"optimizer": lambda p: optim.SGD(p, 2), "epochs": 15},
+            "blows up",
+        ),
+    ],
+)
+def test_what_is_refused(build, options, message):
+    with pytest.raises(ValueError, match=message):
+        gf.training_influence(build(), *problem()[1:], **SGD | options)
