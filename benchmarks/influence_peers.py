@@ -1,7 +1,9 @@
-"""EK-FAC scores from other libraries, called as their documentation advises."""
+"""Influence scores from other libraries, called as their documentation advises."""
 
 import copy
+import logging
 import tempfile
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from benchmarks import plain_torch, workloads
 
 
 def kronfluence_scores(
-    model, train, test, *, empirical=False, damping=None, batch_sizes=(256, 256)
+    model, train, test, *, empirical=False, damping=None, batch_sizes=(256, 256), of=None
 ):
     from kronfluence.task import Task
 
@@ -21,7 +23,7 @@ def kronfluence_scores(
             return F.cross_entropy(model(inputs), drawn if sample else labels, reduction="sum")
 
         def compute_measurement(self, batch, model):
-            return self.compute_train_loss(batch, model)
+            return of(model(batch[0]), batch[1]) if of else self.compute_train_loss(batch, model)
 
     drawn = workloads.sampled_targets(model, train[0])
     rows, columns = (
@@ -30,6 +32,44 @@ def kronfluence_scores(
     )
     options = {"empirical": empirical, "damping": damping, "batch_sizes": batch_sizes}
     return run_kronfluence(model, Classification(), rows, columns, **options)
+
+
+def kronfluence_margins(model, train, test):
+    """With our rule for the damping. Its default is 1e-8."""
+
+    def summed_margins(logits, labels):
+        others = logits.scatter(1, labels[:, None], -torch.inf)
+        return (logits.gather(1, labels[:, None])[:, 0] - others.logsumexp(1)).sum()
+
+    return kronfluence_scores(model, train, test, of=summed_margins)
+
+
+def trak_margins(models, train, test, dimensions=512):
+    """With our sign: the rise in the margin when an example is removed. Its scale is arbitrary."""
+    from trak import TRAKer
+
+    with tempfile.TemporaryDirectory() as folder:
+        traker = TRAKer(
+            copy.deepcopy(models[0]),
+            "image_classification",
+            len(train[0]),
+            folder,
+            device=train[0].device,
+            proj_dim=dimensions,
+            use_half_precision=False,
+            logging_level=logging.ERROR,
+        )
+        for number, model in enumerate(models):
+            traker.load_checkpoint(model.state_dict(), number)
+            for batch in zip(*(side.split(500) for side in train), strict=True):
+                traker.featurize(batch, num_samples=len(batch[0]))
+        traker.finalize_features()
+        for number, model in enumerate(models):
+            traker.start_scoring_checkpoint("test", model.state_dict(), number, len(test[0]))
+            traker.score(test, num_samples=len(test[0]))
+        # It pins memory even with no GPU, which raises.
+        with mock.patch.object(torch.Tensor, "pin_memory"):
+            return -torch.tensor(traker.finalize_scores("test"))
 
 
 def run_kronfluence(model, task, rows, columns, *, empirical, damping=None, batch_sizes):

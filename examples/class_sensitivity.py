@@ -16,6 +16,20 @@ def squared_loss(output, labels):
     return (output - torch.eye(10, device=output.device)[labels]).square().sum(1).mean() / 2
 
 
+# Each with its number of hidden layers, and its loss.
+CASES = {
+    "network": (1, F.cross_entropy),
+    "softmax regression": (0, F.cross_entropy),
+    "linear, squared loss": (0, squared_loss),
+}
+
+
+def stable_rate(lr, train, loss):
+    """SGD diverges on a quadratic from 2 over its largest eigenvalue."""
+    largest = float(torch.linalg.matrix_norm(train[0].flatten(1), 2)) ** 2 / len(train[0])
+    return min(lr, 1 / largest) if loss is squared_loss else lr
+
+
 def locality(matrix):
     """The mean of the diagonal, over the mean of the rest."""
     own = torch.eye(len(matrix), dtype=torch.bool, device=matrix.device)
@@ -39,26 +53,14 @@ def main(arguments=None):
         per_class=10_000,
     )
     options = experiment.options
-    cases = {
-        "network": (options.model, 1, F.cross_entropy),
-        "softmax regression": ("mlp", 0, F.cross_entropy),
-        "linear, squared loss": ("mlp", 0, squared_loss),
-    }
     moments = sorted(set(options.at))
-    figure, axes = panels(len(moments), len(cases))
+    figure, axes = panels(len(moments), len(CASES))
     for seed in experiment.seeds():
         train, test = experiment.data(seed)
-        for row, (case, (kind, hidden, loss)) in zip(
-            axes.reshape(3, -1), cases.items(), strict=True
-        ):
+        for row, (case, (hidden, loss)) in zip(axes.reshape(3, -1), CASES.items(), strict=True):
+            kind = options.model if hidden else "mlp"
             model = network(kind, train[0], options.width, hidden).eval()
-            lr = options.lr
-            if loss is squared_loss:
-                # SGD diverges on a quadratic from 2 over its largest eigenvalue.
-                lr = min(
-                    lr, len(train[0]) / float(torch.linalg.matrix_norm(train[0].flatten(1), 2)) ** 2
-                )
-            optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+            optimizer = torch.optim.SGD(model.parameters(), stable_rate(options.lr, train, loss))
             is_small = sum(p.numel() for p in model.parameters()) <= MOST_EXACT_PARAMETERS
             run = epochs_of(model, optimizer, train, moments[-1], options.batch_size, loss)
             for epoch in filter(moments.__contains__, itertools.chain([0], run)):

@@ -22,10 +22,17 @@ _FLAGS = {
     "width": {"help": "of the hidden layers"},
     "group": {"help": "the classes of one side. The default is Fashion-MNIST's clothing"},
     "tasks": {"help": "two classes and an auxiliary one. The defaults look alike in Fashion-MNIST"},
-    "questions": {"help": "how many to trace, of those that the model answers rightly"},
+    "questions": {"help": "how many test examples to ask about"},
     "fitted": {"help": "how many training rows the curvature is fitted on"},
     "bytes": {"help": "of the index, for each row"},
-    "dtype": {"help": "of the base in training. On a CPU without bfloat16, float32 is faster"},
+    "dtype": {"help": "of the base in training. Where the hardware has bfloat16, that is faster"},
+    "networks": {"help": "each is mlp or cnn, a hyphen, and gelu or relu"},
+    "runs": {"help": "how many subsets to train on"},
+    "repeats": {"help": "how many seeds each half of the data is trained with"},
+    "averaged": {"help": "how many seeds a mean of scores is over"},
+    "peers": {"help": "add other libraries"},
+    "left_out": {"help": "how many training examples of each class are left out in turn"},
+    "asked": {"help": "how many test examples of each class"},
     "seeds": {"help": "how many times to repeat it all"},
     "device": {"help": "such as cuda"},
     "out": {"help": "the folder for the picture"},
@@ -47,7 +54,9 @@ class Experiment:
         }
         for name, value in defaults.items():
             form = {"help": "default: %(default)s"} | _FLAGS.get(name, {})
-            if isinstance(value, list):
+            if isinstance(value, bool):
+                form["action"] = "store_true"
+            elif isinstance(value, list):
                 form |= {"nargs": "+", "type": type(value[0])}
             else:
                 form["type"] = _count if type(value) is int else type(value)

@@ -101,9 +101,9 @@ def first_rows(model, train, test, options, folder):
 
 
 def main(arguments=None):
-    quick = {"facts": 2, "epochs": 8, "dtype": "float32"}
+    quick = {"facts": 2, "epochs": 8}
     sizes = {"facts": 1000, "questions": 500, "fitted": 1000, "bytes": 4096, "epochs": 15}
-    experiment = Experiment(__doc__, arguments, quick, **sizes, dtype="bfloat16", seeds=1)
+    experiment = Experiment(__doc__, arguments, quick, **sizes, dtype="float32", seeds=1)
     options = experiment.options
     tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>", padding_side="left")
     for seed in experiment.seeds():

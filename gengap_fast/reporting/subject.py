@@ -38,8 +38,9 @@ from gengap_fast.weights.sources import Weights
 
 T = TypeVar("T")
 
-# How far below the median a cosine stands out, in median deviations: four normal standard ones.
-_OUTLYING = 6
+# A right label has a positive mean cosine, or nearly. A doubtful one has a negative one, of at
+# least this share of the median's size.
+_OUTLYING = 1 / 3
 _NAMES = {"ekfac": "EK-FAC", "kfac": "K-FAC", "identity": "plain gradient products"}
 
 
@@ -200,8 +201,7 @@ class Subject:
         """Normalized, as a model that has memorized a wrong label has a small gradient there."""
         options, examples = self.influence_options(), self.train.examples
         cosines = mean_influence(self.model, examples, examples, normalize=True, **options).cpu()
-        middle, order = cosines.median(), cosines.argsort(stable=True)
-        limit = min(0, float(middle - _OUTLYING * (cosines - middle).abs().median()))
+        limit, order = -_OUTLYING * cosines.median().abs(), cosines.argsort(stable=True)
         return Doubts(order[cosines[order] < limit], cosines)
 
     def influence_options(self) -> dict[str, Any]:

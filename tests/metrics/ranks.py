@@ -11,6 +11,7 @@ from torch import nn
 
 import gengap_fast as gf
 from tests import stored, zoo
+from tests.retraining import loops
 
 
 def _problem(name="cnn", sizes=(21, 7)):
@@ -54,6 +55,11 @@ def _restarted(**options):
     return gf.influence_scores(model, data, data, batch_size=4, **options)
 
 
+def _trained_again(function, *keep, **options):
+    recipe = loops.RECIPE | {"optimizer": loops.OPTIMIZERS["adam"]}
+    return function(*loops.problem(), *keep, **recipe, **options)
+
+
 SMALL = {"max_memory": 100_000}
 CALLS = {
     "gram": lambda **k: gf.gradient_gram(*_problem()[:2], **k),
@@ -85,6 +91,8 @@ CALLS = {
     "cosines": lambda **k: gf.influence_scores(*_problem(), normalize=True, of="margin", **k),
     "tokens": lambda **k: gf.token_influence(*_problem(), **SMALL, **k),
     "similarity": lambda **k: gf.class_similarity(*_problem("thin", (99,)), **k).matrix,
+    "retrain": lambda **k: _trained_again(gf.retrain, 1 - torch.eye(5, 11), repeats=2, **k).values,
+    "training influence": lambda **k: _trained_again(gf.training_influence, **k).scores,
     "dense ggn": _exact(gf.influence_scores, "ggn", "dense"),
     "dense hessian": _exact(gf.self_influence, "hessian", "dense"),
     "iterative ggn": _exact(gf.mean_influence, "ggn", "iterative"),
