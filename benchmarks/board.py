@@ -16,7 +16,7 @@ from benchmarks.timing import Timing, interleaved, timed, with_peak_memory
 from gengap_fast import active_backend, use_backend
 from gengap_fast.kernels import cpu
 
-OURS, PLAIN, BEST = "ours", "plain torch", "best torch"
+OURS, PLAIN, REFERENCE = "ours", "plain torch", "reference"
 # A rival whose first call takes longer than this is not called again.
 LONGEST_REPEATED = 8
 
@@ -44,12 +44,12 @@ class Board:
         `tolerances` are ours and the rivals', who sum in float32 and so are held to less.
         """
 
-        def best():
+        def reference():
             with use_backend("reference"):
                 return ours()
 
-        memory, racing, timings, faults = {}, {BEST: best, OURS: ours}, {}, {}
-        _, (_, expected) = self._first_call(best)
+        memory, racing, timings, faults = {}, {REFERENCE: reference, OURS: ours}, {}, {}
+        _, (_, expected) = self._first_call(reference)
         memory[OURS], (_, result) = self._first_call(ours)
         assert _error(result, expected) <= tolerances[0]
 
@@ -84,10 +84,10 @@ class Board:
         cells = {
             OURS: timings[OURS],
             PLAIN: timings.get(fastest),
-            BEST: timings[BEST],
+            REFERENCE: timings[REFERENCE],
             "floor": floor and Seconds(floor),
             "plain/ours": over_ours(fastest),
-            "best/ours": over_ours(BEST),
+            "reference/ours": over_ours(REFERENCE),
             "ours/floor": floor and Ratio(timings[OURS].median / floor),
             "memory": Bytes.of(memory[OURS]),
             "of plain": Bytes.of(memory.get(fastest)),

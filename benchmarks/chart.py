@@ -9,16 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 SHOWN = {
-    "W1 distance": "Distance, ResNet-50",
-    "W2 distance": "Distance, GPT-2",
-    "A Gram": "Gram matrix, MLP",
-    "B Gram": "Gram matrix, small CNN",
-    "C Gram": "Gram matrix, ResNet-18",
-    "T Gram": "Gram matrix, distilgpt2",
-    "D sensitivity": "Class sensitivity, MLP",
-    "E sensitivity": "Class sensitivity, small CNN",
-    "L scores": "Influence, GPT-2 with LoRA",
-    "F scores": "Influence, GPT-2",
+    "ResNet-50 distance": "Distance, ResNet-50",
+    "GPT-2 distance": "Distance, GPT-2",
+    "MLP Gram": "Gram matrix, MLP",
+    "CNN Gram": "Gram matrix, small CNN",
+    "ResNet-18 Gram": "Gram matrix, ResNet-18",
+    "distilgpt2 Gram": "Gram matrix, distilgpt2",
+    "MLP sensitivity": "Class sensitivity, MLP",
+    "CNN sensitivity": "Class sensitivity, small CNN",
+    "LoRA transformer scores": "Influence, GPT-2 with LoRA",
+    "full transformer scores": "Influence, GPT-2",
 }
 
 

@@ -14,7 +14,7 @@ BOARD = pytest.StashKey[Board]()
 def pytest_addoption(parser):
     group = parser.getgroup("gengap_fast")
     group.addoption("--benchmark", action="store_true", help="run the benchmarks")
-    slow = "add D, F, T, plain torch on E, scaling, twin runs and real data"
+    slow = "add the larger models, scaling, retraining and real data"
     group.addoption("--with-slow", action="store_true", help=slow)
     group.addoption("--with-peers", action="store_true", help="add other libraries")
     group.addoption("--results", type=Path, help="also write the tables to this file, as JSON")

@@ -75,9 +75,13 @@ def one_question(device):
 def language(name, device):
     """The model, its training texts and the questions."""
     build, count, length = {
-        "L": (lambda: workloads.with_lora(workloads.small_gpt2(384, 8000)), 128, 32),
-        "F": (lambda: workloads.small_gpt2(256, 50_257), 128, 32),
-        "P": (lambda: workloads.with_lora(workloads.small_gpt2(768, 8000)), 48, 9),
+        "LoRA transformer": (lambda: workloads.with_lora(workloads.small_gpt2(384, 8000)), 128, 32),
+        "full transformer": (lambda: workloads.small_gpt2(256, 50_257), 128, 32),
+        "wide LoRA transformer": (
+            lambda: workloads.with_lora(workloads.small_gpt2(768, 8000)),
+            48,
+            9,
+        ),
     }[name]
     model = build().to(device)
     return model, *(workloads.texts(model, n, length) for n in (count, QUESTIONS))
@@ -99,16 +103,19 @@ def top(model, train, test):
 
 # By name: the most passes that it should take, and how to set it up on a device.
 TARGETS = {
-    "A Gram": (1.3, functools.partial(gram, workloads.mlp, 512)),
-    "A Gram of 32": (5, functools.partial(gram, workloads.mlp, 32)),
-    "B Gram": (0.8, functools.partial(gram, workloads.cnn, 256)),
-    "E sensitivity": (4, functools.partial(sensitivity, workloads.cnn, [1024, 256])),
-    "R Gram": (4, recurrent_gram),
-    "H scores": (1.5, last_layer),
-    "L fit": (4, lambda device: fit(*language("L", device))),
-    "L top": (1.4, lambda device: top(*language("L", device))),
-    "F fit": (4, lambda device: fit(*language("F", device))),
-    "F top": (2, lambda device: top(*language("F", device))),
-    "P fit": (10, lambda device: fit(*language("P", device))),
-    "Q mean": (1.3, one_question),
+    "MLP Gram": (1.3, functools.partial(gram, workloads.mlp, 512)),
+    "MLP Gram of 32": (5, functools.partial(gram, workloads.mlp, 32)),
+    "CNN Gram": (0.8, functools.partial(gram, workloads.cnn, 256)),
+    "CNN sensitivity": (4, functools.partial(sensitivity, workloads.cnn, [1024, 256])),
+    "LSTM Gram": (4, recurrent_gram),
+    "last layer scores": (1.5, last_layer),
+    "LoRA transformer fit": (4, lambda device: fit(*language("LoRA transformer", device))),
+    "LoRA transformer top": (1.4, lambda device: top(*language("LoRA transformer", device))),
+    "full transformer fit": (4, lambda device: fit(*language("full transformer", device))),
+    "full transformer top": (2, lambda device: top(*language("full transformer", device))),
+    "wide LoRA transformer fit": (
+        10,
+        lambda device: fit(*language("wide LoRA transformer", device)),
+    ),
+    "wide MLP mean": (1.3, one_question),
 }

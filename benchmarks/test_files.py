@@ -48,7 +48,7 @@ def test_two_files(board, folder, kind):
     def plain():
         return plain_torch.distance(*([w for w in load(p).values() if w.ndim > 1] for p in paths))
 
-    race(board, f"W2 distance, {kind}", lambda: layer_angle_distance(*paths), plain, paths)
+    race(board, f"GPT-2 distance, {kind}", lambda: layer_angle_distance(*paths), plain, paths)
 
 
 def test_a_base_and_an_adapters_folder(board, folder):
@@ -66,4 +66,4 @@ def test_a_base_and_an_adapters_folder(board, folder):
         return plain_torch.distance(a, b)
 
     files = list(folder.rglob("*.safetensors"))
-    race(board, "W2 distance, LoRA folder", lambda: layer_angle_distance(*paths), plain, files)
+    race(board, "GPT-2 distance, LoRA folder", lambda: layer_angle_distance(*paths), plain, files)

@@ -20,7 +20,7 @@ BYTES = 4096
 
 
 def test_a_build(board, tmp_path):
-    model, train, _ = targets.language("L", board.device)
+    model, train, _ = targets.language("LoRA transformer", board.device)
     options, numbers = (
         {"curvature": gf.fit_curvature(model, train), "progress": False},
         itertools.count(),
@@ -30,12 +30,12 @@ def test_a_build(board, tmp_path):
         targets.training_pass(model, train),
         lambda index: index.self_influence,
     )
-    board.add("Building an index", "I build", {**cost_in_passes(board, job), "target": 2})
+    board.add("Building an index", "LoRA transformer", {**cost_in_passes(board, job), "target": 2})
 
 
 @pytest.mark.usefixtures("slow")
 def test_a_question(board, tmp_path):
-    model, *_ = targets.language("L", board.device)
+    model, *_ = targets.language("LoRA transformer", board.device)
     train = workloads.texts(model, 512, 32)
     question = {name: rows[7:8] for name, rows in train.items()}
     options = {"curvature": gf.fit_curvature(model, train), "progress": False}

@@ -1,4 +1,4 @@
-"""Workload T: the Gram matrix of distilgpt2, all parameters, under its own loss."""
+"""The Gram matrix of distilgpt2, all parameters, under its own loss."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from gengap_fast import gradient_gram
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_language_model(board, pytestconfig):
     if board.device.type == "cpu" and not pytestconfig.getoption("--with-slow"):
-        pytest.skip("T runs with --with-slow: plain torch needs minutes and about 16 GiB")
+        pytest.skip("runs with --with-slow: plain torch needs minutes and about 16 GiB")
     torch.manual_seed(0)
     model = workloads.distilgpt2().to(board.device).eval()
     ids = torch.randint(model.config.vocab_size, (32, 64), device=board.device)
@@ -19,7 +19,7 @@ def test_language_model(board, pytestconfig):
     ]
     operations = floors.gram_operations([(ids.shape[1], *shape) for shape in matrices], len(ids))
     board.race(
-        "T Gram",
+        "distilgpt2 Gram",
         lambda: gradient_gram(model, {"input_ids": ids, "labels": ids}, progress=False),
         plain=[
             lambda: plain_torch.language_model_gram(model, ids),

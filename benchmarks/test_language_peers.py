@@ -1,4 +1,4 @@
-"""Workloads L and F, from the model to the scores, beside the libraries that do the same."""
+"""Influence on two small transformers, with its fit, beside the libraries that do the same."""
 
 import functools
 
@@ -9,7 +9,7 @@ from benchmarks.board import Peer
 from gengap_fast import fit_curvature, influence_scores
 
 
-@pytest.mark.parametrize("name", ["L", "F"])
+@pytest.mark.parametrize("name", ["LoRA transformer", "full transformer"])
 @pytest.mark.filterwarnings("ignore")
 def test_language_peers(board, pytestconfig, tmp_path_factory, name):
     if not pytestconfig.getoption("--with-peers"):

@@ -13,7 +13,7 @@ def beside_the_reference(board, name, call, tolerance):
     plain, expected = timed(use_backend("reference")(call), board.device)
     memory, (seconds, found) = with_peak_memory(lambda: timed(call, board.device), board.device)
     assert found.dist(expected) <= tolerance * expected.norm()
-    cells = {"time": Seconds(seconds), "best/ours": Ratio(plain / seconds)}
+    cells = {"time": Seconds(seconds), "reference/ours": Ratio(plain / seconds)}
     board.add("Large", name, cells | {"memory": Bytes.of(memory)})
 
 

@@ -1,4 +1,4 @@
-"""Workload M: what `Monitor(every=1)` adds to a training step."""
+"""What `Monitor(every=1)` adds to a training step."""
 
 import random
 
@@ -15,9 +15,9 @@ from gengap_fast import Monitor
 @pytest.mark.parametrize(
     ("name", "build", "batch", "reference", "rounds"),
     [
-        ("M CNN", workloads.cnn, 128, None, 50),
-        ("M CNN, reference", workloads.cnn, 128, "start", 50),
-        ("M ResNet-18", workloads.small_image_resnet18, 32, None, 5),
+        ("CNN", workloads.cnn, 128, None, 50),
+        ("CNN, reference", workloads.cnn, 128, "start", 50),
+        ("ResNet-18", workloads.small_image_resnet18, 32, None, 5),
     ],
     ids=["M-cnn", "M-cnn-reference", "M-resnet"],
 )

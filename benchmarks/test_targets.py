@@ -23,7 +23,7 @@ def cost_in_passes(board, job):
 
 @pytest.mark.parametrize("name", targets.TARGETS)
 def test_passes(board, request, name):
-    if name.startswith("F") and board.device.type == "cpu":
+    if name.startswith("full") and board.device.type == "cpu":
         request.getfixturevalue("slow")
     target, set_up = targets.TARGETS[name]
     cells = cost_in_passes(board, set_up(board.device))

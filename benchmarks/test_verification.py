@@ -29,17 +29,17 @@ def language_model_call(device):
 
 
 CALLS = {
-    "A": classifier_call(gradient_gram, workloads.mlp, [512]),
-    "B": classifier_call(gradient_gram, workloads.cnn, [256]),
-    "C": classifier_call(gradient_gram, workloads.small_image_resnet18, [64]),
-    "T": language_model_call,
-    "E": classifier_call(class_sensitivity, workloads.cnn, [1024, 256]),
+    "MLP Gram": classifier_call(gradient_gram, workloads.mlp, [512]),
+    "CNN Gram": classifier_call(gradient_gram, workloads.cnn, [256]),
+    "ResNet-18 Gram": classifier_call(gradient_gram, workloads.small_image_resnet18, [64]),
+    "distilgpt2 Gram": language_model_call,
+    "CNN sensitivity": classifier_call(class_sensitivity, workloads.cnn, [1024, 256]),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_share_of_verification(board, request, monkeypatch, name):
-    if name == "T" and board.device.type == "cpu":
+    if name == "distilgpt2 Gram" and board.device.type == "cpu":
         request.getfixturevalue("slow")
     call, spent = CALLS[name](board.device), Counter()
 

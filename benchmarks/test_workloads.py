@@ -15,11 +15,11 @@ from gengap_fast import class_sensitivity, fit_curvature, gradient_gram, layer_a
 @pytest.mark.parametrize(
     ("name", "build", "dtype"),
     [
-        ("W1", workloads.resnet50, torch.float32),
-        ("W2", workloads.gpt2, torch.float32),
-        ("W2 bf16", workloads.gpt2, torch.bfloat16),
+        ("ResNet-50", workloads.resnet50, torch.float32),
+        ("GPT-2", workloads.gpt2, torch.float32),
+        ("GPT-2 bf16", workloads.gpt2, torch.bfloat16),
     ],
-    ids=["W1", "W2", "W2-bf16"],
+    ids=["ResNet-50", "GPT-2", "GPT-2-bf16"],
 )
 def test_weight_metrics(board, name, build, dtype):
     torch.manual_seed(0)
@@ -49,18 +49,18 @@ def test_weight_metrics(board, name, build, dtype):
 @pytest.mark.parametrize(
     ("name", "build", "count"),
     [
-        ("A", workloads.mlp, 512),
-        ("B", workloads.cnn, 256),
-        ("C", workloads.small_image_resnet18, 64),
+        ("MLP", workloads.mlp, 512),
+        ("CNN", workloads.cnn, 256),
+        ("ResNet-18", workloads.small_image_resnet18, 64),
     ],
-    ids=["A", "B", "C"],
+    ids=["MLP", "CNN", "ResNet-18"],
 )
 @pytest.mark.filterwarnings("ignore:.*backward hook")
 def test_gram(board, pytestconfig, name, build, count):
     model, (x, y) = workloads.classifier_with_data(build, [count], board.device)
-    # We run B channels last, so rivals get to try that too.
+    # We run the CNN channels last, so rivals get to try that too.
     layouts = {"": x} | (
-        {", channels last": x.to(memory_format=torch.channels_last)} if name == "B" else {}
+        {", channels last": x.to(memory_format=torch.channels_last)} if name == "CNN" else {}
     )
     peers = {
         label + layout: Peer(run)
@@ -81,11 +81,11 @@ def test_gram(board, pytestconfig, name, build, count):
 
 @pytest.mark.parametrize(
     ("name", "build", "counts"),
-    [("D", workloads.mlp, (2048, 512)), ("E", workloads.cnn, (1024, 256))],
-    ids=["D", "E"],
+    [("MLP", workloads.mlp, (2048, 512)), ("CNN", workloads.cnn, (1024, 256))],
+    ids=["MLP", "CNN"],
 )
 def test_class_sensitivity(board, request, pytestconfig, name, build, counts):
-    if name == "D" and board.device.type == "cpu":
+    if name == "MLP" and board.device.type == "cpu":
         request.getfixturevalue("slow")
     model, train, test = workloads.classifier_with_data(build, counts, board.device)
     x, y = (torch.cat(parts) for parts in zip(train, test, strict=True))

@@ -68,7 +68,7 @@ if [ "$device" = cpu ]; then
   kernels=(tests/kernels/test_kernels.py -k "triton and across")
   suite+=(-m "not slow" --device standin --share 50)
   sanitizer=(env)
-  benchmarks=("benchmarks/test_workloads.py::test_gram[B]")
+  benchmarks=("benchmarks/test_workloads.py::test_gram[CNN]")
 fi
 
 for part in $parts; do

@@ -1,11 +1,15 @@
 """VC and spectral-margin bounds, as Jiang et al. state them (arXiv 1912.02178, appendix C)."""
 
+from __future__ import annotations
+
 import math
 
 from torch import nn
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
 from gengap_fast.bounds.starts import UNMOVED, model_at
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import BOUNDS
 from gengap_fast.common.messages import require_number
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
@@ -17,7 +21,10 @@ from gengap_fast.networks.network import Network, folded_layers, whole_model_con
 from gengap_fast.networks.spectral import operator_norm
 from gengap_fast.weights.sources import Weights
 
+__all__ = ["spectral_margin_bound", "vc_bound", "vc_dimension"]
 
+
+@documented(BOUNDS)
 def vc_dimension(
     model: nn.Module,
     data: Data,
@@ -25,14 +32,18 @@ def vc_dimension(
     forward: Forward | None = None,
     collate_fn: Collate | None = None,
 ) -> Bound:
-    """d + Σ(d − i + 1)·q_i · log₂(8e·U·log₂(4e·U)), with U = Σ i·a_i (Bartlett et al., 2019).
+    """Bounds the VC dimension of a piecewise-linear network (Bartlett et al., 2019).
 
-    Layer i of d has q_i parameters and a_i activations. It is vacuous from the size of `data` on.
+    It is d + Σ(d − i + 1)·q_i · log₂(8e·U·log₂(4e·U)), with U = Σ i·a_i. Layer i of d has q_i
+    parameters and a_i activations.
 
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
-    >>> round(vc_dimension(model, torch.ones(5, 3)).value)
-    358
+    Returns:
+        A `Bound`, which is vacuous if it reaches the number of examples.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1))
+        >>> round(vc_dimension(model, torch.ones(5, 3)).value)
+        358
     """
     with whole_model_context(model, forward, collate_fn) as context:
         examples = context.read(data, "data")
@@ -51,6 +62,7 @@ def vc_dimension(
     return bound("VC dimension", value, terms, len(examples), unmet)
 
 
+@documented(BOUNDS)
 def vc_bound(
     model: nn.Module,
     data: Data,
@@ -60,13 +72,18 @@ def vc_bound(
     collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Bound:
-    """Training error + 4000·sqrt(d·log₂(6dn)³·P/m) + sqrt(ln(1/δ)/m), on the m examples of `data`.
+    """Bounds the test error of a piecewise-linear network by counting its weights.
 
-    d is the depth, P the number of weights, and n the input's side length.
+    It is the training error + 4000·sqrt(d·log₂(6dn)³·P/m) + sqrt(ln(1/δ)/m), for depth d, P
+    weights, m examples, and inputs of side length n.
 
-    >>> import torch
-    >>> vc_bound(nn.Linear(3, 2), (torch.randn(100, 3), torch.arange(100) % 2)).vacuous
-    True
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> data = torch.randn(100, 3), torch.arange(100) % 2
+        >>> vc_bound(nn.Linear(3, 2), data).value > 1000
+        True
     """
     delta = checked_delta(delta)
     with whole_model_context(model, forward, collate_fn, batch_size) as context:
@@ -84,6 +101,7 @@ def vc_bound(
     return bound("VC bound", sum(terms.values()), terms, 1)
 
 
+@documented(BOUNDS)
 def spectral_margin_bound(
     model: nn.Module,
     data: Data,
@@ -95,16 +113,24 @@ def spectral_margin_bound(
     collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Bound:
-    """The bound of Pitas et al. (2017), with each convolution's true operator norm ‖W‖₂.
+    """Bounds the test error by a network's margins and spectral norms (Pitas et al., 2017).
 
     It is the share of margins up to γ, plus sqrt((C²·Π‖W_i‖₂²·Σ‖W_j − W_j⁰‖²/‖W_j‖₂² + ln(m/δ)) /
-    (γ²m)), with C = 84B·Σ k_i·√c_i + sqrt(ln(4n²d)). W⁰ is `start`, or zero. γ is `margin`, or the
-    tenth percentile of the margins on `data`.
+    (γ²m)), with C = 84R·Σ k_i·√c_i + sqrt(ln(4n²d)). There are m examples of side length n and norm
+    at most R, and d layers with kernels of side k_i and c_i channels. W⁰ is `start`, and ‖W‖₂ a
+    layer's true operator norm.
 
-    >>> import torch
-    >>> data = torch.randn(100, 3), torch.arange(100) % 2
-    >>> spectral_margin_bound(nn.Linear(3, 2), data, margin=1).vacuous
-    True
+    Args:
+        margin: γ. By default it is the tenth percentile of the margins. That is chosen on the data,
+            and the result's `unmet` says so.
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> data = torch.randn(100, 3), torch.arange(100) % 2
+        >>> spectral_margin_bound(nn.Linear(3, 2), data, margin=1).vacuous
+        True
     """
     delta = checked_delta(delta)
     with whole_model_context(model, forward, collate_fn, batch_size) as context:

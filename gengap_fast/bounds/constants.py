@@ -1,5 +1,7 @@
 """The constants of the stability theorems, worked out from a model and its data."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.result import product
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import BOUNDS
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.results import Result
 from gengap_fast.data.collating import Collate
@@ -21,24 +25,39 @@ from gengap_fast.networks.gains import Growth
 from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.weights.moments import Floats
 
+__all__ = ["NetworkConstants", "layer_tau", "network_constants"]
+
 _DEGREES = {"relu": 1, "identity": 1, "square": 2}
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkConstants(Result):
-    """For cross-entropy in bits, which lies above the 0-1 loss.
+    """What the stability theorems need to know of a network, from `network_constants`.
 
-    |l^α(f, z) − l^α(g, z)| ≤ lipschitz · radius · alpha^depth · d(f, g), with d weighted by `tau`.
+    The loss is cross-entropy in bits, which lies above the 0-1 loss. The normalized losses of two
+    networks differ by at most lipschitz · radius · alpha^depth · d(f, g).
+
+    Attributes:
+        layers: The names of the layers' weights.
+        alpha: α, the norm to which each is scaled.
+        depth: How many there are.
+        lipschitz: L: the loss's Lipschitz constant, times the gains of convolutions and pooling.
+        radius: R, the largest norm of an input.
+        tau: `[depth]`: each layer's weight in d(f, g).
+        max_loss: M, the largest value that the normalized loss can take.
+        train_loss: The mean normalized loss on the data.
+        n: How many examples there are.
+        unmet: The assumptions that are known not to hold.
     """
 
     layers: tuple[str, ...]
     alpha: float
     depth: int
-    lipschitz: float  # the loss's, times the gains of convolutions and pooling
-    radius: float  # the largest norm of an input
+    lipschitz: float
+    radius: float
     tau: Tensor
     max_loss: float
-    train_loss: float  # the mean of l^α
+    train_loss: float
     n: int
     unmet: tuple[str, ...]
 
@@ -51,7 +70,7 @@ class Chain(NamedTuple):
     classes: int
 
     @staticmethod
-    def of(network: Network) -> "Chain":
+    def of(network: Network) -> Chain:
         network.require_covered()
         links = [Growth(link.gain, link.degree) for link in network.links]
         return Chain([layer.kernel_area for layer in network.layers], links, network.classes)
@@ -98,13 +117,24 @@ def layer_tau(
     alpha: float | Sequence[float] = 1.0,
     radius: float = 1.0,
 ) -> Tensor:
-    """The τ of Lemma 1 for a fully connected network, `[depth]`, to pass as `tau=`.
+    """Gives the layer weights τ under which d(f, g) bounds the change in a network's loss.
 
-    `activation` is "relu", "identity" or "square", or one of them for each layer but the last.
-    `radius` bounds the inputs' norm. `network_constants` gives τ for a model.
+    τ_i = Π_{j<i} B_j · Π_{j≥i} L_j, where activation j is L_j-Lipschitz and stretches its input by
+    at most B_j. This is for a fully connected network. `network_constants` gives τ for a model.
 
-    >>> layer_tau(3, activation="square", radius=2).round()
-    tensor([32., 16.,  8.], dtype=torch.float64)
+    Args:
+        depth: How many layers the network has.
+        activation: `"relu"`, `"identity"` or `"square"`, or one of them for each layer but the
+            last.
+        alpha: The norm to which each layer's weight is scaled, or one for each layer.
+        radius: The largest norm of an input.
+
+    Returns:
+        Float64 `[depth]`, to pass as `tau=`.
+
+    Example:
+        >>> layer_tau(3, activation="square", radius=2).round()
+        tensor([32., 16.,  8.], dtype=torch.float64)
     """
     depth = require_integer("depth", depth, 1)
     names = [activation] * (depth - 1) if isinstance(activation, str) else list(activation)
@@ -121,6 +151,7 @@ def layer_tau(
     return torch.from_numpy(_taus(log_norms[:-1], chain.links))
 
 
+@documented(BOUNDS)
 def network_constants(
     model: nn.Module,
     data: Data,
@@ -130,12 +161,19 @@ def network_constants(
     collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> NetworkConstants:
-    """L, R, M, τ and the normalized training loss of a homogeneous classifier on `data`.
+    """Measures the constants that the stability theorems need, for a homogeneous classifier.
 
-    >>> data = torch.tensor([[3.0, 4.0]]), torch.tensor([0])
-    >>> constants = network_constants(nn.Linear(2, 2, bias=False), data)
-    >>> constants.radius, round(constants.lipschitz, 3), constants.unmet
-    (5.0, 2.04, ())
+    They are L, R and τ in abs(l^α(f, z) − l^α(g, z)) ≤ L·R·α^depth·d(f, g), and the largest and the
+    mean of the normalized loss l^α.
+
+    Returns:
+        A `NetworkConstants`.
+
+    Example:
+        >>> data = torch.tensor([[3.0, 4.0]]), torch.tensor([0])
+        >>> constants = network_constants(nn.Linear(2, 2, bias=False), data)
+        >>> constants.radius, round(constants.lipschitz, 3), constants.unmet
+        (5.0, 2.04, ())
     """
     alpha = require_number("alpha", alpha, above=0)
     with whole_model_context(model, forward, collate_fn, batch_size) as context:

@@ -1,16 +1,34 @@
 """Locally elastic stability (Deng, He and Su, arXiv 2010.13988)."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import THEOREMS
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.metrics.sensitivity import ClassSensitivity
+
+__all__ = [
+    "SensitivityBounds",
+    "locally_elastic_bound",
+    "locally_elastic_sgd_stability",
+    "sensitivity_bounds",
+]
 
 _SAMPLED = "A largest influence over a sample only estimates the supremum of real retraining."
 
 
 class SensitivityBounds(NamedTuple):
+    """Two bounds on test loss less training loss, from `sensitivity_bounds`.
+
+    Attributes:
+        locally_elastic: The bound from each training example's mean effect.
+        uniform: The bound from the largest effect of all.
+    """
+
     locally_elastic: Bound
     uniform: Bound
 
@@ -18,16 +36,28 @@ class SensitivityBounds(NamedTuple):
         return f"{self.locally_elastic}\n{self.uniform}"
 
 
+@documented(THEOREMS)
 def locally_elastic_bound(
     *, sup_mean_beta: float, max_loss: float, n: int, delta: float, eta: float
 ) -> Bound:
-    """Test loss less training loss is at most 2b/n + 2·(2b + η + M)·sqrt(2·ln(2/δ)/n).
+    """Bounds the gap in loss for training in which each example sways few others.
 
-    `sup_mean_beta` is as `class_sensitivity` measures it, and b is n times that.
+    Test loss less training loss is at most 2b/n + 2·(2b + η + M)·sqrt(2·ln(2/δ)/n), with b =
+    n·`sup_mean_beta` (Deng, He and Su, 2020).
 
-    >>> found = locally_elastic_bound(sup_mean_beta=1e-5, max_loss=1, n=50_000, delta=0.05, eta=0.1)
-    >>> round(found.value, 3)
-    0.051
+    Args:
+        sup_mean_beta: The largest mean effect of one training example, as `class_sensitivity`
+            measures it.
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> found = locally_elastic_bound(
+        ...     sup_mean_beta=1e-5, max_loss=1, n=50_000, delta=0.05, eta=0.1
+        ... )
+        >>> round(found.value, 3)
+        0.051
     """
     beta, largest = require_number("sup_mean_beta", sup_mean_beta), _largest(max_loss)
     n, eta = require_integer("n", n, 1), require_number("eta", eta, above=0)
@@ -38,19 +68,26 @@ def locally_elastic_bound(
     return bound("Locally elastic bound", 2 * beta + deviation, terms, largest, unmet)
 
 
+@documented(THEOREMS)
 def sensitivity_bounds(
     sensitivity: ClassSensitivity, *, max_loss: float, delta: float, eta: float
 ) -> SensitivityBounds:
-    """`locally_elastic_bound`, beside what uniform stability gives from the same scores.
+    """Compares what local elasticity and uniform stability promise, from the same scores.
 
-    That is 2β + (4nβ + M)·sqrt(ln(1/δ) / 2n), with β = `sup_beta` (Bousquet and Elisseeff, 2002).
+    The first is `locally_elastic_bound`. The second is 2β + (4nβ + M)·sqrt(ln(1/δ) / 2n), with β =
+    `sup_beta` (Bousquet and Elisseeff, 2002).
 
-    >>> import torch
-    >>> from gengap_fast import class_sensitivity
-    >>> data = torch.randn(30, 4), torch.arange(30) % 3
-    >>> sensitivity = class_sensitivity(torch.nn.Linear(4, 3), data, data)
-    >>> sensitivity_bounds(sensitivity, max_loss=5, delta=0.05, eta=0.1).uniform.vacuous
-    True
+    Args:
+        sensitivity: The result of `class_sensitivity`.
+
+    Returns:
+        A `SensitivityBounds`.
+
+    Example:
+        >>> data = torch.randn(30, 4), torch.arange(30) % 3
+        >>> sensitivity = class_sensitivity(torch.nn.Linear(4, 3), data, data)
+        >>> sensitivity_bounds(sensitivity, max_loss=5, delta=0.05, eta=0.1).uniform.vacuous
+        True
     """
     if not isinstance(sensitivity, ClassSensitivity):
         raise TypeError(
@@ -70,6 +107,7 @@ def sensitivity_bounds(
     )
 
 
+@documented(THEOREMS)
 def locally_elastic_sgd_stability(
     *,
     train_lipschitz: float,
@@ -80,14 +118,24 @@ def locally_elastic_sgd_stability(
     steps: int,
     n: int,
 ) -> Bound:
-    """How far removing z_i moves the expected loss at z, after SGD at rates of at most c/t.
+    """Bounds how far leaving out one example z_i moves the expected loss at z, after SGD.
 
-    It is (1 + 1/(αc)) / (n − 1) · (c·(L(z_i) + L)·L(z)·T^(αc))^(1/(αc + 1)), for an α-smooth loss
-    in [0, 1]. The first three arguments are L(z_i), L(z) and their supremum L.
+    It is (1 + 1/(αc)) / (n − 1) · (c·(L(z_i) + L)·L(z)·T^(αc))^(1/(αc + 1)), for a loss in [0, 1].
 
-    >>> constants = {"train_lipschitz": 1, "test_lipschitz": 1, "lipschitz": 1, "smoothness": 1}
-    >>> round(locally_elastic_sgd_stability(**constants, c=1, steps=50, n=101).value, 6)
-    0.2
+    Args:
+        train_lipschitz: L(z_i), the Lipschitz constant of the loss on the example that is left out.
+        test_lipschitz: L(z), that on the test example.
+        lipschitz: L, the largest over all examples.
+        smoothness: α, the Lipschitz constant of the loss's gradient.
+        steps: T, how many steps SGD takes.
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> losses = {"train_lipschitz": 1, "test_lipschitz": 1, "lipschitz": 1, "smoothness": 1}
+        >>> round(locally_elastic_sgd_stability(**losses, c=1, steps=50, n=101).value, 6)
+        0.2
     """
     own = require_number("train_lipschitz", train_lipschitz)
     other = require_number("test_lipschitz", test_lipschitz)

@@ -1,5 +1,7 @@
 """From stability to a bound on test error: Theorems 2, 3 and 6."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable
@@ -8,7 +10,11 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta, unmet_of
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import THEOREMS
 from gengap_fast.common.messages import require_integer, require_number
+
+__all__ = ["average_stability_bound", "best_alpha_bound", "uniform_stability_bound"]
 
 OfAlpha = Callable[[float], SupportsFloat]
 
@@ -16,16 +22,25 @@ OfAlpha = Callable[[float], SupportsFloat]
 _HALVINGS = np.arange(0, 20.5, 0.5)
 
 
+@documented(THEOREMS)
 def uniform_stability_bound(
     *, train_loss: float, epsilon: float | Bound, max_loss: float, n: int, delta: float
 ) -> Bound:
-    """Theorem 2: the expected test error is at most L_S + ε + (2nε + M)·sqrt(ln(1/δ) / 2n).
+    """Bounds the expected test error from a uniform stability (Theorem 2).
 
-    >>> uniform_stability_bound(train_loss=0.1, epsilon=0, max_loss=1, n=200, delta=math.exp(-1))
-    Uniform stability bound: 0.15
-      train_loss = 0.1
-      epsilon = 0
-      deviation = 0.05
+    It is L_S + ε + (2nε + M)·sqrt(ln(1/δ) / 2n).
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> import math
+        >>> sizes = {"max_loss": 1, "n": 200, "delta": math.exp(-1)}
+        >>> uniform_stability_bound(train_loss=0.1, epsilon=0, **sizes)
+        Uniform stability bound: 0.15
+          train_loss = 0.1
+          epsilon = 0
+          deviation = 0.05
     """
     numbers = _checked(train_loss, epsilon, max_loss, n)
     terms = _uniform_terms(*numbers, -math.log(checked_delta(delta)))
@@ -33,6 +48,7 @@ def uniform_stability_bound(
     return bound("Uniform stability bound", sum(terms.values()), terms, 1, unmet)
 
 
+@documented(THEOREMS)
 def best_alpha_bound(
     *,
     train_loss: OfAlpha,
@@ -42,15 +58,26 @@ def best_alpha_bound(
     n: int,
     delta: float,
 ) -> Bound:
-    """Theorem 3: Theorem 2 at the best α up to `max_alpha`, with the price of choosing it.
+    """Bounds the test error at the best scale α, and pays for choosing it (Theorem 3).
 
-    The first three arguments are functions of α. Every α gives a valid bound, and the search takes
-    about 60 values of each.
+    It is the least, over α up to C, of max(L_S^α, L_S^(α/2)) + ε + (2nε + M)·sqrt((2·ln(√2·(2 +
+    log₂(C/α))) + ln(1/δ)) / 2n). Every α gives a valid bound, and the search tries about 60.
 
-    >>> functions = {"train_loss": lambda a: math.exp(-a), "max_loss": lambda a: a + 1}
-    >>> best = best_alpha_bound(**functions, epsilon=lambda a: 0, max_alpha=64, n=10**4, delta=0.05)
-    >>> round(best.terms["alpha"]), best.vacuous
-    (7, False)
+    Args:
+        train_loss: A function from α to L_S^α, the mean normalized training loss.
+        epsilon: A function from α to the uniform stability ε.
+        max_loss: A function from α to M, the largest value that the loss can take.
+        max_alpha: C, the largest α to try.
+
+    Returns:
+        A `Bound`, with the best α in its `terms`.
+
+    Example:
+        >>> import math
+        >>> losses = {"train_loss": lambda a: math.exp(-a), "max_loss": lambda a: a + 1}
+        >>> best = best_alpha_bound(**losses, epsilon=lambda a: 0, max_alpha=64, n=9999, delta=0.05)
+        >>> round(best.terms["alpha"]), best.vacuous
+        (7, False)
     """
     from scipy.optimize import minimize_scalar
 
@@ -87,14 +114,21 @@ def best_alpha_bound(
     return bound(best.name, best.value, best.terms, 1, unmet)
 
 
+@documented(THEOREMS)
 def average_stability_bound(
     *, train_loss: float, epsilon: float | Bound, max_loss: float, n: int, delta: float
 ) -> Bound:
-    """Theorem 6: the test error is at most L_S + sqrt((2M² + 12nMε) / (nδ)).
+    """Bounds the test error from an on-average stability (Theorem 6).
 
-    >>> found = average_stability_bound(train_loss=0.1, epsilon=0, max_loss=1, n=2000, delta=0.1)
-    >>> round(found.value, 6)
-    0.2
+    It is L_S + sqrt((2M² + 12nMε) / (nδ)).
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> sizes = {"max_loss": 1, "n": 2000, "delta": 0.1}
+        >>> round(average_stability_bound(train_loss=0.1, epsilon=0, **sizes).value, 6)
+        0.2
     """
     loss, stability, largest, n = _checked(train_loss, epsilon, max_loss, n)
     # In this order nothing overflows early, and no infinity meets a zero.

@@ -1,5 +1,7 @@
 """McAllester's PAC-Bayes bound, for a Gaussian about the trained weights."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.starts import UNMOVED, model_at
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import BOUNDS
 from gengap_fast.common.messages import listed, require_integer, require_number
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
@@ -21,10 +25,13 @@ from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import whole_model_context
 from gengap_fast.weights.sources import Weights
 
+__all__ = ["pac_bayes_bound"]
+
 _SIGMAS = tuple(2.0**-power for power in range(12))
 _BATCH_SIZE = 256
 
 
+@documented(BOUNDS)
 def pac_bayes_bound(
     model: nn.Module,
     data: Data,
@@ -39,16 +46,24 @@ def pac_bayes_bound(
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> Bound:
-    """A bound on the test error of any classifier whose weights get Gaussian noise of width σ.
+    """Bounds the test error of any classifier whose weights get Gaussian noise of width σ.
 
-    It is that noisy model's training error + sqrt((KL + ln(m/δ)) / (2(m − 1))), with KL =
-    ‖w − w⁰‖²/(2σ²) and w⁰ `start` or zero. The error is a mean over `samples` draws, and the best
-    of the widths in `sigma` is taken. Both are paid for in δ.
+    It is that noisy model's training error + sqrt((KL + ln(m/δ)) / (2(m − 1))), for m examples,
+    with KL = ‖w − w⁰‖²/(2σ²) and w⁰ the `start`.
 
-    >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-1.0]]).repeat(500, 1)
-    >>> _ = nn.init.ones_(model.weight)
-    >>> pac_bayes_bound(model, (x, (x > 0).long()), sigma=0.25).vacuous
-    False
+    Args:
+        sigma: The widths to try. The best is taken, and that choice is paid for in δ.
+        samples: How many draws of noise estimate the error. Their uncertainty is added.
+        seed: Sets those draws.
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-1.0]]).repeat(500, 1)
+        >>> _ = nn.init.ones_(model.weight)
+        >>> pac_bayes_bound(model, (x, (x > 0).long()), sigma=0.25).vacuous
+        False
     """
     sigmas = sorted(
         {require_number("sigma", s, above=0) for s in np.ravel(sigma).tolist()}, reverse=True

@@ -1,5 +1,7 @@
 """What every bound returns, and the checks of their arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +11,32 @@ import torch
 
 from gengap_fast.common.messages import require_number
 from gengap_fast.common.results import Result, printable
+from gengap_fast.common.tensors import Numbers
 from gengap_fast.weights.moments import Floats
 
-# A list, an array or a tensor, with one entry for each step.
-BySteps = Any
+__all__ = ["Bound"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bound(Result):
+    """The value of a bound, with its parts and what is known about its assumptions.
+
+    Attributes:
+        name: Which bound it is.
+        value: The bound, also given by `float(bound)`. It is infinite where the theorem says
+            nothing, and never NaN.
+        terms: Its parts and constants, by name.
+        vacuous: Whether it is no better than the trivial bound, such as an error of 1. That says
+            nothing against the model.
+        unmet: The assumptions that are known not to hold. With any, the value is an estimate and no
+            guarantee.
+    """
+
     name: str
-    value: float  # infinite where the theorem says nothing, and never NaN
+    value: float
     terms: dict[str, float]
-    vacuous: bool  # whether it is no better than the trivial bound
-    unmet: tuple[str, ...]  # the assumptions that are known not to hold
+    vacuous: bool
+    unmet: tuple[str, ...]
 
     def __float__(self) -> float:
         return self.value
@@ -55,7 +70,7 @@ def checked_batch_size(batch_size: int, n: int) -> int:
     return batch_size
 
 
-def checked_steps(name: str, values: BySteps) -> Floats:
+def checked_steps(name: str, values: Numbers) -> Floats:
     try:
         if isinstance(values, torch.Tensor):
             values = values.detach().cpu().double()

@@ -3,6 +3,8 @@
 The numbers are those of "Stability of SGD through the normalized loss": Theorems 1, 4, 5 and 7.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -10,33 +12,51 @@ import numpy as np
 
 from gengap_fast.bounds.result import (
     Bound,
-    BySteps,
     bound,
     checked_batch_size,
     checked_steps,
     product,
 )
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import THEOREMS
 from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.tensors import Numbers
 from gengap_fast.weights.moments import Floats
+
+__all__ = [
+    "convex_stability",
+    "euclidean_convex_stability",
+    "nonsmooth_stability",
+    "smooth_stability",
+]
 
 ESTIMATED_ZETA = "ζ is an expectation over runs, so this value from one run's ζ is an estimate."
 
 
+@documented(THEOREMS)
 def euclidean_convex_stability(
     *,
     lipschitz: float,
     n: int,
-    lrs: BySteps,
+    lrs: Numbers,
     smoothness: float | None = None,
     max_loss: float = 1.0,
 ) -> Bound:
-    """Theorem 7: (2L²/n)·Σλ, the uniform stability of SGD on a convex, smooth, L-Lipschitz loss.
+    """Bounds the uniform stability of SGD on a convex, smooth loss (Theorem 7).
 
-    With `smoothness` β, it checks that λ ≤ 2/β. It is vacuous from `max_loss` on.
+    ε = 2L² · Σλ / n.
 
-    >>> euclidean_convex_stability(lipschitz=2, n=1000, lrs=[0.1] * 50)
-    Euclidean convex stability: 0.04
-      lr_sum = 5
+    Args:
+        smoothness: β, the Lipschitz constant of the loss's gradient. It only checks that λ ≤ 2/β.
+        max_loss: The largest value that the loss can take. From there on, the bound is vacuous.
+
+    Returns:
+        ε, as a `Bound`.
+
+    Example:
+        >>> euclidean_convex_stability(lipschitz=2, n=1000, lrs=[0.1] * 50)
+        Euclidean convex stability: 0.04
+          lr_sum = 5
     """
     lipschitz, n = require_number("lipschitz", lipschitz), require_integer("n", n, 1)
     rates = checked_steps("lrs", lrs)
@@ -45,6 +65,7 @@ def euclidean_convex_stability(
     return bound("Euclidean convex stability", value, {"lr_sum": total}, _trivial(max_loss), unmet)
 
 
+@documented(THEOREMS)
 def convex_stability(
     *,
     alpha: float,
@@ -52,19 +73,28 @@ def convex_stability(
     n: int,
     batch_size: int,
     init_norm: float,
-    lrs: BySteps,
+    lrs: Numbers,
     smoothness: float | None = None,
     max_loss: float = 1.0,
 ) -> Bound:
-    """Theorem 1: α·2L²B·Σλ / (n·K), with K = ‖w₀‖ − L·Σλ, for the normalized loss.
+    """Bounds the uniform stability of a linear model's normalized loss under SGD (Theorem 1).
 
-    It is infinite where K ≤ 0. The last two arguments are as in `euclidean_convex_stability`.
+    ε = α·2L²B·Σλ / (n·K), with K = ‖w₀‖ − L·Σλ. It is infinite where K ≤ 0.
 
-    >>> sizes = {"n": 1000, "batch_size": 10}
-    >>> convex_stability(alpha=1, lipschitz=2, init_norm=20, lrs=[0.1] * 50, **sizes)
-    Convex stability: 0.04
-      lr_sum = 5
-      least_norm = 10
+    Args:
+        init_norm: ‖w₀‖, the norm of the weights before training.
+        smoothness: β, the Lipschitz constant of the loss's gradient. It only checks that λ ≤ 2/β.
+        max_loss: The largest value that the loss can take. From there on, the bound is vacuous.
+
+    Returns:
+        ε, as a `Bound`.
+
+    Example:
+        >>> sizes = {"n": 1000, "batch_size": 10}
+        >>> convex_stability(alpha=1, lipschitz=2, init_norm=20, lrs=[0.1] * 50, **sizes)
+        Convex stability: 0.04
+          lr_sum = 5
+          least_norm = 10
     """
     alpha, lipschitz = (
         require_number("alpha", alpha, above=0),
@@ -85,9 +115,10 @@ def convex_stability(
     return bound("Convex stability", value, terms, _trivial(max_loss), unmet)
 
 
+@documented(THEOREMS)
 def smooth_stability(
     *,
-    zetas: BySteps,
+    zetas: Numbers,
     c: float,
     smoothness: float,
     lipschitz: float,
@@ -97,19 +128,25 @@ def smooth_stability(
     max_loss: float,
     n: int,
     batch_size: int,
-    lrs: BySteps | None = None,
-    steps: BySteps | None = None,
+    lrs: Numbers | None = None,
+    steps: Numbers | None = None,
 ) -> Bound:
-    """Theorem 4: on-average stability with a β-smooth loss and rates λ_t ≤ c/t.
+    """Bounds the on-average stability of SGD on a network with a smooth loss (Theorem 4).
 
-    It is the least, over t₀ from 2 to n/B, of
-    2BLRα^l / ((n − B)β) · ((T − 1)/(t₀ − 1))^(cβ) · Σ_{t ≥ t₀} ζ_t + M·B·t₀/n.
-    `lrs` and `steps`, as in a monitor's history, are only checked.
+    For T steps, ε is the least, over t₀ from 2 to n/B, of 2BLRα^l / ((n − B)β) · ((T − 1)/(t₀ −
+    1))^(cβ) · Σ_{t ≥ t₀} ζ_t + M·B·t₀/n.
 
-    >>> network = {"lipschitz": 1, "radius": 1, "alpha": 1, "depth": 2, "max_loss": 1}
-    >>> run = {"zetas": [0.1] * 3, "n": 101, "batch_size": 1}
-    >>> round(smooth_stability(c=1, smoothness=1, **network, **run).value, 4)
-    0.0238
+    Args:
+        lrs: The learning rate at each step. It only checks that they are at most c/t.
+
+    Returns:
+        ε, as a `Bound`.
+
+    Example:
+        >>> network = {"lipschitz": 1, "radius": 1, "alpha": 1, "depth": 2, "max_loss": 1}
+        >>> run = {"zetas": [0.1] * 3, "n": 101, "batch_size": 1}
+        >>> round(smooth_stability(c=1, smoothness=1, **network, **run).value, 4)
+        0.0238
     """
     c, smoothness = (
         require_number("c", c, above=0),
@@ -134,10 +171,11 @@ def smooth_stability(
     return _at_best_start("Smooth stability", starts, drift, max_loss, batch_size / n, unmet)
 
 
+@documented(THEOREMS)
 def nonsmooth_stability(
     *,
-    zetas: BySteps,
-    lrs: BySteps,
+    zetas: Numbers,
+    lrs: Numbers,
     lipschitz: float,
     radius: float,
     alpha: float,
@@ -145,17 +183,20 @@ def nonsmooth_stability(
     max_loss: float,
     n: int,
     batch_size: int,
-    steps: BySteps | None = None,
+    steps: Numbers | None = None,
 ) -> Bound:
-    """Theorem 5: on-average stability with no smoothness, as for a ReLU network.
+    """Bounds the on-average stability of SGD with no smoothness, as for ReLU (Theorem 5).
 
-    It is the least, over t₀ from 1 to n/B, of 2LRα^l · Σ_{t ≥ t₀} λ_t·ζ_t + M·B·t₀/n. Pass a
-    monitor's `history["step"]` as `steps`, and a history with gaps is refused.
+    ε is the least, over t₀ from 1 to n/B, of 2LRα^l · Σ_{t ≥ t₀} λ_t·ζ_t + M·B·t₀/n.
 
-    >>> network = {"lipschitz": 1, "radius": 1, "alpha": 1, "depth": 2, "max_loss": 1}
-    >>> run = {"zetas": [0.5, 0.5, 0.1], "lrs": [0.1] * 3, "n": 10, "batch_size": 1}
-    >>> round(nonsmooth_stability(**network, **run).value, 4)
-    0.22
+    Returns:
+        ε, as a `Bound`.
+
+    Example:
+        >>> network = {"lipschitz": 1, "radius": 1, "alpha": 1, "depth": 2, "max_loss": 1}
+        >>> run = {"zetas": [0.5, 0.5, 0.1], "lrs": [0.1] * 3, "n": 10, "batch_size": 1}
+        >>> round(nonsmooth_stability(**network, **run).value, 4)
+        0.22
     """
     n, batch_size = _sizes(n, batch_size)
     ratios = _checked_zetas(zetas, steps)
@@ -198,7 +239,7 @@ def _sizes(n: Any, batch_size: Any) -> tuple[int, int]:
     return n, checked_batch_size(require_integer("batch_size", batch_size, 1), n)
 
 
-def _checked_zetas(zetas: BySteps, steps: BySteps | None) -> Floats:
+def _checked_zetas(zetas: Numbers, steps: Numbers | None) -> Floats:
     ratios = checked_steps("zetas", zetas)
     if not len(ratios):
         raise ValueError("zetas is empty. It needs ζ at every step of the run.")
@@ -212,7 +253,7 @@ def _checked_zetas(zetas: BySteps, steps: BySteps | None) -> Floats:
     return ratios
 
 
-def _checked_rates(lrs: BySteps, zetas: Floats) -> Floats:
+def _checked_rates(lrs: Numbers, zetas: Floats) -> Floats:
     if len(rates := checked_steps("lrs", lrs)) != len(zetas):
         raise ValueError(
             f"zetas and lrs have different lengths, {len(zetas)} and {len(rates)}. Each needs one "

@@ -1,11 +1,15 @@
 """Taking tensors and arrays from users."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# As a tensor, an array, or nested lists.
+Numbers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _LARGE = 1 << 18

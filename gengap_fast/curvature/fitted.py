@@ -1,5 +1,7 @@
 """A curvature to keep: fitting, saving and loading it, and using it only where it belongs."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Mapping
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.messages import listed, require_choice, require_integer, warn
 from gengap_fast.common.naming import Selector, walk_modules
 from gengap_fast.common.results import plain_json
@@ -36,6 +39,8 @@ from gengap_fast.storage.fingerprints import (
 )
 from gengap_fast.storage.records import Format, Record, Tensors
 
+__all__ = ["Curvature", "fit_curvature", "load_curvature"]
+
 FORMAT = Format("gengap_fast curvature", 2, "Copy it again, or fit it again.")
 
 _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
@@ -43,13 +48,24 @@ _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curvature:
-    """What `fit_curvature` returns. It can be reused with any damping and any training set."""
+    """A fitted curvature, to reuse in the influence calls and to save.
+
+    It comes from `fit_curvature` or `load_curvature`. It serves any damping and any training set,
+    but only the weights that it was fitted on.
+
+    Attributes:
+        kind: `"ekfac"`, `"kfac"`, `"ggn"`, `"hessian"` or `"identity"`.
+        fisher: The `fisher` of the fit, or None unless the kind is `"ekfac"` or `"kfac"`.
+        seed: That of the fit, or None unless the Fisher is `"sampled"`.
+        params: The names of the parameters that it covers.
+        n_train: How many examples it was fitted on.
+    """
 
     kind: str
-    fisher: str | None  # None unless the kind is "kfac" or "ekfac"
-    seed: int | None  # None unless the Fisher is "sampled"
+    fisher: str | None
+    seed: int | None
     params: tuple[str, ...]
-    n_train: int  # how many examples it was fitted on
+    n_train: int
     _record: Record = field(kw_only=True)
     _weights: dict[str, str] = field(kw_only=True)
     _data: str = field(kw_only=True)
@@ -89,10 +105,17 @@ class Curvature:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file for `load_curvature`. If it fails, `path` is as it was."""
+        """Writes a safetensors file for `load_curvature`.
+
+        The file can identify its training examples, so share it as you would the data.
+
+        Args:
+            path: The file. If writing fails, what was there stays.
+        """
         write_curvature(checked_path("path", path), self)
 
 
+@documented()
 def fit_curvature(
     model: nn.Module,
     train: Data,
@@ -112,20 +135,31 @@ def fit_curvature(
     collate_fn: Collate | None = None,
     resume_dir: str | os.PathLike[str] | None = None,
 ) -> Curvature:
-    """Fits the curvature H of the mean loss on `train`, for the influence calls to use.
+    """Fits the curvature of the training loss once, for many influence calls to use.
 
-    "kfac" and "ekfac" approximate it with one block for each layer. Their `fisher` is "sampled"
-    (one random direction an example, drawn with `seed`), "exact" (the expectation of that) or
-    "empirical" (the true labels). `rank` keeps only that many eigenvectors on each side of a
-    block, and treats the rest as isotropic: a further approximation, for layers that are too wide
-    to diagonalize or store.
+    The curvature H says how firmly the training set holds the weights in each direction. An
+    influence score is g_zᵀ(H + λI)⁻¹g_i / n.
 
-    "ggn" and "hessian" are exact. Their `solver` is "dense" or "iterative", and by default dense
-    up to 8,192 parameters. "identity" is no curvature.
+    Args:
+        kind: `"ekfac"` and `"kfac"` approximate H with one block for each layer, and suit any
+            network. `"ggn"` (Gauss-Newton) and `"hessian"` are exact, and suit small models.
+            `"identity"` is no curvature at all.
+        fisher: How the approximations weigh the outputs: `"sampled"` takes one random direction for
+            each example, `"exact"` takes the expectation of that with a pass for each output, and
+            `"empirical"` takes the true labels, which works for any loss.
+        seed: Sets the random directions.
+        rank: Keeps only this many eigenvectors on each side of a block. That is a further
+            approximation, for layers that are too wide to diagonalize or store.
+        solver: For the exact kinds: `"dense"` forms H, and `"iterative"` passes over the data for
+            each solve. `"auto"` is dense up to 8,192 parameters.
 
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
-    >>> fit_curvature(model, (torch.randn(10, 4), torch.arange(10) % 3)).diagonal
-    ('1.weight', '1.bias')
+    Returns:
+        A `Curvature`, to pass as `curvature=`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))
+        >>> fit_curvature(model, (torch.randn(10, 4), torch.arange(10) % 3)).diagonal
+        ('1.weight', '1.bias')
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -170,14 +204,22 @@ def fitted(
 
 
 def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
-    """Opens what `Curvature.save` wrote, for the weights that it was fitted on, on any device.
+    """Opens a curvature that was saved, on any device.
 
-    >>> import tempfile
-    >>> model, train = nn.Linear(4, 3), (torch.randn(10, 4), torch.arange(10) % 3)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     fit_curvature(model, train).save(f"{folder}/curvature.safetensors")
-    ...     load_curvature(f"{folder}/curvature.safetensors", model)
-    Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
+    Args:
+        path: A file from `Curvature.save`.
+        model: The network, with the weights that the curvature was fitted on. Others are refused.
+
+    Returns:
+        A `Curvature`, to pass as `curvature=`.
+
+    Example:
+        >>> import tempfile
+        >>> model, train = nn.Linear(4, 3), (torch.randn(10, 4), torch.arange(10) % 3)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fit_curvature(model, train).save(f"{folder}/curvature.safetensors")
+        ...     load_curvature(f"{folder}/curvature.safetensors", model)
+        Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
     """
     require_module(model)
     curvature = read_curvature(checked_path("path", path))

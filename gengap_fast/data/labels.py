@@ -15,6 +15,8 @@ from torch import Tensor
 from gengap_fast.common.messages import listed
 from gengap_fast.common.tensors import require_unmasked
 
+# An integer or a text for each example. A pandas column is an iterable too.
+Labels = Tensor | NDArray[Any] | Iterable[object]
 Names = Tensor | tuple[str, ...]
 Codes = NDArray[np.int64]
 

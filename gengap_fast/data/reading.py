@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from gengap_fast.common.memory import room_for_data
 from gengap_fast.common.messages import listed
@@ -19,7 +19,17 @@ from gengap_fast.data.parts import split, whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
 from gengap_fast.data.trees import has_rows, is_array_like, is_graph, leaves, map_leaves, normalized
 
-Data = Any
+# As docs/data.md lists them. What is only `Sized` is read by index, as a `Dataset` is.
+Data = (
+    Tensor
+    | np.ndarray[Any, Any]
+    | tuple[object, ...]
+    | Mapping[str, object]
+    | Dataset[Any]
+    | DataLoader[Any]
+    | Iterable[object]
+    | Sized
+)
 
 _LOOKED_AT = 16
 
@@ -46,7 +56,7 @@ def read_examples(
     return Examples.from_source(found, name, room_for_data(max_memory, isinstance(data, Iterator)))
 
 
-def _source(data: Data, name: str, collate: Collate | None, seed: int) -> DataSource | Batch:
+def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSource | Batch:
     collation = Collation(collate, name)
     data = data.tensors if type(data) is TensorDataset else data
     # A loader yields its pairs as lists.

@@ -1,5 +1,7 @@
 """Label noise."""
 
+from __future__ import annotations
+
 import zlib
 from typing import Any
 
@@ -9,31 +11,44 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.messages import listed, require_integer, require_number
-from gengap_fast.common.tensors import from_array, require_unmasked
+from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
 from gengap_fast.data.classes import IGNORED_LABEL
-from gengap_fast.data.labels import is_one_hot, joined_batches
+from gengap_fast.data.labels import Labels, is_one_hot, joined_batches
+
+__all__ = ["corrupt_labels"]
 
 Integers = NDArray[np.int64]
 
 
 def corrupt_labels(
-    labels: Any,
-    rate: Any,
+    labels: Labels,
+    rate: float | Numbers,
     *,
     source: int | None = None,
     target: int | None = None,
     seed: int = 0,
     classes: int | None = None,
 ) -> Tensor:
-    """A copy of integer `labels` in which each is drawn again with probability `rate`.
+    """Adds label noise, to see how a model or a measure reacts to it.
 
-    The draw is uniform over the classes present, or over `range(classes)`, so it may give the same
-    label, and a rate of 1 leaves no trace of the old ones. Only labels equal to `source` are drawn
-    again, if it is given, and they become `target`, if that is. `rate` may instead be a confusion
-    matrix, whose row a holds the probabilities of what class a becomes. A label of −100 stays.
+    Each label is drawn again with probability `rate`. The draw may give the same label, so with C
+    classes a share of rate · (1 − 1/C) changes. A label of −100 stays.
 
-    >>> corrupt_labels([0, 1, 2, 1], 1.0, source=1, target=2)
-    tensor([0, 2, 2, 2])
+    Args:
+        labels: Integer labels of any shape.
+        rate: A probability, or a confusion matrix whose row a holds the probabilities of what class
+            a becomes.
+        source: If given, only labels of this class are drawn again.
+        target: If given, those that are drawn again become this class.
+        seed: Sets the draw. With one seed, a higher rate keeps the changes of a lower one.
+        classes: How many classes to draw from. By default the draw is over those present.
+
+    Returns:
+        A new tensor with the shape and dtype of `labels`.
+
+    Example:
+        >>> corrupt_labels([0, 1, 2, 1], 1.0, source=1, target=2)
+        tensor([0, 2, 2, 2])
     """
     given = _whole_numbers(labels)
     values = given.cpu().long().flatten().numpy().copy()

@@ -1,5 +1,7 @@
 """The randomization test: can this model and recipe fit data that has no structure?"""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.result import checked_batch_size
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.messages import require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
@@ -30,18 +34,32 @@ from gengap_fast.gradients.model.runner import Forward
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["RandomizationTest", "randomization_test"]
+
 _MOST_PADDED_EPOCHS = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RandomizationTest(Result):
-    """One entry for each case. The tensors are float64, on the CPU."""
+    """How readily a model fits noise, from `randomization_test`.
+
+    The tensors are float64 on the CPU, with one entry for each case.
+
+    Attributes:
+        cases: The name of each kind of noise.
+        epochs_to_fit: How long each took to fit, or NaN if it was not fitted.
+        train_error: The last error on the labels that it was trained on.
+        test_error: The last error on the true test labels.
+        curve: `[cases, epochs]`: the training error, and NaN once training has stopped.
+        rademacher: 1 − 2 · (the least training error on coin flips), or None with no draws. Near 1,
+            no bound from Rademacher complexity can explain why the model generalizes.
+    """
 
     cases: tuple[str, ...]
-    epochs_to_fit: Tensor  # NaN if it was not fitted
-    train_error: Tensor  # on the labels that it was trained on
-    test_error: Tensor  # on the true labels
-    curve: Tensor  # [cases, epochs]: the training error, and NaN once training has stopped
+    epochs_to_fit: Tensor
+    train_error: Tensor
+    test_error: Tensor
+    curve: Tensor
     rademacher: Tensor | None
 
     def __repr__(self) -> str:
@@ -56,8 +74,13 @@ class RandomizationTest(Result):
         last = "" if self.rademacher is None else f"\nrademacher = {self.rademacher:.3f}"
         return f"RandomizationTest\n{text}{last}"
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws each case's training error by epoch."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws each case's training error by epoch.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.experiment_plots import plot_randomization_test
 
         return plot_randomization_test(self, ax)
@@ -68,6 +91,7 @@ class _Case(NamedTuple):
     make: Callable[[], tuple[Examples, Examples]]
 
 
+@documented(TRAINING)
 def randomization_test(
     model: nn.Module,
     train: Data,
@@ -87,16 +111,25 @@ def randomization_test(
     collate_fn: Collate | None = None,
     progress: bool | None = None,
 ) -> RandomizationTest:
-    """Trains a copy of `model` for each rate of label noise, and each way of spoiling the pixels.
+    """Tests whether a model can memorize noise, by training it on spoilt labels and pixels.
 
-    A run stops once its training error is at most `fit_error`, or after `epochs`. `pixels` takes
-    "shuffled" (one permutation for all examples), "random" (one for each) and "gaussian". Further
-    runs on `rademacher_draws` sets of coin flips give the correlation that training reaches.
+    Args:
+        test: Examples with true labels, for the test error.
+        epochs: The most epochs that a run may take to fit.
+        rates: The shares of labels to draw again at random. Each gets a run.
+        pixels: Ways to spoil the inputs, each with a run: `"shuffled"` (one permutation for all
+            examples), `"random"` (one for each) and `"gaussian"`.
+        fit_error: A run stops once its training error is at most this.
+        rademacher_draws: How many further runs to train on coin flips.
 
-    >>> data = torch.eye(8), torch.arange(8) % 2
-    >>> options = {"optimizer": lambda p: torch.optim.SGD(p, lr=2), "epochs": 50, "batch_size": 8}
-    >>> randomization_test(nn.Linear(8, 2), data, data, **options).rademacher
-    tensor(1., dtype=torch.float64)
+    Returns:
+        A `RandomizationTest`, with one entry for each rate and each of `pixels`.
+
+    Example:
+        >>> data = torch.eye(8), torch.arange(8) % 2
+        >>> run = {"optimizer": lambda p: torch.optim.SGD(p, 2), "epochs": 50, "batch_size": 8}
+        >>> randomization_test(nn.Linear(8, 2), data, data, **run).rademacher
+        tensor(1., dtype=torch.float64)
     """
     epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
     draws = require_integer("rademacher_draws", rademacher_draws, 0)

@@ -1,5 +1,7 @@
 """Twin runs: how far training moves when one example is replaced."""
 
+from __future__ import annotations
+
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, product
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.messages import require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, printable, table
@@ -36,22 +40,46 @@ from gengap_fast.gradients.model.runner import Forward
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["TwinRuns", "twin_runs"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TwinRuns(Result):
-    """The curves are float64 `[pairs, epochs]`, on the CPU. Losses in the bounds are in bits."""
+    """How far training moves when one example is replaced, from `twin_runs`.
 
-    distance: Tensor  # d(f, g)
-    euclidean: Tensor  # over all parameters
-    zeta: Tensor  # with τ = 1. This and the next two are of the run on `train` as it is
+    The curves are float64 `[pairs, epochs]` on the CPU. Losses in the bounds are in bits.
+
+    Attributes:
+        distance: d(f, g) between the twins.
+        euclidean: Their Euclidean distance, over all parameters.
+        zeta: The mean ζ of each epoch, with τ = 1. This and the next two are of the run on `train`
+            as it is.
+        held_out_loss: The mean loss on `held_out`.
+        held_out_error: The error there, or None if the targets are no class labels.
+        control_distance: d(f, g) to the control run, or None with no `control`.
+        swaps: `[pairs, 2]`: the row of `train`, and the row of `held_out` that replaced it.
+        first_draw: `[pairs]`: the first step that drew that row, or −1.
+        reason: Why the fields below are None, as they are unless the model is a homogeneous
+            classifier.
+        epsilon: The stability: L·R·α^l times the mean of the last d(f, g).
+        direct: The mean change of the normalized loss on the example that was swapped in.
+        bound: The bound on test error that follows from `epsilon`.
+        euclidean_bound: The same kind of bound, from the Euclidean distance and the plain loss.
+        alphas: Values of α, from a quarter of the one given to 64 times it.
+        bound_by_alpha: The value of `bound` at each of them.
+    """
+
+    distance: Tensor
+    euclidean: Tensor
+    zeta: Tensor
     held_out_loss: Tensor
     held_out_error: Tensor | None
     control_distance: Tensor | None
-    swaps: Tensor  # [pairs, 2]: the row of train, and the row of held_out that replaced it
-    first_draw: Tensor  # [pairs]: the first step with that row, or -1
-    reason: str | None  # why the rest are None
-    epsilon: Tensor | None = None  # L·R·α^l times the mean of the last d(f, g)
-    direct: Tensor | None = None  # the mean change of l^α on the example swapped in
+    swaps: Tensor
+    first_draw: Tensor
+    reason: str | None
+    epsilon: Tensor | None = None
+    direct: Tensor | None = None
     bound: Bound | None = None
     euclidean_bound: Bound | None = None
     alphas: Tensor | None = None
@@ -72,13 +100,19 @@ class TwinRuns(Result):
         )
         return f"TwinRuns: means of {pairs} after epoch {epochs}\n{table(rows)}\n{bounds}"
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the distances by epoch: each pair faintly, and their mean."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the distances by epoch: each pair faintly, and their mean.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.experiment_plots import plot_twin_runs
 
         return plot_twin_runs(self, ax)
 
 
+@documented(TRAINING)
 def twin_runs(
     model: nn.Module,
     train: Data,
@@ -99,17 +133,28 @@ def twin_runs(
     collate_fn: Collate | None = None,
     progress: bool | None = None,
 ) -> TwinRuns:
-    """Trains copies of `model` on `train`, and on `train` with one example from `held_out`.
+    """Measures how stable training is, by training twice with one example replaced.
 
-    The two have the same batches, drawn with replacement, and the same dropout masks. `optimizer`
-    is a function of the parameters, and `scheduler` one of the optimizer. It is stepped each
-    epoch, or each batch if it is `OneCycleLR` or `CyclicLR`. `swaps` names the two rows for each
-    pair. `control` adds a third run, in which that amount is added to the example's inputs instead.
+    The twins have the same batches, drawn with replacement, and the same dropout masks. So the
+    distance d(f, g) between them comes from that one example.
 
-    >>> data = torch.randn(20, 4), torch.arange(20) % 2
-    >>> options = {"optimizer": lambda p: torch.optim.SGD(p, lr=0.1), "epochs": 2, "batch_size": 5}
-    >>> twin_runs(nn.Linear(4, 2), data, data, swaps=[(3, 3)], **options).distance
-    tensor([[0., 0.]], dtype=torch.float64)
+    Args:
+        held_out: Examples that are not in `train`. Replacements come from here, and it gives the
+            held-out loss.
+        pairs: How many pairs to train, each with another random example replaced.
+        alpha: α, the norm to which each layer's weight is scaled in the bound.
+        swaps: For each pair, `(row of train, row of held_out)`, in place of random ones.
+        control: Adds a third run, in which this amount is added to the example's inputs instead. If
+            that moves training as far, the distance shows chaos, and not that example.
+
+    Returns:
+        A `TwinRuns`, with curves of shape `[pairs, epochs]`.
+
+    Example:
+        >>> data = torch.randn(20, 4), torch.arange(20) % 2
+        >>> run = {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "epochs": 2, "batch_size": 5}
+        >>> twin_runs(nn.Linear(4, 2), data, data, swaps=[(3, 3)], **run).distance
+        tensor([[0., 0.]], dtype=torch.float64)
     """
     epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
     alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)

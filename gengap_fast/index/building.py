@@ -1,11 +1,15 @@
 """Computes each training gradient once, and stores its signs."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.messages import require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature import fitted, kinds
@@ -36,12 +40,15 @@ from gengap_fast.index.sketch import Sketcher
 from gengap_fast.storage.files import checked_path
 from gengap_fast.storage.records import Tensors
 
+__all__ = ["build_index"]
+
 _KINDS = (*kinds.FACTORED, "identity")
 _MOST_BYTES, _MOST_EXAMPLES = 1 << 20, (1 << 31) - 1
 # A kill loses one shard's work. But each has a header to store, and a file to open for a question.
 _WANTED_SHARDS, _LEAST_IN_A_SHARD, _LARGEST_SHARD_BYTES = 32, 64, 32 << 20
 
 
+@documented(INFLUENCE)
 def build_index(
     model: nn.Module,
     train: Data,
@@ -60,19 +67,31 @@ def build_index(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> GradientIndex:
-    """Stores each training gradient in `example_bytes`, so that a question never reads `train`.
+    """Stores every training gradient in compressed form, so that later questions are fast.
 
-    `path` is a new folder. The same call goes on there after a kill, or opens what it has finished.
-    `curvature` is "ekfac", "kfac", "identity" or a fitted one of those, which may come from a
-    sample. Four times the bytes halve the error of a score. `seed` is for the compression and the
-    fit.
+    A question to the index takes one pass over itself and one scan of the files. It never reads
+    `train`, unless you ask for exact scores.
 
-    >>> import tempfile
-    >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     build_index(nn.Linear(4, 2, bias=False), (x, y), folder).top((x[2:], y[2:]), 1).indices
-    tensor([[2],
-            [3]])
+    Args:
+        path: A new folder. The same call goes on there after a kill, or opens what it has finished.
+            Treat it as you treat the training data.
+        example_bytes: The size of each gradient on disk. The error of a normalized score is about
+            0.44 / sqrt(example_bytes).
+        curvature: `"ekfac"`, `"kfac"`, `"identity"`, or a fitted one of those, which may come from
+            a sample of `train`.
+        seed: Sets the compression, and the fit.
+
+    Returns:
+        A `GradientIndex`, to ask questions of.
+
+    Example:
+        >>> import tempfile
+        >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     index = build_index(nn.Linear(4, 2, bias=False), (x, y), folder)
+        ...     index.top((x[2:], y[2:]), 1).indices
+        tensor([[2],
+                [3]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

@@ -1,5 +1,7 @@
 """An index as users hold it, and the questions that it answers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_flag, require_integer
 from gengap_fast.common.results import Result
@@ -31,6 +35,8 @@ from gengap_fast.index.sketch import Sketcher
 from gengap_fast.metrics.neighbours import TopInfluences, checked_count
 from gengap_fast.storage.files import checked_path
 
+__all__ = ["Fidelity", "GradientIndex", "load_index"]
+
 Answer = TypeVar("Answer")
 
 _SHORTLIST_FACTOR = 10
@@ -39,11 +45,17 @@ _FIDELITY_SAMPLE = 4096
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fidelity(Result):
-    """How near an index's scores are to the exact ones. Both are means over the questions."""
+    """How near an index's scores are to the exact ones, from `GradientIndex.fidelity`.
 
-    correlation: Tensor  # Pearson's, over the training examples
-    recall: Tensor  # the share of the exact top k that is on the shortlist
-    sample_size: int  # how many training examples were compared
+    Attributes:
+        correlation: Pearson's, over the training examples, as a mean over the questions.
+        recall: The share of the exact top k that is on the shortlist, as a mean over the questions.
+        sample_size: How many training examples were compared.
+    """
+
+    correlation: Tensor
+    recall: Tensor
+    sample_size: int
 
     def __repr__(self) -> str:
         return (
@@ -53,10 +65,11 @@ class Fidelity(Result):
 
 
 class GradientIndex:
-    """What `build_index` and `load_index` return. It keeps the model, and maps its files.
+    """Stored training gradients, which answer a question with no pass over the training set.
 
-    A question uses the `loss`, `forward`, `batch_size`, `max_memory` and `collate_fn` that those
-    were given, unless it has its own.
+    It comes from `build_index` or `load_index`. A question uses the `loss`, `forward`,
+    `batch_size`, `max_memory` and `collate_fn` that those were given, unless it has its own.
+    `len(index)` is the number of training examples.
     """
 
     def __init__(
@@ -85,6 +98,7 @@ class GradientIndex:
             values[shard.rows.long()] = (shard.lengths.square() / len(self)).to(dtype)
         return values.to(like.device)
 
+    @documented(INFLUENCE)
     def scores(
         self,
         test: Data,
@@ -99,7 +113,11 @@ class GradientIndex:
         distributed: bool = False,
         collate_fn: Collate | None = None,
     ) -> Tensor:
-        """Estimates of `influence_scores`, on the same scale: `[n_train, n_test]`."""
+        """Estimates every score of `influence_scores`, on the same scale.
+
+        Returns:
+            `[n_train, n_test]`.
+        """
         options = Options(forward, None, batch_size, max_memory, progress, distributed, collate_fn)
 
         def work(request: Request) -> Tensor:
@@ -110,6 +128,7 @@ class GradientIndex:
 
         return self._run(work, loss, options, Asked(of).is_loss)
 
+    @documented(INFLUENCE)
     def top(
         self,
         test: Data,
@@ -128,10 +147,15 @@ class GradientIndex:
         distributed: bool = False,
         collate_fn: Collate | None = None,
     ) -> TopInfluences:
-        """As `top_influences`, by the estimates.
+        """Finds the training examples that sway each test example most, as `top_influences` does.
 
-        With `train`, each question's first `shortlist` examples (10·k by default) are read from
-        it, and the result has their exact scores in exact order.
+        Args:
+            train: The whole training set, in the order of the build. With it, the best candidates
+                are read and scored exactly. Without it, the scores are estimates.
+            shortlist: How many candidates of each question to score exactly. By default, 10·k.
+
+        Returns:
+            A `TopInfluences`, with `[n_test, k]` indices and scores.
         """
         options = Options(forward, None, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -156,6 +180,7 @@ class GradientIndex:
 
         return self._run(work, loss, options, Asked(of).is_loss or train is not None)
 
+    @documented(INFLUENCE)
     def fidelity(
         self,
         train: Data,
@@ -173,9 +198,17 @@ class GradientIndex:
         distributed: bool = False,
         collate_fn: Collate | None = None,
     ) -> Fidelity:
-        """Compares the estimates with exact scores, on at most 4,096 random examples of `train`.
+        """Checks how good the estimates are on your questions, against exact scores.
 
-        The recall is within that sample, so it is lower among many more examples.
+        It takes at most 4,096 random training examples. The recall is within that sample, so it is
+        lower among many more.
+
+        Args:
+            train: The whole training set, in the order of the build.
+            shortlist: How many candidates `top` would score exactly. By default, 10·k.
+
+        Returns:
+            A `Fidelity`.
         """
         options = Options(forward, None, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -239,6 +272,7 @@ class GradientIndex:
         return part, scorer
 
 
+@documented()
 def load_index(
     path: Folder,
     model: nn.Module,
@@ -249,17 +283,24 @@ def load_index(
     max_memory: float | str | None = None,
     collate_fn: Collate | None = None,
 ) -> GradientIndex:
-    """Opens what `build_index` wrote, for the weights that it was built on, on any device.
+    """Opens an index that was built earlier, on any device, and checks all its files.
 
-    It checks every file, a shard at a time. Pass the `loss` and `forward` of the build.
+    Args:
+        path: The folder of `build_index`.
+        model: The network, with the weights that the index was built on. Others are refused.
+        loss: The `loss` of the build, if it had one.
+        forward: The `forward` of the build, if it had one.
 
-    >>> import tempfile
-    >>> from gengap_fast import build_index
-    >>> model, train = nn.Linear(4, 3), (torch.randn(10, 4), torch.arange(10) % 3)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = build_index(model, train, folder)
-    ...     len(load_index(folder, model))
-    10
+    Returns:
+        A `GradientIndex`, to ask questions of.
+
+    Example:
+        >>> import tempfile
+        >>> model, train = nn.Linear(4, 3), (torch.randn(10, 4), torch.arange(10) % 3)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = build_index(model, train, folder)
+        ...     len(load_index(folder, model))
+        10
     """
     require_module(model)
     contents = IndexContents.of(checked_path("path", path).absolute())

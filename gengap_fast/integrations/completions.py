@@ -1,20 +1,39 @@
 """Turns prompts and answers into examples whose loss is on the answer alone."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
-from typing import Any
 
+from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.data.classes import IGNORED_LABEL
+
+__all__ = ["completions"]
 
 
 def completions(
-    tokenizer: Any, prompts: Iterable[str], answers: Iterable[str]
+    tokenizer: Tokenizer, prompts: Iterable[str], answers: Iterable[str]
 ) -> list[dict[str, list[int]]]:
-    """Each prompt with its answer as one example, in which the prompt's labels are -100.
+    """Makes examples for a causal language model in which only the answer counts in the loss.
 
-    They are for a causal language model. The two are joined as they stand, so an answer usually
-    starts with a space, and a token that spans both belongs to the answer. `Trainer` needs
-    `DataCollatorForSeq2Seq` for the list: that for language modelling replaces the labels.
+    Each prompt is joined to its answer, and the prompt's labels are −100. To train on the list,
+    give `Trainer` a `DataCollatorForSeq2Seq`: the collator for language modelling would replace the
+    labels.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        prompts: The texts that are given.
+        answers: The text that follows each. The two are joined as they stand, so an answer usually
+            starts with a space. A token that spans both belongs to the answer.
+
+    Returns:
+        For each pair, a dict with the lists `input_ids`, `attention_mask` and `labels`.
+
+    Example:
+        >>> def letters(text):
+        ...     return {"input_ids": list(text.encode())}
+        >>> completions(letters, ["ab"], ["c"])[0]["labels"]
+        [-100, -100, 99]
     """
     prompts, answers = _texts("prompts", prompts), _texts("answers", answers)
     if len(prompts) != len(answers):

@@ -1,9 +1,12 @@
 """A callback for Lightning's Trainer."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from gengap_fast.integrations.base import PREFIX, MonitoredRun, checked_options
 from gengap_fast.training.monitor import Monitor
@@ -18,7 +21,13 @@ __all__ = ["MonitorCallback"]
 
 
 class MonitorCallback(Callback):
-    """Runs a `Monitor` with these options during `fit`, and logs its values under "gengap/"."""
+    """Runs a `Monitor` during Lightning's `fit`, and logs its values under "gengap/".
+
+    The trainer's checkpoints hold the monitor's state, so a resumed run keeps its history.
+
+    Args:
+        **monitor_options: The keywords of `Monitor`, such as `reference="start"`.
+    """
 
     def __init__(self, **monitor_options: Any) -> None:
         self._options = checked_options(monitor_options)
@@ -34,12 +43,15 @@ class MonitorCallback(Callback):
         return self._run.monitor if self._run else None
 
     @property
+    @override
     def state_key(self) -> str:
         return "gengap_fast.MonitorCallback"
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         return self._loaded or (self._run.checkpoint_state() if self._run else {})
 
+    @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._run and self._is_training:
             # A learning-rate finder takes its trial steps back.
@@ -47,10 +59,12 @@ class MonitorCallback(Callback):
         else:
             self._loaded = state_dict
 
+    @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # An earlier `test(ckpt_path=...)` loads a state too.
         self._loaded = None
 
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self._loaded
         if self._run and trainer.global_step and not trainer.ckpt_path:
@@ -66,19 +80,23 @@ class MonitorCallback(Callback):
         )
         self._loaded, self._is_training, self._records = None, True, 0
 
+    @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._run:
             self._run.follow(trainer.optimizers)
 
+    @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if run := self._run:
             run.attempt("The trainer's logger", lambda: self._after_batch(trainer, run))
 
+    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := self._run:
             run.attempt("The trainer's logger", lambda: self._log_record(trainer, run))
         self._close()
 
+    @override
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._close()
 

@@ -1,5 +1,7 @@
 """For transformers: a callback for its Trainer, and examples made of prompts and answers."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Mapping
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from typing_extensions import override
 
 from gengap_fast.integrations.base import MonitoredRun, checked_options
 from gengap_fast.integrations.completions import completions
@@ -27,7 +30,13 @@ _STATE_FILE = "gengap_monitor.pt"
 
 
 class MonitorCallback(TrainerCallback):
-    """Runs a `Monitor` with these options during `train`, and logs its values under "gengap/"."""
+    """Runs a `Monitor` during `Trainer.train`, and logs its values under "gengap/".
+
+    Each checkpoint folder gets the monitor's state, so a resumed run keeps its history.
+
+    Args:
+        **monitor_options: The keywords of `Monitor`, such as `reference="start"`.
+    """
 
     def __init__(self, **monitor_options: Any) -> None:
         self._options = checked_options(monitor_options)
@@ -41,7 +50,14 @@ class MonitorCallback(TrainerCallback):
         return self._run.monitor if self._run else None
 
     def attach(self, trainer: Trainer) -> Self:
-        """Adds the callback ahead of the trainer's loggers, so that they get its values."""
+        """Adds the callback ahead of the trainer's loggers, so that they get its values.
+
+        Args:
+            trainer: The `Trainer`, before it trains.
+
+        Returns:
+            The callback itself.
+        """
         others = [other for other in trainer.callback_handler.callbacks if other is not self]
         if any(isinstance(other, MonitorCallback) for other in others):
             raise ValueError(
@@ -52,6 +68,7 @@ class MonitorCallback(TrainerCallback):
         trainer.callback_handler.callbacks = [self, *others]
         return self
 
+    @override
     def on_train_begin(
         self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -75,6 +92,7 @@ class MonitorCallback(TrainerCallback):
             write=functools.partial(_write, trainer),
         )
 
+    @override
     def on_log(
         self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -85,6 +103,7 @@ class MonitorCallback(TrainerCallback):
             # The trainer has put a copy there already.
             state.log_history[-1].update(values)
 
+    @override
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # For a subclass that writes its checkpoints without `save_model`.
         folder = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
@@ -100,6 +119,7 @@ class MonitorCallback(TrainerCallback):
             if args.should_save and folder.is_dir():
                 self._run.attempt("Saving the monitor's state", lambda: _store(stored, folder))
 
+    @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close()
 

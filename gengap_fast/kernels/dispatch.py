@@ -1,5 +1,7 @@
 """Chooses the back end that runs a kernel."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib
@@ -16,6 +18,8 @@ from gengap_fast.common.messages import require_choice, warn
 from gengap_fast.kernels import reference, selfcheck
 from gengap_fast.kernels.gpu_choice import suits_triton
 from gengap_fast.kernels.operands import LaunchError
+
+__all__ = ["active_backend", "use_backend"]
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 
@@ -34,13 +38,16 @@ _chosen: ContextVar[str | None] = ContextVar("gengap_backend", default=None)
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs the kernels inside a `with` block on "auto", "cpu", "triton" or "reference".
+    """Chooses which kernels run inside a `with` block.
 
-    A back end that is asked for by name raises ValueError if it cannot run.
+    Args:
+        name: `"cpu"` for C++, `"triton"`, `"reference"` for plain torch, or `"auto"`. One that is
+            asked for by name raises ValueError if it cannot run.
 
-    >>> with use_backend("reference"):
-    ...     active_backend("cpu")
-    'reference'
+    Example:
+        >>> with use_backend("reference"):
+        ...     active_backend("cpu")
+        'reference'
     """
     require_choice("The back end", name, BACKENDS)
     if name != "auto":
@@ -55,7 +62,19 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def active_backend(device: torch.device | str | int) -> str:
-    """The back end that tensors on `device` get now: "cpu", "triton" or "reference"."""
+    """Says which kernels would run now.
+
+    Args:
+        device: Where the tensors are, such as `"cpu"` or `"cuda"`.
+
+    Returns:
+        `"cpu"`, `"triton"` or `"reference"`.
+
+    Example:
+        >>> with use_backend("reference"):
+        ...     active_backend("cpu")
+        'reference'
+    """
     device = torch.device(device)
     name = _requested()
     if name == "auto":

@@ -1,5 +1,7 @@
 """Finds subclasses by local elasticity (Algorithm 1 of He and Su, arXiv 1910.06943)."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.messages import require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
@@ -24,25 +27,41 @@ from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["Clustering", "elasticity_clustering"]
+
 _SIMILARITIES = ("kernelized", "relative")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clustering(Result):
-    labels: Tensor  # each primary example's cluster, numbered in the order of first appearance
-    similarity: Tensor  # (S + Sᵀ) / 2
-    order: Tensor  # of the steps. Numbers from n on are auxiliary examples.
+    """Subclasses among n examples, from `elasticity_clustering`.
+
+    Attributes:
+        labels: `[n]`: each primary example's cluster, numbered in the order of first appearance.
+        similarity: `[n, n]`: (S + Sᵀ) / 2.
+        order: The order in which SGD took the examples. Numbers from n on are auxiliary ones.
+    """
+
+    labels: Tensor
+    similarity: Tensor
+    order: Tensor
 
     def __repr__(self) -> str:
         return f"Clustering of {len(self.labels)} examples, sizes {self.labels.bincount().tolist()}"
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws `similarity`, with the examples in the order of their clusters."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws `similarity`, with the examples in the order of their clusters.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.plots import plot_clustering
 
         return plot_clustering(self, ax)
 
 
+@documented()
 def elasticity_clustering(
     model: nn.Module,
     primary: Data,
@@ -62,16 +81,31 @@ def elasticity_clustering(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> Clustering:
-    """Clusters `primary` by how the SGD steps of one pass on a one-output model move it.
+    """Finds subclasses within a class, by how an SGD step on one example moves the others.
 
-    `primary` gets the target +1 and `auxiliary` −1, under squared error unless `loss` is given.
-    Each step on a primary example fills its row of S_ker, or of S_rel with
-    `similarity="relative"`. With `restart`, every step starts from the model's own weights. The
-    model itself is not trained.
+    A copy of the model takes one pass of SGD, with the target +1 for `primary` and −1 for
+    `auxiliary`. Each step on a primary example fills its row of a similarity matrix S, which
+    k-means then clusters.
 
-    >>> primary = torch.tensor([[1.0, 0.1], [0.1, 1.0], [0.9, 0.0], [0.0, 0.9]])
-    >>> elasticity_clustering(nn.Linear(2, 1), primary, -primary, n_clusters=2, lr=0.01).labels
-    tensor([0, 1, 0, 1])
+    Args:
+        model: A network with one output. It is not itself trained.
+        primary: The n examples to cluster, in any form of data. Their targets are not used.
+        auxiliary: Examples of some other class, to train against.
+        n_clusters: How many subclasses to find.
+        lr: The rate of each step.
+        similarity: `"kernelized"` for S_ker, or `"relative"` for S_rel.
+        seed: Sets the order of the steps, and k-means.
+        restart: Whether every step starts from the model's own weights. Train the model on the two
+            sets first, as `auxiliary` then has no effect.
+        loss: A function `(output, target) -> loss`. By default, squared error.
+
+    Returns:
+        A `Clustering`, whose `.labels` are `[n]`.
+
+    Example:
+        >>> primary = torch.tensor([[1.0, 0.1], [0.1, 1.0], [0.9, 0.0], [0.0, 0.9]])
+        >>> elasticity_clustering(nn.Linear(2, 1), primary, -primary, n_clusters=2, lr=0.01).labels
+        tensor([0, 1, 0, 1])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

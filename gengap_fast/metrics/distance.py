@@ -1,5 +1,7 @@
 """Normalized distances between networks, and the gradient-to-weight ratio ζ."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import WEIGHTS
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import warn
 from gengap_fast.common.naming import Selector
@@ -29,23 +33,48 @@ from gengap_fast.weights.sources import Source, Weights, read_source
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = [
+    "LayerGeometry",
+    "layer_angle_distance",
+    "layer_geometry",
+    "pairwise_angle_distance",
+    "zeta",
+]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerGeometry(Result):
-    """How two networks differ, layer by layer. The tensors are float64, in the order of `names`."""
+    """How two networks differ in each of their L layers, from `layer_geometry`.
+
+    The tensors are float64 `[L]`.
+
+    Attributes:
+        names: The layers, in the order of the tensors.
+        distance: ‖A/‖A‖ − B/‖B‖‖: 0 for the same direction, 1.41 for a right angle, and 2 for
+            opposite ones.
+        angle: The angle between the two, in radians. The distance is 2·sin(angle/2).
+        euclidean: ‖A − B‖.
+        norm_a: ‖A‖.
+        norm_b: ‖B‖.
+    """
 
     names: tuple[str, ...]
-    distance: Tensor  # ‖a/‖a‖ − b/‖b‖‖
-    angle: Tensor  # in radians: distance = 2·sin(angle/2)
-    euclidean: Tensor  # ‖a − b‖
+    distance: Tensor
+    angle: Tensor
+    euclidean: Tensor
     norm_a: Tensor
     norm_b: Tensor
 
     def __repr__(self) -> str:
         return "LayerGeometry\n" + table(geometry_rows(self))
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws each layer's distance as a bar."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws each layer's distance as a bar.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.plots import plot_layer_geometry
 
         return plot_layer_geometry(self, ax)
@@ -60,29 +89,43 @@ def geometry_rows(geometry: LayerGeometry) -> list[list[str]]:
     return [["layer", *GEOMETRY_COLUMNS], *map(list, zip(geometry.names, *columns, strict=True))]
 
 
+@documented(WEIGHTS)
 def layer_angle_distance(
     a: Weights, b: Weights, *, tau: Tau = 1.0, layers: Selector | None = None
 ) -> Tensor:
-    """d(f, g) = Σ_l τ_l · ‖A_l/‖A_l‖ − B_l/‖B_l‖‖, as a 0-dim float64 tensor.
+    """Measures how far apart two networks are, whatever the scale of their layers.
 
-    Each term is within 1e-12 + 1e-6 · true of the float64 value. A layer is a floating-point
-    weight with two or more dimensions, unless `layers` chooses others.
+    d(f, g) = Σ_l τ_l · ‖A_l/‖A_l‖ − B_l/‖B_l‖‖, over the layers' weights A_l and B_l, with
+    Frobenius norms. Each term is between 0 and 2, and within 1e-12 + 1e-6 · (its value) of the
+    float64 one.
 
-    >>> layer_angle_distance(torch.tensor([3.0, 0.0]), torch.tensor([0.0, 7.0]))
-    tensor(1.4142, dtype=torch.float64)
+    Returns:
+        d(f, g), as a 0-dim float64 tensor.
+
+    Example:
+        >>> layer_angle_distance(torch.tensor([3.0, 0.0]), torch.tensor([0.0, 7.0]))
+        tensor(1.4142, dtype=torch.float64)
     """
     sources = [read_source(a, "a"), read_source(b, "b")]
     paired = paired_layers(sources, layers)
     return _result(_taus(tau, sources, paired) @ _compare(paired).distance, paired)
 
 
+@documented(WEIGHTS)
 def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) -> LayerGeometry:
-    """The terms of `layer_angle_distance`, with each layer's angle, Euclidean distance and norms.
+    """Shows which layers differ between two networks, and how.
 
-    >>> layer_geometry({"w": torch.eye(2)}, {"w": -2 * torch.eye(2)})
-    LayerGeometry
-    layer  distance  angle  euclidean  norm_a  norm_b
-    w             2  3.142      4.243   1.414   2.828
+    It gives each term ‖A_l/‖A_l‖ − B_l/‖B_l‖‖ of `layer_angle_distance`, with the layer's angle,
+    Euclidean distance and norms.
+
+    Returns:
+        A `LayerGeometry`, with one entry for each layer.
+
+    Example:
+        >>> layer_geometry({"w": torch.eye(2)}, {"w": -2 * torch.eye(2)})
+        LayerGeometry
+        layer  distance  angle  euclidean  norm_a  norm_b
+        w             2  3.142      4.243   1.414   2.828
     """
     paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
     distance, *others = _compare(paired)
@@ -102,6 +145,7 @@ def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) ->
     return LayerGeometry(names, *(_result(values, paired) for values in fields))
 
 
+@documented(WEIGHTS)
 def pairwise_angle_distance(
     models: Iterable[Weights],
     *,
@@ -109,11 +153,22 @@ def pairwise_angle_distance(
     layers: Selector | None = None,
     per_layer: bool = False,
 ) -> Tensor:
-    """`layer_angle_distance` of every pair of k models: `[k, k]`, or its terms as `[L, k, k]`.
+    """Compares every two of k networks, such as the checkpoints of a run.
 
-    >>> pairwise_angle_distance([torch.tensor([1.0, 0.0]), torch.tensor([0.0, 5.0])])
-    tensor([[0.0000, 1.4142],
-            [1.4142, 0.0000]], dtype=torch.float64)
+    Entry [i, j] is `layer_angle_distance(models[i], models[j])`.
+
+    Args:
+        models: Modules, state dicts or paths of checkpoints. A generator may load each checkpoint
+            into one module.
+        per_layer: Whether to give each of the L layers' terms, in place of their sum.
+
+    Returns:
+        Float64 `[k, k]`, or `[L, k, k]` with `per_layer`.
+
+    Example:
+        >>> pairwise_angle_distance([torch.tensor([1.0, 0.0]), torch.tensor([0.0, 5.0])])
+        tensor([[0.0000, 1.4142],
+                [1.4142, 0.0000]], dtype=torch.float64)
     """
     sources = _read_models(models)
     paired = paired_layers(sources, layers)
@@ -134,16 +189,25 @@ def pairwise_angle_distance(
     return _result(terms if per_layer else terms[0], paired)
 
 
+@documented(WEIGHTS)
 def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> Tensor:
-    """ζ = Σ_l τ_l · ‖∇W_l‖ / ‖W_l‖ from each layer's `.grad`, as a 0-dim float64 tensor.
+    """Measures how large the gradient is beside the weights, which limits how stable SGD is.
 
-    Call it after `backward()` and before the optimizer's step. Layers with no gradient are
-    skipped, and so, with a warning, are layers that are all zero.
+    ζ = Σ_l τ_l · ‖∇W_l‖ / ‖W_l‖. Times the learning rate, it bounds how far a step turns the
+    network. Call it after `backward()` and before the optimizer's step, or let a `Monitor` do so.
 
-    >>> weight = torch.tensor([[3.0, 4.0]], requires_grad=True)
-    >>> weight[0, 0].backward()
-    >>> zeta(weight)
-    tensor(0.2000, dtype=torch.float64)
+    Args:
+        model: A module, or its weights, with their `.grad`. Layers with no gradient are skipped,
+            and so, with a warning, are layers that are all zero.
+
+    Returns:
+        ζ, as a 0-dim float64 tensor.
+
+    Example:
+        >>> weight = torch.tensor([[3.0, 4.0]], requires_grad=True)
+        >>> weight[0, 0].backward()
+        >>> zeta(weight)
+        tensor(0.2000, dtype=torch.float64)
     """
     chosen = stored_layers(read_source(model, "the model"), layers)
     taus = layer_taus(tau, chosen)

@@ -1,5 +1,7 @@
 """Distributional generalization (Nakkiran and Bansal, arXiv 2009.08092), for any classifier."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer, require_number, warn
 from gengap_fast.common.results import Result
@@ -15,6 +18,7 @@ from gengap_fast.common.tensors import require_unmasked
 from gengap_fast.data.classes import IGNORED_LABEL
 from gengap_fast.data.labels import (
     Codes,
+    Labels,
     Names,
     as_array,
     joined_batches,
@@ -26,25 +30,50 @@ from gengap_fast.weights.moments import Floats
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = [
+    "Agreement",
+    "DistributionalGap",
+    "FeatureCalibration",
+    "agreement",
+    "distributional_gap",
+    "feature_calibration",
+]
+
 # Over many cells the total variation hardly varies, so fewer resamples do.
 _RESAMPLED_CELLS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 1 << 20, 2, 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeatureCalibration(Result):
+    """Whether predictions are distributed as the labels are, from `feature_calibration`.
+
+    Attributes:
+        features: The values of the feature that are present, ascending.
+        classes: The classes that are present, ascending.
+        label_joint: `[features, classes]`: the share of examples with each feature and label.
+        prediction_joint: The same, with predictions in place of labels.
+        tv: The total variation between the two: half the sum of their absolute differences.
+        null_tv: What `tv` would be from sampling alone, on average. Read `tv` beside it.
+    """
+
     features: Names
     classes: Names
-    label_joint: Tensor  # [features, classes], adding up to 1
+    label_joint: Tensor
     prediction_joint: Tensor
-    tv: Tensor  # the total variation between the two
-    null_tv: Tensor  # its mean between two samples of these sizes from `label_joint`
+    tv: Tensor
+    null_tv: Tensor
 
     def __repr__(self) -> str:
         sizes = f"{len(self.features)} features × {len(self.classes)} classes"
         return f"FeatureCalibration({sizes}, tv={self.tv:.4g}, null_tv={self.null_tv:.4g})"
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the two joint distributions side by side."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the two joint distributions side by side.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.distribution_plots import plot_feature_calibration
 
         return plot_feature_calibration(self, ax)
@@ -52,14 +81,29 @@ class FeatureCalibration(Result):
 
 @dataclass(frozen=True, eq=False)
 class Agreement(Result):
+    """How often two models agree, beside how often one is right, from `agreement`.
+
+    Attributes:
+        agreement: The share of examples on which the two predict the same.
+        accuracy: The share that the first model gets right.
+        agreement_interval: `[2]`: the Clopper-Pearson interval of the agreement.
+        accuracy_interval: `[2]`: that of the accuracy.
+        confidence: The level of those intervals.
+    """
+
     agreement: Tensor
-    accuracy: Tensor  # of the first model
-    agreement_interval: Tensor  # [2]
+    accuracy: Tensor
+    agreement_interval: Tensor
     accuracy_interval: Tensor
     confidence: float
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the two shares with their intervals."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the two shares with their intervals.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.distribution_plots import plot_agreement
 
         return plot_agreement(self, ax)
@@ -67,30 +111,62 @@ class Agreement(Result):
 
 @dataclass(frozen=True, eq=False)
 class DistributionalGap(Result):
-    """0-dim, or `[k]` for a statistic with k values."""
+    """How a statistic differs between training and test data, from `distributional_gap`.
 
-    gap: Tensor  # train − test
+    The tensors are 0-dim, or `[k]` for a statistic with k values.
+
+    Attributes:
+        gap: `train` less `test`.
+        train: The mean on the training set.
+        test: The mean on the test set.
+        stderr: The standard error of the gap, were the examples independent draws.
+    """
+
+    gap: Tensor
     train: Tensor
     test: Tensor
-    stderr: Tensor  # of the gap, were the examples independent draws
+    stderr: Tensor
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the means on the two sets as bars."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the means on the two sets as bars.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.distribution_plots import plot_distributional_gap
 
         return plot_distributional_gap(self, ax)
 
 
 def feature_calibration(
-    features: Any, labels: Any, predictions: Any, *, label_features: Any = None, seed: int = 0
+    features: Labels | None,
+    labels: Labels,
+    predictions: Labels,
+    *,
+    label_features: Labels | None = None,
+    seed: int = 0,
 ) -> FeatureCalibration:
-    """Compares the joint distribution of (feature, label) with that of (feature, prediction).
+    """Tests whether a classifier's predictions copy the distribution of its labels, noise included.
 
-    `features=None` is a constant feature, which gives constant calibration. Where the labels are of
-    other examples, such as the training set's, `label_features` holds their features.
+    It compares the joint distribution p of (feature, label) with that, q, of (feature, prediction),
+    by their total variation Σ abs(p − q) / 2.
 
-    >>> feature_calibration(["cat", "cat", "dog", "dog"], [0, 1, 1, 1], [0, 0, 1, 1]).tv
-    tensor(0.2500, dtype=torch.float64)
+    Args:
+        features: Any grouping of the n examples, such as their true class, as integers or text.
+            None is one group, which compares the shares of the classes.
+        labels: Each example's label.
+        predictions: Each example's predicted class.
+        label_features: The features that go with `labels`, if those are of other examples, such as
+            the training set's.
+        seed: Sets the samples behind `null_tv`.
+
+    Returns:
+        A `FeatureCalibration`, with both distributions as `[features, classes]`.
+
+    Example:
+        >>> feature_calibration(["cat", "cat", "dog", "dog"], [0, 1, 1, 1], [0, 0, 1, 1]).tv
+        tensor(0.2500, dtype=torch.float64)
     """
     generator = np.random.default_rng(require_integer("seed", seed, 0))
     given = {"features": features, "labels": labels, "predictions": predictions}
@@ -128,13 +204,27 @@ def feature_calibration(
 
 
 def agreement(
-    predictions_a: Any, predictions_b: Any, labels: Any, *, confidence: float = 0.95
+    predictions_a: Labels, predictions_b: Labels, labels: Labels, *, confidence: float = 0.95
 ) -> Agreement:
-    """How often two models agree, and how often the first is right, with exact intervals.
+    """Compares how often two classifiers agree with how often the first is right.
 
-    >>> result = agreement(["a", "b", "b", "b"], ["a", "b", "a", "a"], ["a", "b", "b", "a"])
-    >>> float(result.agreement), float(result.accuracy)
-    (0.5, 0.75)
+    For two models that were trained on disjoint data, the two shares tend to be close. So agreement
+    estimates accuracy where there are no labels.
+
+    Args:
+        predictions_a: The first model's predicted class for each of n examples, as integers or
+            text.
+        predictions_b: The second model's.
+        labels: The true classes.
+        confidence: The level of the intervals.
+
+    Returns:
+        An `Agreement`.
+
+    Example:
+        >>> result = agreement(["a", "b", "b", "b"], ["a", "b", "a", "a"], ["a", "b", "b", "a"])
+        >>> float(result.agreement), float(result.accuracy)
+        (0.5, 0.75)
     """
     confidence = require_number("confidence", confidence, above=0, below=1)
     columns = {"predictions_a": predictions_a, "predictions_b": predictions_b, "labels": labels}
@@ -148,16 +238,23 @@ def agreement(
 
 
 def distributional_gap(
-    train: Sequence[Any], test: Sequence[Any], *, statistic: Callable[..., Any] | None = None
+    train: Sequence[Labels], test: Sequence[Labels], *, statistic: Callable[..., Any] | None = None
 ) -> DistributionalGap:
-    """A statistic's mean on the training set, less its mean on the test set.
+    """Measures the generalization gap of any statistic: its mean on train, less its mean on test.
 
-    Each side is a tuple of columns, such as `(inputs, predictions)`. `statistic(*columns)` gives a
-    number, or a row of numbers, for each example. The default is the 0-1 loss of `(labels,
-    predictions)`, whose gap is training error less test error.
+    Args:
+        train: A tuple of columns with one entry for each example, such as `(labels, predictions)`.
+        test: The same columns for the test set.
+        statistic: A function of the columns that gives a number, or a row of k numbers, for each
+            example. By default it is the 0-1 loss of `(labels, predictions)`, whose gap is negative
+            for a model that overfits.
 
-    >>> distributional_gap(([0, 1], [0, 1]), ([0, 1, 1, 1], [0, 1, 1, 0])).gap
-    tensor(-0.2500, dtype=torch.float64)
+    Returns:
+        A `DistributionalGap`, whose tensors are 0-dim or `[k]`.
+
+    Example:
+        >>> distributional_gap(([0, 1], [0, 1]), ([0, 1, 1, 1], [0, 1, 1, 0])).gap
+        tensor(-0.2500, dtype=torch.float64)
     """
     if statistic is not None and not callable(statistic):
         raise TypeError("statistic must be a function of the columns.")

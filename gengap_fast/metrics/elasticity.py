@@ -1,8 +1,12 @@
 """Local elasticity: how far an SGD step on one example moves the model at another."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import ELASTICITY
 from gengap_fast.common.naming import Selector
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
@@ -14,7 +18,10 @@ from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.gram import gradient_gram
 from gengap_fast.metrics.real_steps import Stepper, checked_rate, relative, run_on_float64_copy
 
+__all__ = ["kernelized_similarity", "relative_similarity"]
 
+
+@documented(ELASTICITY)
 def kernelized_similarity(
     model: nn.Module,
     data: Data,
@@ -31,16 +38,22 @@ def kernelized_similarity(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> Tensor:
-    """S_ker[i, j]: how far an SGD step on data[i] moves f at other[j], over −lr · ∂L/∂f at i.
+    """Measures how much learning one example changes the prediction for another (S_ker).
 
-    `lr=None` is the limit of small steps, ⟨∇f(data[i]), ∇f(other[j])⟩. A number takes real steps,
-    on a float64 copy. f is the output of a one-output model and a classifier's margin, unless `of`
-    names another. The margin carries the label's sign: a two-logit classifier gives y_i · y_j
-    times the S_ker of its one-logit twin.
+    An SGD step on data[i] at the rate η changes the scalar f at other[j] by Δf_j. Then S_ker[i, j]
+    = −Δf_j / (η · ∂L/∂f at i). For small steps that is ⟨∇f(data[i]), ∇f(other[j])⟩.
 
-    >>> kernelized_similarity(nn.Linear(2, 2, bias=False), (torch.ones(2, 2), torch.tensor([0, 1])))
-    tensor([[ 4., -4.],
-            [-4.,  4.]])
+    The margin carries the label's sign, so a classifier with two logits gives y_i · y_j times the
+    S_ker of its twin with one, where y = ±1.
+
+    Returns:
+        S_ker, `[n, m]`.
+
+    Example:
+        >>> data = torch.ones(2, 2), torch.tensor([0, 1])
+        >>> kernelized_similarity(nn.Linear(2, 2, bias=False), data)
+        tensor([[ 4., -4.],
+                [-4.,  4.]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
     if lr is not None:
@@ -61,6 +74,7 @@ def kernelized_similarity(
     )
 
 
+@documented(ELASTICITY)
 def relative_similarity(
     model: nn.Module,
     data: Data,
@@ -77,13 +91,19 @@ def relative_similarity(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> Tensor:
-    """S_rel[i, j]: how far an SGD step on data[i] moves f at other[j], over how far at data[i].
+    """Measures how far a step on one example moves another, relative to itself (S_rel).
 
-    `lr=None` is the limit of small steps, |K_ij| / K_ii. f is as in `kernelized_similarity`.
+    An SGD step on data[i] changes the scalar f at other[j] by Δf_j, and at data[i] by Δf_i. Then
+    S_rel[i, j] = abs(Δf_j / Δf_i). For small steps that is abs(K_ij) / K_ii, with K the
+    `gradient_gram` of f.
 
-    >>> relative_similarity(nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-2.0]]))
-    tensor([[1.0000, 2.0000],
-            [0.5000, 1.0000]])
+    Returns:
+        S_rel, `[n, m]`.
+
+    Example:
+        >>> relative_similarity(nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-2.0]]))
+        tensor([[1.0000, 2.0000],
+                [0.5000, 1.0000]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
     if lr is not None:

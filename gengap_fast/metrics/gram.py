@@ -1,7 +1,10 @@
 """Gram matrices of per-example gradients."""
 
+from __future__ import annotations
+
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.naming import Selector
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
@@ -12,7 +15,10 @@ from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 
+__all__ = ["fallback_parameters", "gradient_gram"]
 
+
+@documented()
 def gradient_gram(
     model: nn.Module,
     data: Data,
@@ -28,16 +34,23 @@ def gradient_gram(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> Tensor:
-    """K[i, j] = ⟨∇f(data[i]), ∇f(other[j])⟩, `[n, m]`, where `of` names the scalar f.
+    """Compares examples by their gradients, without storing a gradient for each.
 
-    `other` defaults to `data`. `of="all"` gives `[n, m, C, C]` for every pair of the C outputs,
-    the empirical NTK, and "trace" its trace. For a linear model with a bias, the output's
-    gradient is (x, 1):
+    K[i, j] = ⟨∇f(data[i]), ∇f(other[j])⟩, where f is one scalar for each example. In the example
+    below, the output's gradient is (x, 1).
 
-    >>> import torch
-    >>> gradient_gram(nn.Linear(2, 1), torch.tensor([[1.0, 0.0], [1.0, 2.0]]), of="output")
-    tensor([[2., 2.],
-            [2., 6.]])
+    Args:
+        of: The scalar f: `"loss"`, `"output"`, `"logit"`, `"margin"`, the index of an output, or a
+            function `(output, target) -> [n]`. `"all"` takes every pair of the C outputs, which is
+            the empirical neural tangent kernel, and `"trace"` takes its trace.
+
+    Returns:
+        K as `[n, m]`, or `[n, m, C, C]` for `"all"`.
+
+    Example:
+        >>> gradient_gram(nn.Linear(2, 1), torch.tensor([[1.0, 0.0], [1.0, 2.0]]), of="output")
+        tensor([[2., 2.],
+                [2., 6.]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -52,6 +65,7 @@ def gradient_gram(
     return run_call(model, options, work)
 
 
+@documented()
 def fallback_parameters(
     model: nn.Module,
     data: Data,
@@ -66,14 +80,23 @@ def fallback_parameters(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> dict[str, str]:
-    """The parameters whose gradients take the slow loop over examples, each with the reason.
+    """Finds the parameters that make gradient calls slow, as they need a loop over examples.
 
-    They are exact all the same. A few examples are enough, unless the model branches on them.
+    Results are exact all the same. Leave such parameters out with `params=` if you do not need
+    them.
 
-    >>> import torch
-    >>> model, pairs = nn.Bilinear(2, 2, 1, bias=False), lambda model, x: model(x, x)
-    >>> fallback_parameters(model, torch.ones(4, 2), of="output", forward=pairs)
-    {'weight': 'it meets the data in a call of bilinear that no fast rule covers'}
+    Args:
+        data: Some examples, in any form of data. A few are enough, unless the model branches on
+            them.
+        of: The scalar that is differentiated, as in `gradient_gram`.
+
+    Returns:
+        Each such parameter's name, with the reason.
+
+    Example:
+        >>> model, pairs = nn.Bilinear(2, 2, 1, bias=False), lambda model, x: model(x, x)
+        >>> fallback_parameters(model, torch.ones(4, 2), of="output", forward=pairs)
+        {'weight': 'it meets the data in a call of bilinear that no fast rule covers'}
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

@@ -1,10 +1,14 @@
 """Influence scores of single examples: all of them, the largest, their means, and their own."""
 
+from __future__ import annotations
+
 import functools
 
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_flag, require_integer
 from gengap_fast.common.naming import Selector
@@ -26,7 +30,10 @@ from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.neighbours import TopInfluences, checked_count
 from gengap_fast.storage.records import Record
 
+__all__ = ["influence_scores", "mean_influence", "self_influence", "top_influences"]
 
+
+@documented(INFLUENCE)
 def influence_scores(
     model: nn.Module,
     train: Data,
@@ -47,20 +54,26 @@ def influence_scores(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
-    """s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n for each training example i and test example z.
+    """Estimates how each training example sways each test example.
 
-    The result is `[n_train, n_test]`. s estimates the rise in z's loss when i is removed, so a
-    positive score means that i helps. H is `curvature`: a fitted one, or a kind to fit on `train`.
-    The default, EK-FAC, is an approximation. λ is `damping`, by default a tenth of each block's
-    mean eigenvalue.
+    The score s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n estimates the rise in test example z's loss if
+    training example i were left out, so a positive score means that i helps. g is an example's
+    gradient, H the curvature of the mean training loss, and n the size of `train`.
 
-    `of` is the scalar that is differentiated on the test side, as in `gradient_gram`.
-    `normalize=True` gives s(i, z) / sqrt(s(i, i) · s(z, z)), a cosine that does not favour examples
-    with large gradients. `n_train` is n, if `train` is only a part of the training set.
+    For a network, the scores rank examples well, and their size can be far off. `retrain` checks
+    them.
 
-    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
-    >>> influence_scores(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
-    torch.Size([30, 5])
+    Returns:
+        The scores, `[n_train, n_test]`.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.constant_(model.weight, 2.0)  # the mean of the targets
+        >>> train = torch.ones(2, 1), torch.tensor([[1.0], [3.0]])
+        >>> test = torch.ones(1, 1), torch.tensor([[5.0]])
+        >>> influence_scores(model, train, test, curvature="hessian", damping=0, loss=nn.MSELoss())
+        tensor([[-3.],
+                [ 3.]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -79,6 +92,7 @@ def influence_scores(
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
+@documented(INFLUENCE)
 def top_influences(
     model: nn.Module,
     train: Data,
@@ -101,14 +115,19 @@ def top_influences(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> TopInfluences:
-    """The `k` largest `influence_scores` of each test example, without holding the others.
+    """Finds the training examples that sway each test example most.
 
-    `largest=False` gives the most harmful training examples, the lowest score first.
+    It gives the `k` highest of each column of `influence_scores`, and never holds the others. Of
+    equal scores, the earlier example comes first.
 
-    >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
-    >>> top_influences(nn.Linear(4, 2, bias=False), (x, y), (x[2:], y[2:]), 1).indices
-    tensor([[2],
-            [3]])
+    Returns:
+        A `TopInfluences`, with `[n_test, k]` indices and scores.
+
+    Example:
+        >>> x, y = torch.eye(4), torch.tensor([0, 1, 0, 1])
+        >>> top_influences(nn.Linear(4, 2, bias=False), (x, y), (x[2:], y[2:]), 1).indices
+        tensor([[2],
+                [3]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -126,6 +145,7 @@ def top_influences(
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
+@documented(INFLUENCE)
 def mean_influence(
     model: nn.Module,
     train: Data,
@@ -146,11 +166,21 @@ def mean_influence(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
-    """The mean of `influence_scores` over `test`, `[n_train]`. It scores no pairs.
+    """Estimates how much each training example helps a whole test set.
 
-    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
-    >>> mean_influence(nn.Linear(4, 3), (x, y), (x[:5], y[:5])).shape
-    torch.Size([30])
+    It is the mean of `influence_scores` over `test`: ḡᵀ(H + λI)⁻¹g_i / n, with ḡ the mean test
+    gradient. That takes one pass over each side, and no pairs.
+
+    Returns:
+        The mean scores, `[n_train]`.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.constant_(model.weight, 2.0)  # the mean of the targets
+        >>> train = torch.ones(2, 1), torch.tensor([[1.0], [3.0]])
+        >>> test = torch.ones(1, 1), torch.tensor([[5.0]])
+        >>> mean_influence(model, train, test, curvature="hessian", damping=0, loss=nn.MSELoss())
+        tensor([-3.,  3.])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -172,6 +202,7 @@ def mean_influence(
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
 
+@documented(INFLUENCE)
 def self_influence(
     model: nn.Module,
     train: Data,
@@ -189,11 +220,20 @@ def self_influence(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
-    """Each training example's score on itself, `[n_train]`. Mislabelled ones tend to score high.
+    """Estimates how much each training example's fit depends on that example itself.
 
-    >>> x, y = torch.randn(30, 4), torch.arange(30) % 3
-    >>> bool((self_influence(nn.Linear(4, 3), (x, y)) > 0).all())
-    True
+    s(i, i) = g_iᵀ(H + λI)⁻¹g_i / n is the rise in its own loss if it were left out. It is high for
+    unusual examples, and for wrong labels.
+
+    Returns:
+        The scores, `[n_train]`.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.constant_(model.weight, 2.0)  # the mean of the targets
+        >>> train = torch.ones(4, 1), torch.tensor([[1.0], [1.0], [1.0], [5.0]])
+        >>> self_influence(model, train, curvature="hessian", damping=0, loss=nn.MSELoss())
+        tensor([0.5000, 0.5000, 0.5000, 4.5000])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

@@ -1,27 +1,38 @@
 """The training examples that sway each question most."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.results import Result, table
+from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.data.reading import Data
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+__all__ = ["TopInfluences"]
 
 _PRINTED_ROWS, _PRINTED_COLUMNS = 10, 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TopInfluences(Result):
-    """For each test example, the training examples that sway it most, the strongest first."""
+    """For each test example, the training examples that sway it most, the strongest first.
 
-    indices: Tensor  # [n_test, k], into the training set
+    Attributes:
+        indices: `[n_test, k]`: their places in the training set.
+        scores: `[n_test, k]`: their scores.
+    """
+
+    indices: Tensor
     scores: Tensor
 
     def __repr__(self) -> str:
@@ -33,18 +44,25 @@ class TopInfluences(Result):
         ]
         return f"TopInfluences, [{count}, {k}]: training example (score)\n{table(rows)}"
 
+    @documented()
     def plot(
         self,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         *,
         train: Data | None = None,
         test: Data | None = None,
-        tokenizer: Any = None,
-    ) -> "Axes":
-        """Draws the first few questions beside their neighbours, or with no data, their scores.
+        tokenizer: Tokenizer | None = None,
+    ) -> Axes:
+        """Draws the first few test examples beside their neighbours, or with no data, their scores.
 
-        `train` and `test` hold images, or are lists of text, or hold token ids for `tokenizer`.
-        Only the examples that are shown are read.
+        Args:
+            train: The training set, as images, a list of texts or token ids. Only what is shown is
+                read.
+            test: The test examples, in the same form.
+            tokenizer: Turns token ids into text.
+
+        Returns:
+            The axes.
         """
         from gengap_fast.plotting.neighbour_plots import plot_neighbours
 

@@ -1,8 +1,11 @@
 """The loss of a network whose layers are scaled to given norms."""
 
+from __future__ import annotations
+
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.data.batches import require_finite
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
@@ -12,7 +15,10 @@ from gengap_fast.gradients.model.float64 import InFloat64
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.network import Alpha, Network, whole_model_context
 
+__all__ = ["normalized_loss"]
 
+
+@documented()
 def normalized_loss(
     model: nn.Module,
     data: Data,
@@ -23,16 +29,25 @@ def normalized_loss(
     collate_fn: Collate | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
-    """The mean loss with each layer's weight scaled to the norm `alpha`, as 0-dim float64.
+    """Measures the loss with the scale of the weights taken out, so that networks can be compared.
 
-    The model must be linear or homogeneous. Batch norm is folded into its layer first, and biases
-    scale so that no predicted class changes. `alpha` may have one entry for each layer.
+    It is the mean loss after each layer's weight W is replaced by α · W/‖W‖. Batch norm is folded
+    into its layer first, and biases scale so that no predicted class changes.
 
-    >>> model = nn.Linear(1, 1, bias=False)
-    >>> model.weight.data.fill_(50.0).shape
-    torch.Size([1, 1])
-    >>> normalized_loss(model, (torch.ones(1, 1), torch.zeros(1, 1)), alpha=3, loss=nn.MSELoss())
-    tensor(9., dtype=torch.float64)
+    Args:
+        model: A homogeneous chain: linear layers and convolutions, with ReLU, pooling and the like
+            between them.
+        alpha: α: one norm for all layers, a sequence with one for each, or a mapping by name.
+
+    Returns:
+        The mean loss, as a 0-dim float64 tensor.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.constant_(model.weight, 50.0)
+        >>> data = torch.ones(1, 1), torch.zeros(1, 1)
+        >>> normalized_loss(model, data, alpha=3, loss=nn.MSELoss())
+        tensor(9., dtype=torch.float64)
     """
     objective = Scalar("loss", loss)
     with whole_model_context(model, forward, collate_fn, batch_size) as context:

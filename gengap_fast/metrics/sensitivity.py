@@ -1,13 +1,17 @@
 """Class sensitivity: how much training examples of one class sway test examples of another."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
@@ -17,7 +21,7 @@ from gengap_fast.curvature.scoring import Asked, Folder, Request, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
-from gengap_fast.data.labels import Names, require_one_spelling
+from gengap_fast.data.labels import Labels, Names, require_one_spelling
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.losses.objectives import Of
@@ -28,22 +32,41 @@ from gengap_fast.metrics.class_sums import ClassSums
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["ClassSensitivity", "class_sensitivity"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassSensitivity(Result):
-    """Means and suprema of the influence scores s(i, z) of training example i on test example z."""
+    """How strongly each class sways each other, from `class_sensitivity`.
 
-    matrix: Tensor  # [train class, test class]: the mean of |s|
-    signed: Tensor  # the mean of s
-    stderr: Tensor  # of `matrix`, from sampling under `per_class`
+    s(i, z) is the influence score of training example i on test example z.
+
+    Attributes:
+        matrix: `[train classes, test classes]`: the mean of abs(s).
+        signed: The mean of s, in the same shape.
+        stderr: The standard error of `matrix` under `per_class`, and else zeros.
+        train_classes: The classes of the rows, ascending.
+        test_classes: The classes of the columns, ascending.
+        sup_beta: The largest abs(s), which uniform stability goes by.
+        sup_mean_beta: The largest, over i, of the mean of abs(s) over z, which locally elastic
+            stability goes by.
+        ratio: `sup_beta / sup_mean_beta`. It is high if each example sways only a few others.
+        n_train: n, the size of the training set.
+        suprema_are_underestimates: Whether `per_class` left examples out.
+        diagonal: The parameters whose curvature has a diagonal factor.
+    """
+
+    matrix: Tensor
+    signed: Tensor
+    stderr: Tensor
     train_classes: Names
     test_classes: Names
-    sup_beta: Tensor  # the largest |s|
-    sup_mean_beta: Tensor  # the largest, over i, of the mean of |s| over z
-    ratio: Tensor  # sup_beta / sup_mean_beta
+    sup_beta: Tensor
+    sup_mean_beta: Tensor
+    ratio: Tensor
     n_train: int
-    suprema_are_underestimates: bool  # whether `per_class` left examples out
-    diagonal: tuple[str, ...]  # the parameters whose curvature has a diagonal factor
+    suprema_are_underestimates: bool
+    diagonal: tuple[str, ...]
 
     def __repr__(self) -> str:
         lines = [
@@ -59,13 +82,19 @@ class ClassSensitivity(Result):
             lines.append(f"diagonal curvature for {listed(self.diagonal, 3)}")
         return "\n".join(lines)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws `matrix` as a heat map, with the test classes on the vertical axis."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws `matrix` as a heat map, with the test classes on the vertical axis.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.plots import plot_class_sensitivity
 
         return plot_class_sensitivity(self, ax)
 
 
+@documented(INFLUENCE)
 def class_sensitivity(
     model: nn.Module,
     train: Data,
@@ -73,8 +102,8 @@ def class_sensitivity(
     *,
     curvature: str | Curvature = "ekfac",
     damping: float | None = None,
-    train_groups: Any = None,
-    test_groups: Any = None,
+    train_groups: Labels | None = None,
+    test_groups: Labels | None = None,
     per_class: int | None = None,
     seed: int = 0,
     of: Of | None = "loss",
@@ -89,17 +118,30 @@ def class_sensitivity(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> ClassSensitivity:
-    """The mean of |s(i, z)| for each pair of classes, with s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n.
+    """Shows which classes interfere: how strongly each one's training examples sway each other.
 
-    s estimates the rise in test example z's loss when training example i is removed. H is
-    `curvature`: a fitted one, or a kind to fit on `train`. The default, EK-FAC, is an
-    approximation. λ is `damping`, by default a tenth of each block's mean eigenvalue. `per_class`
-    scores only that many random examples of each class on each side. `of` and `n_train` are as in
-    `influence_scores`.
+    A cell is the mean of abs(s(i, z)) over one class's training examples i and another's test
+    examples z, where s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n is as in `influence_scores`. The scores are
+    never all held.
 
-    >>> data = torch.randn(30, 4), torch.arange(30) % 3
-    >>> class_sensitivity(nn.Linear(4, 3), data, data).matrix.shape
-    torch.Size([3, 3])
+    Args:
+        train_groups: One integer or text label for each training example, to use in place of its
+            class. Regression and language models need them.
+        test_groups: The same for the test examples.
+        per_class: Scores only this many random examples of each class on each side, which is far
+            faster.
+        seed: Sets that sample, and the fit.
+
+    Returns:
+        A `ClassSensitivity`, whose `.matrix` is `[train classes, test classes]`.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> data = torch.eye(2), torch.tensor([0, 1])  # two classes that share no feature
+        >>> class_sensitivity(model, data, data, curvature="identity").matrix
+        tensor([[0.1250, 0.0000],
+                [0.0000, 0.1250]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

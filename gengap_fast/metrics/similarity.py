@@ -1,18 +1,22 @@
 """The mean of S_ker for each pair of classes."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from gengap_fast import kernels
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import ELASTICITY
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.exact.flat import parameter_count
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import Groups, class_table
-from gengap_fast.data.labels import Names
+from gengap_fast.data.labels import Labels, Names
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.contractions import add_sums, own_products
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
@@ -25,6 +29,8 @@ from gengap_fast.metrics.class_pairs import pair_means, pair_totals, read_classe
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["ClassSimilarity", "class_similarity"]
+
 _LABEL = "Class similarity"
 # With fewer examples in a class, its pairs cost less than its summed gradient.
 _LARGE_CLASS = 32
@@ -34,7 +40,15 @@ _CANCELLED = 0.1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassSimilarity(Result):
-    matrix: Tensor  # the mean over pairs of different examples; NaN where there is no such pair
+    """How much learning one class changes the predictions for another, from `class_similarity`.
+
+    Attributes:
+        matrix: `[classes, classes]`: the mean S_ker over pairs of different examples, or NaN where
+            there is no such pair.
+        classes: The classes that are present, ascending.
+    """
+
+    matrix: Tensor
     classes: Names
 
     def __repr__(self) -> str:
@@ -42,19 +56,25 @@ class ClassSimilarity(Result):
             self.matrix, self.classes, self.classes, "class", ".3g"
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws `matrix` as a heat map."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws `matrix` as a heat map.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.plots import plot_class_means
 
         return plot_class_means(self.matrix, self.classes, _LABEL, "mean S_ker", ax)
 
 
+@documented(ELASTICITY)
 def class_similarity(
     model: nn.Module,
     data: Data,
     *,
     of: Of | None = None,
-    groups: Any = None,
+    groups: Labels | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -64,14 +84,19 @@ def class_similarity(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> ClassSimilarity:
-    """The mean `kernelized_similarity` for each pair of classes, without the pairs (i, i).
+    """Shows whether what is learned from a class stays in that class.
 
-    It never holds the matrix of pairs. `groups`, one label for each example, replace the classes.
+    A cell is the mean `kernelized_similarity`, ⟨∇f(i), ∇f(j)⟩, over the examples i of one class and
+    j of another, without the pairs (i, i). The matrix of pairs is never held.
 
-    >>> x, y = torch.tensor([[1.0, 0], [2, 0], [0, 1], [1, 3]]), torch.tensor([0, 0, 1, 1])
-    >>> class_similarity(nn.Linear(2, 1, bias=False), (x, y)).matrix
-    tensor([[2.0000, 0.7500],
-            [0.7500, 3.0000]])
+    Returns:
+        A `ClassSimilarity`, whose `.matrix` is `[classes, classes]`.
+
+    Example:
+        >>> x, y = torch.tensor([[1.0, 0], [2, 0], [0, 1], [1, 3]]), torch.tensor([0, 0, 1, 1])
+        >>> class_similarity(nn.Linear(2, 1, bias=False), (x, y)).matrix
+        tensor([[2.0000, 0.7500],
+                [0.7500, 3.0000]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

@@ -1,16 +1,20 @@
 """Stiffness: whether the loss gradients of two examples point the same way."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import ELASTICITY
 from gengap_fast.common.messages import require_choice
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import class_table
-from gengap_fast.data.labels import Names
+from gengap_fast.data.labels import Labels, Names
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.cells import Place
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
@@ -30,12 +34,22 @@ from gengap_fast.metrics.class_pairs import pair_means, pair_totals, read_classe
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["ClassStiffness", "class_stiffness", "stiffness"]
+
 _KINDS = ("cosine", "sign")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassStiffness(Result):
-    matrix: Tensor  # the mean over pairs of different examples; NaN where there is no such pair
+    """Whether a step on one class helps or harms another, from `class_stiffness`.
+
+    Attributes:
+        matrix: `[classes, classes]`: the mean stiffness over pairs of different examples, or NaN
+            where there is no such pair.
+        classes: The classes that are present, ascending.
+    """
+
+    matrix: Tensor
     classes: Names
 
     def __repr__(self) -> str:
@@ -43,13 +57,19 @@ class ClassStiffness(Result):
             self.matrix, self.classes, self.classes, "class", ".3f"
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws `matrix` as a heat map."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws `matrix` as a heat map.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.plots import plot_class_means
 
         return plot_class_means(self.matrix, self.classes, "Class stiffness", "mean stiffness", ax)
 
 
+@documented(ELASTICITY)
 def stiffness(
     model: nn.Module,
     data: Data,
@@ -65,15 +85,19 @@ def stiffness(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> Tensor:
-    """The cosine between the loss gradients of data[i] and other[j], or its sign, `[n, m]`.
+    """Measures whether a step on one example lowers the loss of another, or raises it.
 
-    A gradient of zero gives 0.
+    It is ⟨g_i, g_j⟩ / (‖g_i‖ · ‖g_j‖), the cosine between the loss gradients of data[i] and
+    other[j]. A gradient of zero gives 0.
 
-    >>> import torch
-    >>> x, y = torch.tensor([[1.0, 0.0], [3.0, 4.0]]), torch.tensor([0, 1])
-    >>> stiffness(nn.Linear(2, 1, bias=False), (x, y))
-    tensor([[ 1.0000, -0.6000],
-            [-0.6000,  1.0000]])
+    Returns:
+        `[n, m]`, from −1 to 1.
+
+    Example:
+        >>> x, y = torch.tensor([[1.0, 0.0], [3.0, 4.0]]), torch.tensor([0, 1])
+        >>> stiffness(nn.Linear(2, 1, bias=False), (x, y))
+        tensor([[ 1.0000, -0.6000],
+                [-0.6000,  1.0000]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
@@ -95,12 +119,13 @@ def stiffness(
     return run_call(model, options, work)
 
 
+@documented(ELASTICITY)
 def class_stiffness(
     model: nn.Module,
     data: Data,
     *,
     kind: str = "cosine",
-    groups: Any = None,
+    groups: Labels | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
     params: Selector | None = None,
@@ -110,17 +135,21 @@ def class_stiffness(
     distributed: bool = False,
     collate_fn: Collate | None = None,
 ) -> ClassStiffness:
-    """The mean `stiffness` for each pair of classes, without each example's pair with itself.
+    """Shows whether a step on one class helps or harms each other class.
 
-    `groups`, one label for each example, replace the classes.
+    A cell is the mean `stiffness` over the examples i of one class and j of another, without the
+    pairs (i, i). The matrix of pairs is never held.
 
-    >>> import torch
-    >>> x, y = torch.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]]), torch.tensor([0, 0, 1, 1])
-    >>> class_stiffness(nn.Linear(2, 1, bias=False), (x, y))
-    ClassStiffness
-    class       0       1
-    0       0.000  -0.500
-    1      -0.500   1.000
+    Returns:
+        A `ClassStiffness`, whose `.matrix` is `[classes, classes]`.
+
+    Example:
+        >>> x, y = torch.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]]), torch.tensor([0, 0, 1, 1])
+        >>> class_stiffness(nn.Linear(2, 1, bias=False), (x, y))
+        ClassStiffness
+        class       0       1
+        0       0.000  -0.500
+        1      -0.500   1.000
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

@@ -1,5 +1,7 @@
 """Influence scores, split over the labels of each training example."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Iterator
@@ -9,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance
@@ -31,9 +35,12 @@ from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 
+__all__ = ["token_influence"]
+
 _BATCHES_A_TILE = 4
 
 
+@documented(INFLUENCE)
 def token_influence(
     model: nn.Module,
     train: Data,
@@ -53,16 +60,23 @@ def token_influence(
     collate_fn: Collate | None = None,
     resume_dir: Folder | None = None,
 ) -> Tensor:
-    """Which tokens of a training example carry its score: `[n_train, n_test, T]`.
+    """Shows which tokens of a training example carry its influence.
 
-    Entry t is the share of the loss on label t, as `labels` numbers it, so the last axis sums to
-    `influence_scores`. It is 0 where the label is -100 or the example has ended. Each test example
-    costs a pass over `train`, so pass a few rows, with a fitted `curvature` and `n_train`.
+    Entry t is g_zᵀ(H + λI)⁻¹g_it / n, where g_it is the part of example i's gradient that comes
+    from its label t. So the last axis sums to `influence_scores`.
 
-    >>> tagger = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 5))
-    >>> data = torch.tensor([[1, 2, 3]]), torch.tensor([[4, -100, 0]])
-    >>> token_influence(tagger, data, data) != 0
-    tensor([[[ True, False,  True]]])
+    Each test example costs a pass over `train`. So pass the few rows that `top_influences` has
+    found, with a fitted `curvature` and `n_train`.
+
+    Returns:
+        `[n_train, n_test, T]`, with T the longest example's length. An entry is 0 where the label
+        is −100 or the example has ended.
+
+    Example:
+        >>> tagger = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 5))
+        >>> data = torch.tensor([[1, 2, 3]]), torch.tensor([[4, -100, 0]])
+        >>> token_influence(tagger, data, data) != 0
+        tensor([[[ True, False,  True]]])
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 

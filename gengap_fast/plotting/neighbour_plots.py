@@ -29,7 +29,7 @@ def plot_neighbours(
     if (train is None) != (test is None):
         raise ValueError("Pass both train= and test= to see the examples, or neither.")
     count = min(len(indices), _MOST_QUESTIONS)
-    if train is None:
+    if train is None or test is None:
         ax = _plot_scores(scores[:count], ax)
     else:
         questions = list(previews(test, "test", list(range(count)), tokenizer).values())

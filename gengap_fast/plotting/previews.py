@@ -31,9 +31,9 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
     """Only `rows` are read."""
     wanted = np.unique(rows)
     if _holds_text(data):
-        if wanted[-1] >= len(data):
-            raise ValueError(f"{name} has {len(data)} examples, and no example {wanted[-1]}.")
         texts: Any = getattr(data, "iloc", data)
+        if wanted[-1] >= len(texts):
+            raise ValueError(f"{name} has {len(texts)} examples, and no example {wanted[-1]}.")
         return {row: Preview(str(texts[row])) for row in wanted.tolist()}
     examples = read_examples(data, name)
     try:
@@ -56,7 +56,7 @@ def _pixels_of(image: Tensor) -> NDArray[np.float64] | None:
     return pixels.contiguous().numpy()
 
 
-def _holds_text(data: Data) -> bool:
+def _holds_text(data: Any) -> bool:
     is_column = isinstance(data, Sequence | np.ndarray) or type(data).__name__ == "Series"
     return is_column and not isinstance(data, str) and isinstance(next(iter(data), None), str)
 

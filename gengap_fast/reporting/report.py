@@ -1,5 +1,7 @@
 """One call that measures a model and writes one HTML file."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.messages import (
     require_choice,
     require_flag,
@@ -18,6 +22,7 @@ from gengap_fast.common.messages import (
 )
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
+from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.kinds import KINDS
 from gengap_fast.data.collating import Collate
@@ -37,16 +42,26 @@ from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.files.checkpoints import checkpoint_files
 from gengap_fast.weights.sources import Weights
 
+__all__ = ["Report", "report"]
+
 
 @dataclass(frozen=True)
 class Report(Result):
+    """A page that `report` has written. It serves as a path.
+
+    Attributes:
+        path: The HTML file.
+        left_out: The sections that do not apply, each with the reason.
+    """
+
     path: Path
-    left_out: dict[str, str]  # the sections that the page lacks, each with the reason
+    left_out: dict[str, str]
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
+@documented(INFLUENCE)
 def report(
     model: nn.Module,
     train: Data,
@@ -59,7 +74,7 @@ def report(
     layers: Selector | None = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
     show_inputs: bool = False,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     sections: str | Iterable[str] | None = None,
     max_examples: int = 1000,
     curvature: str | Curvature = "ekfac",
@@ -73,19 +88,38 @@ def report(
     max_memory: float | str | None = None,
     progress: bool | None = None,
 ) -> Report:
-    """Writes what this library can measure of `model` to one self-contained HTML file.
+    """Explains a trained model in one self-contained HTML file.
 
-    `start` holds the weights before training, and `monitor` the record of the run, which took
-    batches of `train_batch_size`. What takes pairs of examples uses `max_examples` random ones of
-    each side, and the rest uses them all. The page shows no input unless `show_inputs`, which
-    needs `tokenizer` for token ids. `sections` chooses some by their titles. One that does not
-    apply says why. If one fails, the rest is written and its error is then raised.
+    The page opens with findings in plain sentences: the generalization gap, the classes that carry
+    it or interfere, and the labels that look wrong. A section that does not apply says why. If one
+    fails, the rest is written and its error is then raised.
 
-    >>> import tempfile, torch
-    >>> data = torch.randn(30, 4), torch.arange(30) % 3
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     report(nn.Linear(4, 3), data, data, path=f"{folder}/model.html").path.name
-    'model.html'
+    Args:
+        test: Examples that were not trained on, in any form that `train` takes.
+        path: The file to write.
+        start: The weights before training, as a module, a state dict or a checkpoint. It adds each
+            layer's distance from there.
+        monitor: The `Monitor` of the run. It adds the training history.
+        train_batch_size: The batch size of that run. With `monitor`, it adds the bound for SGD.
+        layers: Which layers to compare with `start`, as in `layer_geometry`.
+        class_names: A list of names, or a mapping from label to name.
+        show_inputs: Whether to show examples as pictures or text. That puts training data in the
+            page.
+        tokenizer: Turns token ids into text, under `show_inputs`.
+        sections: The titles of the sections to measure, such as `["Findings"]`. By default, all.
+        max_examples: The most examples of each side in the sections that take pairs. The others use
+            all the data.
+        seed: Sets those samples, and every other draw.
+
+    Returns:
+        A `Report`, with the `.path` and what was `.left_out`.
+
+    Example:
+        >>> import tempfile
+        >>> data = torch.randn(30, 4), torch.arange(30) % 3
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     list(report(nn.Linear(4, 3), data, data, path=f"{folder}/model.html").left_out)
+        ['Distance by layer', 'Training history']
     """
     from gengap_fast.reporting.page import render
     from gengap_fast.reporting.sections import chosen_titles, measured_sections

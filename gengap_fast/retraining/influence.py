@@ -1,11 +1,15 @@
 """The exact derivative of test values in each example's weight, through a whole training run."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.derivatives import SecondDerivatives
@@ -15,6 +19,7 @@ from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import read_groups
+from gengap_fast.data.labels import Labels
 from gengap_fast.data.reading import Data
 from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run
 from gengap_fast.gradients.engine.cells import Cell
@@ -34,6 +39,8 @@ from gengap_fast.retraining.reverse import ReversePass
 from gengap_fast.retraining.taped import TapedRun
 from gengap_fast.storage.records import Tensors
 
+__all__ = ["training_influence"]
+
 # No example's removal moves a test value by so many times the size of all test values.
 _BLOWN_UP = 1e3
 # What a step's graph takes beside its tensors, for each parameter.
@@ -41,6 +48,7 @@ _NODE_BYTES = 16 << 10
 _MOST_QUESTIONS_TOGETHER = 32
 
 
+@documented(TRAINING)
 def training_influence(
     model: nn.Module,
     train: Data,
@@ -51,7 +59,7 @@ def training_influence(
     batch_size: int,
     scheduler: MakeScheduler | None = None,
     of: Of | None = "loss",
-    test_groups: Any = None,
+    test_groups: Labels | None = None,
     seed: int = 0,
     loss: Loss | None = None,
     forward: Forward | None = None,
@@ -61,18 +69,28 @@ def training_influence(
     resume_dir: Folder | None = None,
     distributed: bool = False,
 ) -> TrainingInfluence:
-    """Trains a copy of `model`, and gives −∂(test scalar)/∂w_i through the whole run.
+    """Measures how each training example sways each test example, through a whole training run.
 
-    The run is that of `retrain` with all weights w at 1, so the scores have the sign and scale of
-    `influence_scores`. The optimizer is SGD, Adam or AdamW. Each test example costs about two
-    training runs. With `test_groups`, one label for each, a column is a group's mean.
+    Training example i has a weight w_i in its batch's loss. The score is the exact derivative
+    −∂(test value)/∂w_i at w = 1, in the run that `retrain` takes. So it has the sign and scale of
+    `influence_scores`. Each test example costs a few training runs.
 
-    >>> model, data = nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.tensor([[1.0], [3.0]]))
-    >>> _ = nn.init.zeros_(model.weight)
-    >>> recipe = {"optimizer": lambda p: torch.optim.SGD(p, 0.5), "epochs": 1, "batch_size": 2}
-    >>> training_influence(model, data, data[0][:1], of=0, loss=nn.MSELoss(), **recipe).scores
-    tensor([[-0.5000],
-            [-1.5000]], dtype=torch.float64)
+    Args:
+        optimizer: A function from the parameters to torch's SGD, Adam or AdamW.
+        test_groups: One integer or text label for each test example. A column is then a group's
+            mean, in ascending order, and costs as much as one example.
+
+    Returns:
+        A `TrainingInfluence`, with `.scores` as `[n_train, n_test]`, and the trained `.model`.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> train, test = (torch.ones(2, 1), torch.tensor([[1.0], [3.0]])), torch.ones(1, 1)
+        >>> run = {"optimizer": lambda p: torch.optim.SGD(p, 0.5), "epochs": 1, "batch_size": 2}
+        >>> training_influence(model, train, test, of="output", loss=nn.MSELoss(), **run).scores
+        tensor([[-0.5000],
+                [-1.5000]], dtype=torch.float64)
     """
     options = Options(forward, None, None, max_memory, progress, distributed, collate_fn)
 

@@ -1,5 +1,7 @@
 """What retraining gives, and how well some scores predict it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,21 +10,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gengap_fast.common.docstrings import documented
 from gengap_fast.common.results import Result, plain_json
-from gengap_fast.common.tensors import from_array
+from gengap_fast.common.tensors import Numbers, from_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+__all__ = ["Lds", "Retraining", "TrainingInfluence"]
 
 _LEAST_RUNS, _RESAMPLES = 3, 500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lds(Result):
-    """The linear datamodeling score: 1 if the scores rank the runs as retraining does."""
+    """The linear datamodeling score: how well some scores predict retraining.
+
+    Attributes:
+        value: 1 if the scores rank the runs as retraining does, and 0 for chance.
+        interval: `[2]`: its 95% interval, from resampling the runs.
+    """
 
     value: Tensor
-    interval: Tensor  # of 95%, from resampling the runs
+    interval: Tensor
 
     def __repr__(self) -> str:
         low, high = self.interval.tolist()
@@ -31,10 +41,15 @@ class Lds(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Retraining(Result):
-    """Both are on the CPU."""
+    """What each of several runs gave on the test examples, from `retrain`.
 
-    keep: Tensor  # [runs, n_train], as it was given
-    values: Tensor  # float64 [runs, n_test]
+    Attributes:
+        keep: `[runs, n_train]`: each example's weight in each run, on the CPU.
+        values: Float64 `[runs, n_test]` on the CPU: each test example's value after each run.
+    """
+
+    keep: Tensor
+    values: Tensor
 
     def __repr__(self) -> str:
         (runs, count), spread = self.values.shape, self.values.std(0, correction=0).mean()
@@ -43,11 +58,18 @@ class Retraining(Result):
             f"{self.values.mean():.4g} and vary by {spread:.3g} between runs"
         )
 
-    def lds(self, scores: Any) -> Lds:
-        """The mean over test examples of Spearman's correlation of `values` with (1 − keep)·scores.
+    def lds(self, scores: Numbers) -> Lds:
+        """Scores how well some influence scores predict these runs.
 
-        `scores` is `[n_train, n_test]`, as `influence_scores` gives it for the same `of`. A test
-        example whose value is the same in all runs is left out.
+        For each test example, it takes Spearman's correlation over the runs between `values` and (1
+        − keep) · scores. The result is their mean. A test example whose value is the same in all
+        runs is left out.
+
+        Args:
+            scores: `[n_train, n_test]`, as `influence_scores` gives them for the same `of`.
+
+        Returns:
+            An `Lds`, with a `.value` and an `.interval`.
         """
         if len(self.keep) < _LEAST_RUNS:
             raise ValueError(
@@ -65,8 +87,16 @@ class Retraining(Result):
             torch.tensor(value, dtype=torch.float64, device="cpu"), torch.from_numpy(interval)
         )
 
-    def plot(self, ax: "Axes | None" = None, *, scores: Any = None) -> "Axes":
-        """Draws each test example's values, or with `scores`, the real changes against theirs."""
+    @documented()
+    def plot(self, ax: Axes | None = None, *, scores: Numbers | None = None) -> Axes:
+        """Draws each test example's values, or with `scores`, the real changes against theirs.
+
+        Args:
+            scores: `[n_train, n_test]`, as for `lds`.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.experiment_plots import plot_retraining
 
         return plot_retraining(self.values, None if scores is None else self._predicted(scores), ax)
@@ -86,8 +116,15 @@ class Retraining(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainingInfluence(Result):
-    scores: Tensor  # float64 [n_train, n_test] on the CPU: −∂(test scalar)/∂w_i
-    model: nn.Module  # the trained copy, in eval mode
+    """Each training example's effect through a whole run, from `training_influence`.
+
+    Attributes:
+        scores: Float64 `[n_train, n_test]` on the CPU: −∂(test value)/∂w_i.
+        model: The trained copy, in eval mode.
+    """
+
+    scores: Tensor
+    model: nn.Module
 
     def __repr__(self) -> str:
         low, high = self.scores.aminmax()
@@ -97,8 +134,13 @@ class TrainingInfluence(Result):
         """The scores as plain JSON types. The model is not included."""
         return {"scores": plain_json(self.scores)}
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the first few questions' scores, from the largest to the least."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the first few questions' scores, from the largest to the least.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.experiment_plots import plot_training_influence
 
         return plot_training_influence(self.scores, ax)

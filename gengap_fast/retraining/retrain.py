@@ -1,5 +1,7 @@
 """Trains again with some examples left out or reweighted."""
 
+from __future__ import annotations
+
 import contextlib
 from typing import Any
 
@@ -8,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.digests import digest
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_integer
 from gengap_fast.common.progress import Advance
-from gengap_fast.common.tensors import from_array, require_unmasked
+from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
 from gengap_fast.curvature.scoring import Folder
 from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.collating import Collate
@@ -29,12 +33,15 @@ from gengap_fast.retraining.results import Retraining
 from gengap_fast.retraining.weighted import WeightedRun
 from gengap_fast.storage.records import Tensors
 
+__all__ = ["retrain"]
 
+
+@documented(TRAINING)
 def retrain(
     model: nn.Module,
     train: Data,
     test: Data,
-    keep: Any,
+    keep: Numbers,
     *,
     optimizer: MakeOptimizer,
     epochs: int,
@@ -51,20 +58,28 @@ def retrain(
     resume_dir: Folder | None = None,
     distributed: bool = False,
 ) -> Retraining:
-    """Trains a copy of `model` for each row of `keep`, and gives each test example's `of` after it.
+    """Measures what really changes when examples are left out, by training again without them.
 
-    `keep` is `[runs, n_train]`: each example's weight w, as booleans or floats. A batch's loss is
-    the mean of w_i · l_i, and all runs have the same batches and dropout masks. `optimizer` is a
-    function of the parameters, and `scheduler` one of the optimizer. `repeats` takes the mean over
-    that many seeds, from `seed` on.
+    Each run gives training example i a weight w_i, and a batch's loss is the mean of w_i · l_i. All
+    runs have the same batches and dropout masks, so they differ by those weights alone.
 
-    >>> model, data = nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.tensor([[1.0], [3.0]]))
-    >>> _ = nn.init.zeros_(model.weight)
-    >>> recipe = {"optimizer": lambda p: torch.optim.SGD(p, 0.5), "epochs": 1, "batch_size": 2}
-    >>> keep = [[1, 1], [1, 0]]
-    >>> retrain(model, data, data[0][:1], keep, of="output", loss=nn.MSELoss(), **recipe).values
-    tensor([[2.0000],
-            [0.5000]], dtype=torch.float64)
+    Args:
+        keep: `[runs, n_train]`: each run's weights, as booleans or numbers. An example with 0 is
+            left out of the loss, but still enters batch norm's statistics.
+        repeats: How many seeds, from `seed` on, each value is the mean over.
+
+    Returns:
+        A `Retraining`, whose `.values` are `[runs, n_test]`.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> train, test = (torch.ones(2, 1), torch.tensor([[1.0], [3.0]])), torch.ones(1, 1)
+        >>> run = {"optimizer": lambda p: torch.optim.SGD(p, 0.5), "epochs": 1, "batch_size": 2}
+        >>> keep = [[1, 1], [1, 0]]
+        >>> retrain(model, train, test, keep, of="output", loss=nn.MSELoss(), **run).values
+        tensor([[2.0000],
+                [0.5000]], dtype=torch.float64)
     """
     options = Options(forward, None, None, max_memory, progress, distributed, collate_fn)
 

@@ -1,5 +1,7 @@
 """Records ζ, norms and distances at each optimizer step of a training run."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import WEIGHTS
 from gengap_fast.common.messages import listed, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.storage.files import require_not_among
@@ -32,6 +36,8 @@ from gengap_fast.weights.sources import Weights
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["Monitor"]
+
 _STATE_VERSION = 2
 
 
@@ -48,24 +54,37 @@ def _opened(state: Any) -> Any:
     return state if key is None else {**state, **state[key][0]}
 
 
+@documented(WEIGHTS)
 class Monitor:
-    """Follows a training run, and leaves it bit for bit the same. Making one attaches it.
+    """Follows a training run, and leaves it bit for bit the same.
 
-    It records at optimizer steps 0, `every`, 2·`every`, ..., from the weights before the step
-    and the gradient that the step uses. `reference` is "start" or any weights. `probes` maps
-    names to callables `model -> result`, run every `probe_every` steps or at those that it lists.
-    `log` is a callable `(values, step)`, a TensorBoard writer, or a path for JSON Lines.
+    At optimizer steps it records ζ = Σ_l τ_l · ‖∇W_l‖ / ‖W_l‖, each layer's norms, and the distance
+    from a reference. Making one attaches it. `close`, or the end of a `with` block, detaches it.
 
-    >>> import torch
-    >>> model = nn.Linear(2, 1, bias=False)
-    >>> model.weight.data = torch.tensor([[3.0, 4.0]])
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    >>> with Monitor(model, optimizer, log=print) as monitor:
-    ...     model(torch.tensor([1.0, 0.0])).backward()
-    ...     optimizer.step()
-    {'zeta': 0.2, 'lr': 0.5} 0
-    >>> monitor.history["weight_norm"]
-    tensor([[5.]], dtype=torch.float64)
+    Args:
+        model: The network that is trained.
+        optimizer: Its optimizer, or a list of them.
+        every: Records at steps 0, `every`, 2·`every` and so on.
+        layers: Which tensors are layers, as in `zeta`. By default, the weights with two or more
+            axes that the optimizer holds.
+        reference: What to measure the distance from: `"start"` for the weights at the first step,
+            or any weights or checkpoint. By default there is no distance.
+        probes: Names, each with a function `model -> result` to run now and then, such as a test
+            loss or a `class_sensitivity`.
+        probe_every: How many steps lie between probes, or a list of the steps to probe at.
+        log: Where to send the numbers: a function `(values, step)`, a TensorBoard writer, or the
+            path of a JSON Lines file.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> model.weight.data = torch.tensor([[3.0, 4.0]])
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        >>> with Monitor(model, optimizer, log=print) as monitor:
+        ...     model(torch.tensor([1.0, 0.0])).backward()
+        ...     optimizer.step()
+        {'zeta': 0.2, 'lr': 0.5} 0
+        >>> monitor.history["weight_norm"]
+        tensor([[5.]], dtype=torch.float64)
     """
 
     def __init__(
@@ -124,7 +143,11 @@ class Monitor:
 
     @property
     def history(self) -> dict[str, Tensor]:
-        """A copy of the records: "step", "lr", "zeta", "grad_norm", "weight_norm", "distance"."""
+        """A copy of the records, as CPU tensors with one row for each.
+
+        The keys are `"step"`, `"lr"`, `"zeta"`, `"distance"` if there is a reference, and
+        `"grad_norm"` and `"weight_norm"`, which are `[records, layers]`.
+        """
         return self._history.tensors()
 
     @property
@@ -139,8 +162,13 @@ class Monitor:
         self._publish(self._step, None, results)
         return results
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws ζ by step, the distance if there is a reference, and the probes' numbers below."""
+    @documented()
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws ζ by step, the distance if there is a reference, and the probes' numbers below.
+
+        Returns:
+            The axes.
+        """
         from gengap_fast.plotting.history import plot_history
 
         return plot_history(self.history, probe_curves(self.probe_history), ax)
@@ -166,7 +194,12 @@ class Monitor:
         return self._state(gather=False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from `state`. One from other layers, `tau` or `reference` changes nothing."""
+        """Goes on from a saved state, as when a run is resumed.
+
+        Args:
+            state: From `state_dict`. One from other layers, `tau` or `reference` is refused, and
+                changes nothing.
+        """
         self._require_compatible(state := _opened(state))
         history = History(self._watched.names, self._watched.taus, self._reference is not None)
         try:

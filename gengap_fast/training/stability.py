@@ -1,5 +1,7 @@
 """From a monitored run to the bound of Theorems 5 and 6."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +13,8 @@ from gengap_fast.bounds.constants import Chain, normalized_logits
 from gengap_fast.bounds.generalization import average_stability_bound
 from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.stability import nonsmooth_stability
+from gengap_fast.common.docstrings import documented
+from gengap_fast.common.keywords import BOUNDS
 from gengap_fast.common.messages import require_number
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
@@ -23,7 +27,10 @@ from gengap_fast.weights.layer_norms import layer_norms
 from gengap_fast.weights.moments import Floats
 from gengap_fast.weights.ratios import gradient_ratios
 
+__all__ = ["monitored_bound"]
 
+
+@documented(BOUNDS)
 def monitored_bound(
     monitor: Monitor,
     train: Data,
@@ -34,18 +41,28 @@ def monitored_bound(
     forward: Forward | None = None,
     collate_fn: Collate | None = None,
 ) -> Bound:
-    """Theorem 6's bound on test error, with ε from Theorem 5 and the monitor's record of the run.
+    """Bounds the test error from a monitor's record of a run of plain SGD.
 
-    L, R, M, τ and the normalized loss come from the model as it is now, and from `train`, which is
-    the whole training set. `batch_size` is the number of examples behind each step.
+    It takes the stability ε from `nonsmooth_stability`, and gives L_S + sqrt((2M² + 12nMε) / (nδ)),
+    as `average_stability_bound` does. The constants come from the model as it is now. For a network
+    of a useful size, expect a vacuous bound.
 
-    >>> model, train = torch.nn.Linear(4, 2), (torch.randn(50, 4), torch.arange(50) % 2)
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> monitor = Monitor(model, optimizer)
-    >>> torch.nn.functional.cross_entropy(model(train[0][:10]), train[1][:10]).backward()
-    >>> optimizer.step()
-    >>> monitored_bound(monitor, train, batch_size=10).vacuous
-    True
+    Args:
+        monitor: One that has recorded every step, and every layer that is trained.
+        train: The whole training set, in any form of data.
+        batch_size: How many examples each training step took.
+
+    Returns:
+        A `Bound`.
+
+    Example:
+        >>> model, train = torch.nn.Linear(4, 2), (torch.randn(50, 4), torch.arange(50) % 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> monitor = Monitor(model, optimizer)
+        >>> torch.nn.functional.cross_entropy(model(train[0][:10]), train[1][:10]).backward()
+        >>> optimizer.step()
+        >>> monitored_bound(monitor, train, batch_size=10).vacuous
+        True
     """
     if not isinstance(monitor, Monitor):
         raise TypeError(
