@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Runs the demo from the wheel, outside the checkout. Needs `scripts/setup.sh dev` and
-# `scripts/build_for_checks.sh`.
+# Runs the demo from the wheel, outside the checkout and with no compiler. Needs
+# `scripts/setup.sh dev` and `scripts/build_for_checks.sh`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'command -p rm -rf "$work"' EXIT
 
-cp -r build/dist "$work"
+cp -r build/dist/repaired "$work/dist"
 
 # A new environment that borrows torch and the rest from .venv. A folder named in a .pth file has
 # its own .pth files ignored, so the editable install stays out of sight.
@@ -15,6 +15,7 @@ cp -r build/dist "$work"
 packages='import sysconfig; print(sysconfig.get_path("platlib"))'
 "$python" -c "$packages" >"$("$work/env/bin/python" -c "$packages")/borrowed.pth"
 cd "$work"
+export PATH=$work/env/bin
 env/bin/python -m pip install --quiet --no-deps --ignore-installed dist/*.whl
 
 # A back end that is asked for by name raises if it is missing.

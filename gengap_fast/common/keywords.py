@@ -70,10 +70,10 @@ INFLUENCE = {
 
 TRAINING = {
     "model": "The network before training. Copies of it are trained, and it stays as it is.",
-    "optimizer": """A function from the parameters to an optimizer, such as
+    "optimizer": """A function from the list of parameters to an optimizer, such as
         `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`.""",
     "scheduler": """A function from the optimizer to a scheduler. It steps after each epoch, or
-        after each batch if it is `OneCycleLR` or `CyclicLR`.""",
+        after each batch if it is `OneCycleLR`, `CyclicLR` or a schedule of transformers.""",
     "epochs": "How many epochs each run takes.",
     "batch_size": "How many examples each training step takes.",
     "loss": """A function `(output, target) -> loss`, as in your own loop. By default it is the

@@ -8,3 +8,11 @@ class Tokenizer(Protocol):
     def __call__(self, text: str, /) -> Mapping[str, Any]: ...
 
     def decode(self, ids: Any, /) -> Any: ...
+
+
+def require_decoder(tokenizer: object) -> None:
+    if tokenizer is not None and not hasattr(tokenizer, "decode"):
+        raise TypeError(
+            f"tokenizer is a {type(tokenizer).__name__}. Pass the tokenizer itself, as from "
+            "AutoTokenizer.from_pretrained."
+        )

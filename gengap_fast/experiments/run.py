@@ -81,6 +81,8 @@ class Run:
         self._parameters = list(self.model.parameters())
         self._runner = ModelRunner(self.model, recipe.forward, None)
         self.optimizer = _own_optimizer(recipe.optimizer, self.model)
+        # Before a scheduler wraps the step too.
+        self._is_step_wrapped = "step" in vars(self.optimizer)
         self.scheduler = recipe.scheduler(self.optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self.scheduler, "optimizer", 0) is not self.optimizer:
             raise ValueError("scheduler must return a scheduler of the optimizer that it is given.")
@@ -118,9 +120,14 @@ class Run:
 
     @property
     def has_hooks(self) -> bool:
-        """That can change a step."""
-        own = self.optimizer._optimizer_step_pre_hooks, self.optimizer._optimizer_step_post_hooks
-        return any(own) or any(parameter._backward_hooks for parameter in self.trained())
+        """That can change a step, as one that clips gradients does."""
+        own = self.optimizer
+        hooks: list[Any] = [own._optimizer_step_pre_hooks, own._optimizer_step_post_hooks]
+        for parameter in self.trained():
+            hooks += parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+        for module in self.model.modules():
+            hooks += module._backward_hooks, module._backward_pre_hooks
+        return self._is_step_wrapped or any(hooks)
 
     def predict(self, batch: Batch, offers_labels: bool) -> Prediction:
         return self._runner.predict(batch, offers_labels and self._runner.takes_labels(batch))
@@ -263,7 +270,15 @@ class Run:
 
     def _forward(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
         with checked_labels(self._checks_ahead):
-            predictions = [self.predict(part, self._recipe.loss is None) for part in parts]
+            try:
+                predictions = [self.predict(part, self._recipe.loss is None) for part in parts]
+            except ValueError as error:
+                if "more than 1 value per channel" not in str(error):
+                    raise
+                raise ValueError(
+                    "Batch norm cannot train on a batch of one example. Choose a batch_size that "
+                    "leaves more than one for the last batch."
+                ) from error
             loss = self._loss(predictions, parts)
         if self._steps == 1:
             require_independent(loss, self._recipe.original)
@@ -297,12 +312,17 @@ def schedulers_in(scheduler: Any) -> list[Any]:
 
 
 def _steps_by_batch(scheduler: Any) -> bool:
-    """As torch documents these two. One that holds them steps them as it is stepped."""
-    return any(isinstance(part, CyclicLR | OneCycleLR) for part in schedulers_in(scheduler))
+    """As torch and transformers document theirs. It may hold one of them."""
+    parts = schedulers_in(scheduler)
+    rules = (getattr(rule, "func", rule) for p in parts for rule in getattr(p, "lr_lambdas", ()))
+    return any(isinstance(part, CyclicLR | OneCycleLR) for part in parts) or any(
+        getattr(rule, "__module__", None) == "transformers.optimization" for rule in rules
+    )
 
 
 def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
-    optimizer = make(model.parameters())
+    # A list, as a function that makes two groups goes through it twice.
+    optimizer = make(list(model.parameters()))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer returned a {type(optimizer).__name__}, not a torch optimizer.")
     own = set(map(id, model.parameters()))

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from gengap_fast.common.results import displayable
+from gengap_fast.common.tokenizers import require_decoder
 from gengap_fast.data.reading import Data
 from gengap_fast.plotting.axes import axes_or_new
 from gengap_fast.plotting.previews import Preview, previews
@@ -28,6 +29,7 @@ def plot_neighbours(
         raise TypeError("The first argument of plot is the axes. Pass data as train= and test=.")
     if (train is None) != (test is None):
         raise ValueError("Pass both train= and test= to see the examples, or neither.")
+    require_decoder(tokenizer)
     count = min(len(indices), _MOST_QUESTIONS)
     if train is None or test is None:
         ax = _plot_scores(scores[:count], ax)

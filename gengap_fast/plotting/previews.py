@@ -31,9 +31,10 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
     """Only `rows` are read."""
     wanted = np.unique(rows)
     if _holds_text(data):
-        texts: Any = getattr(data, "iloc", data)
-        if wanted[-1] >= len(texts):
-            raise ValueError(f"{name} has {len(texts)} examples, and no example {wanted[-1]}.")
+        column: Any = data
+        if wanted[-1] >= len(column):
+            raise ValueError(f"{name} has {len(column)} examples, and no example {wanted[-1]}.")
+        texts = getattr(column, "iloc", column)
         return {row: Preview(str(texts[row])) for row in wanted.tolist()}
     examples = read_examples(data, name)
     try:

@@ -21,12 +21,14 @@ def findings(subject: Subject) -> list[Block]:
     found = (subject.attempt(functools.partial(kind, subject)) for kind in kinds)
     sentences: list[Block] = [text for text in found if text and not isinstance(text, Missing)]
     if not sentences:
-        raise ValueError("There is no loss to draw findings from. The summary says why.")
+        raise ValueError("There is no loss to draw findings from. The section Summary says why.")
     return sentences
 
 
 def _gap(subject: Subject) -> str:
     sides = subject.train, subject.test
+    if faults := [side.losses for side in sides if isinstance(side.losses, ValueError)]:
+        return f"The gap cannot be measured. {faults[0]}" if len(faults) == 1 else ""
     if any(side.labels is None for side in sides):
         train, test = (side.require_losses() for side in sides)
         interval, unit, form = gap_in_means(train, test), "", ".3g"
@@ -64,11 +66,11 @@ def _classes_with_the_gap(subject: Subject) -> str:
     best = parts.argsort(descending=True, stable=True)
     if not len(best := best[stands_out[best]][:_MOST_CLASSES]):
         return f"No class carries much more than its share of the {what}."
-    rates = (f"{100 * test[c] / sizes[1][c]:.0f}%" for c in best)
+    counts = (f"{test[c]:,.0f} of {sizes[1][c]:,.0f}" for c in best)
     return (
         f"{'Classes' if len(best) > 1 else 'Class'} {_quoted(subject.names(best))} "
         f"{'carry' if len(best) > 1 else 'carries'} {parts[best].sum():.0%} of the {what}, with "
-        f"{shares[best].sum():.0%} of the test examples. The test error there is {_joined(rates)}."
+        f"{shares[best].sum():.0%} of the test examples. Of those, {_joined(counts)} are wrong."
     )
 
 
@@ -89,26 +91,31 @@ def _interfering_classes(subject: Subject) -> str:
     for pair in best[strengths[best] > least]:
         a, b = classes[first[pair]], classes[second[pair]]
         confused = ((labels == a) & (predictions == b)) | ((labels == b) & (predictions == a))
+        if not confused.any():
+            continue
         sentences.append(
             f"Classes {_quoted(subject.names([a, b]))} interfere: each one's training examples "
             f"sway the other's test examples {strengths[pair] / strengths.mean():.1f} times as "
             f"much as in the mean pair, and {int(confused.sum())} of the "
             f"{int((labels != predictions).sum())} test errors take one for the other."
         )
-    return " ".join(sentences) or "No two classes interfere much more than the others do."
+    return " ".join(sentences) or "No two classes that are confused interfere much more than most."
 
 
 def _doubtful_labels(subject: Subject) -> str:
     rows = subject.doubtful().rows
-    what = "target" if subject.train.labels is None else "label"
     if not len(rows):
-        return f"No training {what} stands out as wrong."
+        return "No training label stands out as wrong."
     shown = _joined(map(str, rows[:_MOST_LABELS].tolist()))
     if len(rows) == 1:
-        return f"The {what} of training example {shown} looks wrong: it works against the others."
+        return (
+            f"Training example {shown} works against the others, so its label may be wrong, or it "
+            "may be unusual."
+        )
     return (
-        f"The {what}s of {len(rows):,} training examples look wrong, as they work against the "
-        f"others. {'Most of all, check' if len(rows) > _MOST_LABELS else 'Check'} examples {shown}."
+        f"{len(rows):,} training examples work against the others, so their labels may be wrong, "
+        f"or they may be unusual. {'Most of all, check' if len(rows) > _MOST_LABELS else 'Check'} "
+        f"examples {shown}."
     )
 
 

@@ -22,7 +22,7 @@ from gengap_fast.common.messages import (
 )
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.common.tokenizers import Tokenizer
+from gengap_fast.common.tokenizers import Tokenizer, require_decoder
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.kinds import KINDS
 from gengap_fast.data.collating import Collate
@@ -131,6 +131,7 @@ def report(
     if isinstance(monitor, Monitor):
         require_not_among(monitor._files, path, "path", "the monitor's log or reference")
     titles = chosen_titles(sections)
+    require_decoder(tokenizer)
     if not isinstance(curvature, Curvature):
         require_choice("curvature", curvature, KINDS)
     if train_batch_size is not None:

@@ -94,7 +94,7 @@ def history(subject: Subject) -> list[Block]:
 
 
 _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
-    ("Findings", findings, "The sections below have the figures behind these."),
+    ("Findings", findings, "These say where to look first, and are no tests of significance."),
     (
         "Summary",
         summary,

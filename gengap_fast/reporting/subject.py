@@ -41,6 +41,9 @@ T = TypeVar("T")
 # A right label has a positive mean cosine, or nearly. A doubtful one has a negative one, of at
 # least this share of the median's size.
 _OUTLYING = 1 / 3
+# With no curvature, negative ones are usual, so it must also lie this many median deviations
+# below the median.
+_OUTLYING_DEVIATIONS = 4
 _NAMES = {"ekfac": "EK-FAC", "kfac": "K-FAC", "identity": "plain gradient products"}
 
 
@@ -199,9 +202,14 @@ class Subject:
     @_once
     def doubtful(self) -> Doubts:
         """Normalized, as a model that has memorized a wrong label has a small gradient there."""
+        # A regression's wrong target shows in the size of its gradient, and not in the direction.
+        self.train.require_classes()
         options, examples = self.influence_options(), self.train.examples
         cosines = mean_influence(self.model, examples, examples, normalize=True, **options).cpu()
-        limit, order = -_OUTLYING * cosines.median().abs(), cosines.argsort(stable=True)
+        middle, order = cosines.median(), cosines.argsort(stable=True)
+        limit = -_OUTLYING * middle.abs()
+        if self.curvature().kind == "identity":
+            limit = limit.minimum(middle - _OUTLYING_DEVIATIONS * (cosines - middle).abs().median())
         return Doubts(order[cosines[order] < limit], cosines)
 
     def influence_options(self) -> dict[str, Any]:

@@ -142,6 +142,8 @@ def run_course(
 def _described(course: Course) -> dict[str, str]:
     """Functions cannot be compared, so the settings that they give at each step stand for them."""
     run, settings = Run(course.recipe, course.start), []
+    names = {parameter: name for name, parameter in run.model.named_parameters()}
+    held = [[names[p] for p in group["params"]] for group in run.optimizer.param_groups]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*lr_scheduler.step")
         for _ in range(course.epochs):
@@ -151,9 +153,14 @@ def _described(course: Course) -> dict[str, str]:
                 own = [{**group, "params": len(group["params"])} for group in groups]
                 settings.append(digest([repr(own)]))
             run.schedule_epoch(0.0)
-    modules = re.sub(r"0x\w+", "", repr(course.start)), [m.training for m in course.start.modules()]
+    plain = [
+        {k: v for k, v in vars(module).items() if isinstance(v, float | bool) and k[0] != "_"}
+        for module in course.start.modules()
+    ]
+    modules = re.sub(r"0x\w+", "", repr(course.start)), repr(plain)
     return {
-        "optimizer": type(run.optimizer).__name__,
+        "optimizer": type(run.optimizer).__name__ + " with hooks" * run.has_hooks,
+        "the optimizer's parameters": digest([repr(held)]),
         "the optimizer's settings and schedule": digest(settings),
         "the modules' settings": digest(modules),
     }

@@ -41,8 +41,8 @@ from gengap_fast.storage.records import Tensors
 
 __all__ = ["training_influence"]
 
-# No example's removal moves a test value by so many times the size of all test values.
-_BLOWN_UP = 1e3
+# No example's removal moves a test value by so many times the size that such values have.
+_BLOWN_UP = 20
 # What a step's graph takes beside its tensors, for each parameter.
 _NODE_BYTES = 16 << 10
 _MOST_QUESTIONS_TOGETHER = 32
@@ -137,7 +137,7 @@ def training_influence(
 class _Passes:
     def __init__(self, course: Course, replay: Replay) -> None:
         self._course, self._replay = course, replay
-        self._scale = course.all_values(Run(course.recipe, course.start)).abs().max()
+        self._scale = self._largest_value(Run(course.recipe, course.start))
         self._end: Any = None
 
     def slopes(self, questions: Sequence[Examples], advance: Advance) -> Tensor:
@@ -153,7 +153,7 @@ class _Passes:
         slopes = reverse.slopes.cpu()
         if not (largest := slopes.abs().max()) <= _BLOWN_UP * self._scale:
             raise ValueError(
-                f"The derivative blows up: it reaches {largest:.1e}, and no test value is above "
+                f"The derivative blows up: it reaches {largest:.1e}, and the values are at most "
                 f"{self._scale:.3g}. Training is chaotic here, so a derivative says nothing about "
                 "leaving an example out. Lower the learning rate, raise Adam's eps, or use retrain."
             )
@@ -168,10 +168,17 @@ class _Passes:
         run.model.zero_grad()
         return run.model.eval()
 
+    def _largest_value(self, run: Run) -> float:
+        """With a few training examples, as one question's own value may be near zero by chance."""
+        course = self._course
+        sample = next(iter(course.train.by_shape().batches(course.questions.batch_size)))
+        sides = course.all_values(run), course.values(run, sample).detach()
+        return max(float(values.abs().max()) for values in sides)
+
     def _note_end(self, run: TapedRun) -> None:
         if self._end is None:
             require_only_statistics_changed(self._course, run)
-            self._scale = self._scale.maximum(self._course.all_values(run).abs().max())
+            self._scale = max(self._scale, self._largest_value(run))
             self._end = run.saved()
 
 

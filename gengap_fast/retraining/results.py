@@ -102,6 +102,8 @@ class Retraining(Result):
         return plot_retraining(self.values, None if scores is None else self._predicted(scores), ax)
 
     def _predicted(self, scores: Any) -> Tensor:
+        if isinstance(scores, Result):
+            raise TypeError(f"scores is a {type(scores).__name__}. Pass its .scores.")
         scores = scores if isinstance(scores, Tensor) else from_array(np.asarray(scores))
         if list(scores.shape) != (shape := [self.keep.shape[1], self.values.shape[1]]):
             raise ValueError(

@@ -1,15 +1,20 @@
 """Values that a model holds constant for its gradient still move when the run does.
 
-So `detach` and `no_grad` must stop the gradient that trains, and not the derivative of the run.
+So `detach`, `no_grad` and an embedding's padding must stop the gradient that trains, and not the
+derivative of the run. What changes that gradient in any other way is refused.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.data.trees import map_tensors, tensors_in
+from gengap_fast.gradients.capture.footprint import saving_hooks
 from gengap_fast.gradients.model.graph import operation
 from gengap_fast.gradients.model.protection import writes
 
@@ -32,6 +37,11 @@ class FirstOrderStops(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.is_grad_enabled():
+            _require_no_checkpoint()
+            if func is F.embedding:
+                return _embedded(*args, **kwargs)
+            if func is Tensor.register_hook:
+                return func(args[0], functools.partial(_only_watching, args[1]))
             if func in _DETACHING:
                 return _stopped(args[0])
             if func in _LEAVING:
@@ -40,11 +50,34 @@ class FirstOrderStops(TorchFunctionMode):
             with torch.enable_grad():
                 return map_tensors(_stopped, func(*args, **kwargs))
         if writes(func) and any(map(_is_stopped, tensors_in(args[:1]))):
-            raise ValueError(
-                "The model writes in place to a tensor that is detached or made under no_grad, so "
-                "the run cannot be differentiated. Compute a new tensor instead, or use retrain."
-            )
+            fault = "writes in place to a tensor that is detached or made under no_grad"
+            raise _refusal(fault, "Compute a new tensor instead")
         return func(*args, **kwargs)
+
+
+def _require_no_checkpoint() -> None:
+    """A checkpoint would recompute its part from the weights of a later step."""
+    if getattr(saving_hooks(), "__module__", None) == "torch.utils.checkpoint":
+        raise _refusal("uses activation checkpointing", "Turn that off")
+
+
+def _embedded(ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """The padding's row still moves if a head shares the table, or under weight decay."""
+    rows = F.embedding(ids, table, **options)
+    if padding_idx is None:
+        return rows
+    return rows.where((ids != padding_idx % len(table))[..., None], _stopped(rows))
+
+
+def _only_watching(hook: Callable[[Tensor], Tensor | None], gradient: Tensor) -> None:
+    if (result := hook(gradient)) is not None and result is not gradient:
+        raise _refusal("has a hook that changes a gradient", "Remove it")
+
+
+def _refusal(fault: str, way_out: str) -> ValueError:
+    return ValueError(
+        f"The model {fault}, so the run cannot be differentiated. {way_out}, or use retrain."
+    )
 
 
 def _would_have_gradient(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -33,9 +33,13 @@ class TapedRun(WeightedRun):
         require_differentiable(self.optimizer)
         if self.has_hooks:
             raise ValueError(
-                "training_influence cannot differentiate what a hook on a parameter or on the "
-                "optimizer does to a step, such as clipping. Remove it, or use retrain."
+                "training_influence cannot differentiate what a hook or a wrapped optimizer.step "
+                "does to a step, such as clipping. Remove it, or use retrain."
             )
+        # transformers' checkpointing only saves memory, and would recompute from later weights.
+        for module in self.model.modules():
+            if vars(module).get("gradient_checkpointing") is True:
+                vars(module)["gradient_checkpointing"] = False
         self._places = Places(self.model, self.trained())
         self._names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         self._has_statistics = any(x.is_floating_point() for x in self.model.buffers())

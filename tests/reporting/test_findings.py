@@ -154,3 +154,17 @@ def test_the_monitors_probes_are_drawn(written):
     plt.close("all")
     page = written(model, (x, y), (x, y), monitor=monitor, sections="Training history")
     assert {r"$\no{$", "many/a"} <= set(page.pictures[0])
+
+
+def test_a_regressions_wrong_targets_have_the_highest_self_influence_and_no_finding(written):
+    x, model = torch.randn(300, 5), nn.Linear(5, 1)
+    y = model(x).detach() + 0.05 * torch.randn(300, 1)
+    y[:3] += 3
+    page = written(model, (x, y), (x, y), loss=F.mse_loss)
+    assert "label" not in page.sections["Findings"]
+    assert sorted(page.column("Highest", "example", int)[:3]) == [0, 1, 2]
+
+
+def test_a_tokenizers_name_is_refused_at_once(written):
+    with pytest.raises(TypeError, match="tokenizer itself"):
+        written(None, None, None, tokenizer="gpt2")

@@ -194,7 +194,6 @@ def test_a_regression_gets_what_applies(written):
         "Findings",
         "Summary",
         "Worst test errors",
-        "Doubtful labels",
         "Most influential examples",
     }
     assert "needs a classifier" in page.left_out["Calibration of class shares"]

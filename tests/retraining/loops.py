@@ -35,6 +35,17 @@ def _by_axes(parameters):
     return [{"params": matrices, "weight_decay": 0.5}, {"params": rest, "weight_decay": 0}]
 
 
+def with_a_wrapped_step(parameters):
+    optimizer = optim.SGD(parameters := list(parameters), 0.3)
+
+    def clipped_step():
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        optim.SGD.step(optimizer)
+
+    optimizer.step = clipped_step
+    return optimizer
+
+
 def problem(momentum=0.3):
     """With dropout, batch norm, and a short last batch."""
     torch.manual_seed(0)

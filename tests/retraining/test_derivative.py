@@ -1,5 +1,6 @@
 """training_influence against finite differences of retraining."""
 
+import functools
 import random
 
 import matplotlib.pyplot as plt
@@ -7,14 +8,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 import gengap_fast as gf
+from examples import datasets
 from gengap_fast.retraining import influence
 from gengap_fast.retraining.taped import TapedRun
 from tests import zoo
 from tests.curvature.test_language_models import tiny_gpt2
 from tests.oracles import assert_close
-from tests.retraining.loops import OPTIMIZERS, RECIPE, SCHEDULERS, plain_run, plain_values, problem
+from tests.retraining.loops import (
+    OPTIMIZERS,
+    RECIPE,
+    SCHEDULERS,
+    plain_run,
+    plain_values,
+    problem,
+    with_a_wrapped_step,
+)
 
 SGD = {"optimizer": OPTIMIZERS["momentum"], **RECIPE}
 ADAM = {"optimizer": OPTIMIZERS["adamw"], "scheduler": SCHEDULERS["one cycle"], **RECIPE}
@@ -70,7 +81,19 @@ def _stopping(net, x):
     return net.b(hidden / scale + (hidden.sin() - hidden).detach())
 
 
+def _tied_padding(net, x):
+    ids = (x > 0).long() * 2
+    return net.table(ids).sum(1).tanh() @ net.table.weight.T
+
+
+def _padded_table():
+    model = zoo.Net(_tied_padding, table=nn.Embedding(3, 2, padding_idx=-1))
+    nn.init.normal_(model.table.weight)
+    return model
+
+
 MODELS = {
+    "a padding row that the head shares": (_padded_table, (4,)),
     "detach and no_grad": (lambda: zoo.Net(_stopping, a=nn.Linear(2, 3), b=nn.Linear(3, 3)), (2,)),
     "lstm": (_recurrent, (3, 2)),
     "one batch norm, used twice": (_shared_norm, (2, 4)),
@@ -89,8 +112,11 @@ def test_other_models(name):
 
 
 @pytest.mark.slow
-def test_a_language_model_on_texts_of_two_lengths():
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_language_model_on_texts_of_two_lengths(is_checkpointed):
     model, rows = tiny_gpt2(), [torch.randint(4, (3 + k % 2,)) for k in range(5)]
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     data = [{"input_ids": ids, "labels": ids} for ids in rows]
     recipe = {"optimizer": lambda p: optim.SGD(p, 0.02), "epochs": 2, "batch_size": 3}
     result = gf.training_influence(model, data, data[:2], **recipe)
@@ -180,6 +206,20 @@ def _hooked():
     return model
 
 
+def _scaling_its_gradient(net, x):
+    if (output := net.a(x)).requires_grad and net.training:
+        output.register_hook(lambda gradient: gradient / 10)
+    return output
+
+
+def _by_frequency(net, x):
+    return F.embedding((x > 0).long(), net.a.weight, scale_grad_by_freq=True).sum(1)
+
+
+def _checkpointed(net, x):
+    return checkpoint(lambda x: net.a(x).tanh(), x, use_reentrant=False)
+
+
 _OWN = random.Random(0)
 
 
@@ -203,6 +243,10 @@ _OWN = random.Random(0)
         (lambda: _with(_clamping), {}, "'a.weight' is written"),
         (_listed, {}, "'a.weight' is read from a list"),
         (_hooked, {}, "a hook"),
+        (lambda: problem()[0], {"optimizer": with_a_wrapped_step}, "wrapped optimizer.step"),
+        (lambda: _with(_scaling_its_gradient), {}, "hook that changes a gradient"),
+        (lambda: _with(_by_frequency), {}, "second derivatives"),
+        (lambda: _with(_checkpointed), {}, "activation checkpointing"),
         (lambda: _with(lambda net, x: net.a(x) * net.a(x).detach().abs_()), {}, "writes in place"),
         (
             lambda: _with(lambda net, x: net.a(3 * net.a(x).sin()).sin()),
@@ -214,3 +258,14 @@ _OWN = random.Random(0)
 def test_what_is_refused(build, options, message):
     with pytest.raises(ValueError, match=message):
         gf.training_influence(build(), *problem()[1:], **SGD | options)
+
+
+def test_a_chaotic_run_on_real_data_is_refused():
+    (x, y), test = datasets.digits()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 10))
+    arguments = model, (x[:300], y[:300]), [side[:3] for side in test]
+    call = functools.partial(gf.training_influence, *arguments, epochs=20, batch_size=32)
+    assert call(optimizer=lambda p: optim.SGD(p, 0.3)).scores.abs().max() < 1
+    with pytest.raises(ValueError, match="blows up"):
+        call(optimizer=lambda p: optim.SGD(p, 2))

@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from scipy import stats
 from torch import nn, optim
 
@@ -12,7 +13,14 @@ from gengap_fast.retraining.batched import BatchedRuns
 from gengap_fast.retraining.weighted import WeightedRun
 from tests import zoo
 from tests.oracles import assert_close
-from tests.retraining.loops import OPTIMIZERS, RECIPE, SCHEDULERS, plain_values, problem
+from tests.retraining.loops import (
+    OPTIMIZERS,
+    RECIPE,
+    SCHEDULERS,
+    plain_values,
+    problem,
+    with_a_wrapped_step,
+)
 
 SGD = {"optimizer": OPTIMIZERS["momentum"], **RECIPE}
 same_masks = pytest.mark.host_only("the plain loop draws its dropout masks on the CPU")
@@ -61,12 +69,15 @@ def _clipped(parameters):
 
 
 @same_masks
-@pytest.mark.parametrize("case", ["branch", "clipping", "adagrad", "cumulative statistics"])
+@pytest.mark.parametrize(
+    "case", ["branch", "clipping", "wrapped", "adagrad", "cumulative statistics"]
+)
 def test_runs_that_cannot_be_batched_go_one_by_one(case, finished):
     model, train, test = problem(None if case == "cumulative statistics" else 0.1)
     if case == "branch":
         model = zoo.Net(_branching, a=nn.Linear(3, 3), b=nn.Linear(3, 3), calls=0).double()
-    optimizer = {"clipping": _clipped, "adagrad": optim.Adagrad}.get(case, SGD["optimizer"])
+    others = {"clipping": _clipped, "wrapped": with_a_wrapped_step, "adagrad": optim.Adagrad}
+    optimizer = others.get(case, SGD["optimizer"])
     keep, recipe = torch.rand(2, 11) > 0.3, SGD | {"optimizer": optimizer}
     expected = plain_values(model, train, test, keep, **recipe)
     assert_close(gf.retrain(model, train, test, keep, **recipe).values, expected, 1e-12)
@@ -99,6 +110,7 @@ def test_finished_runs_are_kept(tmp_path, finished):
     for other in (
         {"optimizer": lambda p: optim.Adagrad(p, 0.02)},
         {"scheduler": lambda o: optim.lr_scheduler.LambdaLR(o, lambda epoch: 1 - (epoch > 1) / 2)},
+        {"optimizer": lambda p: optim.Adagrad(p[::-1])},
         {"epochs": 4},
         {"of": "margin"},
     ):
@@ -120,6 +132,7 @@ def test_finished_runs_are_kept(tmp_path, finished):
         ([["a"] * 11], {}, TypeError, "booleans or numbers"),
         (torch.ones(1, 11), {"repeats": 0}, ValueError, "repeats"),
         (torch.ones(1, 11), {"batch_size": 0}, ValueError, "batch_size"),
+        (torch.ones(1, 11), {"batch_size": 5}, ValueError, "batch of one example"),
         (
             torch.ones(1, 11),
             {"loss": lambda o, y: (o @ o.T).logsumexp(1).mean()},
@@ -157,3 +170,22 @@ def test_the_lds_is_scipys_and_its_interval_covers_more_runs():
         results[0].lds(scores.T)
     with pytest.raises(ValueError, match="needs 3 runs"):
         gf.Retraining(keep[:2], values[:2]).lds(scores)
+
+
+def test_two_groups_and_a_warm_up_of_transformers_are_as_in_a_usual_loop():
+    def in_groups(parameters):
+        groups = ([p for p in parameters if p.ndim == ndim] for ndim in (1, 2))
+        return optim.SGD([{"params": group} for group in groups], 0.5)
+
+    def warm_up(optimizer):
+        return transformers.get_linear_schedule_with_warmup(optimizer, 1, 3)
+
+    def by_batch(optimizer):
+        return optim.lr_scheduler.CyclicLR(
+            optimizer, 0, 0.5, step_size_up=1, step_size_down=2, cycle_momentum=False
+        )
+
+    arguments, recipe = (*problem(), torch.ones(1, 11)), {"epochs": 1, "batch_size": 4}
+    found = gf.retrain(*arguments, optimizer=in_groups, scheduler=warm_up, **recipe)
+    expected = gf.retrain(*arguments, optimizer=optim.SGD, scheduler=by_batch, **recipe)
+    assert_close(found.values, expected.values, 1e-12)
