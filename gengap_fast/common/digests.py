@@ -14,7 +14,7 @@ _BLOCK = 1 << 20
 
 
 def digest(values: Iterable[Any]) -> str:
-    """Of tensors and JSON values. Stored files hold these, so the recipe is part of the formats."""
+    """A hash of tensors and JSON values. Files store it, so the recipe is part of the formats."""
     state = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor):
@@ -42,7 +42,7 @@ class TensorDigest:
 
 
 def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    """A copy: NumPy would make the storage of the original unresizable."""
+    """The tensor's bytes, copied, as sharing them with NumPy makes its storage unresizable."""
     raw = np.empty(tensor.nbytes, np.uint8)
     if len(raw):
         torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -18,7 +18,10 @@ _WIDTH = 92
 
 
 def documented(*families: Mapping[str, str]) -> Callable[[Public], Public]:
-    """A parameter's text is the docstring's own, or else that of `families` or the general one."""
+    """A decorator that fills in a docstring's Args section for every parameter.
+
+    Each text comes from the docstring itself, or else from `families`, or else from `GENERAL`.
+    """
 
     def complete(call: Public) -> Public:
         if call.__doc__ is None:  # under python -OO

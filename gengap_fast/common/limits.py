@@ -10,7 +10,8 @@ import psutil
 
 _MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _NO_LIMIT = 1 << 62
-# For each version of Linux's control groups: its folder, a limit, the use, and a prefix of counts.
+# For cgroup v2 and v1: the subfolder, the limit's file, the usage's file, and the prefix of the
+# keys in memory.stat.
 _VERSIONS = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -18,7 +19,7 @@ _VERSIONS = {
 
 
 def left_by_limits() -> Iterator[int]:
-    """The bytes that each leaves: `ulimit`'s, and those of a container or of a job under Slurm."""
+    """The bytes left under each limit: `ulimit`'s, and a container's or a Slurm job's."""
     if sys.platform != "linux":
         return
     import resource
@@ -33,7 +34,7 @@ def left_by_limits() -> Iterator[int]:
 
 @functools.cache
 def _limited_groups(memberships: Path, root: Path) -> list[tuple[Path, list[str]]]:
-    """Found once, as a small call would notice reading them all."""
+    """The control groups that limit this process. Cached, as the search would slow small calls."""
     groups = []
     with contextlib.suppress(OSError):
         for line in memberships.read_text().splitlines():
@@ -51,7 +52,7 @@ def _limited_groups(memberships: Path, root: Path) -> list[tuple[Path, list[str]
 
 
 def _left_in(group: Path, limit: str, use: str, prefix: str) -> int:
-    """Cached files count as free, since the system drops them."""
+    """The bytes left in a control group. Cached files count as free, as the system drops them."""
     left = int((group / limit).read_text()) - int((group / use).read_text())
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return left + sum(int(counts.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))

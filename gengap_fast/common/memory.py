@@ -41,7 +41,7 @@ def memory_budget(max_memory: float | str | None, device: torch.device) -> int:
 
 
 def room_for_data(max_memory: float | str | None, is_one_shot: bool) -> int:
-    """How much of a data set may be held. One that can be read only once gets more."""
+    """The bytes of a data set that may stay in memory. A one-shot iterator gets more."""
     share = (2 if max_memory is None else 8) // (4 if is_one_shot else 1)
     return max(memory_budget(max_memory, torch.device("cpu")) // max(share, 1), _LEAST_DATA)
 

@@ -13,7 +13,7 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class MissingFileError(FileNotFoundError, ValueError):
-    """Both, so that either `except` catches it."""
+    """A missing file, which can be caught as FileNotFoundError or as ValueError."""
 
 
 def warn(message: str) -> None:
@@ -45,7 +45,7 @@ def require_number(
     below: float | None = None,
     infinite: bool = False,
 ) -> float:
-    """At least 0, unless it must be `above` something. Tensors of one element serve too."""
+    """`value` as a float, which must be at least 0 or `above`. It may be a one-element tensor."""
     try:
         number = math.nan if isinstance(value, bool | str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError) as error:

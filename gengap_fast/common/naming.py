@@ -14,7 +14,7 @@ PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def walk_modules(model: nn.Module) -> list[tuple[str, str, nn.Module]]:
-    """Each submodule under each of its names, with its prefix without and with wrappers."""
+    """(prefix without wrappers, prefix with them, module) for each name of each submodule."""
     found = []
     pending: list[tuple[str, str, nn.Module, tuple[nn.Module, ...]]] = [("", "", model, ())]
     while pending:

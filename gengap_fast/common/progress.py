@@ -8,7 +8,10 @@ Advance = Callable[[float], object]
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: float, progress: bool | None) -> Iterator[Advance]:
-    """By default it shows after a second, and only on a terminal or in a notebook."""
+    """Yields a function that advances a progress bar.
+
+    With `progress=None`, the bar shows after a second, and only on a terminal or in a notebook.
+    """
     if progress is False:
         yield lambda amount: None
         return

@@ -43,7 +43,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 def drawing_from(seed: int, work: Callable[[], Result]) -> tuple[Result, bool]:
-    """Its result after seeding, and whether it drew from the generators."""
+    """Seeds the generators and runs `work`. Returns its result, and whether it drew from them."""
 
     def next_draws() -> tuple[float, ...]:
         return float(torch.rand((), device="cpu")), np.random.random(), random.random()

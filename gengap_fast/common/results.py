@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Result:
-    """Gives a dataclass of tensors `to_dict`."""
+    """A base class that gives a dataclass of tensors a `to_dict` method."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain JSON types. NaN and infinity, which JSON lacks, become None."""
@@ -19,7 +19,7 @@ class Result:
 
 
 def plain_json(value: Any) -> Any:
-    """Tensors as lists, and NaN and infinity as None."""
+    """`value` in plain JSON types: tensors become lists, and NaN and infinity become None."""
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, Tensor):
@@ -34,12 +34,12 @@ def plain_json(value: Any) -> Any:
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a name from a file cannot steer a terminal."""
+    """Escapes control characters, so that a name from a file cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def displayable(text: str) -> str:
-    """With only what a page or a picture cannot hold escaped. Joiners and wide spaces stay."""
+    """Escapes only what a page or a picture cannot hold. Joiners and wide spaces stay."""
     return "".join(
         repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") or c in "\ufffe\uffff" else c
         for c in text

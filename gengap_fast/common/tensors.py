@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# As a tensor, an array, or nested lists.
+# Numbers from a user, as a tensor, an array, or nested lists.
 Numbers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
@@ -25,7 +25,7 @@ def from_array(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def require_unmasked(values: Any, name: str) -> None:
-    """Conversion would drop the mask, and count whatever lies under it."""
+    """Raises for masked entries, as conversion would drop the mask and use what is under it."""
     if isinstance(values, np.ma.MaskedArray):
         has_missing = np.ma.is_masked(values)
     else:
@@ -38,12 +38,12 @@ def require_unmasked(values: Any, name: str) -> None:
 
 
 def is_plain_on_cpu(tensor: Tensor) -> bool:
-    """The usual case, which needs none of the care for subclasses, layouts and devices."""
+    """Whether `tensor` is an ordinary dense CPU tensor, which needs no special handling."""
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def require_values(name: str, tensor: Tensor) -> None:
-    """Raises for a tensor that a model cannot compute with as it is. It may be quantized."""
+    """Raises for a lazy, meta or freed tensor, which has no values. A quantized one passes."""
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name!r} is not initialized yet. Run the model on one batch first.")
     if tensor.is_meta:
@@ -64,28 +64,28 @@ def require_own_values(name: str, tensor: Tensor) -> None:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """A subclass that computes in its own way, from tensors that it holds."""
+    """Whether `tensor` is a subclass with its own `__torch_dispatch__`, such as a DTensor."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def sent(
     tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None, copy: bool = False
 ) -> Tensor:
-    """`tensor.to`, but the host goes on while a GPU works. Only a copy to the host must wait."""
+    """`tensor.to`, without blocking the host unless the target is the CPU."""
     return tensor.to(device, dtype, non_blocking=device.type != "cpu", copy=copy)
 
 
 def row_peaks(values: Tensor) -> Tensor:
     """The largest magnitude under each index of the first axis."""
     rows = values.reshape(len(values), -1)
-    # Two readings cost less than a copy, once that has to be paged in.
+    # For a large tensor, reading it twice is cheaper than the copy that abs() makes.
     return (
         torch.maximum(rows.amax(1), -rows.amin(1)) if rows.numel() > _LARGE else rows.abs().amax(1)
     )
 
 
 def random_directions(size: int, count: int, like: Tensor, seed: int = 0) -> Tensor:
-    """`[size, count]`, the same each time. A product with them keeps a norm, on average."""
+    """A seeded Gaussian `[size, count]` matrix, scaled to preserve norms on average."""
     draw = _drawn if size * count > _LARGE else _drawn_once
     return sent(draw(size, count, seed), like.device, like.dtype, copy=True)
 

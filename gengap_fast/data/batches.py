@@ -42,7 +42,7 @@ class Batch:
         return Batch(inputs, targets, rows, self.source, self.label_key)
 
     def layout(self) -> Hashable:
-        """Equal for batches that can be joined."""
+        """A key for the batch's structure and shapes. Batches with equal keys can be joined."""
         return layout_of((self.inputs, self.targets)), self.label_key
 
     @property
@@ -58,7 +58,7 @@ def _nbytes(leaf: Any) -> int:
     if isinstance(leaf, Tensor):
         return leaf.nbytes
     values = [one.value for one in leaf] if bundle_in(leaf) else leaf.tolist()
-    # A picture of PIL's does not show its size otherwise.
+    # A PIL image shows its size only when it is converted to an array.
     pictures = (np.asarray(one).nbytes for one in values if hasattr(one, "__array_interface__"))
     return sum(map(_nbytes, tensors_in(values))) + sum(map(sys.getsizeof, values)) + sum(pictures)
 
@@ -76,7 +76,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
 
 
 def split_evenly(span: range, most: int, parts: int = 1) -> list[range]:
-    """Into a multiple of `parts` runs, if there are enough elements."""
+    """Cuts `span` into near-equal ranges of at most `most`, a multiple of `parts` if possible."""
     count = min(len(span), -(-len(span) // (most * parts)) * parts)
     return [span[len(span) * k // count : len(span) * (k + 1) // count] for k in range(count)]
 

@@ -56,7 +56,7 @@ def is_labels(targets: Any) -> TypeGuard[Tensor]:
 
 
 def class_axes(output: Tensor, labels: Tensor) -> list[int]:
-    """Those that could hold the classes: the last or axis 1, if the others match the labels."""
+    """The output's possible class axes: the last or axis 1, if the others match the labels."""
     axes = [
         axis
         for axis in dict.fromkeys([output.ndim - 1, 1] if output.ndim > 1 else [])
@@ -64,7 +64,7 @@ def class_axes(output: Tensor, labels: Tensor) -> list[int]:
     ]
     count = len(output)
     if axes:
-        # With one value an example, they come to the same.
+        # With one value for each example, the candidate axes are equivalent.
         return axes[:1] if output.numel() == count else axes
     if labels.numel() == count and output.shape[1:] == (output.numel() // count,):
         return [1]  # labels in a column
@@ -92,7 +92,7 @@ def _class_axis(output: Tensor, labels: Tensor, known: int | None) -> int:
 
 
 def by_position(output: Tensor, axis: int) -> Tensor:
-    """`[n, positions, classes]`."""
+    """Reshapes `output`, whose classes lie on `axis`, to `[n, positions, classes]`."""
     moved = output[..., None] if axis == output.ndim else output.movedim(axis, -1)
     return moved.reshape(len(output), -1, moved.shape[-1])
 
@@ -121,7 +121,7 @@ def classified(
 
 @contextlib.contextmanager
 def checked_labels(are_checked: bool = True) -> Iterator[None]:
-    """For examples that have been through the same loss already. Each check waits for a GPU."""
+    """Skips label range checks, which wait for a GPU, for examples that have passed them."""
     token = _are_checked.set(are_checked)
     try:
         yield

@@ -44,14 +44,14 @@ _ONE_ROW = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
 def batches_in(value: Any, name: str) -> list[Batch]:
-    """Copies of what an iterable yields, as it may fill the same memory again."""
+    """Turns a value that an iterable yields into batches. It copies, as memory may be reused."""
     if hasattr(value, "to_data_list"):
         return Collation(None, name)(value.to_data_list())
     return [whole_batch(map_tensors(Tensor.clone, normalized(value)), name)]
 
 
 class ByIndex(NamedTuple):
-    """Stands for an item of a data set that takes a list of indices, and joins them itself."""
+    """A placeholder for one item of a data set that fetches and joins lists of indices itself."""
 
     fetch: Callable[[list[int]], Any]
     number: int
@@ -59,7 +59,7 @@ class ByIndex(NamedTuple):
 
 @dataclass(eq=False)
 class _Form:
-    """Of what a `collate_fn` makes of one item."""
+    """The structure of what a `collate_fn` makes of one item, and whether it joins as rows."""
 
     outline: Any  # of a batch of two
     are_rows: list[bool]  # for the inputs and the targets
@@ -130,7 +130,7 @@ class Collation:
         tree = normalized(item)
         inputs, targets, key = split(tree, self._name)
         if is_graph(tree) and has_rows(targets):
-            # Those of a whole graph have its row already, and the others are of its nodes.
+            # A graph-level target already has its one row. Any other is per node, and is bundled.
             targets = targets.clone() if len(targets) == 1 else _bundled(targets.clone())
             return Parts(lift(inputs), targets, key)
         return Parts(map_leaves(lift, inputs), map_leaves(lift, targets), key)
@@ -144,7 +144,10 @@ class Collation:
         return self._collate([copied(item) for _ in range(copies)])
 
     def _study(self, item: Any, one: Any) -> _Form:
-        """Inputs or targets are rows if those of two copies are those of one, twice."""
+        """Collates two copies of `item` to learn whether its inputs and targets join as rows.
+
+        They do if the result for two copies is the result for one, twice.
+        """
         twos = []
         with keeping_random_state():
             for seed in range(_DRAWS):
@@ -190,7 +193,7 @@ class Collation:
 
 
 def _raw_layout(value: Any) -> Any:
-    """Of what a `collate_fn` makes, with its first axes."""
+    """A key for the structure and the full shapes of a `collate_fn`'s result."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device
     if isinstance(value, Mapping):
@@ -201,7 +204,7 @@ def _raw_layout(value: Any) -> Any:
 
 
 def _is_one_row(one: Any, two: Any) -> bool:
-    """Whether they are alike, and hold only tensors with one row and with two."""
+    """Whether `one` and `two` match in structure, and hold only tensors of one and two rows."""
     if isinstance(one, Tensor):
         return isinstance(two, Tensor) and (one.shape[:1], two.shape[:1]) == ((1,), (2,))
     if isinstance(one, Mapping):
@@ -222,7 +225,10 @@ def _outline(value: Any) -> Any:
 
 
 def _by_example(value: Any, other: Any) -> Any:
-    """As a tree. `other` is the outline for another count, which shows the lists of examples."""
+    """Converts a collated value to a tree whose leaves have one row for each example.
+
+    `other` is the outline at another batch size, which shows which lists hold examples.
+    """
     if isinstance(value, Mapping):
         return {key: _by_example(item, other[key]) for key, item in value.items()}
     if is_branch(value) and len(value) != len(other):

@@ -35,7 +35,10 @@ class _DataSet:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Nobody sees whether they are held or read again. Nothing is read before it is needed."""
+    """A data set, or a selection from one, that gives batches by position.
+
+    Nothing is read before it is needed. Callers do not see whether it is held or read again.
+    """
 
     _data: _DataSet
     _chosen: Positions | None = None  # of the data set's examples, in this order
@@ -43,12 +46,12 @@ class Examples:
 
     @classmethod
     def from_source(cls, source: DataSource, name: str, room: int) -> "Examples":
-        """They are held if they take at most `room` bytes."""
+        """The examples of `source`, held in memory if they take at most `room` bytes."""
         return cls(_DataSet(source, room, name))
 
     @classmethod
     def of(cls, *batches: Batch) -> "Examples":
-        """Held as they are, and with the numbers that they have."""
+        """Examples made of existing batches, which stay in memory and keep their row numbers."""
         return cls.from_source(_Given(batches), batches[0].source, sys.maxsize)
 
     def __len__(self) -> int:
@@ -58,7 +61,7 @@ class Examples:
 
     @property
     def source(self) -> str:
-        """The argument that they came from."""
+        """The name of the argument that the data came from."""
         return self._data.name
 
     @property
@@ -68,7 +71,7 @@ class Examples:
 
     @property
     def identity(self) -> object:
-        """Equal for all that are chosen from one data set."""
+        """A key that is equal for all selections from one data set with the same `changed` step."""
         return self._data, self._change
 
     @functools.cached_property
@@ -77,7 +80,7 @@ class Examples:
 
     @property
     def takes_any_order(self) -> bool:
-        """Without reading from the start again and again."""
+        """Whether any order can be read without going back to the start again and again."""
         return self._data.survey.kept is not None or not isinstance(self._data.source, Sequential)
 
     def name(self, position: int) -> str:
@@ -89,7 +92,7 @@ class Examples:
         return labels if labels is None or self._chosen is None else labels[self._chosen]
 
     def select(self, positions: Sequence[int] | NDArray[Any] | Tensor) -> "Examples":
-        """By their positions, or by a mask."""
+        """The examples at `positions`, which may also be a boolean mask."""
         index = np.asarray(positions)
         return replace(self, _chosen=self._positions[index if len(index) else slice(0)])
 
@@ -109,11 +112,11 @@ class Examples:
 
     @property
     def stated_length(self) -> int | None:
-        """If it is known with no reading."""
+        """The number of examples, or None if only reading them would tell."""
         return self._data.source.count if self._chosen is None else len(self)
 
     def sample(self, most: int) -> "Examples":
-        """The same few each time."""
+        """A random selection of at most `most` examples, which is the same each time."""
         return self.select(np.random.RandomState(0).permutation(len(self)) < most)
 
     def order_by_shape(self) -> Positions | None:
@@ -122,19 +125,22 @@ class Examples:
         return None if (np.diff(numbers) >= 0).all() else numbers.argsort(kind="stable")
 
     def by_shape(self) -> "Examples":
-        """In the order that makes the fullest batches, for work in which order does not count."""
+        """The examples grouped by shape for fuller batches, if they can be read in any order."""
         order = self.order_by_shape() if self.takes_any_order else None
         return self if order is None else self.select(order)
 
     def shapes(self) -> Iterator["Examples"]:
-        """Those of each shape, the largest first."""
+        """One selection for each shape of example, the largest shape first."""
         survey = self._data.survey
         numbers = survey.shape_numbers[self._positions]
         for number in sorted(np.unique(numbers), key=lambda k: -survey.shapes[k].example_bytes):
             yield self.select(numbers == number)
 
     def changed(self, change: Callable[[Batch], Batch], keep: bool = False) -> "Examples":
-        """`change` applies to each batch as it is read. With `keep`, once, if the data is held."""
+        """The examples with `change` applied to each batch as it is read.
+
+        With `keep`, data that is held in memory is changed once, and the result is held.
+        """
         before = self._change
         found = replace(self, _change=change if before is None else lambda b: change(before(b)))
         is_kept = keep and self._data.survey.kept is not None
@@ -154,7 +160,7 @@ class Examples:
         return cuts
 
     def cuts_of(self, positions: Positions) -> list[Positions]:
-        """These positions, as the fewest batches."""
+        """Groups `positions` into as few batches as their shapes allow."""
         if self.has_one_shape or not len(positions):
             return [positions][: len(positions)]
         order = (chosen := self.select(positions)).order_by_shape()
@@ -169,7 +175,7 @@ class Examples:
         return self.read(self.cuts(size, span))
 
     def batch(self, positions: Sequence[int] | Positions) -> Batch:
-        """As many of these, from the first on, as can run together."""
+        """One batch of as many of `positions`, from the first on, as can run together."""
         chosen = self.select(positions)
         return next(chosen.read(chosen.cuts(len(chosen))[:1]))
 
@@ -186,7 +192,10 @@ class Examples:
         return fingerprint(len(self), map(RunDigest.of, (run for _, run in runs), lengths))
 
     def has_fingerprint(self, stored: str) -> bool:
-        """Version 1 took it of a loader's own batches, with their padding."""
+        """Whether `stored` is this data's fingerprint, now or as version 1 files took it.
+
+        Version 1 hashed a loader's own batches, with their padding.
+        """
         if not stored.startswith(f"{len(self)} "):
             return False
         if stored == self.fingerprint():

@@ -28,7 +28,7 @@ from gengap_fast.data.trees import (
 
 
 def checksums(batch: Batch) -> NDArray[np.uint32]:
-    """One for each example: the sum of its parts' CRC-32, in any order. An index stores these."""
+    """A checksum per example: the sum of its leaves' CRC-32, in any order. Indexes store it."""
     sums = np.zeros(len(batch), np.uint32)
     for leaf in filter(has_rows, leaves((batch.inputs, batch.targets))):
         if isinstance(leaf, Tensor):
@@ -40,7 +40,7 @@ def checksums(batch: Batch) -> NDArray[np.uint32]:
 
 
 class RunDigest:
-    """Of `count` neighbours of one shape, as if they were joined. Stored files hold these."""
+    """A digest of `count` consecutive examples of one shape, however batched. Files store it."""
 
     def __init__(self, first: Batch, count: int) -> None:
         def start(leaf: Any) -> Any:
@@ -73,7 +73,10 @@ def fingerprint(count: int, runs: Iterable[RunDigest]) -> str:
 
 
 def _described(value: Any, is_opened: bool = True) -> Any:
-    """An example's own object is opened. One that it only refers to may be a whole data set."""
+    """A JSON description of `value`, for hashing.
+
+    Only an example's own object has its attributes read: one it refers to may be a whole data set.
+    """
     if isinstance(value, Tensor):
         return digest([value])
     if isinstance(value, np.ndarray) and value.dtype == object:

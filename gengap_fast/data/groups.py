@@ -33,7 +33,7 @@ class Groups:
         return groups
 
     def sums(self, values: Tensor, examples: slice | Tensor, axis: int) -> Tensor:
-        """Along an axis of `examples`, for each group present. A CPU adds in a fixed order."""
+        """Sums `values` by group along `axis`, which holds `examples`. A CPU's order is fixed."""
         groups, members = self.members[examples].unique(return_inverse=True)
         shape = *values.shape[:axis], len(groups), *values.shape[axis + 1 :]
         return values.new_zeros(shape).index_add_(axis, members, values)
@@ -51,7 +51,7 @@ class Groups:
 
 
 def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Groups:
-    """From `groups`, one label for each example, or else from the targets."""
+    """Each example's group, from `groups` (one label per example) or else from the targets."""
     if groups is None:
         if (targets := examples.labels()) is None or not _is_whole(targets):
             raise ValueError(

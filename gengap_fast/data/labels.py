@@ -30,7 +30,7 @@ class Column(NamedTuple):
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:
-    """A list's entries stay objects, as NumPy would turn numbers beside text into text."""
+    """Converts to an array. Lists keep their objects, or NumPy would turn mixed ones to text."""
     require_unmasked(values, name)
     if isinstance(values, Tensor):
         values = values.detach().cpu()
@@ -57,7 +57,7 @@ def joined_batches(labels: Any, name: str) -> Any:
 
 
 def is_one_hot(rows: Any) -> bool:
-    """For a tensor or an array."""
+    """Whether a tensor or an array is a matrix of one-hot rows."""
     is_table = rows.ndim == 2 and min(rows.shape) > 1
     return is_table and bool(((rows != 0).sum(1) == 1).all() and (rows.sum(1) == 1).all())
 
@@ -92,7 +92,7 @@ def shared_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
 
 
 def require_one_spelling(sides: Mapping[str, Iterable[Any]]) -> None:
-    """Labels such as "Cat" and "cat " are two classes only if some side has both."""
+    """Raises for labels like "Cat" and "cat ", unless some side has both as separate classes."""
     spellings: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for side, labels in sides.items():
         for label in labels:
@@ -112,7 +112,7 @@ def _folded(label: str) -> str:
 
 
 def require_paired(columns: Mapping[str, Any]) -> None:
-    """Entries are paired by position, which must be possible and plainly what is meant."""
+    """Raises unless the columns pair by position: equal lengths, no reordered pandas index."""
     (first, head), *others = columns.items()
     for name, column in others:
         if len(column) != len(head):

@@ -12,7 +12,7 @@ from gengap_fast.data.collating import ByIndex, Collation, batches_in
 from gengap_fast.data.parts import whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_it_is, by_index
 
-# For a batch sampler that states no size.
+# The batch size to assume for a batch sampler that states none.
 _COLLATED_TOGETHER = 32
 
 
@@ -54,7 +54,7 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
 
 
 def _fetched_item(dataset: Any, index: int) -> Any:
-    """As a loader fetches it, but alone, as a data set may pad the items that it gives together."""
+    """Fetches one item as a loader would, but alone, as `__getitems__` may pad several."""
     if not (fetch := getattr(dataset, "__getitems__", None)):
         return dataset[index]
     found = fetch([index])

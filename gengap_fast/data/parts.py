@@ -8,7 +8,7 @@ from torch import Tensor
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.trees import has_rows, is_branch, is_graph, leaves, normalized
 
-# As the collators of transformers read them.
+# The keys that may hold a mapping's targets, as in the collators of transformers.
 _LABEL_KEYS = ("labels", "label", "label_ids")
 
 
@@ -36,10 +36,10 @@ def split(tree: Any, name: str) -> Parts:
 
 
 def whole_batch(value: Any, name: str) -> Batch:
-    """Of tensors that the user has joined, with the examples on their first axis."""
+    """A `Batch` from tensors that the user has joined, with the examples on their first axis."""
     inputs, targets, key = split(normalized(value), name)
     if isinstance(inputs, dict) and isinstance(inputs.get("position_ids"), Tensor):
-        # Models take these with one row for the whole batch.
+        # Models accept position_ids with one row for the whole batch, so that row is expanded.
         count = max(len(leaf) for leaf in leaves(inputs) if has_rows(leaf))
         if inputs["position_ids"].shape[:-1] == (1,):
             inputs = {**inputs, "position_ids": inputs["position_ids"].expand(count, -1)}

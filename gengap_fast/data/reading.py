@@ -19,7 +19,8 @@ from gengap_fast.data.parts import split, whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
 from gengap_fast.data.trees import has_rows, is_array_like, is_graph, leaves, map_leaves, normalized
 
-# As docs/data.md lists them. What is only `Sized` is read by index, as a `Dataset` is.
+# The accepted forms of data, as docs/data.md lists them. An object that is only `Sized` is read by
+# index, as a `Dataset` is.
 Data = (
     Tensor
     | np.ndarray[Any, Any]
@@ -41,7 +42,7 @@ def read_examples(
     max_memory: float | str | None = None,
     seed: int = 0,
 ) -> Examples:
-    """In the data set's order. `seed` is for random augmentation."""
+    """Wraps a user's data as `Examples`, in its own order. `seed` is for random augmentation."""
     if isinstance(data, Examples):
         return data
     if collate_fn is not None and not callable(collate_fn):
@@ -92,14 +93,14 @@ def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSou
 
 
 def _is_columns(data: Data) -> bool:
-    """Whether it is one tree, with the examples along each of its leaves."""
+    """Whether `data` is columnar: one tree, with the examples along each of its leaves."""
     if isinstance(data, tuple):
         return len(data) == 2 or (bool(data) and all(map(is_array_like, data)))
     return isinstance(data, Mapping) or is_array_like(data)
 
 
 def _as_one_batch(data: Data, name: str) -> Batch | None:
-    """None if it is read by rows: they differ in length, or lie in a list or on a disk."""
+    """Columnar data as one batch. None if its rows are ragged, in lists, or on a disk."""
     columns = _columns_of(data)
     is_listed = isinstance(data, Mapping) and any(
         isinstance(c, list) and not is_array_like(c) for c in columns
@@ -124,13 +125,13 @@ def _as_one_batch(data: Data, name: str) -> Batch | None:
 
 
 def _is_on_disk(column: Any) -> bool:
-    """A memory map, a data set of HDF5 or Zarr, or a column of Hugging Face's datasets."""
+    """Whether `column` is a memory map, HDF5 or Zarr data, or a Hugging Face datasets column."""
     is_lazy_list = isinstance(column, Sequence) and type(column).__module__.startswith("datasets.")
     return isinstance(column, np.memmap) or hasattr(type(column), "chunks") or is_lazy_list
 
 
 class _Rows:
-    """Columns as a data set."""
+    """Presents columnar data as a data set that is indexed by row."""
 
     def __init__(self, columns: Any, name: str) -> None:
         self._tree = _with_dicts(columns)
@@ -163,7 +164,10 @@ def _is_column(value: Any) -> bool:
 
 
 def _holds_examples(values: Sequence[Any], name: str) -> bool:
-    """Or else batches. It takes a label with no axis, or lengths that differ, to be sure."""
+    """Whether a list holds single examples and not batches. Raises if that is ambiguous.
+
+    A label with no axis, or lengths that differ, show that the entries are examples.
+    """
     are_numbers, has_misfit = bool(values), False
     for value in itertools.islice(values, _LOOKED_AT):
         if is_graph(value):

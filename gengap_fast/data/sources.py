@@ -24,17 +24,20 @@ _LARGEST_CHUNK = 32
 class DataSource(Protocol):
     @property
     def count(self) -> int | None:
-        """If it is known with no reading."""
+        """The number of examples, or None if only reading them would tell."""
 
     @property
     def padded(self) -> "DataSource | None":
-        """A loader's own batches, of which stored work from version 1 has the fingerprint."""
+        """A loader's own padded batches, if any, to match fingerprints in version 1 files."""
 
     def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
-        """Those examples, or all, in batches of any size. It reads `room` bytes ahead at most."""
+        """Yields the examples at `positions`, or all, reading at most `room` bytes ahead.
+
+        The batches may have any size.
+        """
 
     def close(self) -> None:
-        """Ends its workers. It can still be read."""
+        """Stops any worker processes. The source can still be read afterwards."""
 
 
 def _seed_for(position: int, seed: int) -> int:
@@ -44,7 +47,7 @@ def _seed_for(position: int, seed: int) -> int:
 
 @dataclass
 class Items(Dataset[Any]):
-    """Gives a chunk of examples. Each worker has a copy of it."""
+    """A data set that maps a chunk of positions to collated batches. Each worker has a copy."""
 
     dataset: Any
     indices: Sequence[int] | Positions  # of the data set, by position
@@ -66,14 +69,15 @@ class Items(Dataset[Any]):
             done += len(run)
         if get_worker_info() is None:
             return runs
-        # A worker sends each tensor through a file of its own, and a process has only so many.
+        # A worker sends each tensor through a file descriptor, and those are limited. So anything
+        # but one plain batch is pickled.
         is_few = len(runs) == 1 and not any(
             isinstance(x, np.ndarray) for x in leaves((run.inputs, run.targets))
         )
         return runs if is_few else pickle.dumps(runs)
 
     def _batches(self, positions: list[int]) -> list[Batch]:
-        """Seeding takes longer than a small example, so it waits until something draws."""
+        """Reads and collates. Seeding each example is slow, so that starts once anything draws."""
         # The loop below meets any error again, and says where.
         with contextlib.suppress(Exception):
             if not self._is_random:
@@ -104,13 +108,16 @@ def by_index(dataset: Any, index: int) -> ByIndex:
 
 
 def _is_plain_table(dataset: Any) -> bool:
-    """Hugging Face's are slow to give one row. With no transform, they never pad several."""
+    """Whether this is a Hugging Face data set with no transform, which never pads rows.
+
+    Its rows are then fetched together, as one at a time is slow.
+    """
     is_table = type(dataset).__module__ == "datasets.arrow_dataset"
     return is_table and dataset.format["type"] in (None, "torch", "numpy")
 
 
 def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
-    """The user's code looks for its own data set in the worker's information, which is frozen."""
+    """Puts the user's data set in the frozen worker info, then calls their `worker_init_fn`."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if users:
@@ -174,7 +181,7 @@ class Indexed:
         loader.sampler.chunks = chunks  # type: ignore[attr-defined]
         try:
             for runs in loader:
-                # The copy closes the file that the worker sent.
+                # Copying releases the file descriptor that the worker sent.
                 yield (
                     pickle.loads(runs)
                     if isinstance(runs, bytes)
@@ -189,7 +196,7 @@ def as_it_is(value: Any) -> Any:
 
 
 class Sequential:
-    """Has no index. `split` turns what it yields into batches."""
+    """A source that can only be iterated from the start. `split` turns its values into batches."""
 
     count = padded = None
 
@@ -215,7 +222,7 @@ class Sequential:
             places = positions[: len(batch)] - int(batch.rows[0])
             inside = np.logical_and.accumulate((places >= 0) & (places < len(batch)))
             positions = positions[inside.sum() :]
-            # The caller may not come back for more.
+            # Saved before the yield, as the caller may not resume this generator.
             self._paused = None if len(positions) else (rest, batch)
             yield batch.take(places[inside])
 
@@ -226,7 +233,7 @@ class Sequential:
         count, values, end = 0, None, object()
         while True:
             with contextlib.ExitStack() as stack:
-                # It is never read again, so it may draw as the caller has seeded it.
+                # A one-shot iterator is never read again, so it keeps the caller's seeding.
                 if not self.is_one_shot:
                     stack.enter_context(keeping_random_state())
                     seed_all(_seed_for(count, self._seed))

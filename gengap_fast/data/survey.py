@@ -26,7 +26,10 @@ class Shape(NamedTuple):
 
 
 class Survey:
-    """It takes 20 bytes or so an example, beside the examples that it keeps."""
+    """One pass over a data set, which records each example's shape and label.
+
+    It takes about 20 bytes an example, beside the examples that it keeps.
+    """
 
     def __init__(self, source: DataSource, name: str, room: int) -> None:
         self.source, self._name, self._room = source, name, room
@@ -113,7 +116,10 @@ class Survey:
         return np.array_equal(checksums(batch), self._checksums[batch.rows.numpy()])
 
     def _require_replayable(self, sums: NDArray[np.uint32]) -> None:
-        """Before the rest is read in vain. Another pass over a stream could spoil this one."""
+        """Raises early if data that is too large to hold would not be the same when read again.
+
+        A stream is not tried again here, as a second pass could spoil the one in progress.
+        """
         self._checksums, first = sums, np.arange(min(len(sums), _TRIED_AGAIN))
         if isinstance(self.source, Sequential):
             if self.source.is_one_shot:

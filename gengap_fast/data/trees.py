@@ -68,7 +68,7 @@ def map_tensors(
 
 
 def copied(value: Any) -> Any:
-    """One that may be taken apart or written to. A deep copy of a view would copy all it views."""
+    """A copy that is safe to modify. Unlike deepcopy, it does not copy a view's whole base."""
     return map_tensors(
         lambda x: x.clone() if isinstance(x, Tensor) else x.copy(), value, (Tensor, np.ndarray)
     )
@@ -90,7 +90,7 @@ def like(sequence: Any, items: list[Any]) -> tuple[Any, ...]:
 
 
 def is_graph(value: Any) -> bool:
-    """Of torch_geometric."""
+    """Whether `value` is a torch_geometric graph, or a batch of them."""
     return hasattr(type(value), "edge_stores")
 
 
@@ -110,7 +110,7 @@ def bundle_in(leaf: Any) -> Bundle | None:
 
 
 def unpacked(leaf: Any) -> Any:
-    """As a model or a loss takes it: objects in a list, and bundles collated."""
+    """A leaf as a model or a loss takes it: objects in a list, and bundles collated."""
     if (bundle := bundle_in(leaf)) is None:
         return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
     if bundle.collate:
@@ -135,7 +135,7 @@ def normalized(value: Any) -> Any:
 
 
 def is_array_like(value: Any) -> bool:
-    """Tensors, arrays, pandas objects, and lists of plain numbers or text."""
+    """Whether `value` is a tensor, an array, a pandas object, or a list of numbers or text."""
     if isinstance(value, list | range):
         first: Any = value
         while isinstance(first, list | range) and len(first):
@@ -145,7 +145,7 @@ def is_array_like(value: Any) -> bool:
 
 
 def layout_of(tree: Any, identify: Callable[[Any], Hashable] = id) -> Hashable:
-    """Equal for trees whose rows can be joined. `identify` tells other objects apart."""
+    """A key that is equal for trees whose rows can be joined. `identify` keys other objects."""
     if isinstance(tree, Tensor) and tree.ndim:
         return tree.shape[1:], tree.dtype, tree.device
     if isinstance(tree, dict):

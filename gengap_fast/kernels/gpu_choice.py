@@ -19,7 +19,7 @@ _OPERATIONS_A_BYTE = 8
 
 
 def suits_triton(kernel: str, like: Tensor, operands: tuple[Any, ...]) -> bool:
-    """`like` has the operands' device and dtype."""
+    """Whether Triton should run this call. `like` has the operands' device and dtype."""
     if kernel == "layer_moments":
         return True  # One pass in place of several, for all layers at once.
     if kernel == "sign_scores":
@@ -42,9 +42,9 @@ def _intensity(kernel: str, operands: tuple[Any, ...]) -> float:
         # For each example and element, a gradient and its square.
         return float(2 * first.shape[1] / 16)
     if kernel == "sketch_gradients":
-        # It loads both factors for each position, where the reference multiplies tiles.
+        # The kernel loads both factors for each position, where the reference multiplies tiles.
         return float(2 * first.shape[1])
-    # The others save only the copy of a convolution's patches.
+    # The other kernels save only the copy of a convolution's patches.
     return 2 * out.shape[-1] / 8 if _overlaps(first) else math.inf
 
 

@@ -213,9 +213,10 @@ def pair_scores(
 
 
 def lap_turns(laps: Tensor, buckets: int) -> Tensor:
-    """Element e lies in bucket e + lap_turns(e // buckets), modulo `buckets`.
+    """The bucket offset of each lap, which is a run of `buckets` consecutive elements.
 
-    So each lap fills every bucket once. With no turn, a weight's largest columns would meet.
+    Element e lies in bucket e + lap_turns(e // buckets), modulo `buckets`, so each lap fills every
+    bucket once. With no offset, a weight's largest columns would share buckets.
     """
     return (laps % buckets).square_().remainder_(buckets).mul_(LAP_TURN).remainder_(buckets)
 

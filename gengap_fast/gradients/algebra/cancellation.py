@@ -15,7 +15,7 @@ _MOST_MAGNIFICATION = 100
 
 
 def cancels(term: FactoredGradient | Lookup, block_bytes: int) -> bool:
-    """For any of its examples."""
+    """Whether any example's terms cancel so much that a factored product would be inaccurate."""
 
     def directions(size: int, seed: int) -> Tensor:
         return random_directions(size, _DIRECTIONS, term.gradients, seed)
@@ -36,7 +36,7 @@ def cancels(term: FactoredGradient | Lookup, block_bytes: int) -> bool:
 
 
 def _cancels(left: Tensor, right: Tensor) -> bool:
-    """Each is `[n, positions, directions]`."""
+    """Tests for cancellation on projected factors, each `[n, positions, directions]`."""
     left, right = left.double(), right.double()
     apart = (left.square().sum(2) * right.square().sum(2)).sum(1)
     return bool((apart > _MOST_MAGNIFICATION * (left.mT @ right).square().sum((1, 2))).any())

@@ -1,4 +1,4 @@
-"""What a group of gradients gives with no pairs: sums, squares, and own products."""
+"""Sums, squares and squared norms of per-example gradients, which need no pairs of examples."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,12 +11,12 @@ from gengap_fast.gradients.algebra.matrices import product
 from gengap_fast.gradients.algebra.products import Products
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, add_rows
 
-# Where there is no cheaper way, own products are the diagonals of tiles this small.
+# With no cheaper way, squared norms are read off the diagonals of tiles of this many examples.
 _TOGETHER_ON_A_CPU, _TOGETHER_ON_A_GPU = 16, 128
 
 
 def as_one(gradients: Gradients, scale: float) -> Gradients:
-    """`scale` · Σ_i g_i. The examples become positions of one, so nothing is formed."""
+    """`scale` · Σ_i g_i, kept factored by treating the examples as positions of one example."""
     total = Gradients(1)
     for name, term in gradients.outer.items():
         # The first axis of positions counts an example's rows, and no window slides along it.
@@ -63,7 +63,7 @@ def add_squares(sums: Mapping[str, Tensor], gradients: Gradients) -> None:
             continue
         for group, out in enumerate(total):
             part = term.part(groups=slice(group, group + 1))
-            # As in `form_into`.
+            # Operands are ordered as in `FactoredGradient.form_into`: patches never come second.
             if len(term.windows) == 1 and not term.transposed:
                 kernels.squared_gradients(out, part.s, part.a)
             else:
@@ -75,7 +75,10 @@ def add_squares(sums: Mapping[str, Tensor], gradients: Gradients) -> None:
 def _parted(
     term: FactoredGradient, examples: Tensor, rows: Tensor
 ) -> tuple[FactoredGradient, Tensor]:
-    """A head's gradient without some examples' rows of its weight, and those rows formed."""
+    """Splits off the given (example, weight row) pairs of an output layer's gradient.
+
+    Returns the factored gradient without those rows, and the rows multiplied out.
+    """
     by_row, by_column = term.by_row_and_column
     # Each example's rows are a run. With zeros to fill the runs up, one product forms them all.
     places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(examples, examples)
@@ -116,7 +119,7 @@ def own_products(gradients: Gradients, weights: Mapping[str, Tensor], scratch_by
 
 
 def _sums(values: Tensor) -> Tensor:
-    """Under each index of the first axis. torch's own sum is pairwise, so it does not drift."""
+    """Sums over all axes but the first. torch's sum is pairwise, so it does not drift."""
     return values.sum(tuple(range(1, values.ndim))).double()
 
 

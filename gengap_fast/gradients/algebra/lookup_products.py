@@ -6,14 +6,18 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup, add_rows
 
-# In multiply-adds of the dense kernel: one on elements that are gathered, and writing one element.
+# Costs, in multiply-adds of the dense kernel, of a product of gathered elements and of a write.
 _GATHERED_COST, _SCATTERED_COST = 200, 100
 
 
 def add_lookups(
     out: Tensor, x: Lookup, y: Lookup, weights: Tensor | None, upper: bool, block_bytes: int
 ) -> None:
-    """Only positions with the same index meet. A row that many examples use is formed for all."""
+    """Adds the inner products of two groups of embedding gradients to `out`.
+
+    Only positions with equal indices contribute. A table row that many examples use is formed for
+    all of them.
+    """
     (left, left_order), (right, right_order) = (
         side.indices.flatten().sort(stable=True) for side in (x, y)
     )
@@ -41,7 +45,7 @@ def add_lookups(
 
 
 def _places(cells: Tensor, lookup: Lookup) -> tuple[Tensor, Tensor]:
-    """The examples and positions of these flat numbers."""
+    """Converts flat offsets into `lookup.indices` to (examples, positions)."""
     return cells // lookup.indices.shape[1], cells % lookup.indices.shape[1]
 
 
@@ -64,14 +68,14 @@ def _add_rows_formed(
 
 
 def weighted(x: Lookup, weights: Tensor | None) -> Lookup:
-    """Times a diagonal, which has the table's size."""
+    """`x` multiplied elementwise by `weights`, which has one value per table element."""
     if weights is None:
         return x
     return Lookup(x.indices, x.gradients * weights.view(x.matrix_shape)[x.indices], x.rows)
 
 
 def add_lookup_and_dense(out: Tensor, x: Lookup, y: Tensor, block_bytes: int) -> None:
-    """`y` is formed, `[m, elements]`. Only the rows that an example uses are read."""
+    """Adds the products of `x` with formed gradients `[m, elements]`, reading only used rows."""
     tables = torch.unflatten(y, 1, x.matrix_shape)
     step = max(1, block_bytes // (len(y) * x.gradients[0].nbytes))
     for first in range(0, len(out), step):

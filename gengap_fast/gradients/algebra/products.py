@@ -20,7 +20,7 @@ from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, fac
 
 # The cost of one more kernel call, in multiply-adds.
 _CALL_COST = 2_000_000
-# And of writing one element of a formed gradient, and packing it for the next kernel.
+# The cost of writing one element of a formed gradient and packing it for the next kernel.
 STORE_COST = 40
 # Dense gradients smaller than this go through the kernel together.
 _SMALL = 1024
@@ -32,7 +32,7 @@ _FEW_COLUMNS = 12
 
 
 def mixed_costs(positions: int, columns: int) -> tuple[int, int]:
-    """Of a factored gradient against formed ones, for each element: by position, and formed."""
+    """Costs per weight element of factored times formed gradients: (by position, by forming)."""
     return positions * columns, positions + STORE_COST + columns
 
 
@@ -51,7 +51,7 @@ class Products:
     def add(
         self, out: Tensor, left: Gradients, right: Gradients, advance: Callable[[float], object]
     ) -> None:
-        """If `right` is `left`, only the upper triangle of `out` is defined afterwards."""
+        """Adds all pairs' products to `out`. If `right is left`, only the upper triangle holds."""
         upper = right is left
         on_right = set(right.names())
         dense = dict.fromkeys(name for name in left.names() if name in on_right)
@@ -98,7 +98,7 @@ class Products:
         )
 
     def _diagonal(self, term: FactoredGradient, name: str) -> Tensor | None:
-        """`[groups, q, p]`."""
+        """The parameter's diagonal D as `[groups, q, p]`, or None if D is 1."""
         return term.as_matrices(self._weights[name].flatten()) if name in self._weights else None
 
     def _add_lookups(self, out: Tensor, left: Gradients, right: Gradients, name: str) -> None:
@@ -117,7 +117,7 @@ class Products:
             add_lookup_and_outer(out.T, weighted(y, weights), left.outer[name], size)
 
     def _add_mixed(self, out: Tensor, left: Gradients, formed: Tensor, name: str) -> None:
-        """One parameter's factored gradients against formed ones. A bias is left out."""
+        """Adds one parameter's products of factored with formed gradients, without its bias."""
         weights, size = self._weights.get(name), self._block_bytes(out)
         if lookup := left.lookups.get(name):
             add_lookup_and_dense(out, weighted(lookup, weights), formed, size)
@@ -192,13 +192,13 @@ class Products:
         weights: Tensor | None,
         upper: bool,
     ) -> None:
-        """Forms the gradients for a few output channels at a time. `y` may be formed already."""
+        """Adds products by forming gradients a few output channels at a time. `y` may be formed."""
         groups, q, p = x.shape
         counts = [len(out)] if upper and weights is None else list(out.shape)
         channel_bytes = sum(counts) * groups * p * x.inputs.element_size()
         step = max(self._block_bytes(out) // channel_bytes // _TILE_WIDTH, 1) * _TILE_WIDTH
         step = max(1, min(step, q, self._scratch_bytes // channel_bytes))
-        # A linear layer's blocks lie as its weight does, and so as `weights` and a formed `y` do.
+        # A linear layer's blocks use its weight's memory order, like `weights` and a formed `y`.
         is_by_row = len(x.windows) == 1 and not x.transposed
 
         def formed(block: Tensor, side: FactoredGradient | Tensor, channels: slice) -> Tensor:
@@ -225,7 +225,7 @@ class Products:
         return min(self._scratch_bytes, _CPU_BLOCK_BYTES) if out.is_cpu else self._scratch_bytes
 
     def _buffer(self, like: Tensor, size: int) -> Tensor:
-        """Reused from layer to layer, as fresh memory costs a page fault for every page."""
+        """Scratch memory that all layers reuse, as fresh memory costs a fault for every page."""
         if self._scratch is None or len(self._scratch) < size:
             self._scratch = None
             self._scratch = like.new_empty(size)
@@ -254,7 +254,7 @@ def _add_by_position(
 
 
 def _add_one_by_one(out: Tensor, x: FactoredGradient, y: FactoredGradient, weights: Tensor) -> None:
-    """As `pair_scores`, with a matrix product for each column."""
+    """Computes `pair_scores` with one matrix product for each column of `out`."""
     a, s, right_a, right_s = (factor.by_group() for term in (x, y) for factor in (term.a, term.s))
     for column, cells in enumerate(out.T):
         products = product(a * right_a[:, column, None], weights.mT)

@@ -24,7 +24,7 @@ class Window(NamedTuple):
 
 
 class Form(NamedTuple):
-    """Equal for terms of one weight that can be paired."""
+    """The shape and layout of a factored term. Two terms can be paired if theirs are equal."""
 
     shape: tuple[int, int, int]
     windows: tuple[Window, ...]
@@ -63,7 +63,7 @@ class FactoredGradient:
 
     @staticmethod
     def stacked(members: Mapping[int, "FactoredGradient"], count: int) -> "FactoredGradient":
-        """Linear terms of one form as the groups of one, by number. Zeros fill them up."""
+        """Joins linear terms of one form into one term with a group per member, zero-padded."""
         first, most = next(iter(members.values())), max(t.positions for t in members.values())
         inputs, gradients = (
             like.new_zeros(len(like), count, most, like.shape[2]).mT
@@ -105,7 +105,7 @@ class FactoredGradient:
 
     @property
     def a(self) -> Factor:
-        """The patches, in place: `[n, groups, *positions, channels, *window]`."""
+        """The input patches as a view: `[n, groups, *positions, channels, *window]`."""
         count, groups, channels = self.inputs.shape[:3]
         by_example, by_group, by_channel, *steps = self.inputs.stride()
         axes = list(zip(self.windows, steps, strict=True))
@@ -139,7 +139,7 @@ class FactoredGradient:
         return Form(self.shape, self.windows, self.bias, self.transposed)
 
     def formed(self) -> Tensor:
-        """`[n, elements]`, in the weight's own order."""
+        """The gradients multiplied out, as `[n, elements]` in the weight's own order."""
         out = self.inputs.new_empty(len(self.inputs), math.prod(self.shape))
         self.form_into(self.as_matrices(out))
         return out
@@ -150,21 +150,21 @@ class FactoredGradient:
         return matrices.mT if self.transposed else matrices
 
     def form_into(self, out: Tensor) -> None:
-        """Writes `[n, groups, q, p]`."""
-        # The kernel writes along its second factor, which it copies. So that is never patches.
+        """Multiplies the gradients out into `out`, which is `[n, groups, q, p]`."""
+        # The kernel copies its second factor and writes along it, so patches never come second.
         if len(self.windows) == 1 and out.stride(3) == 1 and out.shape[3] >= _NARROW:
             kernels.example_gradients(out, self.s, self.a)
         else:
             kernels.example_gradients(out.mT, self.a, self.s)
 
     def bias_gradients(self) -> Tensor:
-        """`[n, groups, q]`."""
+        """Each example's bias gradient, as `[n, groups, q]`."""
         return self.gradients.sum(tuple(range(3, self.gradients.ndim)))
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """A table's gradient: G_i[indices_it] += s_it."""
+    """An embedding table's per-example gradients, kept sparse: G_i[indices_it] += s_it."""
 
     indices: Tensor  # [n, positions]
     gradients: Tensor  # [n, positions, width]
@@ -196,7 +196,7 @@ class Lookup:
         return add_rows(out, cells, self.gradients[examples, positions]).view(len(self.indices), -1)
 
     def by_example_and_row(self) -> tuple[Tensor, Tensor, Tensor]:
-        """For each example and row that it uses, in order: their numbers, and the gradient."""
+        """(examples, table rows, summed gradients) for each used (example, row) pair, sorted."""
         examples = torch.arange(len(self.indices), device=self.indices.device)[:, None]
         cells, places = (examples * self.rows + self.indices).unique(return_inverse=True)
         out = self.gradients.new_zeros(len(cells), self.gradients.shape[2])
@@ -213,8 +213,10 @@ def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> Tensor:
 
 @dataclass
 class Gradients:
-    """A parameter is in `dense`, or is the bias of an `outer`, or is the sum of its entries in
-    `outer` and `lookups`. With no entry, it is zero.
+    """The per-example gradients of `count` examples, by parameter name.
+
+    A parameter is in `dense`, or is the bias of an `outer`, or is the sum of its entries in `outer`
+    and `lookups`. With no entry, its gradient is zero.
     """
 
     count: int
@@ -270,7 +272,7 @@ class Gradients:
         )
 
     def only(self, names: Iterable[str]) -> "Gradients":
-        """A bias is formed, apart from its weight."""
+        """The gradients of the named parameters. A bias becomes a dense entry of its own."""
         found = Gradients(self.count)
         for name in names:
             if name in self.outer:
@@ -354,7 +356,7 @@ def concatenated(parts: Sequence[Gradients]) -> Gradients:
 
 
 def are_one_matrix(outers: Sequence[FactoredGradient], lookups: Sequence[Lookup]) -> bool:
-    """Whether all read their weight as a matrix of one shape, as factored cross terms need."""
+    """Whether all terms read the weight as one matrix shape, as factored cross terms need."""
     shapes = {term.matrix_shape for term in outers} | {term.matrix_shape for term in lookups}
     return len(shapes) == 1 and all(term.is_linear for term in outers)
 

@@ -1,4 +1,4 @@
-"""A tile of products between two panels, each of which has a gradient for every component."""
+"""Computes a tile of inner products between two lists of gradients, one entry per component."""
 
 import itertools
 
@@ -17,7 +17,7 @@ def summed_products(
     right: list[Gradients],
     advance: Advance,
 ) -> Tensor:
-    """`[rows, columns]`, over equal components."""
+    """The `[rows, columns]` inner products, summed over matching components."""
     values = torch.zeros(left[0].count, right[0].count, dtype=torch.float64, device=device)
     for x, y in zip(left, right, strict=True):
         products.add(values, x, y, lambda share: advance(share / len(left)))
@@ -31,7 +31,7 @@ def crossed_products(
     right: list[Gradients],
     advance: Advance,
 ) -> Tensor:
-    """`[rows, columns, width, width]`, for every pair of components."""
+    """The `[rows, columns, width, width]` inner products for every pair of components."""
     width = len(left)
     shape = left[0].count, right[0].count, width, width
     values = torch.empty(shape, dtype=torch.float64, device=device)

@@ -14,9 +14,10 @@ from gengap_fast.gradients.capture.uses import Operand, Use, View
 
 
 class Assembly:
-    """The terms of the parameters in `slow` are dropped.
+    """Collects the gradient terms of one batch's recorded calls, and sums them by parameter.
 
-    A stack whose members have very unequal numbers of rows is formed, unless it `wants_factors`.
+    Parameters in `slow` take the fallback, so their terms are dropped. A stack of matrices whose
+    members get very unequal numbers of rows is formed, unless `wants_factors`.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Assembly:
                 self._add_term(operand, term)
 
     def gradients(self, irregular: Collection[str]) -> Gradients:
-        """The parameters in `irregular` do not pass for layers, whatever they look like here."""
+        """The summed gradients. Parameters in `irregular` are never marked `is_layer`."""
         self._pull_back()
         self._join_layers()
         result = Gradients(self._count)
@@ -148,7 +149,7 @@ class Assembly:
             self._dense[name] = self._dense[name] + values if name in self._dense else values
 
     def _pull_back(self) -> None:
-        """From operands that are computed to their parameters, through that small graph alone."""
+        """Backpropagates computed operands' gradients to their parameters, example by example."""
         if not self._derived:
             return
         operands, formed = zip(*self._derived.values(), strict=True)
@@ -181,7 +182,7 @@ class Assembly:
 
 
 def _is_smaller_formed(members: Collection[FactoredGradient], count: int) -> bool:
-    """Than its factors, of which most would be the padding to the longest member's rows."""
+    """Whether a stack's gradient is smaller formed than as factors that are mostly padding."""
     rows, (_, q, p) = [term.positions for term in members], next(iter(members)).shape
     return count * max(rows) > 2 * sum(rows) and max(rows) * (q + p) > q * p
 
@@ -191,7 +192,7 @@ def _formed(term: Term) -> Tensor:
 
 
 def _placed(term: FactoredGradient, view: View) -> FactoredGradient | None:
-    """The term for the whole parameter, if it can stay factored."""
+    """Converts a term for `view` to one for the whole parameter. None if it must be formed."""
     if view == View(view.name):
         return term
     if not term.is_linear:

@@ -41,7 +41,7 @@ def mixes_gradients(fallback: Mapping[str, str]) -> bool:
 
 
 class _WrongGuessError(Exception):
-    """A call on constants turned out to serve the whole batch, so the model must run again."""
+    """A call guessed to have per-example rows is shared by the batch, so the model must rerun."""
 
 
 class Capture:
@@ -62,7 +62,7 @@ class Capture:
         self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
 
     def fork(self, room: float) -> "Capture":
-        """One that goes on from here by itself, and restarts the call if a batch passes `room`."""
+        """A copy for one pass, which restarts the call if a batch needs over `room` bytes."""
         other = copy.copy(self)
         other.fallback, other._routed = dict(self.fallback), set(self._routed)
         other.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
@@ -82,7 +82,7 @@ class Capture:
         origins = Origins(self.parameters, set(self.fallback))
         for tensor in tensors_in(inputs):
             origins.mark_as_data(tensor)
-        # Activations have gradients of their size.
+        # Sizes are doubled, as each activation has a gradient of the same size.
         recorder = Recorder(
             origins,
             len(batch),
@@ -212,8 +212,8 @@ class Capture:
         count = len(scalars)
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
         counts, known = self._layouts.get(graph, (set(), []))
-        # Only another count shows that the rows grow with the batch. A table of two rows, one for
-        # each class, can look like those of two examples.
+        # A cached layout is trusted only if seen at another batch size, which shows that rows grow
+        # with the batch. A table of two rows, one per class, can look like two examples' rows.
         if counts - {count} and all(map(RowOwnership.holds_for, known, gradients)):
             return known
         ownerships = find_layouts(

@@ -11,7 +11,7 @@ from gengap_fast.gradients.model.graph import routing
 
 
 class Coverage:
-    """What a backward pass would meet, if it jumped over each recorded call to its input.
+    """Finds parameters that a backward pass reaches even if it jumps over each recorded call.
 
     A parameter that is reached all the same has a use that was not recorded.
     """
@@ -24,7 +24,7 @@ class Coverage:
         self.missed: set[str] = set()
 
     def walk(self, root: Tensor) -> tuple[Hashable, ...]:
-        """Goes on from `root`. Returns the `routing` of the operations that were newly met."""
+        """Extends the walk from `root`. Returns the `routing` of each newly met operation."""
         operations = []
         pending: list[Any] = [get_gradient_edge(root)[:2]] if root.requires_grad else []
         while pending:

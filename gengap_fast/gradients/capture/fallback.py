@@ -15,7 +15,7 @@ from gengap_fast.gradients.model.graph import prepare_backward
 def looped_gradients(
     parameters: Mapping[str, Tensor], trace: Trace, component: Component
 ) -> dict[str, Tensor]:
-    """`[n, elements]` for each of `parameters`."""
+    """Each parameter's gradients as `[n, elements]`, from one autograd pass per example."""
     count, runner = len(trace.batch), trace.runner
     gradients = {
         name: torch.zeros(count, p.numel(), dtype=runner.dtype, device=runner.device)
@@ -33,7 +33,7 @@ def looped_gradients(
         if not scalar.requires_grad:
             continue
         prepare_backward(scalar)
-        # A part of the graph may be one that the model keeps.
+        # The graph is retained, as the model may keep a part of it between passes.
         parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
         for out, part in zip(gradients.values(), parts, strict=True):
             if part is not None:

@@ -8,13 +8,16 @@ from torch import Tensor
 
 
 def saving_hooks() -> Any:
-    """What autograd hands its saved tensors to now, as inside a checkpoint. Else None."""
+    """The active pack hook for autograd's saved tensors, as in a checkpoint, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 
 class Footprint:
-    """A checkpoint drops what it makes, and makes it again. So only the largest one counts."""
+    """Counts the bytes that a forward pass holds at once.
+
+    Activation checkpoints drop their tensors and recompute them, so only the largest one counts.
+    """
 
     def __init__(self, reserve: Callable[[int], None]) -> None:
         """`reserve` is told the bytes that the pass has made or is about to make."""
@@ -35,7 +38,7 @@ class Footprint:
             self._lasting += size
         else:
             if hooks is not self._checkpoint:
-                # What the one before has returned stays.
+                # The previous checkpoint's output stays in memory.
                 self._lasting += self._last
                 self._checkpoint, self._inside = hooks, 0
             self._inside, self._last = self._inside + size, size
@@ -43,6 +46,6 @@ class Footprint:
         self._reserve(self.total)
 
     def keep(self, *tensors: Tensor | None) -> None:
-        """A captured layer's input and its output's gradient outlast a checkpoint."""
+        """Counts a layer's captured input and output gradient, which outlast a checkpoint."""
         if self._checkpoint is not None and saving_hooks() is self._checkpoint:
             self._lasting += sum(tensor.nbytes for tensor in tensors if tensor is not None) // 2

@@ -1,4 +1,4 @@
-"""What a call learns too late, and starts again with. Each restart adds to it, so there are few."""
+"""Findings that make a call restart with another plan. They accumulate, so restarts are few."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +16,9 @@ class Restart(Exception):
 class Lessons:
     looped: set[str] = field(default_factory=set)  # the parameters that failed a check
     keeps_layout: bool = False  # whether images must not run channels last
-    # The least to plan for one example, "passing" through the model or "held" in a panel.
+    # The fewest bytes to plan for one example, "passing" through the model or "held" in a panel.
     least_bytes: dict[str, int] = field(default_factory=dict)
-    # How often the device has run out of memory. That may not last, so it is never stored.
+    # How often the device ran out of memory. Never stored, as the shortage may be temporary.
     halvings: int = field(default=0, compare=False)
 
     def fields(self) -> dict[str, Any]:
@@ -32,7 +32,10 @@ class Lessons:
             self.least_bytes[kind] = max(size, self.least_bytes.get(kind, 0))
 
     def require_within(self, limit: float, kind: str, size: int, examples: int) -> None:
-        """The first examples may have skipped a branch that takes far more."""
+        """Restarts with a larger estimate per example if several together exceed `limit`.
+
+        The examples that the plan was made on may have skipped a branch that takes far more.
+        """
         if size > limit and examples > 1:
             self.least_bytes[kind] = max(2 * size // examples, 2 * self.least_bytes.get(kind, 0))
             raise Restart

@@ -39,11 +39,11 @@ class Origins:
         return id(tensor) in self._names
 
     def is_data(self, tensor: Tensor) -> bool:
-        # An id may have been given out again.
+        # The weak reference is checked too, as Python may have reused the id.
         return (marked := self._data.get(id(tensor))) is not None and marked() is tensor
 
     def operand(self, tensor: Any) -> Operand | None:
-        """None for data, and for what holds no parameter that is on the fast path."""
+        """`tensor` as an `Operand`. None for data, or if none of its parameters is fast-path."""
         if not isinstance(tensor, Tensor) or not tensor.requires_grad or self.is_data(tensor):
             return None
         if name := self._names.get(id(tensor)):

@@ -15,13 +15,16 @@ from gengap_fast.common.tensors import row_peaks, sent
 
 
 class Layout(NamedTuple):
-    """The rows are `[outer, examples, inner]`. Batch-first has outer 1, time-first has inner 1."""
+    """A regular order of rows, `[outer, examples, inner]`.
+
+    Batch-first data has outer 1, and time-first data has inner 1.
+    """
 
     outer: int
     inner: int
 
     def by_example(self, rows: Tensor, *, padding: bool = False) -> Tensor:
-        """`[examples, outer · inner, *one row]`."""
+        """Regroups `rows` as `[examples, outer · inner, *one row]`."""
         return torch.unflatten(rows, 0, (self.outer, -1, self.inner)).transpose(0, 1).flatten(1, 2)
 
 
@@ -32,7 +35,7 @@ class Routing(NamedTuple):
     is_filler: Tensor
 
     def by_example(self, rows: Tensor, *, padding: bool = False) -> Tensor:
-        """With `padding`, the filler is zero."""
+        """Regroups `rows` as `[examples, most, *one row]`. With `padding`, filler is zero."""
         gathered = rows[self.rows]
         if padding:
             gathered[self.is_filler] = 0
@@ -47,7 +50,7 @@ class RowOwnership(NamedTuple):
     noise: float = 0  # the share of an example's largest gradient that may lie there regardless
 
     def holds_for(self, gradients: Tensor) -> bool:
-        """On another batch with the same graph: no gradient may lie where it was not tested."""
+        """Whether this layout serves another batch: its untested rows must have no gradient."""
         if self.untested is None:
             return True
         outer, inner = self.untested.shape
@@ -56,7 +59,7 @@ class RowOwnership(NamedTuple):
         return bool((is_quiet | ~self.untested[:, None]).all())
 
     def joined(self, earlier: "RowOwnership") -> "RowOwnership":
-        """With what an earlier batch has shown of the same layout."""
+        """Merges in what an earlier batch has shown about the same layout."""
         if self.untested is None or self.layout != earlier.layout:
             return self
         return self._replace(
@@ -68,7 +71,11 @@ class RowOwnership(NamedTuple):
 def find_layouts(
     count: int, gradients: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Tensor]]
 ) -> list[RowOwnership]:
-    """`gradients` are by row, for weights of 1. `backward` gives them for other weights."""
+    """Finds which example owns each row, for each recorded call.
+
+    `gradients` are the calls' output gradients with all examples weighted 1. `backward` gives them
+    for other weights.
+    """
     base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
     # Each pass reads one digit of the owner's number.
     place = 1
@@ -90,7 +97,7 @@ def find_layouts(
 
 
 def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
-    """A shortcut for the usual case, in which every row shows its owner exactly."""
+    """Whether the rows are exactly batch-first: a shortcut for the usual case."""
     if len(plain) % len(weights) or not row_peaks(plain).min() > _floor(plain):
         return False
     plain, weighted = (rows.reshape(len(weights), -1) for rows in (plain, weighted))
@@ -98,18 +105,18 @@ def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
 
 
 def _floor(values: Tensor) -> float:
-    """Below this, underflow breaks the scaling. Float64 models may compute partly in float32."""
+    """The size below which underflow spoils the test. Float64 models may use some float32."""
     return 4e-6 if values.dtype == torch.float16 else 1e-30
 
 
 def _weights(digits: Tensor) -> Tensor:
-    """None is ±1, which a backward pass that clips by a norm would let through."""
+    """The weight ±2^k for each digit. Never ±1, which could hide clipping by a norm."""
     weights: Tensor = (2 - 4 * (digits % 2)) * 2 ** (digits // 2)
     return weights
 
 
 class _Reading(NamedTuple):
-    """Of one digit, by row."""
+    """What one weighted backward pass shows, for each row, about one digit of its owner."""
 
     place: int
     base: int
@@ -140,7 +147,7 @@ class _Owners:
         self._errors = self._errors.maximum((errors.double() / self._peaks).nan_to_num(0))
 
     def ownership(self, count: int) -> RowOwnership:
-        # Not zero, as a GPU's backward pass may sum in any order.
+        # The tolerance is not zero, as a GPU's backward pass may sum in any order.
         is_noisy = self._errors > max(1e-4, 8 * self._rounding)
         is_clear = (self._peaks > self._floor) & self._peaks.isfinite() & ~is_noisy
         clear, worst = is_clear.nonzero()[:, 0], float(self._errors.max())
@@ -156,7 +163,7 @@ class _Owners:
             untested = is_clear.view(layouts[0].outer, count, -1).sum(1) < 2
             is_certain = len(layouts) == 1 and len(clear) > 0
             return RowOwnership(layouts[0], is_certain, untested if untested.any() else None, noise)
-        # With no pattern to vouch for it, a row is one example's only if it is so to rounding.
+        # No regular layout fits, so each row must match its owner's weight to within rounding.
         if (
             worst > 8 * self._rounding
             or (numbers >= count).any()
@@ -166,7 +173,7 @@ class _Owners:
         return RowOwnership(self._routing(count), False)
 
     def _is_noise(self, rows: Tensor, layout: Layout, count: int, noise: float) -> bool:
-        """Whether these are off only by rounding, on the scale of their example's other rows.
+        """Whether the masked `rows` are off only by rounding, relative to their example's rows.
 
         The gradient of a sequence's first query is zero by cancellation, and so is all rounding.
         """

@@ -27,19 +27,19 @@ from gengap_fast.gradients.model.standard_losses import STANDARD_LOSSES
 
 # These take only a shape, a dtype or a device from their other arguments.
 _LIKE = frozenset([Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as])
-# And these from all of them.
+# These are taken to use only a shape, a dtype or a device from any of their arguments.
 _CONSTANTS = frozenset([Tensor.new_ones, Tensor.new_zeros, Tensor.new_full, Tensor.new_tensor])
 _IN_PLACE = frozenset([Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_])
 _BROADCASTING = frozenset(
     getattr(o, k) for o in (torch, Tensor) for k in ("add", "sub", "mul", "div")
 )
 _IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
-# Another overload, or a mistake that the function itself reports better.
+# Errors that mean another overload, or a mistake that the original function reports better.
 _MISFITS = TypeError, ValueError, RuntimeError, IndexError
 
 
 class Recorder(TorchFunctionMode):
-    """Records the uses of parameters. A checkpoint is handed the tensors that it would be without.
+    """Records the uses of parameters, without changing the tensors that a checkpoint saves.
 
     A call on parameters and constants alone makes another operand, which is captured where it
     meets the data. But one with an axis as long as the batch, such as an expanded class token, is
@@ -72,7 +72,7 @@ class Recorder(TorchFunctionMode):
 
     @property
     def output_bytes(self) -> int:
-        """Of the tensors that were made, and that the pass holds at once."""
+        """The bytes of the tensors that the pass has made and holds at once."""
         return self._footprint.total
 
     def is_weight(self, value: Any) -> bool:
@@ -108,7 +108,7 @@ class Recorder(TorchFunctionMode):
                 return _opened(func)(*args, **kwargs)
         if func is F.scaled_dot_product_attention and torch.is_grad_enabled():
             args, kwargs = self._with_mask_by_example(*args, **kwargs)
-        # One number picks a view, such as an expert's weights, wherever that number came from.
+        # A scalar index picks a view, such as an expert's weights, even if it comes from the data.
         is_pick = func is Tensor.__getitem__ and is_one_number(args[1])
         tensors = list(
             _tensors(args[:1] if func in _LIKE or is_pick else (*args, *kwargs.values()))
@@ -165,8 +165,8 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         if not all(_is_plain(t) and not t.is_complex() and t.numel() for t in tensors):
             return None
-        # A checkpoint runs the function itself again, and counts on the tensors that it saves. So
-        # the expansion keeps its own, and the function runs too.
+        # A checkpoint reruns the original function and expects the same saved tensors. So the
+        # expansion saves its tensors apart, and the original function runs too.
         is_hooked = saving_hooks() is not None
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         try:
@@ -185,7 +185,7 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         if isinstance(output, Tensor) and torch.bool in (source.dtype, output.dtype):
             self._has_compared_floats |= source.is_floating_point()
-            # transformers asks such questions of every mask, only to skip work.
+            # transformers reduces every mask to one boolean, but only to skip work.
             if not output.ndim and not self._has_compared_floats:
                 return
         self.spans_examples = _spans_first_axis(func, source, args, kwargs, output)
@@ -199,7 +199,7 @@ class Recorder(TorchFunctionMode):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A learned bias is first added to zeros for each row of the batch, which has a rule."""
+        """Broadcasts a learned attention bias over the batch by an addition, which has a rule."""
         if query.ndim > 2 and self._origins.is_data(query) and self._origins.operand(attn_mask):
             zeros = attn_mask.new_zeros(len(query), *[1] * (query.ndim - 1))
             self._origins.mark_as_data(zeros)
@@ -211,7 +211,7 @@ class Recorder(TorchFunctionMode):
             return None
         site = func, *(name for operand in operands.values() for name in operand.names)
         shape = call.row_shape
-        # The batch may be joined with another axis, in data whose marks were lost.
+        # The batch axis may be flattened with another, in data that is no longer marked as data.
         may_be_joined = (
             len(shape) == 1 and call.input is not None and call.input.is_floating_point()
         )
@@ -285,7 +285,7 @@ def _rule_call(
 def _spans_first_axis(
     func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> bool:
-    """Whether a call reduces that axis, picks from it, orders or pairs it, or leaves torch."""
+    """Whether a call reduces, indexes, orders or pairs the first axis, or converts to NumPy."""
     if func is Tensor.numpy or func is Tensor.__array__:
         return True
     if not source.ndim or func in STANDARD_LOSSES:
@@ -310,7 +310,7 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 @functools.cache
 def _opened(func: Any) -> Any:
-    """A function of torch's that skips its own check for interception, so its calls are seen."""
+    """A copy of a torch function without its dispatch check, so its inner calls are recorded."""
     namespace = {**func.__globals__, "has_torch_function": lambda _: False}
     opened = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__)
     opened.__kwdefaults__ = func.__kwdefaults__

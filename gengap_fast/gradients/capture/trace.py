@@ -44,7 +44,7 @@ class Trace:
 
     @functools.cached_property
     def largest_input(self) -> float:
-        """Of the last recorded layer: the scale of the values that the output is made from."""
+        """The largest magnitude in the last recorded layer's input, as a scale for the output."""
         inputs = (use.call.input for use in reversed(self.recorder.uses))
         last = next(
             (x for x in inputs if x is not None and x.is_floating_point() and x.numel()), None
@@ -53,7 +53,7 @@ class Trace:
 
 
 def _saving_copies() -> contextlib.AbstractContextManager[None]:
-    """For a model that overwrites a layer's input, which autograd needs for the weight."""
+    """Makes autograd save copies, for a model that overwrites a layer's input in place."""
     return torch.autograd.graph.saved_tensors_hooks(
         lambda saved: saved if isinstance(saved, torch.nn.Parameter) else saved.detach().clone(),
         lambda saved: saved,

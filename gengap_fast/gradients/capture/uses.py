@@ -48,12 +48,12 @@ class Use:
     upstream: list[GradientEdge]  # of its other arguments
     input_version: int | None
     is_step: bool  # whether it is one of a recurrent layer's, which all count as one call
-    # For a call on constants whose rows are taken to be the examples', until that is tested.
+    # Set for a call on constants whose rows are assumed to be per-example, until that is tested.
     guessed_site: Hashable = None
 
     @property
     def names(self) -> list[str]:
-        """The parameters that it accounts for."""
+        """The names of the parameters that this call gives gradients for."""
         return [name for one in (self.weight, self.bias) if one for name in one.names]
 
     @property

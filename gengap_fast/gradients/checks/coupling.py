@@ -53,7 +53,7 @@ def require_separable(trial: LossTrial, precision: torch.dtype) -> None:
 
 
 def _bends_with_copies(trial: LossTrial, tolerance: float) -> bool:
-    """On k copies of an example, sums and means make a straight line in k. InfoNCE gives log k."""
+    """Whether the loss on k copies of an example is nonlinear in k, as InfoNCE's log k is."""
     for row in range(min(3, len(trial.batch))):
         found = _attempt(lambda r: torch.stack([trial.value([r] * k) for k in (1, 2, 3)]), row)
         if found is not None and found.isfinite().all() and found.any():
@@ -79,7 +79,7 @@ def _follows_others(
 
 
 def _is_reweighted(trial: LossTrial, slopes: Tensor, alone: Tensor, tolerance: float) -> bool:
-    """Whether gradients in the batch are multiples of those alone that no count explains."""
+    """Whether the batch rescales examples' gradients by factors that no label count explains."""
     tolerance = max(tolerance, 1e-2)
     together, alone = (side.reshape(len(side), -1).double().cpu() for side in (slopes, alone))
     factors = (together * alone).sum(1) / alone.square().sum(1)

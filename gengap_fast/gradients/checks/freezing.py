@@ -11,7 +11,7 @@ from gengap_fast.gradients.model.runner import REFUSALS
 
 
 def with_others_frozen(capture: Capture, trace: Trace, objective: Objective) -> Trace:
-    """Unless the model needs their graph, as for a hook or an inner gradient step.
+    """Freezes unchosen parameters and retraces, unless a hook or inner step needs their graph.
 
     The flags are put back with the rest of the model's state.
     """

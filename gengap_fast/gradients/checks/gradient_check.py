@@ -15,7 +15,7 @@ from gengap_fast.gradients.model.runner import Prediction
 
 
 class _Tolerance(NamedTuple):
-    """An error is judged against its parameter's gradient, with a floor from the whole one's.
+    """The allowed error, as shares of one parameter's gradient norm and of the whole one's.
 
     Some, such as the bias of attention's keys, are zero but for rounding.
     """
@@ -24,7 +24,8 @@ class _Tolerance(NamedTuple):
     whole: float
 
 
-# What is surely rounding, and what rounding can explain when it takes a unit across a kink.
+# For each dtype: the error that is surely rounding, and the most that rounding can explain when it
+# takes a unit across a kink, such as ReLU's.
 _TOLERANCES = {
     torch.float64: (_Tolerance(1e-6, 1e-8), _Tolerance(1e-3, 1e-6)),
     torch.float32: (_Tolerance(3e-4, 3e-6), _Tolerance(0.1, 1e-3)),
@@ -64,9 +65,10 @@ class GradientCheck:
         spares: list[int],
         looped: Collection[str],
     ) -> Verdict:
-        """`spares` stand in for an example with no gradient, and give second opinions.
+        """Compares the captured gradients at `positions` with autograd on each example alone.
 
-        The `looped` parameters come from autograd already, which only has to repeat itself.
+        `spares` replace an example with no gradient, and give second opinions. `looped` parameters
+        come from autograd already, so they only have to be repeatable.
         """
         close, far = _TOLERANCES[trace.precision]
         outputs, others = [], iter(spares)
@@ -89,10 +91,10 @@ class GradientCheck:
             if not (suspects := alone.beyond(close)):
                 return suspects
             if suspects.difference(looped) and not alone.beyond(far):
-                # A kink is met by chance, and a fault by other examples too.
+                # Crossing a kink is chance, while a real fault shows in other examples too.
                 if any(not suspects & measured([other]).beyond(close) for other in others):
                     return set()
-                # At the batch's own size and place, the example is rounded as it was.
+                # A batch of copies, of the same size, rounds the example as its batch did.
                 if not measured([position] * len(trace.batch), position).beyond(close):
                     return set()
             changes = (measured([position]).errors - alone.errors).abs()
@@ -148,7 +150,7 @@ class GradientCheck:
 
 
 def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
-    """Of the difference, and of `true`, for which None is zero."""
+    """The norms of the captured gradient's error and of `true`. A `true` of None is zero."""
     sketched = _sketch(captured, name)
     found = captured.formed(name) if sketched is None else sketched[0]
     if true is None:
@@ -164,7 +166,7 @@ def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
 
 
 def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:
-    """A factored matrix times a few random directions, and those. It need not be formed then."""
+    """A factored gradient times a few random directions, and the directions, if it is linear."""
     outer, lookup = captured.outer.get(name), captured.lookups.get(name)
     if (term := outer or lookup) is None or (outer and not outer.is_linear):
         return None
@@ -180,7 +182,7 @@ def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:
 
 
 def _pinned(alone: Prediction, whole: Prediction, position: int) -> Prediction:
-    """With the values that the example had in its batch, whose rounding a loss would magnify."""
+    """`alone` with the example's output values from its batch, as a loss magnifies rounding."""
 
     def pin(own: Tensor, values: Tensor) -> Tensor:
         count = len(whole.output)

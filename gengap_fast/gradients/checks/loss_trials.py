@@ -29,16 +29,16 @@ class LossTrial(Protocol):
     def value(self, rows: list[int]) -> Tensor: ...
 
     def slopes(self, changed: Tensor) -> Tensor:
-        """The whole batch's gradient in each example's values, once a mask's are changed."""
+        """The batch loss's gradient by example, after perturbing the examples in `changed`."""
 
     def slopes_alone(self) -> Tensor: ...
 
     def counts(self, slopes: Tensor) -> Iterator[Tensor]:
-        """What a mean over each example's labels may have divided by. Nothing, if unknown."""
+        """Yields label counts that each example's loss may have divided by, if any are known."""
 
 
 def varied_batch(examples: Examples, most: int) -> Batch:
-    """Of many classes, and with each example twice if there is room, as pairs of a class need."""
+    """A trial batch of many classes, with each example twice if room, for same-class pairs."""
     pool = np.linspace(0, len(examples) - 1, min(len(examples), max(2, most))).astype(np.int64)
     if is_labels(known := examples.labels()):
         pool = np.union1d(pool, np.unique(known.numpy(), return_index=True)[1][:_MOST_CLASSES])
@@ -54,7 +54,7 @@ def varied_batch(examples: Examples, most: int) -> Batch:
 
 
 class UsersLoss:
-    """On `outputs`, which are any of the model's, and are varied to fill the batch."""
+    """A `LossTrial` of a user's function, on sample `outputs` varied to fill the batch."""
 
     def __init__(
         self, function: Loss, argument: str, runner: ModelRunner, outputs: Tensor, batch: Batch
@@ -96,7 +96,10 @@ class UsersLoss:
 
 
 class ModelsOwnLoss:
-    """The model's outputs cannot be set, so those of its first layer are changed."""
+    """A `LossTrial` of the model's own loss, which perturbs the first layer's output.
+
+    The model's final outputs cannot be set from outside.
+    """
 
     name = "The model's own loss"
 
@@ -162,7 +165,7 @@ def _tensors(batch: Batch) -> list[Tensor]:
 
 
 def _class_labels(batch: Batch) -> Tensor | None:
-    """The targets' one label for each example, which may come with such things as weights."""
+    """One class label for each example, found among the targets, or None."""
     soft = batch.targets
     is_matrix = isinstance(soft, Tensor) and soft.ndim == 2 and soft.is_floating_point()
     if is_matrix and soft.shape[1] > 1 and ((soft.sum(1) - 1).abs() < 1e-3).all():
@@ -174,7 +177,7 @@ def _class_labels(batch: Batch) -> Tensor | None:
 
 
 def _changed(values: Tensor, rows: Tensor, seed: int = 2) -> Tensor:
-    """Mixed with numbers in (0, 1), so that probabilities stay probabilities."""
+    """Averages the masked `rows` with noise in (0, 1), so probabilities stay in range."""
     noise = torch.rand(
         values.shape, generator=torch.Generator().manual_seed(seed), device="cpu"
     ).to(values)

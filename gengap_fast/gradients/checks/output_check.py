@@ -1,4 +1,4 @@
-"""Whether examples have the same outputs in other company as in their batch.
+"""Checks that an example's output does not depend on the rest of its batch.
 
 torch's kernels round differently for another batch size, but in one way at one size. So a doubtful
 difference is settled on a batch of the same size that holds only copies of the example.
@@ -32,7 +32,10 @@ class _Difference(NamedTuple):
 
 
 def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> ValueError | None:
-    """`reruns` are positions in the batch, each with the output for a batch of those alone."""
+    """The error to raise if examples affect each other or the model is random, else None.
+
+    `reruns` are lists of positions in the batch, each with the output for a batch of those alone.
+    """
     close, far = _TOLERANCES[trace.precision]
     whole = trace.prediction.output.detach()
     worst, compared, distant = None, 0, 0
@@ -90,12 +93,12 @@ def _way_out(trace: Trace, position: int) -> str:
 
 
 def _floor(trace: Trace) -> float:
-    """An output such as f(x) − f₀(x) can be rounding alone."""
+    """The least scale to judge errors by, as an output like f(x) − f₀(x) can be all rounding."""
     return 1e-3 * trace.largest_input
 
 
 def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
-    """For each example. What is not finite in `expected` is reported elsewhere."""
+    """Each example's relative error. Non-finite `expected` values are reported elsewhere."""
     if found.shape != expected.shape:
         return torch.full((len(found),), math.inf, device="cpu")
     found, expected = (side.detach().reshape(len(side), -1) for side in (found, expected))

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 def preflight(
     capture: Capture, examples: Examples, objective: Objective, batch_size: int | None, memory: int
 ) -> Plan:
-    """On the largest examples, which bound the memory that the others need."""
+    """Plans the capture on the largest examples, which bound the memory that the others need."""
     runner, largest = capture.runner, next(examples.shapes())
     runner.caches.note(runner.model)
     trace = _first_trace(capture, largest, objective, batch_size)
@@ -90,7 +90,7 @@ def _require_separable(
     if trace.prediction.added_axes:
         return  # Such targets make no batch.
     if objective.users_function and not is_torchs_own(objective.users_function[0]):
-        # With room for its intermediate values.
+        # The factor 8 leaves room for the loss's intermediate values.
         fitting = min(memory, _LOSS_TRIAL_BYTES) // max(1, 8 * output[0].nbytes)
         batch = varied_batch(
             largest.changed(lambda b: replace(b, inputs=None)), min(fitting, _TRIED_ON_A_LOSS)
@@ -103,7 +103,10 @@ def _require_separable(
 
 
 def _is_standard_on_own_rows(trace: Trace) -> bool:
-    """One call of torch's, on logits that do not widen with the batch as InfoNCE's do."""
+    """Whether the model's loss is one torch loss on logits that do not widen with the batch.
+
+    Those of a contrastive loss such as InfoNCE do widen.
+    """
     own, single = trace.prediction.own_loss, trace.again([0]).own_loss
     if not (own and own.call and single and single.call) or len(trace.batch) == 1:
         return False
@@ -130,7 +133,10 @@ def _first_trace(
 
 
 def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
-    """Where a length happens to be the number of classes, examples of another length tell."""
+    """Resolves an ambiguous class axis on an example of another length. True if it did so.
+
+    The axis is ambiguous where a length happens to equal the number of classes.
+    """
     output, labels, own_loss, known, *_ = trace.prediction
     if own_loss or known or not is_labels(labels) or labels.ndim < 2:
         return False
@@ -145,7 +151,7 @@ def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
 
 
 def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> Gradients | None:
-    """Turns that layout on, if the model takes it and gives the same outputs."""
+    """Turns channels-last on and returns its gradients, if the outputs agree. Else None."""
     if (
         trace.is_channels_last
         or capture.lessons.keeps_layout

@@ -18,21 +18,22 @@ from gengap_fast.gradients.checks.output_check import interaction
 from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import has_custom_backward
 
-# Passes are priced in the bytes that they read and write. Up to this many are too cheap to save, so
-# a small call has every output checked.
+# A pass's cost is counted in bytes read and written. Checks up to this total are too cheap to skip,
+# so a small call has every output checked.
 _ALLOWANCE = 16 << 20
 _PASS_OVERHEAD = 128 << 10
-# How much further the allowance goes for a pass that is likely to mix its examples. Such a pass has
-# as many of them run alone as that pays for, and any other a few.
+# How much further the allowance goes for a pass that is likely to mix its examples. Such a pass
+# reruns as many examples alone as the allowance covers, and any other pass only a few.
 _SUSPECT_DISCOUNT = 8
 _LARGEST_PART = 32
 _FIRST_INTERVAL, _INTERVAL_GROWTH = 8, 4
-# How many examples' gradients a check takes, and a whole call adds where the backward pass is odd.
+# How many examples' gradients one check compares, and how many more a whole call may add if the
+# pass has hooks, a custom backward or operations across examples.
 _FEW, _MANY = 3, 64
 
 
 class Sample(NamedTuple):
-    """Positions in a batch."""
+    """The positions in a batch that are chosen for checking."""
 
     groups: list[list[int]]  # each runs again as a batch, for its outputs
     differentiated: list[int]  # each runs alone, for its output and its gradient
@@ -40,7 +41,7 @@ class Sample(NamedTuple):
 
 
 class Verifier:
-    """One for each call."""
+    """Decides which batches of one call are checked, and runs the checks."""
 
     def __init__(
         self, parameters: Mapping[str, Tensor], weight_bytes: int, lessons: Lessons, scratch: int
@@ -53,7 +54,7 @@ class Verifier:
         self._compared: set[Hashable] = set()
 
     def choose(self, trace: Trace, purpose: Hashable) -> Sample | None:
-        """None if this batch goes unchecked."""
+        """Picks the examples of this batch to check, or None if it goes unchecked."""
         batch, recorder, count = trace.batch, trace.recorder, len(trace.batch)
         is_due = self._is_due((recorder.signature, purpose), batch.nbytes())
         first, last = batch.rows[[0, -1]].tolist()
@@ -69,7 +70,7 @@ class Verifier:
         alone, differentiated = self._take_singles(trace, is_due)
 
         order = np.random.default_rng([self._batches, first]).permutation(count).tolist()
-        # A limit on capacity meets the last example first.
+        # The last example is checked early, as a capacity limit affects it first.
         order.remove(count - 1)
         order.insert(1, count - 1)
         rest = order[alone:]
@@ -114,7 +115,7 @@ class Verifier:
         raise Restart
 
     def _is_due(self, structure: Hashable, size: int) -> bool:
-        """At growing intervals, and for a batch that is made otherwise or is much larger."""
+        """Whether a check is due: at growing intervals, or for a new structure or larger batch."""
         self._batches += 1
         if is_time := self._batches > self._next:
             self._next += self._interval
@@ -124,7 +125,7 @@ class Verifier:
         return is_time or is_novel
 
     def _take_singles(self, trace: Trace, is_due: bool) -> tuple[int, int]:
-        """How many examples run alone, and how many of those are differentiated. Pays for them."""
+        """How many examples run alone, and how many are differentiated. Spends the allowance."""
         recorder, count = trace.recorder, len(trace.batch)
         is_odd = recorder.spans_examples or recorder.has_hooks
         is_odd = is_odd or has_custom_backward(trace.prediction.output)

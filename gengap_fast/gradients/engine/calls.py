@@ -25,7 +25,7 @@ def resumable(
     of: Of | None = "loss",
     folder_type: type[ResumeFolder] = ResumeFolder,
 ) -> CallContext:
-    """`context`, keeping its work in `resume_dir` if there is one.
+    """A copy of `context` that keeps its work in `resume_dir`, if one is given.
 
     `settings` are plain JSON, and `of` is the scalar of the side that is called "test".
     """

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Cell(NamedTuple):
-    """In the order in which the examples are worked on, which a resume folder records."""
+    """A tile's ranges in the order in which examples are worked on, as a resume folder stores."""
 
     rows: range
     columns: range
@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 def grid(rows: slice | Tensor, columns: slice | Tensor) -> tuple[slice | Tensor, slice | Tensor]:
-    """An index for every pair of them."""
+    """An index that selects every (row, column) pair of a matrix."""
     return rows[:, None] if isinstance(rows, Tensor) and isinstance(
         columns, Tensor
     ) else rows, columns

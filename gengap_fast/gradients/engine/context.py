@@ -52,7 +52,7 @@ class Options(NamedTuple):
 
 @dataclass
 class Attempts:
-    """What outlives one attempt at a call."""
+    """The state that survives when a call restarts."""
 
     ranks: Ranks = field(default_factory=Ranks)
     lessons: Lessons = field(default_factory=Lessons)
@@ -62,7 +62,7 @@ class Attempts:
     _before: Lessons = field(default_factory=Lessons)  # what this attempt started with
 
     def keep_in(self, store: ResumeStore) -> None:
-        """A call that resumes must capture as the one that it goes on from."""
+        """Adopts `store` and its saved lessons, so a resumed call captures as the first did."""
         self.store = store
         if record := store.kept("plan"):
             for lessons in (self.lessons, self._before):
@@ -89,7 +89,7 @@ class Attempts:
             is_spoilt = self.ranks.gather(self.lessons != self._before)
             for fields in self.ranks.gather(self.lessons.fields()):
                 self.lessons.learn(fields)
-            # Work that was done in larger batches still holds.
+            # After running out of memory alone, stored work from larger batches is still valid.
             if any(is_spoilt) or self.lessons.halvings == halvings:
                 self.start_over()
 
@@ -137,12 +137,15 @@ class CallContext:
         return self.budget // _SCRATCH_SHARE >> self.attempts.lessons.halvings
 
     def alone(self) -> "CallContext":
-        """For a piece of work that one rank does by itself, with no bar."""
+        """A context for work that one rank does by itself, with no progress bar or resuming."""
         quiet = self.options._replace(progress=False)
         return replace(self, options=quiet, ranks=Ranks(), store=ResumeStore())
 
     def narrowed(self, names: Collection[str]) -> "CallContext":
-        """On those parameters, if any. It may freeze the others, and so takes this one's place."""
+        """A context for only the named parameters, or this one if `names` is empty.
+
+        Use it in place of this one afterwards, as it may freeze the other parameters.
+        """
         if not names:
             return self
         chosen = {name: p for name, p in self.parameters.items() if name in names}
@@ -157,14 +160,14 @@ class CallContext:
         return examples
 
     def opened(self, data: Data, name: str, seed: int = 0) -> Examples:
-        """As `read`, but the ranks do not compare it, which would read all of it."""
+        """Like `read`, but without comparing the data across ranks, which reads all of it."""
         read, options = self.attempts.examples, self.options
         if name not in read:
             read[name] = read_examples(data, name, options.collate_fn, options.max_memory, seed)
         return read[name]
 
     def plan(self, examples: Examples, objective: Objective) -> Plan:
-        """Made once for each data set and objective. None has a say in another."""
+        """The preflight's plan, made once and independently for each data set and objective."""
         if (key := (examples.identity, objective.key)) not in self._plans:
             capture = Capture(self.runner, self.parameters, self.attempts.lessons)
             size, memory = self.options.batch_size, self.budget // 4
@@ -189,14 +192,14 @@ class CallContext:
 
     @contextlib.contextmanager
     def progress_bar(self, label: str | None, total: float) -> Iterator[Advance]:
-        """Rank 0 shows it, and counts its own share of the work for every rank."""
+        """A progress bar on rank 0, which scales its own progress by the number of ranks."""
         progress = False if self.ranks.rank or not label else self.options.progress
         with progress_bar(label or "", total, progress) as advance:
             yield lambda amount: advance(amount * self.ranks.size)
 
 
 def run_call(model: nn.Module, options: Options, work: Callable[[CallContext], Result]) -> Result:
-    """`work` starts again if a check changes how gradients are captured.
+    """Runs `work` in a call context, and again if a check changes how gradients are captured.
 
     Arguments are best checked inside it, where an error reaches the other ranks.
     """
@@ -225,7 +228,10 @@ def attempts_at(model: nn.Module, options: Options) -> Iterator[Attempts]:
 def open_context(
     model: nn.Module, options: Options, attempts: Attempts, original: nn.Module | None = None
 ) -> Iterator[CallContext]:
-    """Checks the shared keywords, and holds the model in eval mode. It may be a copy."""
+    """Opens one attempt's context: checks the shared keywords, and holds eval mode.
+
+    If `model` is a copy, `original` is the user's model.
+    """
     parameters, ranks = choose_parameters(model, options.params), attempts.ranks
     if options.batch_size is not None:
         options = options._replace(batch_size=require_integer("batch_size", options.batch_size, 1))
@@ -257,14 +263,14 @@ def _verifier(
 
 
 def _common_budget(ranks: Ranks, budget: int, device: torch.device, is_default: bool) -> int:
-    """The least of all, as ranks must cut their tiles alike."""
+    """The smallest budget of any rank, as all ranks must cut their tiles alike."""
     place = platform.node(), str(device)
     neighbours = ranks.gather(place).count(place)
     return min(ranks.gather(budget >> (neighbours - 1).bit_length() if is_default else budget))
 
 
 def _take_first_buffers(ranks: Ranks, model: nn.Module) -> None:
-    """As DDP does before each pass. They are put back with the rest of the model's state."""
+    """Broadcasts rank 0's buffers, as DDP does. They are restored with the model's state."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided:

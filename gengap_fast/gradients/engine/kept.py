@@ -11,7 +11,7 @@ from gengap_fast.gradients.engine.ranks import Ranks
 
 
 class KeptGradients:
-    """It holds all or nothing: once they outgrow `room` bytes, it is no longer whole."""
+    """A cache of gradients by example. If they outgrow `room` bytes, all of them are dropped."""
 
     def __init__(self, room: int) -> None:
         self._room, self.is_whole = room, True
@@ -20,7 +20,7 @@ class KeptGradients:
 
     @staticmethod
     def if_room(sample: Gradients, count: int, room: int) -> "KeptGradients | None":
-        """For `count` examples like these."""
+        """An empty cache if `count` examples like `sample` fit in `room` bytes, else None."""
         return KeptGradients(room) if sample.example_bytes * count <= room else None
 
     @property
@@ -28,7 +28,7 @@ class KeptGradients:
         return len(self._places)
 
     def add(self, rows: Tensor, gradients: Gradients) -> None:
-        """`rows` are the examples' numbers in their data set."""
+        """Stores `gradients` under `rows`, the examples' numbers in their data set."""
         # A view keeps all of its base alive.
         storages = (tensor.untyped_storage() for _, tensor in gradients.tensors())
         self._room -= sum({storage._cdata: storage.nbytes() for storage in storages}.values())
@@ -59,7 +59,7 @@ class KeptGradients:
         return concatenated(pieces)
 
     def emptied(self) -> Iterator[Gradients]:
-        """In the order in which they came. Each is let go as it is handed out."""
+        """Yields the stored batches in order, and releases each as it is handed out."""
         self._parts.reverse()
         while self._parts:
             yield self._parts.pop()

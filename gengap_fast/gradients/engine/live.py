@@ -37,7 +37,7 @@ _LEAST_CPU_BATCH, _LARGEST_CPU_BATCH = 16, 2048
 _LARGEST_GPU_BATCH = 4096
 # Larger panels gain nothing.
 _LARGEST_PANEL = 4096
-# A tile's float64 cell, and the copies that reducing it takes.
+# Bytes for each pair in a tile: its float64 value, and the copies made in reducing it.
 BYTES_A_PAIR = 24
 # How many examples show that all ranks differentiate the same function.
 _COMPARED = 16
@@ -49,7 +49,7 @@ Pass = Iterator[tuple[Batch, Iterator[Gradients]]]
 
 @dataclass
 class LiveGradients:
-    """Computed when they are asked for, and passed through `prepare` a batch at a time."""
+    """A data set's gradients, computed on demand and passed through `prepare` batch by batch."""
 
     context: CallContext
     examples: Examples
@@ -63,11 +63,11 @@ class LiveGradients:
     ride: Callable[[], object] | None = None  # makes that pass, if it has not been made
 
     def each(self, label: str | None = None, rider: "LiveGradients | None" = None) -> Pass:
-        """This rank's batches, in any order. Their forward passes serve the `rider` too."""
+        """A pass over this rank's batches, in any order. `rider` reuses the forward passes."""
         return self.of(self.context.share(self.examples, self.batch_size, label), rider)
 
     def of(self, batches: Iterable[Batch], rider: "LiveGradients | None" = None) -> Pass:
-        """Each pass starts from the plan, so that its bits do not depend on earlier ones."""
+        """A pass over `batches`. It forks the plan, so earlier passes cannot change its bits."""
         kept = self.kept
         if kept and self.ride and kept.is_whole and not kept.examples:
             self.ride()
@@ -77,7 +77,7 @@ class LiveGradients:
         return ((batch, self._components(capture, batch, riding)) for batch in batches)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
-        """One entry for each component."""
+        """The gradients of the examples in `span`, with one entry for each component."""
         parts, sizes = defaultdict(list), Counter[tuple[int, str]]()
         for batch, components in self.of(self.examples.batches(self.batch_size, span)):
             own = Counter[tuple[int, str]]()
@@ -100,7 +100,7 @@ class LiveGradients:
         return dict(ChainMap(*self.context.ranks.gather(capture.fallback)))
 
     def verified(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """For a caller that runs the model on these batches itself, and captures nothing."""
+        """Yields `batches` after checking outputs, for a caller that runs the model itself."""
         capture, verifier = self.plan.capture.fork(math.inf), self.context.verifier
         for batch in batches:
             trace = capture.trace(batch, self.objective)
@@ -116,7 +116,7 @@ class LiveGradients:
         return runner.predict(batch, self.objective.offers_labels and runner.takes_labels(batch))
 
     def scalars(self, prediction: Prediction, batch: Batch) -> Tensor:
-        """The objective's first component."""
+        """Each example's value of the objective's first component."""
         return next(iter(self.objective.components(prediction, batch)))(prediction, slice(None))
 
     def _capture(self) -> Capture:

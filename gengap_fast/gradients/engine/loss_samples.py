@@ -1,4 +1,4 @@
-"""Functions cannot be compared, so their values on some examples stand for `loss` and `forward`."""
+"""Identifies `loss` and `forward` by their values on some examples, as code cannot be compared."""
 
 import functools
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ def _measured(context: CallContext, examples: Examples, objective: "_Noted") -> 
 
 
 class _Noted(Scalar):
-    """A scalar that notes a batch's `values` as it is differentiated."""
+    """A `Scalar` objective that also saves the last batch's losses in `values`."""
 
     def __init__(self, of: Of | None, loss: Loss | None) -> None:
         super().__init__(of, loss)
@@ -84,7 +84,7 @@ def _at_fixed_output(component: Component, prediction: Prediction) -> Tensor:
 
 
 def _chosen(examples: Examples, count: int) -> Tensor:
-    """Some at random, and one of each class, which may have a weight of its own."""
+    """A mask of `count` random examples and one per class, as classes may be weighted."""
     chosen = np.random.RandomState(0).permutation(len(examples)) < count
     if is_labels(labels := examples.labels()) and labels.ndim == 1:
         _, firsts = np.unique(labels.numpy(), return_index=True)

@@ -72,7 +72,7 @@ def gradient_squares(context: CallContext, objective: Objective, examples: Examp
 
 
 def outputs_gram(context: CallContext, sides: Sides, *, every_pair: bool) -> Tensor:
-    """`[n, m, C, C]` over all pairs of the C outputs, or its trace."""
+    """The outputs' Gram matrix: `[n, m, C, C]` for C outputs if `every_pair`, else its trace."""
     _require_room(context, sides)
     count = (
         context.runner.predict(sides.rows.first(min(2, context.options.batch_size or 2)))

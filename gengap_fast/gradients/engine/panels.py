@@ -12,18 +12,21 @@ from gengap_fast.gradients.engine.live import LiveGradients
 
 
 class Panels(Protocol):
-    """A span counts examples in the order in which they are worked on."""
+    """The gradients for one axis of the tile loop, handed out a panel (a group) at a time.
+
+    A span is a range of examples in the order in which they are worked on.
+    """
 
     def __len__(self) -> int: ...
 
     def spans(self, parts: int = 1) -> list[range]:
-        """Of its panels. If it can, it makes a multiple of `parts`."""
+        """The span of each panel. Their number is a multiple of `parts` where possible."""
 
     def panel(self, span: range, advance: Advance) -> Any:
-        """In the form that the loop's `multiply` takes. `span` may be a part of a panel."""
+        """The gradients of `span`, a panel or part of one, as the loop's `multiply` takes them."""
 
     def positions(self, span: range) -> slice | Tensor:
-        """In the data set."""
+        """The positions in the data set of the examples in `span`."""
 
     def name(self, position: int) -> str: ...
 
@@ -35,7 +38,7 @@ class LivePanels:
 
     @classmethod
     def of(cls, live: LiveGradients) -> Self:
-        """With examples of one shape together, which fills batches and keeps padding out."""
+        """Panels that group examples by shape, which fills batches and avoids padding."""
         examples = live.examples
         order = examples.order_by_shape() if live.context.store.groups(examples) else None
         return cls(live if order is None else replace(live, examples=examples.select(order)), order)

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """With no `device` to exchange tensors on, it is one process, and exchanges nothing."""
+    """Communication among the ranks of a call. With no `device`, it is a single process."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
@@ -50,7 +50,7 @@ class Ranks:
             del own
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
-        """What rank 0 computes. Tensors in it must be on the CPU."""
+        """Runs `compute` on rank 0 and sends all ranks the result, which must be on the CPU."""
         value: Value = self._sent_by(0, compute() if self.rank == 0 else None)
         return value
 
@@ -136,7 +136,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
-    """An error inside the block, on any rank, ends it on all."""
+    """Yields the call's `Ranks`. An error inside the block, on any rank, ends it on all."""
     if not require_flag("distributed", distributed):
         yield Ranks()
         return
@@ -160,7 +160,7 @@ def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
 
 
 def _exchange_device(model: Any) -> torch.device:
-    """The model's, if the group's back end serves it."""
+    """The device for collectives: the model's, if the process group's back end supports it."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     own = next((p.device for p in parameters if p.device.type in served), None)

@@ -56,7 +56,7 @@ class TopOfColumns:
         self.rows[columns] = rows.gather(1, places)
 
     def _best(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Of equal values the first wins, which `topk` alone does not promise."""
+        """Each row's top k values and indices. Ties go to the first, unlike in plain `topk`."""
         k = min(self._k, values.shape[1])
         best, places = values.topk(min(k + 1, values.shape[1]), 1, self._largest)
         if (tied := (best[:, 1:] == best[:, :-1]).any(1)).any():

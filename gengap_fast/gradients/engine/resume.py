@@ -19,7 +19,7 @@ from gengap_fast.storage.records import Format, Record, Tensors
 
 FORMAT = Format("gengap_fast resume", 2, "Delete that file, and its work is done again.")
 
-# How version 1 sampled the Fisher, and why its loss may not be today's.
+# For messages about version 1 files: how they sampled the Fisher, and why their loss may differ.
 DRAWN_LABELS = "drawn labels"
 WEIGHTS_CANCELLED = (
     "Version 0.1 let class weights cancel under a mean, so what it fitted with them serves the "
@@ -31,7 +31,7 @@ _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
 
 
 class CallIdentity(NamedTuple):
-    """All that decides a result."""
+    """Everything that decides a call's result, to match the call with a resume folder."""
 
     weights: Mapping[str, str]
     data: Mapping[str, Examples]  # by argument
@@ -41,7 +41,7 @@ class CallIdentity(NamedTuple):
 
 
 class ResumeStore:
-    """Keeps nothing. It is what a call without `resume_dir` has."""
+    """The interface for saving finished work. This base, for no `resume_dir`, saves nothing."""
 
     version = FORMAT.version  # of the call that started the folder
 
@@ -49,7 +49,7 @@ class ResumeStore:
         return compute()
 
     def kept(self, name: str) -> Record | None:
-        """A stage, if it is finished."""
+        """The stored result of the stage `name`, or None if it is not finished."""
         return None
 
     def groups(self, examples: Examples) -> bool:
@@ -57,7 +57,7 @@ class ResumeStore:
         return examples.takes_any_order
 
     def discard(self) -> None:
-        """All stages and tiles."""
+        """Deletes all stored stages and tiles."""
 
     def finished(self) -> list[Cell]:
         return []
@@ -139,7 +139,7 @@ class ResumeFolder(ResumeStore):
 
 
 def disjoint(cells: list[Cell]) -> list[Cell]:
-    """Two processes that share a folder may cut their tiles differently. `cells` are sorted."""
+    """Drops overlaps from sorted `cells`, as processes sharing a folder may tile differently."""
     kept: list[Cell] = []
     in_reach: list[Cell] = []
     for rows, row in itertools.groupby(cells, lambda cell: cell.rows):

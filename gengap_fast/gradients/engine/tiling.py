@@ -24,23 +24,23 @@ from gengap_fast.storage.records import Tensors
 
 # From a panel of rows and one of columns to their float64 tile. It reports the share that is done.
 Multiply = Callable[[Any, Any, Advance], Tensor]
-# Of a matrix that has a value for each example.
+# The column range of a result that has one value for each example.
 ONE_COLUMN = range(1)
 
 
 class Reduction(Protocol):
     def summarize(self, place: Place, values: Tensor) -> Tensors:
-        """All that is needed of a tile, which it may overwrite. This is what is sent and stored.
+        """Reduces a tile, which it may overwrite, to the summary that is sent and stored.
 
         `values` is float64 `[rows, columns]`, or `[rows, columns, width, width]` if crossed.
         """
 
     def add(self, place: Place, summary: Tensors) -> None:
-        """The summary may be on any device."""
+        """Adds one tile's summary, which may be on any device, to the result."""
 
 
 class Solver(NamedTuple):
-    """A costly map that only one side's gradients take, each of them once."""
+    """A costly map, such as an inverse curvature, applied once to each gradient of one side."""
 
     solve: Callable[[CallContext, Gradients], Gradients]  # all ranks call it together
     most: int  # examples at once
@@ -54,7 +54,10 @@ def reduce_tiles(
     weights: Mapping[str, Tensor] | None = None,
     solver: Solver | None = None,
 ) -> None:
-    """Every pair's product, once. If `columns` is `rows`, tiles below the diagonal are left out."""
+    """Feeds every pair's gradient product to `reduction`, once.
+
+    If `columns` is `rows`, tiles below the diagonal are left out.
+    """
     context, count = rows.context, rows.context.ranks.size
     holds_columns = _passes(columns, rows, count) < _passes(rows, columns, count)
     if solver:
@@ -76,7 +79,10 @@ def run_tiles(
     holds_columns: bool = True,
     solver: Solver | None = None,
 ) -> None:
-    """One side's panels are solved and held in turn, and the other's are made again for each."""
+    """Computes each unfinished tile, stores its summary, and adds that to `reduction`.
+
+    One side's panels are solved and held in turn, and the other's are made again for each.
+    """
     symmetric, count = columns is rows, context.ranks.size
     outer, inner = (columns, rows) if holds_columns else (rows, columns)
 
@@ -160,7 +166,7 @@ def squared_norms(live: LiveGradients) -> Tensor:
 
 
 def unfinished(spans: list[range], finished: Sequence[Cell]) -> list[range]:
-    """What is left to do of a matrix of one column."""
+    """The parts of `spans` that no finished tile covers, for a result of one column."""
     return [span for span, _ in _remaining(spans, [ONE_COLUMN], finished, False)]
 
 
@@ -192,7 +198,7 @@ def _edges(spans: Iterable[range]) -> list[int]:
 
 
 def _passes(outer: LiveGradients, inner: LiveGradients, ranks: int) -> float:
-    """How many gradients a rank computes."""
+    """How many examples' gradients a rank computes if `outer` is the side that is held."""
     panels = -(-len(outer.examples) // outer.panel_size)
     return len(outer.examples) + panels * len(inner.examples) / ranks
 

@@ -24,7 +24,7 @@ from gengap_fast.gradients.model.standard_losses import LossCall, StandardLosses
 
 
 def label_count(targets: object, source: str) -> int:
-    """For each example."""
+    """The number of labels that each example has."""
     if not is_labels(targets):
         raise ValueError(
             f"{source} has no integer labels to split a score over. Pass (inputs, labels), or a "
@@ -34,7 +34,7 @@ def label_count(targets: object, source: str) -> int:
 
 
 def label_losses(loss: Loss | None, predict: Callable[[Batch], Prediction], batch: Batch) -> Tensor:
-    """`[n, labels]`, as the batch's targets number them. Each row sums to its example's loss."""
+    """Each label's share of its example's loss, as `[n, labels]` in the targets' order."""
     count = label_count(batch.targets, batch.source)
     shares, read = _shares(loss, predict(batch), batch)
 
@@ -70,7 +70,7 @@ def _shares(
 
 
 def _shares_alone(loss: Loss, what: str, output: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """And the labels that they belong to."""
+    """Each label's share of one example's loss, and the labels that the shares belong to."""
     with StandardLosses() as seen, SqueezeGuard():
         value = loss(output, labels)
     call: LossCall | None = seen.call_behind(value)
@@ -82,7 +82,10 @@ def _shares_alone(loss: Loss, what: str, output: Tensor, labels: Tensor) -> tupl
 def _offset(
     read: NDArray[np.int64], example: Batch, read_alone: Callable[[Batch], NDArray[np.int64]]
 ) -> int:
-    """From a term to its label. A causal model shifts labels, and a learned prompt pads them."""
+    """The shift from a loss term's index to its label's index in the example's targets.
+
+    A causal model shifts labels, and a learned prompt pads them.
+    """
     labels, counted = (
         example.targets.flatten().cpu().long().numpy(),
         np.flatnonzero(read != IGNORED_LABEL),

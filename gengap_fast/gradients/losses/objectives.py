@@ -25,7 +25,8 @@ from gengap_fast.gradients.model.runner import Prediction
 
 Of = str | int | Loss
 Rows = slice | list[int]
-# One scalar for each example. It is given the prediction for some rows of a batch, and those rows.
+# A function that gives one scalar for each example, from the prediction for some rows of a batch
+# and those rows.
 Component = Callable[[Prediction, Rows], Tensor]
 
 _NAMES = ("loss", "output", "logit", "margin")
@@ -43,7 +44,7 @@ class Objective(Protocol):
 
 
 class Scalar:
-    """The objective that `of` names. None is the output if there is one, and else the margin."""
+    """The objective that `of` names. None means a model's only output, or else the margin."""
 
     def __init__(self, of: Of | None, loss: Loss | None) -> None:
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
@@ -131,7 +132,7 @@ class LossDirection(Scalar):
 
     def __init__(self, loss: Loss | None) -> None:
         super().__init__("loss", loss)
-        # For the last batch, in float64: what each gradient is multiplied by to be the loss's.
+        # For the last batch, in float64: the factor that turns each gradient into the loss's.
         self.factors: Tensor
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
@@ -156,7 +157,7 @@ class LossDirection(Scalar):
         return [lambda prediction, rows: losses(prediction, rows) * scales[rows]]
 
     def _wide_losses(self, batch: Batch, prediction: Prediction, rows: Rows) -> Tensor:
-        """A user's loss runs in float64, as its float32 gradient cancels on confident examples."""
+        """Example losses, with a user's loss in float64: float32 cancels when confident."""
         if self._loss is None:
             return self._values("loss", batch, None, prediction, rows)
         with InFloat64():
@@ -165,7 +166,7 @@ class LossDirection(Scalar):
 
 
 class Outputs:
-    """Some of the model's outputs, each a component."""
+    """An objective with one component for each chosen output of the model."""
 
     offers_labels = uses_own_loss = False
     users_function: tuple[Loss, str] | None = None

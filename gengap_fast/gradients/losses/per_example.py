@@ -37,7 +37,7 @@ _PLAIN_CROSS_ENTROPY = {"ignore_index": IGNORED_LABEL, "reduction": "mean", "lab
 
 
 def example_losses(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
-    """`[n]`."""
+    """Each example's loss, as `[n]`: the model's own, the default, or `loss`."""
     output, targets, own_loss, *_ = prediction
     if own_loss is not None:
         return split_own_loss(own_loss, batch).to(output.dtype)
@@ -63,7 +63,7 @@ def takes_probabilities(loss: Loss | None) -> bool:
 
 
 def as_read_by(loss: Loss | None, prediction: Prediction) -> Prediction:
-    """What goes to binary cross-entropy is a probability, however the model made it."""
+    """`prediction`, with its output marked as probabilities if `loss` is binary cross-entropy."""
     known = prediction.probabilities
     if (known and known.kind != DERIVED) or not takes_probabilities(loss):
         return prediction
@@ -79,7 +79,7 @@ def is_default_form(loss: Loss | None, prediction: Prediction) -> bool:
 
 
 def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
-    """The standard call again, on each example's share of its rows."""
+    """Each example's part of the model's own loss, by repeating the loss call on its rows."""
     if plain := as_plain_loss(own, batch):
         loss, inner = plain
         if loss is None:
@@ -137,7 +137,10 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
 
 
 def _has_default_loss(prediction: Prediction, width: int) -> bool:
-    """Such models are trained on the logarithms, or on the probabilities as if they were logits."""
+    """Whether the default loss applies: to logits, or to the output of a single sigmoid.
+
+    Other models with probabilities may be trained on their logarithms, or on them as if logits.
+    """
     known = prediction.probabilities
     return known is None or (known.kind == SIGMOID and width == 1)
 
@@ -147,7 +150,7 @@ def cross_entropy(classes: Classified) -> Tensor:
 
 
 def label_entropies(classes: Classified) -> Tensor:
-    """`[n, positions]`. The gradient is accurate on confident examples, where p − 1 cancels."""
+    """Cross-entropy as `[n, positions]`, with a gradient that avoids cancellation in p − 1."""
     if classes.logits.shape[2] <= _FEW_CLASSES:
         return -F.logsigmoid(classes.margins())
     losses: Tensor = _WideCrossEntropy.apply(classes.logits, classes.labels[..., None])
@@ -155,7 +158,7 @@ def label_entropies(classes: Classified) -> Tensor:
 
 
 class _WideCrossEntropy(torch.autograd.Function):
-    """The same in a third of the passes over memory, which counts with a vocabulary."""
+    """`label_entropies` for many classes, as in a vocabulary, in a third of the memory passes."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
@@ -233,7 +236,7 @@ def for_each_example(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "There is a performance drop")
-        # It would take a list of examples for a list of batches.
+        # vmap would take a list of examples for a list of batches.
         if list not in map(type, leaves(targets)):
             values: Tensor = torch.vmap(mapped, (0, None if targets is None else 0))(
                 output, targets
@@ -244,7 +247,7 @@ def for_each_example(
 
 
 def on_batch(function: Loss, output: Tensor, targets: Any) -> Tensor:
-    """As in a training loop, but the targets are rounded if it cannot take them as they are."""
+    """Calls a loss on a whole batch. If it fails, retries with targets in the output's dtype."""
     try:
         with StandardLosses(by_count=False):
             return function(output, targets)
@@ -253,7 +256,11 @@ def on_batch(function: Loss, output: Tensor, targets: Any) -> Tensor:
 
 
 def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[Loss, Tensor]:
-    """As written, or keeping the axis that it squeezes. Targets are rounded only if need be."""
+    """Finds a way to call the loss on one example, and returns it with the `trial`'s value.
+
+    It runs as written, or keeping the batch axis that it squeezes. Targets are rounded only if need
+    be.
+    """
 
     def form(output: Tensor, targets: Any, guard: SqueezeGuard | None, rounds: bool) -> Tensor:
         with StandardLosses(), guard or contextlib.nullcontext():

@@ -20,7 +20,7 @@ _NEEDED = (TypeError, AttributeError, LookupError, RuntimeError, ValueError, Ass
 
 
 class _Slot(NamedTuple):
-    """An attribute or a buffer."""
+    """A module's attribute or buffer that may be a cache."""
 
     module: nn.Module
     holder: dict[str, Any]
@@ -54,7 +54,7 @@ class Caches:
         self._searched = False
 
     def clear(self) -> None:
-        """Before each pass, which then computes them from the weights."""
+        """Empties the known caches, so that the next pass computes them from the weights."""
         for slot in self._slots:
             slot.clear()
 
@@ -66,7 +66,7 @@ class Caches:
                 slot.holder.pop(slot.name, None)
 
     def note(self, model: nn.Module) -> None:
-        """Before the first pass, which may fill them."""
+        """Saves the modules' attributes before the first pass, which may fill caches."""
         for module in () if self._before else model.modules():
             values = {name: holder[name] for holder, name in _entries(module)}
             self._before[module] = {
@@ -80,9 +80,9 @@ class Caches:
         output: Tensor,
         run: Callable[[], Tensor],
     ) -> bool:
-        """Once, after the pass that gave `output`. `run` makes another.
+        """Looks for caches, once, and returns True if it finds any. Raises if weights stay hidden.
 
-        True if there are caches. Raises for weights that cannot be made to show.
+        `output` comes from an earlier forward pass, and `run` makes another.
         """
         if self._searched:
             return False
@@ -116,7 +116,7 @@ class Caches:
         run: Callable[[], Tensor],
         expected: Tensor,
     ) -> list[str] | None:
-        """The weights that show once a slot is cleared, with its flag. None if it is no cache."""
+        """Clears a slot and its flag, and reruns. Gives newly read weights, or None if no cache."""
         slot = group[0]
         for member in group:
             member.clear()
@@ -147,7 +147,7 @@ def _floats(value: Any) -> list[Tensor]:
 
 
 def _entries(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Its own attributes and buffers. torch's own buffers are statistics."""
+    """A module's custom attributes and buffers. Buffers of torch.nn layers are not caches."""
     if isinstance(module, torch.jit.ScriptModule):
         return []
     entries = [(vars(module), name) for name in vars(module) if name not in MODULE_ATTRIBUTES]

@@ -12,7 +12,7 @@ from torch import nn
 
 
 def keep_checkpointing(stack: contextlib.ExitStack, modules: list[nn.Module]) -> None:
-    """Until `stack` ends. Their training flags stay off, as some layers read those for dropout."""
+    """Checkpoints the layers until `stack` ends. Training flags stay off, to avoid dropout."""
     kind = getattr(
         sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ()
     )

@@ -14,7 +14,7 @@ from gengap_fast.gradients.model.protection import TURN
 
 
 def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
-    """Without its DDP and compile wrappers. `memo` is filled as by `copy.deepcopy`."""
+    """A deep copy without DDP and compile wrappers. `memo` is filled as by `copy.deepcopy`."""
     require_module(model)
     while isinstance(model, PARALLEL_WRAPPERS) or "_orig_mod" in model._modules:
         (model,) = model.children()
@@ -32,14 +32,14 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     for old, new in zip(model.parameters(), copied.parameters(), strict=True):
         new.requires_grad = old.requires_grad
         memo.setdefault(id(old), new)
-        # Training may rest on one, as on a mask of the gradient.
+        # Gradient hooks are copied, as training may depend on one, such as a gradient mask.
         for hook in (old._backward_hooks or {}).values() if new.requires_grad else ():
             new.register_hook(hook)
     return copied
 
 
 def require_independent(output: Tensor, original: nn.Module) -> None:
-    """`output` is a copy's, which a closure can still tie to the original's parameters."""
+    """Raises if a copy's `output` still uses the original's parameters, as through a closure."""
     names = {id(parameter): name for name, parameter in original.named_parameters()}
     for node in nodes_under([output]):
         if name := names.get(id(getattr(node, "variable", None))):

@@ -24,7 +24,10 @@ def float64_copy(model: nn.Module) -> nn.Module:
 
 
 class InFloat64(TorchFunctionMode):
-    """`originals` are parameters that were copied, and so must not be used any more."""
+    """A mode that widens float32 to float64, and raises if one of `originals` is used.
+
+    `originals` are the parameters of the model that was copied.
+    """
 
     def __init__(self, originals: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
@@ -33,7 +36,7 @@ class InFloat64(TorchFunctionMode):
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)  # type: ignore[no-untyped-call]
-        # One that has outlived its pass, with no graph, is the user's own.
+        # A widened tensor that outlives the pass with no graph is the user's, so narrow it again.
         for tensor in (found() for found in self._widened):
             if tensor is not None and tensor.grad_fn is None:
                 tensor.data = tensor.data.float()
@@ -61,11 +64,14 @@ class InFloat64(TorchFunctionMode):
                         "still used, by a lambda or other closure in the model, forward= or "
                         "loss=. Make it a method, or use the model that forward= is given."
                     )
-        # What is made in the default dtype, which is the whole process's and so is left alone.
+        # Results in the default dtype are widened here, as that setting is process-wide.
         return _widened(result) if isinstance(result, Tensor) and not kept else result
 
     def _widen_target(self, target: Any = None, *sources: Any) -> None:
-        """`torch.Tensor(n, d)` makes float32 out of any mode's sight, and writing would round."""
+        """Widens a float32 tensor before float64 is written to it, which would round.
+
+        `torch.Tensor(n, d)` makes such tensors without passing through any mode.
+        """
         if not isinstance(target, Tensor) or target.dtype != torch.float32:
             return
         if not any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in sources):

@@ -26,7 +26,7 @@ _ROUTED_BY_SHAPE = frozenset(
     UpsampleNearest2D UpsampleBilinear2D
     """.split()  # noqa: SIM905
 )
-# These do too, for as long as these arguments stay the same.
+# These also route by shape alone, for as long as the listed arguments stay the same.
 _CUTS = {
     "Select": ("dim", "index"),
     "Slice": ("dim", "start", "end", "step"),
@@ -44,7 +44,7 @@ def operation(node: Any) -> str:
 
 
 def routing(node: Any, examples: int) -> Hashable:
-    """Equal wherever the node routes rows alike. None if that may depend on the values."""
+    """A key that is equal for nodes that move rows alike. None if values may decide that."""
     name = operation(node)
     if name in _ROUTED_BY_SHAPE:
         return name
@@ -74,7 +74,7 @@ def follows_by_shape(tensor: Tensor, source: Tensor) -> bool:
 
 
 def _is_parameter(node: Any) -> bool:
-    """Or a constant, which has no node."""
+    """Whether `node` is a parameter, maybe transposed or cast, or a constant (no node)."""
     while node is not None and operation(node) in ("T", "ToCopy"):
         node = node.next_functions[0][0]
     return node is None or hasattr(node, "variable")
@@ -105,14 +105,14 @@ def prepare_backward(root: Tensor) -> None:
 
 
 def refuse_inside_reentrant_checkpoint() -> None:
-    """One whose inputs need no gradient leaves nothing in the graph to find it by."""
+    """Raises inside a reentrant checkpoint, which may leave no node in the graph to find."""
     inside = CheckpointFunction.forward.__code__
     if any(frame.f_code is inside for frame, _ in traceback.walk_stack(sys._getframe())):
         raise ValueError(_REENTRANT)
 
 
 def _with_plain_strides(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    """On a CPU, torch's batch and instance norm misread a transposed gradient of one example."""
+    """Copies one example's transposed gradient, which CPU batch and instance norm misread."""
     first, *others = gradients
     if first is not None and len(first) == 1 and first.stride(0) != first.numel():
         first = first.clone(memory_format=torch.contiguous_format)

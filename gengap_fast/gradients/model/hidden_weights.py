@@ -1,4 +1,4 @@
-"""Refuses a weight that no pass reads, and that shapes the output all the same.
+"""Refuses a weight that affects the output only through a value that was computed earlier.
 
 Autograd would give it a gradient of zero, as it rightly does to one that is simply unused.
 """
@@ -50,7 +50,7 @@ def refusal(names: Iterable[str], holder: str) -> ValueError:
 
 
 def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Reads) -> None:
-    """`read` is what a pass did read."""
+    """Raises if an `unread` parameter affects the output. `read` is what a pass did read."""
     if not unread:
         return
     merged = (module for module in model.modules() if getattr(module, "merged", None) is True)
@@ -77,7 +77,7 @@ def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Re
 
 
 def _resembles(constant: Tensor, parameter: Tensor) -> bool:
-    """As a normalized, masked, quantized or transposed copy does."""
+    """Whether `constant` looks like a normalized, masked, quantized or transposed `parameter`."""
     if not constant.numel() == parameter.numel() >= _LEAST_SIZE:
         return False
     forms = [parameter.detach(), *([parameter.detach().T] if parameter.ndim == 2 else [])]

@@ -27,7 +27,7 @@ _CHECKED = _ON_LABELS | _GATHERS | _BY_KEYS | {F.one_hot, F.embedding, F.binary_
 
 
 def require_indices_in_range(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """For the functions with which losses read their labels."""
+    """Raises for an out-of-range index off the CPU, in the functions that losses read labels by."""
     if func not in _CHECKED or not args or args[0].is_cpu or are_labels_checked():
         return
     with torch._C.DisableTorchFunction():
@@ -44,7 +44,7 @@ def require_indices_in_range(func: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _extremes(values: Tensor) -> list[float]:
-    """Under vmap, those of all the examples."""
+    """The minimum and the maximum of `values`. Under vmap, they cover all the examples."""
     while torch._C._functorch.is_batchedtensor(values):
         values = torch._C._functorch.get_unwrapped(values)
     return torch.stack(values.detach().aminmax()).tolist() if values.numel() else []
@@ -53,7 +53,7 @@ def _extremes(values: Tensor) -> list[float]:
 def _indices(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Any, int, float]]:
-    """Each with the least value that it may hold, and the size of its axis."""
+    """The call's index arguments, each with its least valid value and the size of its axis."""
 
     def argument(place: int, name: str, default: Any = None) -> Any:
         return args[place] if place < len(args) else kwargs.get(name, default)

@@ -13,7 +13,7 @@ from gengap_fast.weights.shards import fsdp_modules, reshard
 
 @contextlib.contextmanager
 def isolated(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with the trainer kept out of it."""
+    """Holds the model in eval mode, hidden from DDP and accelerate, and then restores it."""
     modules = list(model.modules())
     reshard(modules)
     with contextlib.ExitStack() as stack:
@@ -24,7 +24,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
                 # DDP's own forward talks to the other ranks, where the probe may have failed.
                 stack.callback(vars(module).pop, "forward", None)
                 vars(module)["forward"] = module.module
-        # Its loaders note there that they have ended, which would cut accumulation short.
+        # Accelerate's loaders record their end in shared state, which would cut accumulation short.
         accelerate = sys.modules.get("accelerate.state")
         if accelerate and (shared := accelerate.GradientState._shared_state):
             keep_entries(stack, shared)
@@ -36,10 +36,10 @@ def isolated(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_fsdp_idle(modules: list[nn.Module]) -> Iterator[None]:
-    """A pass that stops halfway would leave FSDP2 with old weights for the next step."""
+    """Resets and reshards FSDP2 on exit, as a half-done pass would leave it stale weights."""
     sharded = fsdp_modules(modules)
     for module in sharded:
-        # All that older versions of torch offer.
+        # FSDP's hooks must run after an error too. Older torch has no other way to reset.
         for key, hook in module._forward_hooks.items():
             if getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
                 module._forward_hooks_always_called[key] = True

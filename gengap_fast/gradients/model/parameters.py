@@ -17,7 +17,7 @@ def parameter_names(model: nn.Module) -> set[str]:
 
 
 def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:
-    """By name, without wrappers. A shared parameter comes once, under its first name."""
+    """The parameters that `selector` picks, by unwrapped name. Shared ones use their first."""
     require_module(model)
     selection = None if selector is None else Selection(selector, "params")
     first_names: dict[nn.Parameter, str] = {}
@@ -46,7 +46,10 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
 
 
 def _way_to_choose(model: nn.Module) -> str:
-    """peft freezes an adapter as it loads it, and '*' would choose the whole base too."""
+    """Advice on `params=` for a frozen model, which names the peft adapter if there is one.
+
+    peft freezes an adapter as it loads it, and '*' would choose the whole base too.
+    """
     held = {
         name
         for module in model.modules()

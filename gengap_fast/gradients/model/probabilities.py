@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gengap_fast.gradients.model.graph import operation
 
 SIGMOID, SOFTMAX = "Sigmoid", "Softmax"
-# Arithmetic on those, which may or may not leave probabilities.
+# The kind for arithmetic on a sigmoid or a softmax, which may or may not give probabilities.
 DERIVED = "Derived"
 
 _SQUASHES = {
@@ -20,7 +20,7 @@ _SQUASHES = {
     torch.special.expit: SIGMOID,
     **dict.fromkeys([torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax], SOFTMAX),
 }
-# What moves or picks values, and in a graph all that keeps them probabilities.
+# Functions, and then graph operations, after which probabilities are still probabilities.
 _MOVING_FUNCTIONS = frozenset(
     """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose t
@@ -43,7 +43,7 @@ class Probabilities(NamedTuple):
 
     @classmethod
     def from_values(cls, kind: str, output: Tensor) -> Self:
-        """Where the output has rounded to 0 or 1, these logits are too near 0."""
+        """Recovers logits from probabilities. They are too near 0 where those round to 0 or 1."""
         limits = torch.finfo(output.dtype)
         if kind == DERIVED:
             return cls(kind, output, output)
@@ -53,7 +53,10 @@ class Probabilities(NamedTuple):
 
 
 def kind_in_graph(output: Tensor) -> str | None:
-    """None unless every path from the output meets a sigmoid or a softmax before any layer."""
+    """The kind of probabilities that `output` holds, read from its autograd graph.
+
+    None unless every path from the output meets a sigmoid or a softmax before any layer.
+    """
     kinds, seen, pending = set(), set(), [output.grad_fn]
     while pending:
         if (node := pending.pop()) is None or node in seen:
@@ -100,7 +103,10 @@ class LogitKeeper(TorchFunctionMode):
         self._trails = WeakIdKeyDictionary()
 
     def behind(self, returned: Tensor, output: Tensor) -> Probabilities | None:
-        """`output` is the tensor that the model `returned`, reshaped and widened."""
+        """The logits behind the tensor that the model `returned`, if they were kept.
+
+        `output` is that tensor, reshaped and widened.
+        """
         if (trail := self._trail(returned)) is None:
             return None
         logits = trail.source
@@ -131,7 +137,7 @@ class LogitKeeper(TorchFunctionMode):
 
 
 def _versions(source: Tensor, result: Tensor) -> tuple[int, int]:
-    """They count writes in place. A tensor from inference mode has none, and no graph either."""
+    """Both tensors' in-place write counters, or zeros in inference mode, which has none."""
     return (
         (0, 0)
         if source.is_inference() or result.is_inference()

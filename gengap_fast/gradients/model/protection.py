@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from gengap_fast.weights.shards import is_sharded, local_part
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-# Calls take turns. Each changes a model's flags, and the process's precision and random state.
+# The lock that serializes calls, as each changes a model's flags, and the process's precision and
+# random state.
 TURN = threading.RLock()
 
 # These write to their first argument, or hand its memory to what cannot be watched.
@@ -77,7 +78,7 @@ def writes(func: Any) -> bool:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """The same for a parameter, its `.data` and their views. 0 if there is no storage."""
+    """An id of the storage, shared by a parameter, its `.data` and views. 0 if there is none."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 
 
@@ -112,7 +113,7 @@ def protected(model: nn.Module, *, from_anything: bool = False) -> Iterator[Writ
 def _keep_module(stack: contextlib.ExitStack, module: nn.Module, from_anything: bool) -> None:
     held = [(holder, dict(holder.items())) for holder in (module._buffers, module._parameters)]
     stack.callback(_restore_members, module, getattr(module, "training", None), held)
-    # Its own train() may set anything, or start a cache.
+    # A module that overrides train() may set any attribute there, or start a cache.
     if from_anything or type(module).train is not nn.Module.train:
         stack.callback(vars(module).update, dict(vars(module)))
         for name, value in vars(module).items():

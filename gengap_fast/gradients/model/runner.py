@@ -40,7 +40,8 @@ class Prediction(NamedTuple):
     own_loss: OwnLoss | None  # what the model made of its `labels`
     class_axis: int | None = None  # if more than this batch's shapes tell it
     probabilities: Probabilities | None = None  # if a sigmoid or a softmax made the output
-    # If the targets had no axis of examples: that they were given one, and whether the output was.
+    # Empty, unless the targets had no axis of examples and were given one. Then it is (True,
+    # whether the output was given one too).
     added_axes: tuple[bool, ...] = ()
 
     @property
@@ -49,7 +50,7 @@ class Prediction(NamedTuple):
         return self.output if self.probabilities is None else self.probabilities.logits
 
     def as_called(self, function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
-        """A user's function of the output and targets, which gets them with no added axis."""
+        """Wraps a user's `function(output, targets)` so that it does not see `added_axes`."""
         if not self.added_axes:
             return function
         return lambda output, targets: function(
@@ -95,7 +96,7 @@ class ModelRunner:
     def takes_labels(self, batch: Batch) -> bool:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
         if batch.targets is None:
-            # They may go by other names, as the start and the end of a span do.
+            # Labels may be among the inputs under other names, such as a span's start and end.
             inputs = bundle.value if (bundle := bundle_in(batch.inputs)) else batch.inputs
             return isinstance(inputs, dict) and self.forward is None
         if self.refuses_labels or not batch.label_key:
@@ -112,7 +113,7 @@ class ModelRunner:
         return False
 
     def inputs(self, batch: Batch, with_labels: bool, is_channels_last: bool = False) -> Any:
-        """Copies, as the model may write to its inputs."""
+        """The model's inputs on its device. They are copies, as the model may write to them."""
         inputs = self._arguments(batch, with_labels)
         wide = tuple(
             (place, leaf.dtype)
@@ -125,14 +126,14 @@ class ModelRunner:
         return inputs.to(memory_format=torch.channels_last) if is_channels_last else inputs
 
     def targets(self, batch: Batch, output: Tensor) -> Any:
-        """Floats are widened to the output's dtype, and never rounded."""
+        """The targets on the output's device. Floats widen to its dtype, and never round."""
         targets = map_leaves(unpacked, batch.targets)
         wide = [k for k, leaf in enumerate(tensors_in(targets)) if _would_round(leaf, output.dtype)]
         targets = _moved_to(targets, output.device, output.dtype, wide)
         return map_tensors(lambda t: t[None], targets) if bundle_in(batch.targets) else targets
 
     def call(self, inputs: Any, with_labels: bool, batch: Batch) -> Called:
-        """What the model returns, and the loss in it."""
+        """Runs the model, and returns its result with any loss that it computed."""
         self.caches.clear()
         losses = StandardLosses(by_count=self._guard is not None)
         keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
@@ -151,7 +152,10 @@ class ModelRunner:
         return Called(result, OwnLoss(loss, losses.call_behind(loss)), keeper)
 
     def despite_squeeze(self, count: int, run: Callable[[], Result]) -> Result:
-        """If a pass fails by squeezing away its one example's axis, that is kept from now on."""
+        """Calls `run`, retrying under a `SqueezeGuard` if it fails on a batch of one.
+
+        If that helps, the guard stays on for later batches of one.
+        """
         try:
             return run()
         except REFUSALS:
@@ -195,7 +199,7 @@ class ModelRunner:
         axes = class_axes(output, targets) if is_labels(targets) and targets.ndim > 1 else []
         self._class_axis = axes[0] if len(axes) == 1 else self._class_axis
         probabilities = keeper.behind(returned, output) if keeper else None
-        # The graph shows what no mode sees, as in TorchScript. With none, the last pass tells.
+        # The graph shows what no mode sees, as in TorchScript. With no graph, trust the last pass.
         kind = kind_in_graph(output) if output.requires_grad else self._last_step
         if probabilities is None and kind:
             probabilities = Probabilities.from_values(kind, output)
@@ -215,7 +219,7 @@ class ModelRunner:
     def _taken_as_they_are(
         self, batch: Batch, with_labels: bool, wide: Collection[int]
     ) -> list[int]:
-        """Of the inputs that are wider than the weights, those with which the model runs."""
+        """Which of the `wide` inputs (wider than the weights) the model accepts unrounded."""
         given = self._arguments(sample := batch.take(slice(2)), with_labels)
 
         def runs(kept: Collection[int]) -> bool:
@@ -260,7 +264,7 @@ def _would_round(leaf: Any, dtype: torch.dtype) -> bool:
 
 
 def _moved_to(tree: Any, device: torch.device, dtype: torch.dtype, kept: Collection[int]) -> Any:
-    """Floats take `dtype`, but for the leaves whose numbers are in `kept`."""
+    """Copies `tree` to `device`. Floats take `dtype`, except the leaves numbered in `kept`."""
     places = itertools.count()
 
     def move(tensor: Tensor) -> Tensor:

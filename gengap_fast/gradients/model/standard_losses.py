@@ -33,7 +33,7 @@ class LossCall(NamedTuple):
 
 
 class OwnLoss(NamedTuple):
-    """What a model computes from its labels."""
+    """The loss that a model computes itself when it is given labels."""
 
     value: Tensor  # for the whole batch
     call: LossCall | None  # if the value is simply its result, and so can be split by example

@@ -32,7 +32,7 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         keep_checkpointing(stack, modules)
         for parameter in parameters:
             parameter.requires_grad = True
-            # A hook would change the gradient on the fallback alone.
+            # Gradient hooks are removed, as they would affect the fallback but not the fast rules.
             if hooks := parameter._backward_hooks:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
@@ -69,18 +69,21 @@ def _settle_cudnn(stack: contextlib.ExitStack, modules: list[nn.Module]) -> None
     # Timing would choose other kernels in another run, and so other bits.
     _set(stack, torch.backends.cudnn, "benchmark", False)
     _set(stack, torch.backends.cudnn, "deterministic", True)
-    # Its recurrent layers have no backward pass in eval mode.
+    # cuDNN's recurrent layers have no backward pass in eval mode.
     if any(map(_is_recurrent, modules)):
         _set(stack, torch.backends.cudnn, "enabled", False)
 
 
 def _is_recurrent(module: nn.Module) -> bool:
-    """By its weights, which a scripted or traced layer has too."""
+    """Whether `module` is recurrent. Scripted and traced layers are known by a weight's name."""
     return "weight_hh_l0" in module._parameters or isinstance(module, nn.RNNBase)
 
 
 def _hide_interception_if_frozen(stack: contextlib.ExitStack, encoder: nn.Module) -> None:
-    """A frozen TransformerEncoder zeroes its padded positions, unless it sees interception."""
+    """Turns interception off inside a frozen TransformerEncoder, so its output is unchanged.
+
+    It zeroes its padded positions, but not if it sees interception.
+    """
     if any(parameter.requires_grad for parameter in encoder.parameters()):
         return
     hidden = stack.enter_context(contextlib.ExitStack())

@@ -12,7 +12,7 @@ from gengap_fast.kernels.operands import Factor
 from gengap_fast.kernels.triton import launch as host
 from gengap_fast.kernels.triton.tiles import add_tile, offsets, tile_product
 
-# For sequences and images. Each other value would be one more kernel to compile.
+# SPAN for sequences and images. Each other value would be one more kernel to compile.
 _SPAN = 8
 
 

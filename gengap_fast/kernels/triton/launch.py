@@ -13,10 +13,10 @@ from torch import Tensor
 from gengap_fast.kernels.operands import Factor, LaunchError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-# Along the reduction axis. At 32, the float32 kernels spill far more registers.
+# The block length along the reduction axis. At 32, the float32 kernels spill far more registers.
 STEP = 16
 
-# Fewer axes are padded to this many, which covers a convolution over images.
+# Folded axes are padded to at least this many, which covers a convolution over images.
 _RANK = 3
 
 # Several axes walked as one: their sizes, of which the first is never read, and their strides.
@@ -24,13 +24,16 @@ Axes = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but no size or address gets code of its own: a new model compiles little."""
+    """`triton.jit` without specializing on sizes or addresses, so new models compile little."""
     names = [name for name in inspect.signature(function).parameters if name.islower()]
     return triton.jit(function, do_not_specialize=names)
 
 
 def _opaque(value: Any) -> Any:
-    """Inside a tuple Triton specializes regardless: on 1, on multiples of 16, and on 32 bits."""
+    """Encodes the integers in a tuple so that Triton cannot specialize on them.
+
+    Inside a tuple it would do so on 1, on multiples of 16, and on 32 bits. `tiles.plain` decodes.
+    """
     return tuple(map(_opaque, value)) if isinstance(value, tuple) else (value + 2**32) * 4 + 2
 
 
@@ -77,7 +80,8 @@ def tile_options(operand: Tensor, aligned: bool) -> dict[str, Any]:
     # Plain TF32 keeps three digits. Three TF32 products keep those of float32.
     generation = _generation(operand.device)
     split_tf32 = operand.dtype == torch.float32 and generation >= 8
-    # Only sm_90 multiplies straight from shared memory. Elsewhere, and in float64, 64 spills.
+    # Only sm_90 multiplies straight from shared memory. Elsewhere, and in float64, tiles of 64
+    # spill registers.
     is_small = (split_tf32 and generation != 9) or (
         operand.dtype == torch.float64 and generation > 0
     )

@@ -129,7 +129,7 @@ def _as_runs(sides: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _upload(rows: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """From pinned memory, so that the host does not wait for the GPU."""
+    """Copies `rows` to `device` from pinned memory, so the host does not wait for the GPU."""
     values = torch.tensor(rows, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return values.to(device, non_blocking=True)
 
@@ -137,7 +137,7 @@ def _upload(rows: Sequence[object], dtype: torch.dtype, device: torch.device) ->
 def _group_moments(
     layers: Sequence[Sequence[Tensor]], scales: Sequence[tuple[float, float]] | None, aligned: bool
 ) -> Tensor:
-    """`[L, 3]` for layers that share their dtypes."""
+    """The `[L, 3]` sums of `layer_moments` for layers that share their dtypes."""
     example = layers[0]
     device = example[0].device
     chunks = (triton.cdiv(sides[0].numel(), _CHUNK) for sides in layers)

@@ -7,7 +7,7 @@ from torch import Tensor
 from gengap_fast.kernels.triton import launch as host
 from gengap_fast.kernels.triton.tiles import add_tile
 
-# Few questions a tile, as a scan for one should run at the pace of memory.
+# Tile sizes. Each has few questions, so that a scan for one runs at the pace of memory.
 _ROWS, _QUESTIONS, _STEP = 64, 16, 64
 
 

@@ -12,7 +12,8 @@ from gengap_fast.gradients.capture.expansions import recurrent, stacks
 from gengap_fast.gradients.capture.expansions.bags import embedding_bag
 from gengap_fast.gradients.capture.expansions.einsum import einsum
 
-# Takes a `Host` and then the function's arguments. Gives its result, or None to leave it as it is.
+# An expansion takes a `Host` and then the function's arguments. It returns the function's result,
+# or None to let the original function run.
 Expansion = Callable[..., Any]
 
 EXPANSIONS: dict[Any, Expansion] = {

@@ -32,7 +32,7 @@ def embedding_bag(
     count = len(offsets) - include_last_offset
     places = torch.arange(len(input), dtype=offsets.dtype, device=input.device)
     bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
-    # One more bag takes what belongs to none.
+    # An extra bag collects the padding entries, and is then dropped.
     return _of_runs(rows, bags.masked_fill(~counted, count), count + 1, mode)[:count].clone()
 
 

@@ -18,7 +18,7 @@ class _Labelled(NamedTuple):
     labels: str
 
     def ordered(self, labels: str) -> Tensor:
-        """Summed over the others."""
+        """The values with their axes in the order of `labels`, summed over all other axes."""
         return torch.einsum(f"{self.labels}->{labels}", self.values)
 
 
@@ -71,7 +71,10 @@ def _spelled_out(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], s
 def _times(
     host: Host, data: _Labelled, weight: _Labelled, kept: str, sizes: dict[str, int]
 ) -> _Labelled | None:
-    """A weight's axis is summed with the data's ("p"), new ("q"), or shared with it ("s")."""
+    """Contracts `data` with one weight by calls that have a rule, or returns None.
+
+    Each axis of the weight is summed with the data's ("p"), new ("q"), or shared with it ("s").
+    """
     kinds = {k: "q" if k not in data.labels else "s" if k in kept else "p" for k in weight.labels}
     rows = "".join(label for label in data.labels if label not in kinds)
 

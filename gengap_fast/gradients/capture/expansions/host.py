@@ -9,13 +9,13 @@ from torch import Tensor
 
 class Host(Protocol):
     def is_weight(self, value: Any) -> bool:
-        """Whether it is a parameter, or is made from parameters and constants alone."""
+        """Whether `value` is a parameter, or is made from parameters and constants alone."""
 
     def is_part_of_parameter(self, value: Any) -> bool:
-        """Whether it is a view of one, whose gradient can stay factored."""
+        """Whether `value` is a view of a parameter, so that its gradient can stay factored."""
 
     def steps(self) -> AbstractContextManager[None]:
-        """Calls inside are steps of one layer, on inputs that only the expansion holds."""
+        """Marks the calls inside as time steps of one layer, on inputs the model cannot touch."""
 
     def unwatched(self, run: Callable[[], list[Tensor]], size: int) -> list[Tensor]:
-        """Work on data that uses no parameter and makes `size` bytes, at torch's own speed."""
+        """Calls `run` without interception. It must use no parameter, and makes `size` bytes."""

@@ -14,7 +14,10 @@ State = tuple[Tensor, ...]  # what is put out, and for an LSTM its memory too
 
 
 class CellKind(NamedTuple):
-    """`step` takes the state and the two maps' outputs. If it `adds` them, the first is None."""
+    """A kind of recurrent cell. `step` maps (state, input map, state map) to the next state.
+
+    If `adds`, the two maps' outputs are summed beforehand and passed as (None, sum).
+    """
 
     step: Callable[[State, Any, Tensor], State]
     adds: bool = True
@@ -49,7 +52,7 @@ class _Weights(NamedTuple):
 
 
 class _LinearInAdvance:
-    """One call for all the steps, made on zeros before its inputs are known.
+    """Records a recurrent weight as one linear call for all steps, made in advance on zeros.
 
     Each step adds the true product, with no gradient for the weight. The call's input is filled in
     at the end, so it gets the same gradient as a call for each step would, at the price of one.
@@ -96,7 +99,7 @@ def one_step(
 
 
 def layers(cell: CellKind, host: Host, rows: Tensor, *arguments: Any) -> tuple[Tensor, ...] | None:
-    """Both forms of torch's function: on padded sequences, and on packed ones."""
+    """Expands a multi-layer LSTM, GRU or RNN call, on padded or on packed sequences."""
     if isinstance(arguments[2], bool):
         sizes, batch_first, arguments = None, arguments[-1], arguments[:-1]
     else:
@@ -106,7 +109,7 @@ def layers(cell: CellKind, host: Host, rows: Tensor, *arguments: Any) -> tuple[T
         return None
     starts = list(zip(*(x.unbind() for x in ([hx] if isinstance(hx, Tensor) else hx)), strict=True))
     each, ways, ends = len(flat) // len(starts), 1 + is_two_way, []
-    # A copy, as the model may write to its own later.
+    # Copied, as the model may overwrite its input later.
     rows = (rows.transpose(0, 1) if batch_first else rows).clone(
         memory_format=torch.contiguous_format
     )
@@ -131,7 +134,7 @@ def _run(
     start: State,
     is_backwards: bool,
 ) -> tuple[Tensor, State]:
-    """One layer in one direction. `sizes` are how many packed sequences each step has."""
+    """Runs one layer in one direction. `sizes` are a packed sequence's batch sizes by step."""
 
     def by_step(values: Tensor) -> Sequence[Tensor]:
         return values.unbind() if sizes is None else values.split(sizes)

@@ -9,7 +9,7 @@ from gengap_fast.gradients.capture.expansions.host import Host
 
 # Each member is a recorded call. With more, the loop over examples is faster.
 MOST_MEMBERS = 512
-# One that is computed or strided is also differentiated for each example.
+# The limit for a computed or strided stack, which is also differentiated for each example.
 _MOST_COMPUTED = 16
 
 
@@ -49,7 +49,7 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | None:
-    """Each member takes the rows up to its entry of `offs`."""
+    """Expands `torch._grouped_mm`: each matrix takes the rows up to its entry of `offs`."""
     if bias is not None or out_dtype not in (None, input.dtype):
         return None
     if offs is None:

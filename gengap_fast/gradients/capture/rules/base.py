@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""The base class and the types of the fast rules, which give a layer's per-example gradients."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -36,18 +36,18 @@ class LayerCall(ABC):
 
     @property
     def output_size(self) -> int:
-        """Its elements, for a layer whose output may be far larger than its input. Else 0."""
+        """The output's element count if it may be far larger than the input, and else 0."""
         return 0
 
     def by_row(self, tensor: Tensor) -> Tensor:
-        """The input, or the output's gradient, with the axes of rows first and joined."""
+        """Reshapes the input or the output's gradient to `[rows, *one row]`."""
         return tensor.reshape(-1, *tensor.shape[len(self.row_shape) :])
 
     @abstractmethod
     def terms(
         self, inputs: Any, gradients: Tensor
     ) -> FactoredGradient | tuple[Term | None, Tensor | None]:
-        """The weight's gradient and the bias's. An FactoredGradient alone stands for both.
+        """The weight's and the bias's gradients. A lone FactoredGradient stands for both.
 
         The input and the output's gradient come as `[n, rows of an example, *one row]`.
         """

@@ -12,11 +12,11 @@ from gengap_fast.gradients.capture.rules.base import IsWeight, LayerCall
 
 @dataclass
 class BroadcastCall(LayerCall):
-    """Each copy of the weight in the output is a row."""
+    """A call that broadcasts a weight. Each copy of the weight in the output is a row."""
 
     weight: Tensor
     shape: Sequence[int]  # of the output
-    # The output's slope in the weight, or how it is made from the input and the weight's values.
+    # The output's derivative in the weight: a constant, or a function of (input, weight).
     slope: float | Callable[[Tensor, Tensor], Tensor] = 1
 
     @property
@@ -70,7 +70,7 @@ def divide(
 
 
 def where(is_weight: IsWeight, condition: Tensor, input: Any, other: Any) -> LayerCall:
-    """As where a mask meets a table of relative positions."""
+    """The rule for `torch.where`, as when a mask selects from a table of relative positions."""
     weight, chosen = (input, condition) if is_weight(input) else (other, ~condition)
     return BroadcastCall(chosen, weight, None, _shape(condition, input, other), lambda x, _: x)
 

@@ -39,7 +39,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> LayerCall | None:
-    # The frequencies would be those of the whole batch.
+    # `scale_grad_by_freq` counts indices over the whole batch, so it takes the fallback.
     return None if scale_grad_by_freq else EmbeddingCall(input, weight, None, padding_idx)
 
 

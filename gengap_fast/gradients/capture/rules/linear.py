@@ -39,7 +39,7 @@ class LinearCall(LayerCall):
 
 
 def linear_of_zeros(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The value of `F.linear` for an input of zeros, with no product. It is recorded as one."""
+    """`F.linear` for an all-zero input, without the product. It is recorded as a linear call."""
     if has_torch_function((input,)):
         found: Tensor = handle_torch_function(linear_of_zeros, (input,), input, weight, bias)
         return found
@@ -72,7 +72,7 @@ def addmm(
     beta: float = 1,
     alpha: float = 1,
 ) -> LayerCall | None:
-    """As in the `Conv1D` of transformers."""
+    """The rule for `torch.addmm`, which the `Conv1D` of transformers calls."""
     if (beta, alpha) != (1, 1):
         return None
     bias = input if input.shape == mat2.shape[1:] else None
