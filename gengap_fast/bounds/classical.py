@@ -190,6 +190,6 @@ def _piecewise_linear(context: CallContext, examples: Examples) -> Network:
 
 
 def _side(network: Network) -> int:
-    """A flat input is an image of one pixel."""
+    """The side length of the input image. A flat input counts as an image of one pixel."""
     first = network.layers[0]
     return max(first.input_shape[len(first.input_shape) + 2 - first.weight.ndim :], default=1)

@@ -63,7 +63,7 @@ class NetworkConstants(Result):
 
 
 class Chain(NamedTuple):
-    """All that the constants need of a network, whatever its weights."""
+    """The facts about a network's architecture that the constants need. It holds no weights."""
 
     areas: list[int]  # of each layer's kernel
     links: list[Growth]
@@ -91,14 +91,14 @@ class Chain(NamedTuple):
         return float(np.logaddexp(0, math.log(max(1, self.classes - 1)) + margin)) / math.log(2)
 
     def log_output_scale(self, ratios: Sequence[float]) -> float:
-        """By how much the logits grow when each layer's weight is multiplied by its ratio."""
+        """The log of the logits' growth when each layer's weight is multiplied by its ratio."""
         total = 0.0
         for ratio, link in zip(ratios, self.links, strict=True):
             total = (total + (math.log(ratio) if ratio else -math.inf)) * link.degree
         return total
 
     def _log_norms(self, alphas: Sequence[float], radius: float) -> Floats:
-        """Of the bounds c_j on each layer's output, and last on the logits."""
+        """The logs of the bounds c_j on each layer's output norm, and last on the logits'."""
         logarithms, entering = [], math.log(radius) if radius else -math.inf
         for alpha, area, link in zip(alphas, self.areas, self.links, strict=True):
             logarithms.append(entering + math.log(alpha) + math.log(area) / 2)
@@ -200,7 +200,10 @@ def normalized_logits(network: Network, examples: Examples, alpha: float) -> Log
 
 
 def _taus(log_norms: Floats, links: Sequence[Growth]) -> Floats:
-    """A link before the layer counts with its B_c, and a later one with L_c = degree · B_c."""
+    """Each layer's τ, from the logarithms of the bounds c on the layers' outputs.
+
+    A link before the layer counts with its B_c, and a later one with L_c = degree · B_c.
+    """
     powers = sum(
         (link.degree - 1) * c for link, c in zip(links, log_norms, strict=True) if link.degree > 1
     )

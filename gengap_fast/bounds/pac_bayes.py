@@ -71,7 +71,7 @@ def pac_bayes_bound(
     if not sigmas:
         raise ValueError("sigma is empty. Give a width, or several to choose from.")
     samples, seed = require_integer("samples", samples, 1), require_integer("seed", seed, 0)
-    # Half for the theorem and half for the sampling, each shared among the widths.
+    # Half of delta goes to the theorem and half to the sampling, shared among the widths.
     confidence = math.log(2 * len(sigmas)) - math.log(checked_delta(delta))
     sampling = math.sqrt(confidence / (2 * samples))
     noisy = copy_of(model)
@@ -103,7 +103,7 @@ def pac_bayes_bound(
 def _moved_parameters(
     model: nn.Module, prior: nn.Module | None
 ) -> tuple[list[nn.Parameter], float, list[str]]:
-    """Those that get noise, their distance from the prior's, and what that leaves out."""
+    """The parameters that get noise, their distance from the prior, and any unmet assumptions."""
     before = {} if prior is None else dict(prior.named_parameters())
     moved, distances = [], []
     for name, parameter in model.named_parameters():

@@ -56,7 +56,7 @@ def bound(
 
 
 def unmet_of(value: Any) -> tuple[str, ...]:
-    """A bound that is made from another rests on its assumptions too."""
+    """The unmet assumptions of `value` if it is a `Bound`, which a derived bound inherits."""
     return value.unmet if isinstance(value, Bound) else ()
 
 

@@ -219,7 +219,10 @@ def _at_best_start(
 
 
 def _tails(values: Floats, first: int, last: int) -> tuple[Floats, Floats]:
-    """Each t₀ that can be the best, and the sum from there on. One past the end only costs more."""
+    """Each start step t₀ that could be the best, and the sum of `values` from there on.
+
+    A t₀ beyond the end of the run only costs more, so it is left out.
+    """
     starts = np.arange(first, max(first, min(last, len(values))) + 1)
     with np.errstate(over="ignore"):
         sums = np.append(values[::-1].cumsum()[::-1], 0)

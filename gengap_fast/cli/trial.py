@@ -31,7 +31,7 @@ class _Subject(NamedTuple):
         )
 
 
-# Each with the relative error that float32 explains.
+# The calls to try, each with the relative error that float32 rounding can explain.
 _CALLS: dict[str, tuple[Callable[[_Subject], object], float]] = {
     "layer_angle_distance": (lambda s: layer_angle_distance(*map(list, s.weights)), 1e-6),
     "gradient_gram": (lambda s: gradient_gram(s.model, s.data, progress=False), 1e-5),
@@ -79,7 +79,7 @@ def run_trial(device: torch.device) -> list[str]:
 
 
 def _subject() -> _Subject:
-    """Smooth, since rounding can take a ReLU across its kink."""
+    """A test model with data. The model is smooth, as rounding can take a ReLU across its kink."""
     with keeping_random_state():
         seed_all(0)
         first = nn.Conv2d(3, 16, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2)
@@ -90,7 +90,10 @@ def _subject() -> _Subject:
 
 
 def _timed(call: Callable[[_Subject], object], subject: _Subject) -> tuple[Tensor, float]:
-    """The first round compiles and warms up. Bringing a result to the host waits for the device."""
+    """The call's result and its median time, after a first round that compiles and warms up.
+
+    Copying the result to the CPU waits for the device.
+    """
     times = []
     for _ in range(1 + _ROUNDS):
         start = time.perf_counter()

@@ -17,7 +17,7 @@ _LEAST_DAMPING = 1e-12
 
 
 class Pairs(NamedTuple):
-    """The work that an inverse is wanted for."""
+    """The size of a scoring job, from which an inverse chooses its cheapest form."""
 
     few: int  # examples on the smaller side
     many: int
@@ -51,7 +51,7 @@ class Inverse(NamedTuple):
         return torch.cat(sums)
 
     def unit_scales(self, context: CallContext, prepared: Gradients) -> Tensor:
-        """What gives each gradient a length of 1 in the curvature's metric, or 0 if it has none."""
+        """The factor that gives each gradient length 1 in the curvature's metric, or 0."""
         squares = self.own_products(context, prepared)
         if self.solver and (squares < 0).any():
             raise ValueError(
@@ -63,7 +63,7 @@ class Inverse(NamedTuple):
 
 
 class Operator(Protocol):
-    """Each is made from the `Record` that its fit returns, which is also what is stored."""
+    """A fitted curvature, built from the `Record` that its fit returns and that is stored."""
 
     def inverse(self, damping: float | None) -> Inverse: ...
 

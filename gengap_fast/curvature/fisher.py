@@ -29,7 +29,8 @@ RANDOM_SIGNS = "random signs"
 # Picks the tensor that a loss reads.
 Read = Callable[[Prediction], Tensor]
 
-# Between examples' sides: 2^128 over the golden ratio, as in NumPy's own jumps.
+# The distance between examples' random streams: 2^128 over the golden ratio, as in NumPy's own
+# jumps.
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
 # For each entry of a loss's Hessian: its copies, its eigenvectors and its root.
 _ROOT_BYTES = 48
@@ -51,7 +52,7 @@ class ModelFisher:
     def components(self, prediction: Prediction, batch: Batch) -> Iterator[Component]:
         curved = _Curved(self._loss, prediction, batch)
         if self._lead:
-            # No simple sum of these factors is zero.
+            # The weights are cos(k), as no simple sum of those is zero.
             parts = (math.cos(k) * v for k, v in enumerate(self._vectors(curved, batch), 1))
             mixed = functools.reduce(torch.add, parts)
             yield functools.partial(_projection, mixed, curved.read)
@@ -75,10 +76,10 @@ class ModelFisher:
 
 
 def random_signs(seed: int, examples: Tensor, wanted: Tensor, width: int) -> Tensor:
-    """`[n, positions, width]`, for the examples with these numbers in their data set.
+    """Random signs `[n, positions, width]`, for the examples with these numbers in their data set.
 
-    Each has a stream of its own, from which the `wanted` positions draw in turn. So neither an
-    example's batch nor its padding counts.
+    Each example has its own stream, from which its `wanted` positions draw in turn, so neither its
+    batch nor its padding affects the signs.
     """
     words = np.empty((*wanted.shape, -(-width // 64)), dtype="<u8")
     stream, position = np.random.PCG64(seed), 0
@@ -95,7 +96,7 @@ def random_signs(seed: int, examples: Tensor, wanted: Tensor, width: int) -> Ten
 def output_hessian(
     loss: Loss | None, prediction: Prediction, batch: Batch
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The output that the loss reads, and the product with each example's Hessian in it."""
+    """The output that the loss reads, and a product with each example's Hessian in that output."""
     curved = _Curved(loss, prediction, batch)
     point = curved.output.detach()
     if curved.likelihood is None:

@@ -243,7 +243,7 @@ def model_difference(curvature: Curvature, model: nn.Module) -> str | None:
 
 
 def write_curvature(path: Path, curvature: Curvature, **more: str) -> None:
-    """`more` are fields that say whose it is."""
+    """Saves a curvature. `more` are extra fields that identify the call that owns the file."""
     fields = {name: getattr(curvature, name) for name in _PLAIN_FIELDS}
     fields |= {
         "weights": curvature._weights,
@@ -280,7 +280,7 @@ def require_own_model(curvature: Curvature, weights: dict[str, str]) -> None:
 
 
 def chosen_part(curvature: Curvature, model: nn.Module, params: Selector | None) -> list[str]:
-    """The curvature's parameters that `params` chooses, unless that is all of them."""
+    """The curvature's parameters that `params` chooses, or an empty list if it chooses all."""
     chosen = curvature.params if params is None else choose_parameters(model, params)
     if not set(chosen).issubset(curvature.params):
         raise ValueError(
@@ -291,7 +291,10 @@ def chosen_part(curvature: Curvature, model: nn.Module, params: Selector | None)
 
 
 def part_of(curvature: Curvature, names: list[str]) -> Curvature:
-    """Those blocks. Its sample of losses has all the gradients' norms, so it is never compared."""
+    """The curvature restricted to the parameters `names`, or all of it if there are none.
+
+    A part's loss sample still has the whole gradients' norms, so it is never compared.
+    """
     if not names:
         return curvature
     record = kinds.restricted(curvature._record, names)
@@ -301,7 +304,10 @@ def part_of(curvature: Curvature, names: list[str]) -> Curvature:
 def fitted_examples(
     curvature: Curvature, context: CallContext, train: Examples, loss: Loss | None
 ) -> Examples:
-    """Those of the fit, or `train` if they are not needed. With them, the loss is checked."""
+    """The examples that the curvature was fitted on, or `train` if those are not needed.
+
+    If they are at hand, this also checks that the loss is that of the fit.
+    """
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if e.has_fingerprint(curvature._data)), None)
     if found is None and kinds.needs_data(curvature._record):
@@ -313,7 +319,8 @@ def fitted_examples(
     is_own = functools.partial(
         are_same_loss_samples, curvature._losses, model_dtype=context.runner.model_dtype
     )
-    # With no function of the user's, only the model's settings can differ. Few examples show it.
+    # With no user's `loss` or `forward`, only the model's settings can differ, and a few examples
+    # show that.
     is_default = curvature._is_default_loss and loss is None and context.options.forward is None
     if not (
         found is None
@@ -333,7 +340,7 @@ def fitted_examples(
 
 class Contents(NamedTuple):
     record: Record
-    # These two tell it from other curvatures, however it was rounded.
+    # These two fields identify the curvature, regardless of rounding.
     settings: dict[str, Any]
     losses: Tensors
 

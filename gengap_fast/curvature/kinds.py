@@ -55,10 +55,13 @@ def fit(
     damping: float | None = None,
     rider: LiveGradients | None = None,
 ) -> Record:
-    """`damping` is the user's own, if it is known already. `rider` shares the first pass."""
+    """Fits a curvature, or takes it from the resume folder.
+
+    `damping` is the user's, if known yet. `rider` has its gradients computed in the first pass.
+    """
     kept = context.store
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
-        # Today's factors differ from those of version 1, and the two must not be mixed.
+        # Current factors differ from those of format version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
             context.attempts.start_over()
@@ -94,7 +97,7 @@ def diagonal(record: Record) -> tuple[str, ...]:
 
 
 def restricted(record: Record, names: Collection[str]) -> Record:
-    """The blocks of these parameters alone."""
+    """The record with only the blocks of the parameters `names`."""
     if (form := record.fields["form"]) == "identity":
         return record
     if form != "kronecker":
@@ -121,7 +124,7 @@ def needs_data(record: Record) -> bool:
 def operator(
     context: CallContext, record: Record, kind: str, examples: Examples, loss: Loss | None
 ) -> Operator:
-    """`examples` are those of the fit, if the record `needs_data`."""
+    """The operator for a record. If the record `needs_data`, `examples` must be the fit's."""
     record = record.to(context.device)
     match record.fields["form"]:
         case "identity":

@@ -61,7 +61,7 @@ class Categorical:
             yield self._like(output, root)
 
     def draw(self, output: Tensor, signs: Signs) -> Tensor:
-        """√p ⊙ ε − p·(√p·ε)."""
+        """The vector √p ⊙ ε − p·(√p·ε), for random signs ε."""
         logits = by_position(output, self.axis).flatten(0, 1)
         vectors = torch.empty_like(logits, memory_format=torch.contiguous_format)
         drawn = signs(self.weights != 0, logits.shape[1]).flatten(0, 1)
@@ -85,7 +85,7 @@ class Categorical:
 
 
 def _balanced(values: Tensor, places: Tensor) -> Tensor:
-    """With minus the sum of the others at `places`, where a difference such as p − 1 cancels."""
+    """Sets the entries at `places` to minus the sum of the others, to avoid computing p − 1."""
     others = values.scatter(-1, places, 0)
     return others.scatter_(-1, places, -others.sum(-1, keepdim=True))
 
@@ -138,7 +138,7 @@ class OnProbabilities:
 
     @staticmethod
     def _pushed(output: Tensor, vector: Tensor) -> Tensor:
-        """What the sigmoid's backward pass turns into `vector`."""
+        """The gradient that the sigmoid's backward pass turns into `vector`."""
         return (vector / (output * (1 - output))).nan_to_num(0, 0, 0)
 
 

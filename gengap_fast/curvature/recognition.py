@@ -22,7 +22,7 @@ Losses = Callable[[Tensor], Tensor]
 
 
 def find_likelihood(losses: Losses, output: Tensor) -> Likelihood | None:
-    """None for a loss that is curved, but is no likelihood's."""
+    """The likelihood with the same Hessian as `losses`, or None if a curved loss matches none."""
     found = _with_same_hessian(losses, output)
     if found is None and ((output >= 0) & (output <= 1)).all():
         found = _with_same_hessian(lambda z: losses(z.sigmoid()), output.logit(1e-2))
@@ -73,7 +73,10 @@ def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor
 
 
 def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical | None:
-    """Reads the weights off at an output of zero, and checks them at this output and another."""
+    """The candidate likelihood whose Hessian matches that of `losses`, if any.
+
+    Its weights are read at an output of zero, and checked at `output` and at a random one.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def random() -> Tensor:

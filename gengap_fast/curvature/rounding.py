@@ -18,7 +18,7 @@ from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Objective
 
 _EXAMPLES = 16
-_HARMLESS = 1e-2  # of the condition number times the rounding
+_HARMLESS = 1e-2  # skip the check if the condition number times the rounding is below this
 _MOST_ERROR = 2e-3
 
 
@@ -47,7 +47,7 @@ def require_above_rounding(
         return concatenated([inverse.prepare(gradients), inverse.prepare(other)])
 
     def sample(examples: Examples, objective: Objective) -> tuple[Gradients, Tensor]:
-        """The gradients, and which of them are moved."""
+        """A few examples' gradients, plain and perturbed, and a mask of the perturbed ones."""
         live = live_gradients(context, examples.sample(_EXAMPLES), objective, twice)
         span = range(min(len(live.examples), live.panel_size))
         parts = [part for _, (part,) in live.of(live.examples.batches(live.batch_size, span))]

@@ -41,8 +41,8 @@ from gengap_fast.storage.fingerprints import weights_fingerprint
 Folder = str | os.PathLike[str]
 Result = TypeVar("Result")
 
-# Of the budget: for the training gradients that a fit's pass leaves, and for the smaller side's
-# once they are preconditioned.
+# Divisors of the memory budget: for the training gradients kept from a fit's pass, and for the
+# smaller side's gradients once they are preconditioned.
 _KEPT_SHARE, _SOLVED_SHARE = 8, 12
 
 
@@ -62,7 +62,7 @@ class Asked(NamedTuple):
         return isinstance(self.of, str) and self.of == "loss"
 
     def size(self, train: Examples) -> int:
-        """The n in a score."""
+        """The training set size n that a score is divided by."""
         count = len(train) if self.n_train is None else require_integer("n_train", self.n_train, 1)
         if count < len(train):
             raise ValueError(
@@ -72,7 +72,7 @@ class Asked(NamedTuple):
         return count
 
     def settings(self) -> dict[str, Any]:
-        """As plain JSON, with None for a default, which older folders do not record."""
+        """These keywords as plain JSON. A default is None, as older resume folders omit it."""
         of = None if self.is_loss else "a function" if callable(self.of) else str(self.of)
         count = self.n_train and int(self.n_train)
         return {"of": of, "normalize": self.normalize or None, "n_train": count}
@@ -80,14 +80,14 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """Its products are `divisor` times the scores."""
+    """Computes influence scores with a fitted inverse. Its raw products are `divisor` × scores."""
 
     context: CallContext
     objective: Objective  # of the training examples
     test_objective: Objective
     inverse: Inverse
     diagonal: tuple[str, ...]
-    rider: LiveGradients | None  # which has the training gradients from the fit's pass
+    rider: LiveGradients | None  # holds the training gradients kept from the fit's pass
     normalize: bool
     n_train: int
 
@@ -102,7 +102,7 @@ class Scorer:
         return prepared.scaled(self.inverse.unit_scales(self.context, prepared))
 
     def finished(self, products: Tensor) -> Tensor:
-        """As scores. It may overwrite them."""
+        """Turns raw products into scores. It may overwrite `products`."""
         scores = products.clamp_(-1, 1) if self.normalize else products.div_(self.n_train)
         return scores.to(self.context.dtype)
 
@@ -122,7 +122,7 @@ class Scorer:
         reduce_tiles(label, scorer.live(train), columns, into, inverse.weights, inverse.solver)
 
     def _arranged(self, few: int, many: Examples, objective: Objective, room: float) -> "Scorer":
-        # Lengths need both sides in the bases.
+        # Normalizing needs the gradients of both sides rotated into the bases.
         if self.inverse.arranged is None or self.normalize:
             return self
         sample = compacted(self.context.plan(many, objective).sample.part(slice(None)))
@@ -152,7 +152,10 @@ class Request:
         scores_all_train: bool = True,
         **settings: Any,
     ) -> Scorer:
-        """`settings` are the call's own arguments that decide its result."""
+        """Fits or checks the curvature, and returns its `Scorer`.
+
+        `settings` are the call's own arguments that decide its result.
+        """
         context, count = self.context, asked.size(train)
         objective = Asked(normalize=asked.normalize).objective(self.loss)
         questions = train if test is None else test, asked.objective(self.loss)
@@ -195,18 +198,25 @@ class Request:
 
 
 def _rider(fisher: LiveGradients, rider: LiveGradients) -> LiveGradients | None:
-    """The training gradients, if they can be kept from the fit's pass. The model then runs once."""
+    """`rider`, set up to keep its training gradients from the fit's pass. None if they do not fit.
+
+    The model then runs once for both the fit and the scores.
+    """
     context = rider.context
     sample, room = compacted(rider.plan.sample.part(slice(None))), context.budget // _KEPT_SHARE
     rider.kept = KeptGradients.if_room(sample, len(rider.examples), room)
     if not all(context.ranks.gather(rider.kept is not None)):
         return None
-    # A call that resumes after the fit takes them from the same batches, and so with the same bits.
+    # A call that resumes after the fit recomputes the gradients from the same batches, and so gets
+    # the same bits.
     return replace(rider, ride=functools.partial(_ride, fisher, rider))
 
 
 def _share(rider: LiveGradients) -> None:
-    """Ranks take different tiles, so they cannot wait for the first one to make a pass together."""
+    """Gives every rank all the kept training gradients, before the loop over tiles starts.
+
+    Ranks take different tiles, so they could not make that pass together later.
+    """
     kept, context = rider.kept, rider.context
     assert kept is not None
     assert rider.ride is not None
@@ -230,7 +240,7 @@ def run_request(
     resume_dir: Folder | None,
     seed: int = 0,
 ) -> Result:
-    """As `run_call`."""
+    """As `run_call`, but checks the shared influence arguments and gives `work` a `Request`."""
     with attempts_at(model, options) as attempts:
         damping = None if damping is None else require_number("damping", damping)
         seed = require_integer("seed", seed, 0)
@@ -247,7 +257,7 @@ def run_request(
 
         def attempt() -> Result:
             with open_context(model, options, attempts) as context:
-                # Before any pass, which may write to the weights.
+                # Take the fingerprint before any pass, which may write to the weights.
                 weights = weights_fingerprint(model) if is_fitted or resume_dir is not None else {}
                 part = []
                 if isinstance(curvature, Curvature):

@@ -6,7 +6,7 @@ from gengap_fast.storage.records import Record
 
 
 def upgraded(record: Record, fisher: str | None, version: int | None, remedy: str) -> Record:
-    """Its numbers stay as they were stored. Warns if they come from drawn labels."""
+    """The record with today's fields and its stored numbers. Warns if fitted on drawn labels."""
     if version == 1:
         estimator = DRAWN_LABELS if fisher == "sampled" else None
         record = Record({**record.fields, "estimator": estimator, "fitted_by": 1}, record.tensors)

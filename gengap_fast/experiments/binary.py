@@ -20,14 +20,14 @@ from gengap_fast.gradients.model.runner import Prediction
 
 
 def is_cross_entropy(loss: Loss | None) -> bool:
-    """With no weights, on one logit or on several."""
+    """Whether `loss` is unweighted cross-entropy, on one logit or on several."""
     if type(loss) is nn.BCEWithLogitsLoss:
         return loss.weight is None and loss.pos_weight is None
     return loss in (None, F.binary_cross_entropy_with_logits) or is_plain_cross_entropy(loss)
 
 
 def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
-    """Binary cross-entropy takes its labels as floats."""
+    """The batch with a binary cross-entropy's float labels, 0 and 1, turned into integers."""
     is_binary = isinstance(loss, nn.BCEWithLogitsLoss) or loss is F.binary_cross_entropy_with_logits
     targets = batch.targets
     if (
@@ -40,7 +40,7 @@ def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
 
 
 def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Classified | None:
-    """None unless each example has one class label."""
+    """The prediction as logits and class labels. None unless each example has one class label."""
     prediction = as_read_by(loss, prediction)
     output, known = prediction.logits.detach(), prediction.probabilities
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
@@ -55,7 +55,10 @@ def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Class
 
 
 def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bool:
-    """A regression's loss rises again beyond the target, and a classifier's never does."""
+    """Whether the loss of a one-output model reads that output as a logit.
+
+    A regression's loss rises again beyond the target, and a classifier's never does.
+    """
     if loss is None:
         return True
     output, targets = prediction.output.detach()[:1], prediction.targets[:1]

@@ -53,7 +53,8 @@ def corrupt_labels(
     given = _whole_numbers(labels)
     values = given.cpu().long().flatten().numpy().copy()
     counted = values != IGNORED_LABEL
-    # The labels are in the seed, or noise would line up with what the same seed made earlier.
+    # The labels go into the seed, or the noise would correlate with earlier draws from the same
+    # seed.
     generator = np.random.default_rng([require_integer("seed", seed, 0), zlib.crc32(values.data)])
     # Drawn for every label, so that a higher rate keeps the changes of a lower one.
     chances, picks = generator.random((2, len(values)))
@@ -87,7 +88,7 @@ def _whole_numbers(labels: Any) -> Tensor:
     require_unmasked(labels, "labels")
     parts = labels if isinstance(labels, list | tuple) else ()
     if any(isinstance(part, Tensor | np.ndarray) for part in parts):
-        # Rows of one shape keep it.
+        # If the rows all have one shape, the result keeps it.
         shapes, joined = {np.shape(part) for part in parts}, joined_batches(labels, "labels")
         labels = np.reshape(joined, (len(parts), *shapes.pop())) if len(shapes) == 1 else joined
     if not isinstance(labels, Tensor):

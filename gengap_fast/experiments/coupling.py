@@ -32,13 +32,13 @@ class Draws(NamedTuple):
         return -(-self.examples // self.batch_size)
 
     def epoch(self, epoch: int) -> tuple[NDArray[np.int64], list[int]]:
-        """Each step's rows, and its seed."""
+        """The example numbers of each step in an epoch, and each step's seed."""
         generator = np.random.default_rng([self.seed, self.pair, epoch + 1])
         rows = generator.integers(self.examples, size=(self.steps_per_epoch, self.batch_size))
         return rows, generator.integers(1 << 32, size=self.steps_per_epoch).tolist()
 
     def first_step_with(self, row: int) -> int:
-        """-1 if it is never drawn."""
+        """The first step whose batch holds `row`, or -1 if it is never drawn."""
         for epoch in range(self.epochs):
             if len(steps := np.flatnonzero((self.epoch(epoch)[0] == row).any(1))):
                 return epoch * self.steps_per_epoch + int(steps[0])
@@ -53,10 +53,10 @@ def coupled_epochs(
     draws: Draws,
     observe: Callable[[list[Prediction]], None],
 ) -> Iterator[list[Run]]:
-    """After each epoch of `run`, the runs that have each variant in place of `row`.
+    """Trains `run`, and after each epoch yields the runs that have each variant in place of `row`.
 
-    Until that row is drawn they are `run` itself. They are forked a step early, which shows whether
-    equal steps give equal bits.
+    Until that row is drawn they are `run` itself. They are forked a step early, to check that equal
+    steps give equal bits.
     """
     first = draws.first_step_with(row)
     forks: list[Run] = []
@@ -87,7 +87,7 @@ def coupled_epochs(
 
 
 def nudged(example: Batch, amount: float, dtype: torch.dtype) -> Batch:
-    """With `amount` added to each floating-point input, which a model in `dtype` must see."""
+    """The example with `amount` added to its float inputs. Raises if `dtype` rounds that away."""
 
     def is_real(leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and has_rows(leaf) and leaf.is_floating_point()

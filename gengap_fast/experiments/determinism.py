@@ -14,7 +14,10 @@ _STRICT = 2
 
 
 def deterministically(work: Callable[[], Result]) -> Result:
-    """Strictly, as attention obeys nothing less. If that fails, again with what torch has."""
+    """Runs `work` with torch's strict deterministic mode, as attention obeys nothing less.
+
+    If an operation has no deterministic kernel, `work` runs again in warn-only mode.
+    """
     mode = torch.get_deterministic_debug_mode()
     if mode == _STRICT:
         return work()
@@ -25,7 +28,7 @@ def deterministically(work: Callable[[], Result]) -> Result:
             setattr, memory, "fill_uninitialized_memory", memory.fill_uninitialized_memory
         )
         torch.use_deterministic_algorithms(True)
-        # It only slows code that reads no memory before writing it.
+        # Filling new memory only slows down code that writes memory before reading it.
         memory.fill_uninitialized_memory = False
         try:
             return work()

@@ -142,7 +142,7 @@ def randomization_test(
         cases = _cases(rows, spare, labels, rates, pixels, seed)
         if not cases and not draws:
             raise ValueError("There is nothing to train: give rates, pixels or rademacher_draws.")
-        # Found now, a fault in test costs no training.
+        # Try the test data now, so that a fault in it costs no training.
         _error(trial := Run(recipe, start), spare)
         trial.require_usable(rows)
         curves, test_errors = [], []
@@ -156,7 +156,7 @@ def randomization_test(
                 for flips in (_coin_flips(rows, labels, seed, draw) for draw in range(draws))
             ]
 
-    # Many epochs mean "until fitted".
+    # A huge `epochs` means "until fitted", so the curves are not padded to that length.
     width = epochs if epochs <= _MOST_PADDED_EPOCHS else max(map(len, curves), default=1)
 
     def tensor(values: object) -> Tensor:

@@ -49,7 +49,7 @@ class Score(NamedTuple):
 
 @contextlib.contextmanager
 def starting_point(recipe: Recipe) -> Iterator[nn.Module]:
-    """A copy of the model in train mode. The model and the random state are kept meanwhile."""
+    """Yields a copy of the model in train mode, and protects the original and the random state."""
     if not callable(recipe.optimizer):
         raise TypeError(
             "optimizer must be a function of the parameters, as each run needs its own: "
@@ -81,7 +81,7 @@ class Run:
         self._parameters = list(self.model.parameters())
         self._runner = ModelRunner(self.model, recipe.forward, None)
         self.optimizer = _own_optimizer(recipe.optimizer, self.model)
-        # Before a scheduler wraps the step too.
+        # Checked before a scheduler is made, as that wraps `step` too.
         self._is_step_wrapped = "step" in vars(self.optimizer)
         self.scheduler = recipe.scheduler(self.optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self.scheduler, "optimizer", 0) is not self.optimizer:
@@ -96,7 +96,7 @@ class Run:
         self._checks_ahead = self._runner.device.type != "cpu"
 
     def fork(self) -> "Run":
-        """A run that would go on exactly as this one does."""
+        """An independent copy of this run, which would go on exactly as this one does."""
         memo: dict[int, Any] = {}
         twin = Run(self._recipe, self.model, memo)
         memo |= {id(self.optimizer): twin.optimizer, id(self.scheduler): twin.scheduler}
@@ -104,7 +104,7 @@ class Run:
         return twin
 
     def saved(self) -> Any:
-        """For `restore`. Of the model, it holds only the trained parameters and the buffers."""
+        """A snapshot for `restore`: trained parameters, buffers, optimizer and scheduler state."""
         tensors = [tensor.detach().clone() for tensor in (*self.trained(), *self.model.buffers())]
         return tensors, copy.deepcopy(self._state(), self._own_objects())
 
@@ -120,7 +120,7 @@ class Run:
 
     @property
     def has_hooks(self) -> bool:
-        """That can change a step, as one that clips gradients does."""
+        """Whether a hook or wrapper could change a step, as one that clips gradients does."""
         own = self.optimizer
         hooks: list[Any] = [own._optimizer_step_pre_hooks, own._optimizer_step_post_hooks]
         for parameter in self.trained():
@@ -138,7 +138,7 @@ class Run:
         seed: int,
         observe: Callable[[list[Prediction]], None] | None = None,
     ) -> None:
-        """`observe` is called between the backward pass and the update."""
+        """Takes one training step, calling `observe` between the backward pass and the update."""
         self.begin_step()
         predictions, loss = self._backward(parts, seed)
         self._losses.append(loss)
@@ -151,7 +151,7 @@ class Run:
             self.optimizer.step()
 
     def begin_step(self) -> None:
-        # For the batch before, so that a schedule is never stepped past the end of the run.
+        # The scheduler steps here for the previous batch, so never past the end of the run.
         if self._steps and self._steps_by_batch:
             self._step_scheduler()
         self._steps += 1
@@ -184,7 +184,7 @@ class Run:
         return [p for p in self._parameters if p.is_floating_point()]
 
     def score(self, examples: Examples) -> Score:
-        """The means over `examples`, in eval mode."""
+        """The mean loss and error over `examples`, in eval mode."""
         size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         with self.in_eval_mode():
             sums = [self._sums(batch) for batch in examples.by_shape().batches(size)]
@@ -193,7 +193,10 @@ class Run:
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
 
     def require_usable(self, examples: Examples) -> None:
-        """Scores the batches that hold NaN or infinity, which a model may take, as in a mask."""
+        """Raises for examples that the model cannot take, by scoring suspect batches.
+
+        NaN or infinity alone is no fault, as a mask may hold it. On a GPU, all batches are scored.
+        """
         for batch in examples.by_shape().batches(
             max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         ):
@@ -222,7 +225,11 @@ class Run:
                 module.training = flag
 
     def _state(self) -> Any:
-        """A state dict would leave out some of it. Hooks and a patched step are the factory's."""
+        """The run's counters and the optimizer's and scheduler's attributes.
+
+        A state dict would omit some. Hooks and a patched `step` are left out: the user's factory
+        adds them.
+        """
         kept = [
             {k: v for k, v in vars(own).items() if k != "step" and not k.endswith("_hooks")}
             for own in filter(None, (self.optimizer, self.scheduler))
@@ -235,7 +242,7 @@ class Run:
             vars(own).update(values)
 
     def _own_objects(self) -> dict[int, Any]:
-        """What a copy of the state shares with it, as a memo of `deepcopy`."""
+        """A `deepcopy` memo of the objects that a copy of the state shares with this run."""
         return {id(own): own for own in (self.optimizer, self.scheduler, *self._parameters)}
 
     def _step_scheduler(self) -> None:
@@ -312,7 +319,10 @@ def schedulers_in(scheduler: Any) -> list[Any]:
 
 
 def _steps_by_batch(scheduler: Any) -> bool:
-    """As torch and transformers document theirs. It may hold one of them."""
+    """Whether the scheduler, or one inside it, steps after each batch and not each epoch.
+
+    This follows the documentation of torch's and transformers' schedulers.
+    """
     parts = schedulers_in(scheduler)
     rules = (getattr(rule, "func", rule) for p in parts for rule in getattr(p, "lr_lambdas", ()))
     return any(isinstance(part, CyclicLR | OneCycleLR) for part in parts) or any(

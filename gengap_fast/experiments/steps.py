@@ -37,7 +37,7 @@ def require_any_order(train: Examples) -> None:
 
 
 def read_steps(examples: Examples, steps: Sequence[Positions]) -> Iterator[list[Batch]]:
-    """The parts of each step. They are read in one pass, so that workers can read ahead."""
+    """Yields each step's batches, one for each shape. One pass reads all, so workers read ahead."""
     cuts = [examples.cuts_of(rows) for rows in steps]
     batches = examples.read(itertools.chain.from_iterable(cuts))
     return (list(itertools.islice(batches, len(own))) for own in cuts)
@@ -61,7 +61,7 @@ def _no_batch(parts: list[Batch], need: str) -> ValueError:
 
 
 def step_loss(loss: Loss | None, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
-    """What a plain training loop would compute, were the parts one batch."""
+    """The loss that a plain training loop would compute if the parts were one batch."""
     if len(parts) == 1:
         return _batch_loss(loss, predictions[0], parts[0])
     if loss is None:
@@ -84,7 +84,7 @@ def _joined(*leaves: object) -> object:
 
 
 def _count(prediction: Prediction) -> Tensor:
-    """What a part's loss is a mean over: a language model's own is one over its tokens."""
+    """How many terms a part's loss averages: examples, or tokens for a language model's own."""
     call = prediction.own_loss and prediction.own_loss.call
     if call and is_labels(call.target):
         return call.target.ne(call.options.get("ignore_index", IGNORED_LABEL)).sum()
@@ -92,7 +92,7 @@ def _count(prediction: Prediction) -> Tensor:
 
 
 def _batch_loss(loss: Loss | None, prediction: Prediction, batch: Batch) -> Tensor:
-    """What a plain training loop would compute."""
+    """One batch's mean loss, as a plain training loop would compute it."""
     output, targets, own, *_ = prediction
     if own is not None:
         return own.value.mean()

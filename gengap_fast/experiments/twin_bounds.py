@@ -34,8 +34,8 @@ class Evaluated(NamedTuple):
 
 
 class PairEnd(NamedTuple):
-    first: Evaluated  # on the example swapped in, and on the training set
-    second: Evaluated  # on that example
+    first: Evaluated  # logits on the example swapped in, and on the training set
+    second: Evaluated  # logits on the example swapped in
     distances: Floats  # by layer
     euclidean: float
     largest_loss: float  # in bits

@@ -20,7 +20,10 @@ _MOST_KEPT_LOGITS = 1 << 20
 
 
 def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[Floats]:
-    """From `run` to each of the others. With a `sample`, between the folded layers."""
+    """The distances by layer from `run` to each of `others`.
+
+    With a `sample` batch, batch norm is first folded into the layers.
+    """
 
     def weights(one: Run) -> list[Tensor]:
         return (

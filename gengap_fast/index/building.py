@@ -44,7 +44,8 @@ __all__ = ["build_index"]
 
 _KINDS = (*kinds.FACTORED, "identity")
 _MOST_BYTES, _MOST_EXAMPLES = 1 << 20, (1 << 31) - 1
-# A kill loses one shard's work. But each has a header to store, and a file to open for a question.
+# Small shards lose less work to a kill, but each has a header to store and a file to open for a
+# question.
 _WANTED_SHARDS, _LEAST_IN_A_SHARD, _LARGEST_SHARD_BYTES = 32, 64, 32 << 20
 
 
@@ -148,7 +149,10 @@ def _built(request: Request, examples: Examples, folder: Path, own: IndexSetting
 def _stored_curvature(
     request: Request, context: CallContext, store: IndexFolder, examples: Examples
 ) -> Curvature:
-    """All shards must come from the same bits, whichever rank or attempt makes them."""
+    """The folder's curvature, which is fitted and stored first if it has none.
+
+    All shards must come from the same bits, whichever rank or attempt makes them.
+    """
     if store.has_curvature():
         return store.read_curvature()
     if isinstance(request.curvature, Curvature):
@@ -163,7 +167,7 @@ def _stored_curvature(
 
 
 def _shards(count: int, own: IndexSettings, budget: int) -> list[range]:
-    """The number of ranks has no say, so that it changes no batch."""
+    """The examples of each shard. The cuts ignore the number of ranks, so batches never change."""
     fitting = min(_LARGEST_SHARD_BYTES, budget // 16) // own.example_bytes
     size = max(_LEAST_IN_A_SHARD, min(count // _WANTED_SHARDS, fitting))
     parts = max(1, count // size)

@@ -27,7 +27,7 @@ def require_whole(train: Examples, shards: Shards) -> None:
 
 
 def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
-    """Only these are read. They must be the examples that the index holds under those numbers."""
+    """Reads only the `rows` of `train`, and checks that they are the examples in the index."""
     part, stored = train.part(rows.numpy()), shards.looked_up(rows, "checks").numpy()
     for cut, batch in zip(cuts := part.cuts(_CHECKED_TOGETHER), part.read(cuts), strict=True):
         if len(others := np.flatnonzero(checksums(batch).view(np.int32) != stored[cut])):
@@ -41,7 +41,10 @@ def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
 def require_same_loss(
     scorer: Scorer, part: Examples, rows: Tensor, shards: Shards, loss: Loss | None
 ) -> None:
-    """By the lengths of a few gradients. The median, as rounding can take one across a kink."""
+    """Checks that the loss is the index's, by comparing a few gradients' lengths with the stored.
+
+    It takes the median error, as rounding can take one gradient across a kink.
+    """
     context, inverse = scorer.context.alone(), scorer.inverse
     lengths = shards.looked_up(rows, "lengths")
     few = lengths.topk(min(_COMPARED, len(rows))).indices.sort().values
@@ -58,7 +61,7 @@ def require_same_loss(
 
 @dataclass
 class OnShortlists:
-    """Hands a tile on with `worst` for the pairs that are not listed."""
+    """Passes each tile to `into`, with `worst` for pairs that are not on a question's shortlist."""
 
     into: Reduction
     listed: Tensor  # [columns, length], ascending
@@ -77,7 +80,7 @@ class OnShortlists:
 
 @dataclass
 class OnRows:
-    """Hands on only the `rows`, which ascend, numbered anew."""
+    """Passes to `into` only the ascending `rows` of each tile, renumbered from 0."""
 
     into: Reduction
     rows: Tensor

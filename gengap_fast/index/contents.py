@@ -46,7 +46,10 @@ class IndexContents(NamedTuple):
 
     @staticmethod
     def of(folder: Path, curvature: Curvature | None = None) -> "IndexContents":
-        """It reads every file once, a shard at a time. `curvature` is the folder's, if known."""
+        """Opens an index and checks every file, a shard at a time.
+
+        Pass `curvature` if the folder's is already loaded.
+        """
         if not (folder / MANIFEST).exists():
             raise _without_manifest(folder)
         fields, file = FORMAT.read(folder / MANIFEST).fields, folder / CURVATURE

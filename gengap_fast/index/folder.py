@@ -43,7 +43,7 @@ def foreign(file: Path) -> ValueError:
 
 
 def require_index_or_empty(folder: Path) -> None:
-    """Before anything is written there."""
+    """Refuses a folder that holds other files, before anything is written there."""
     names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
     is_ours = CALL_FILE in names and not any(name.startswith("tile-") for name in names)
     if not is_ours and any(not name.startswith(".") for name in names):
@@ -65,7 +65,7 @@ class IndexFolder(ResumeFolder):
         return self._ranks.from_first((self._path / CURVATURE).exists)
 
     def write_curvature(self, curvature: Curvature) -> None:
-        """Shards belong to one curvature, with its rounding, so any that are there go first."""
+        """Stores the curvature, after deleting any shards: they depend on the old one's bits."""
         self._discard_shards()
         file = self._path / CURVATURE
         self._ranks.from_first(lambda: fitted.write_curvature(file, curvature, call=self._owner))

@@ -22,7 +22,10 @@ _VALUES = 3
 
 
 def take_probe(runner: ModelRunner, examples: Examples) -> dict[str, Any] | None:
-    """As plain JSON. None if the examples are not just tensors, or a made-up one does not run."""
+    """A made-up example's description and the model's outputs on it, as plain JSON.
+
+    None if the examples are not just tensors, or the made-up one does not run.
+    """
     *_, smallest = examples.shapes()
     example = smallest.first(1)
     tree = example.inputs, example.targets
@@ -51,7 +54,7 @@ def _outputs(runner: ModelRunner, probe: dict[str, Any]) -> Tensor | None:
     row = torch.zeros(1, dtype=torch.int64, device="cpu")
     batch = Batch(inputs, targets, row, "a made-up example", probe["label_key"])
     try:
-        # A runner of its own, as one learns from what it runs.
+        # Use a copy, as a runner adapts to the inputs that it has seen.
         output = copy.copy(runner).predict(batch, runner.takes_labels(batch)).output
     except torch.OutOfMemoryError:
         raise

@@ -328,7 +328,10 @@ def _listed_count(k: int, shortlist: int | None, has_train: bool, size: int) -> 
 
 
 def _compared(exact: Tensor, estimates: Tensor, k: int, shortlist: int) -> Fidelity:
-    """A question whose exact scores are all equal has no ranking, and is left out."""
+    """How well the estimates match the exact scores.
+
+    A question whose exact scores are all equal has no ranking, and is left out.
+    """
     is_ranked = exact.amax(0) > exact.amin(0)
     x, y = (side[:, is_ranked].double() for side in (exact, estimates))
     lowest = y.topk(shortlist, 0).values[-1]

@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 
 class Shards:
-    """Each is checked as it is opened, and again if its file has changed."""
+    """An index's shard files. Each is checked when first opened, and again if it has changed."""
 
     def __init__(self, folder: Path, listed: Sequence[Sequence[Any]]) -> None:
         self._folder = folder
@@ -41,13 +41,13 @@ class Shards:
         return map(self._mapped, range(len(self.spans)))
 
     def part(self, span: range) -> Stored:
-        """Of one shard. Only what is read takes memory, and only until it is dropped."""
+        """The rows `span`, which lie in one shard. They are memory-mapped, not copied."""
         number = bisect.bisect(self.spans, span.start, key=lambda own: own.start) - 1
         first = span.start - self.spans[number].start
         return Stored(*(tensor[first : first + len(span)] for tensor in self._mapped(number)))
 
     def looked_up(self, rows: Tensor, field: str) -> Tensor:
-        """For some training examples, which ascend."""
+        """The stored `field` of the training examples numbered `rows`, which must ascend."""
         found: Tensor | None = None
         for shard in self:
             values, is_wanted = getattr(shard, field), torch.isin(shard.rows, rows)

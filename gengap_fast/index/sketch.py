@@ -32,7 +32,7 @@ class Sketcher:
         seed: int,
         like: Tensor,
     ) -> None:
-        """`sizes` has the elements of each part that `inverse` prepares."""
+        """`sizes` has the number of elements in each part that `inverse` prepares."""
         self.inverse, self._bits = inverse, 8 * example_bytes
         self._like, stream = like, np.random.PCG64(seed)
         self._mixing = _random_signs(stream, self._bits, like).view(-1, 2)
@@ -44,7 +44,7 @@ class Sketcher:
                 self._scales[name] *= inverse.weights[name].flatten().sqrt()
 
     def signs(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
-        """uint8 `[n, bytes]`, and the product of each sketch with its own signs."""
+        """The sketches' packed signs, uint8 `[n, bytes]`, and each sketch's product with them."""
         places = torch.arange(8, dtype=torch.uint8, device=context.device)[:, None]
         codes, totals = [], []
         for sketches in self._sketches(context, prepared):
@@ -54,7 +54,7 @@ class Sketcher:
         return torch.cat(codes), torch.cat(totals).double()
 
     def levels(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
-        """int8 `[n, bits]`, and what one level is worth for each example."""
+        """The sketches quantized to int8 `[n, bits]`, and each example's quantization step."""
         levels, peaks = [], []
         for sketches in self._sketches(context, prepared):
             peaks.append(peak := sketches.abs().amax(1, keepdim=True))
@@ -91,7 +91,7 @@ class Sketcher:
             kernels.sketch_gradients(buckets, rows, columns, scales, first)
 
     def _add_lookup(self, buckets: Tensor, name: str, lookup: Lookup) -> None:
-        """Only the rows of the table that an example uses."""
+        """Adds an embedding's gradient, visiting only the table rows that an example uses."""
         examples, rows, values = lookup.by_example_and_row()
         width = lookup.matrix_shape[1]
         values *= self._scales[name].view(-1, width)[rows]
@@ -103,7 +103,7 @@ class Sketcher:
 
 
 def _random_signs(stream: np.random.PCG64, count: int, like: Tensor) -> Tensor:
-    """From the raw stream, which NumPy keeps the same in every version."""
+    """`count` random signs, from the raw stream, which is the same in every NumPy version."""
     words = stream.random_raw(-(-count // 64)).astype("<u8")
     bits = np.unpackbits(words.view(np.uint8), count=count, bitorder="little")
     return torch.from_numpy(bits).to(like.device).to(like.dtype).mul_(2).sub_(1)

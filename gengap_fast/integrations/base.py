@@ -15,7 +15,7 @@ PREFIX = "gengap/"
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
-    """So that a misspelt option fails where it is written, and not when training starts."""
+    """Checks options against `Monitor`'s signature, so a typo fails before training starts."""
     try:
         inspect.signature(Monitor).bind(None, None, **options)
     except TypeError as error:
@@ -24,7 +24,10 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class MonitoredRun:
-    """Probes go to `write` as they run. Records wait for the trainer's next log."""
+    """A `Monitor` inside a trainer.
+
+    Probe results go to `write` at once, and step records wait for the trainer's next log.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class MonitoredRun:
         self._logged = 0
 
     def follow(self, optimizers: Sequence[Any]) -> None:
-        """A trainer may replace its optimizers in mid-run."""
+        """Moves the monitor to `optimizers` if the trainer has replaced its own in mid-run."""
         if list(optimizers) != self._optimizers:
             self._optimizers, self._rows = list(optimizers), {}
             self.monitor._attach(optimizers)
@@ -56,7 +59,10 @@ class MonitoredRun:
         self._rows = {}
 
     def checkpoint_state(self) -> dict[str, Any]:
-        """Every rank must call this. The result of a node's first rank serves them all."""
+        """The monitor's state for a checkpoint.
+
+        Every rank must call this, and the result of a node's first rank serves them all.
+        """
         return self.monitor._state(gather=True)
 
     def latest(self) -> dict[str, float]:
@@ -73,7 +79,7 @@ class MonitoredRun:
         return _prefixed(values)
 
     def take_record(self) -> dict[str, float]:
-        """The same, unless it has been taken already."""
+        """As `latest`, but empty if there is no new record since the last call."""
         is_new, self._logged = self._logged < self.records, self.records
         return self.latest() if is_new else {}
 

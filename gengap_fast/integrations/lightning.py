@@ -39,7 +39,7 @@ class MonitorCallback(Callback):
 
     @property
     def monitor(self) -> Monitor | None:
-        """None until training starts."""
+        """The monitor, or None until training starts."""
         return self._run.monitor if self._run else None
 
     @property
@@ -120,12 +120,15 @@ class MonitorCallback(Callback):
 
 
 def _logging_step(trainer: Trainer) -> int:
-    """What `self.log` uses. `global_step` runs ahead of it with several optimizers."""
+    """The step that `self.log` uses. With several optimizers, `global_step` runs ahead of it."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def _is_followed(trainer: Trainer) -> bool:
-    """Only then is each record worth a wait for the GPU."""
+    """Whether a checkpoint or early-stopping callback watches one of our metrics.
+
+    Only then is each record worth a wait for the GPU.
+    """
     followers = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
     return any(str(getattr(one, "monitor", "")).startswith(PREFIX) for one in followers)
 

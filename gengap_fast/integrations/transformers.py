@@ -46,7 +46,7 @@ class MonitorCallback(TrainerCallback):
 
     @property
     def monitor(self) -> Monitor | None:
-        """None until training starts."""
+        """The monitor, or None until training starts."""
         return self._run.monitor if self._run else None
 
     def attach(self, trainer: Trainer) -> Self:
@@ -100,7 +100,7 @@ class MonitorCallback(TrainerCallback):
         if self._run and ("loss" in logs or "train_loss" in logs):
             values = self._run.take_record()
             logs.update(values)
-            # The trainer has put a copy there already.
+            # The trainer has already put a copy of `logs` in its history.
             state.log_history[-1].update(values)
 
     @override
@@ -112,7 +112,7 @@ class MonitorCallback(TrainerCallback):
         self._saved = None
 
     def _save(self, folder: Path, args: Any) -> None:
-        """Every rank must call this."""
+        """Writes the monitor's state into a checkpoint folder. Every rank must call this."""
         if self._run:
             stored, self._saved = self._run.checkpoint_state(), folder
             # Rotation may have deleted the folder already.
@@ -159,7 +159,7 @@ def _training_call() -> Mapping[str, Any]:
 
 
 def _write(trainer: Trainer, values: dict[str, float]) -> None:
-    # Any log clears the flag, which would cost the trainer its own.
+    # Logging clears this flag, which would make the trainer skip its own log.
     should_log = trainer.control.should_log
     # A subclass may empty its running means whenever its own `log` is called.
     Trainer.log(trainer, values)

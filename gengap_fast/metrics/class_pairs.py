@@ -32,19 +32,19 @@ def read_classes(context: CallContext, data: Data, groups: Any) -> tuple[Example
 def pair_totals(
     label: str, live: LiveGradients, classes: Groups, measure: Measure = lambda _, values: values
 ) -> Tensor:
-    """In float64 on the CPU, with each pair in both orders."""
+    """The sum of `measure` for each pair of classes, over both orders: float64, on the CPU."""
     reduce_tiles(label, live, live, totals := _ClassTotals(classes, measure))
     return totals.sums + totals.sums.T
 
 
 def pair_means(context: CallContext, totals: Tensor, classes: Groups) -> Tensor:
-    """NaN for a class of one example with itself."""
+    """The mean for each pair of classes. NaN for a class of one example with itself."""
     pairs = classes.sizes.outer(classes.sizes) - classes.sizes.diag()
     return (totals / pairs).masked_fill(pairs == 0, torch.nan).to(context.device, context.dtype)
 
 
 class _ClassTotals:
-    """Over each pair once."""
+    """Sums `measure` by pair of classes, counting each pair of examples once."""
 
     def __init__(self, classes: Groups, measure: Measure) -> None:
         self._classes, self._measure = classes, measure

@@ -25,7 +25,7 @@ class ClassSums:
             self._by_row, self._by_column = _zeros(rows, cells[1]), _zeros(cells[0], columns)
 
     def summarize(self, place: Place, values: Tensor) -> Tensors:
-        """Axes of classes hold only those that are present in the tile."""
+        """One tile's sums. Their class axes hold only the classes present in the tile."""
         rows, columns, _ = place
 
         def by_test_class(values: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class ClassSums:
         return (self._by_row / self._counts[1]) @ (test_sizes.double() / test_sizes.sum())
 
     def standard_errors(self, train_sizes: Tensor, test_sizes: Tensor) -> Tensor:
-        """Of `absolute_means`, for rows and columns drawn without replacement from these sizes.
+        """The standard errors of `absolute_means`, sampled without replacement from these sizes.
 
         Scores in one row, or in one column, are not independent, so this is the variance of a
         two-way design: f_r·s²_rows/r + f_c·s²_columns/c − f_r·f_c·s²_residual/(r·c).

@@ -140,7 +140,7 @@ def _is_binary(loss: Loss | None) -> bool:
 
 
 def _labelled(context: CallContext, examples: Examples, target: float) -> Examples:
-    """Targets that the data has are replaced."""
+    """The examples with `target` in place of any targets that they have."""
     first = examples.first(min(2, context.options.batch_size or 2))
     shape = context.runner.predict(first).output.shape[1:]
     if shape.numel() != 1:
@@ -166,7 +166,7 @@ def _one_pass(
     rate: float,
     restart: bool,
 ) -> Tensor:
-    """S_ker, a row for each step on a primary example."""
+    """Runs one pass of SGD. Gives S_ker, with a row for each step on a primary example."""
     changes = empty_result(context, Sides(primary, primary))
     stepper = Stepper.checked(context, primary, loss, rate)
 

@@ -321,7 +321,10 @@ def _class_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
 
 
 def _null_tv(counts: Codes, others: int | None, generator: np.random.Generator) -> float:
-    """With no `others`, both samples are of the same examples, and so share their features."""
+    """The mean total variation that sampling alone gives, found by resampling.
+
+    `others` is the second sample's size, or None if both have the same examples and features.
+    """
     total = counts.sum()
     if others is None:
         sizes, totals = [counts.sum(1)] * 2, [total] * 2

@@ -249,7 +249,7 @@ def self_influence(
 
 
 def _solved_mean(scorer: Scorer, test: Examples, is_slow: bool) -> Gradients:
-    """The mean test gradient, prepared and solved. What is slow to find is kept for resuming."""
+    """The mean test gradient, prepared and solved. Slow stages are stored for resuming."""
     context, inverse = scorer.context, scorer.inverse
 
     def weighted(gradients: Gradients) -> Gradients:

@@ -70,7 +70,7 @@ class TopInfluences(Result):
 
 
 def checked_count(k: int, rows: int, source: str, columns: int, device: torch.device) -> int:
-    """`k`, if `source` has so many rows, and there is room for them."""
+    """Returns `k`, after checking that `source` has that many rows and that the result fits."""
     if (count := require_integer("k", k, 1)) > rows:
         raise ValueError(f"k is {k}, and {source} has {rows} examples.")
     require_room(f"The {[columns, count]} result", 32 * columns * count, device, "Use a smaller k.")

@@ -25,7 +25,8 @@ from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.parameters import choose_parameters
 from gengap_fast.gradients.model.runner import ModelRunner, Prediction
 
-# A step that moves f by less than this share of it is lost in rounding, and is at its limit.
+# A step that moves f by less than this share of f is lost in rounding, so its limit for a small lr
+# is used.
 _NEGLIGIBLE = 1e-8
 
 Result = TypeVar("Result")
@@ -41,7 +42,7 @@ def checked_rate(lr: Any) -> float:
 def run_on_float64_copy(
     model: nn.Module, options: Options, work: Callable[[CallContext], Result]
 ) -> tuple[Result, torch.dtype]:
-    """As `run_call`. It also gives the dtype that results for the model take."""
+    """As `run_call`, on a float64 copy of the model. Also returns the original's result dtype."""
     with attempts_at(model, options) as attempts:
         originals = choose_parameters(model, options.params)
         dtype = ModelRunner(model, options.forward, None).dtype
@@ -76,7 +77,7 @@ def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
 
 
 class Effect(NamedTuple):
-    """Changes in f, over −lr · ∂L/∂f."""
+    """What one step changes f by, at each column and at its own example, over −lr · ∂L/∂f."""
 
     columns: Tensor
     own: Tensor
@@ -108,7 +109,10 @@ class Stepper:
         return stepper
 
     def step(self, example: Batch, column: int | None, *, undo: bool) -> Effect | None:
-        """None if the step is too small to measure. `column` is the example's, if it has one."""
+        """Takes an SGD step on `example`, and gives its effect, or None if too small to measure.
+
+        `column` is the example's own position among the columns, if it is one of them.
+        """
         prediction = self._predict(example)
         (scalar,) = self.scalar.components(prediction, example)
         value, loss = scalar(prediction, slice(None))[0], self._loss_of(prediction, example)
@@ -138,7 +142,7 @@ class Stepper:
         return Effect(changes / (self._rate * slope), own / (self._rate * slope))
 
     def train(self, example: Batch) -> None:
-        """A step whose effect is not wanted."""
+        """Takes an SGD step on `example` without measuring its effect."""
         with self._stepped(self._gradients(self._loss_of(self._predict(example), example)), False):
             pass
 

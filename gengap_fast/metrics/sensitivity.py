@@ -147,7 +147,7 @@ def class_sensitivity(
 
     def work(request: Request) -> ClassSensitivity:
         context = request.context
-        # A standard error needs two.
+        # A standard error needs two examples of each class.
         most = None if per_class is None else require_integer("per_class", per_class, 2)
         train_examples, test_examples = context.read(train, "train"), context.read(test, "test")
         train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
@@ -180,7 +180,7 @@ def class_sensitivity(
             return (values / scorer.n_train).to(context.device, context.dtype)
 
         largest_mean = sums.row_means(test_classes.sizes).max()
-        # With no influence at all, every example has the same.
+        # If all scores are zero, the largest equals the largest mean, so the ratio is 1.
         ratio = (sums.largest / largest_mean).nan_to_num(nan=1.0)
         return ClassSensitivity(
             matrix=scaled(sums.absolute_means),

@@ -117,7 +117,7 @@ def class_similarity(
 
 
 def _from_sums(live: LiveGradients, classes: Groups) -> Tensor:
-    """In one pass: the sum of the products is the product of the sums."""
+    """`pair_totals` in one pass, as the sum of the products is the product of the class sums."""
     context, count = live.context, len(classes.names)
     sizes = [parameter.numel() for parameter in context.parameters.values()]
     sums = torch.zeros(count, sum(sizes), dtype=torch.float64, device=context.device)
@@ -138,7 +138,7 @@ def _from_sums(live: LiveGradients, classes: Groups) -> Tensor:
     del sums
     totals.diagonal().sub_(squares)
     if not totals.to(context.dtype).isfinite().all():
-        # They name the examples.
+        # The pass over pairs raises an error that names the examples at fault.
         return pair_totals(_LABEL, live, classes)
     is_lost = (totals.diagonal().abs() < _CANCELLED * squares) & (classes.sizes > 1)
     for group in is_lost.nonzero()[:, 0].tolist():

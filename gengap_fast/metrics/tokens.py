@@ -87,7 +87,7 @@ def token_influence(
         shape = [len(rows), len(columns), length]
         size, advice = math.prod(shape) * context.dtype.itemsize, "Pass fewer examples."
         require_room(f"The {shape} result", size, context.device, advice)
-        # A loss that cannot be split should not wait for the fit to end.
+        # Fail before the fit if the loss cannot be split by label.
         label_losses(
             loss, live_gradients(context, rows, Scalar("loss", loss)).predict, rows.first(1)
         )
@@ -114,7 +114,7 @@ def token_influence(
 
 
 class _Batches(LivePanels):
-    """Its examples have no gradients to hold: they run against each panel of questions."""
+    """Panels of training batches, not of gradients: they run against each panel of questions."""
 
     def panel(self, span: range, advance: Advance) -> Iterator[Batch]:
         for batch in self.live.examples.batches(self.live.batch_size, span):
@@ -125,7 +125,7 @@ class _Batches(LivePanels):
 
 def _solver(scorer: Scorer) -> Solver:
     context, own = scorer.context, scorer.inverse.solver
-    # With room for the steps on the way.
+    # The factor 3 leaves room for intermediate results.
     most = max(1, context.budget // 6 // (3 * parameter_count(context) * context.dtype.itemsize))
     return Solver(scorer.inverse.applied, min(most, own.most) if own else most)
 

@@ -26,7 +26,7 @@ class Logits(NamedTuple):
         return self.classes.gaps()[:, 0]
 
     def bits(self, log_scale: float = 0.0) -> Tensor:
-        """Each example's cross-entropy, with the logits multiplied by exp(`log_scale`)."""
+        """Each example's cross-entropy in bits, with the logits times exp(`log_scale`)."""
         scaled = self.classes.logits * math.exp(min(log_scale, 700))
         values = cross_entropy(self.classes._replace(logits=scaled)) / math.log(2)
         return values.nan_to_num(math.inf, math.inf)

@@ -36,7 +36,10 @@ class Growth(NamedTuple):
 
 
 def growth_of(call: FunctionCall, operands: Sequence[Tensor], result: Tensor) -> Growth | None:
-    """`operands` are the arguments that carry the signal. None if it is not known."""
+    """The `Growth` of a call, or None if unknown.
+
+    `operands` are the arguments that come from the previous layer's output.
+    """
     name, inputs = call.name, operands[0]
     if name == "mul" and len(operands) == 2 and operands[1] is inputs:
         return Growth(degree=2)

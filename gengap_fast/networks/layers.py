@@ -1,4 +1,4 @@
-"""Runs a model in float64 with its linear and convolutional layers in our hands.
+"""Runs a model in float64, intercepting its linear and convolutional layers.
 
 Layers are found by their calls, so it does not matter how a model is written. A bias or an
 eval-mode batch norm that follows a layer directly is part of it.
@@ -33,7 +33,10 @@ class NotHomogeneousError(ValueError):
 
 @dataclass(frozen=True)
 class ChainLayer:
-    """In float64, with batch norm folded in. The weight's first axis is that of the outputs."""
+    """A linear or convolutional layer, in float64, with batch norm folded in.
+
+    The weight's first axis is that of the outputs.
+    """
 
     name: str
     function: Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -49,7 +52,7 @@ class ChainLayer:
 
     @property
     def channel_axis(self) -> int:
-        """In the output."""
+        """The axis of the layer's output that holds its channels."""
         return len(self.output_shape) - max(1, self.weight.ndim - 1)
 
 
@@ -60,7 +63,7 @@ class FunctionCall(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The same for a function, its method and its in-place form."""
+        """The operation's name, which is the same for a function, its method and in-place form."""
         name: str = getattr(self.function, "__name__", "?")
         if name == "__get__":
             name = getattr(self.function.__self__, "__name__", name)  # type: ignore[attr-defined]
@@ -88,7 +91,10 @@ Perform = Callable[[int, FunctionCall], Any]
 def read_layers(
     runner: ModelRunner, parameters: Mapping[str, Tensor], batch: Batch
 ) -> tuple[list[ChainLayer], Prediction]:
-    """The model must be in eval mode, and all its weights require gradients."""
+    """Runs the model once to find its layers.
+
+    It must be in eval mode, and all its weights must require gradients.
+    """
     scripted = (m for m in runner.model.modules() if isinstance(m, torch.jit.ScriptModule))
     if any(list(module.parameters()) for module in scripted):
         raise NotHomogeneousError("TorchScript hides its layers. Pass the model as Python runs it.")
@@ -118,7 +124,11 @@ def perform_plainly(layers_run: int, call: FunctionCall) -> Any:
 
 
 class _Chain(TorchFunctionMode):
-    """With no `known` layers, it runs the model as it stands, and reads them."""
+    """Intercepts a model's layer calls.
+
+    With no `known` layers, it runs the model unchanged and records them. Otherwise `produce` gives
+    their outputs.
+    """
 
     def __init__(
         self,
@@ -137,7 +147,7 @@ class _Chain(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, output = FunctionCall(func, args, kwargs or {}), self._untouched
         if call.name in _TURNS and args and _is_parameter(args[0]):
-            # Widened first, it would be a view of a copy, and lose its name.
+            # If converted to float64 first, the parameter's view would be of a copy, with no name.
             with torch._C.DisableTorchFunction():
                 return perform_plainly(0, call)
         # Reading is done in float64 already, so it need not pay for interception.
@@ -249,5 +259,5 @@ def _batch_norm_scale(call: FunctionCall) -> Tensor:
 
 
 def _is_parameter(value: Any) -> bool:
-    """Or a view of one."""
+    """Whether `value` is a parameter or a view of one."""
     return isinstance(value, nn.Parameter) or isinstance(getattr(value, "_base", 0), nn.Parameter)

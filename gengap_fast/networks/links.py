@@ -80,7 +80,7 @@ class _Trial:
 def find_links(
     context: CallContext, batch: Batch, layers: Sequence[ChainLayer]
 ) -> tuple[list[Link], str | None]:
-    """One for each layer, and why no bound covers what comes before the first, if none does."""
+    """The link after each layer, and why no bound covers what precedes the first, or None."""
     plain, *scaled = (_Trial(context, batch, layers, multiple) for multiple in (1.0, *_MULTIPLES))
     names = {id(parameter): name for name, parameter in context.parameters.items()}
     noises = {id(noise): index for index, noise in enumerate(plain.noises)}

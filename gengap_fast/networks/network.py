@@ -43,7 +43,7 @@ def whole_model_context(
     batch_size: int | None = None,
     progress: bool | None = False,
 ) -> Iterator[CallContext]:
-    """Frozen layers count as the others do."""
+    """A call context over all floating-point parameters, frozen ones included."""
     options = Options(
         forward, lambda _, p: p.is_floating_point(), batch_size, None, progress, False, collate_fn
     )
@@ -57,7 +57,7 @@ def folded_layers(context: CallContext, examples: Examples) -> list[ChainLayer]:
 
 @dataclass
 class Network:
-    """It lasts as long as its context."""
+    """A model read as a homogeneous chain of layers. It is valid only while its context is open."""
 
     _context: CallContext
     layers: list[ChainLayer]
@@ -68,7 +68,7 @@ class Network:
 
     @classmethod
     def read(cls, context: CallContext, examples: Examples) -> Self:
-        """Checks that the model is a homogeneous chain."""
+        """Finds the model's layers and links, and checks that they are a homogeneous chain."""
         batch = next(examples.shapes()).batch([0, -1][: context.options.batch_size])
         layers, prediction = read_layers(context.runner, context.parameters, batch)
         if not layers:
@@ -90,7 +90,7 @@ class Network:
         ]
 
     def activations(self, layer: ChainLayer) -> int:
-        """How many outputs it has for one example."""
+        """How many outputs `layer` has for one example."""
         return math.prod(layer.output_shape) // self._examples_read
 
     def require_covered(self) -> None:
@@ -103,7 +103,7 @@ class Network:
 
     @property
     def unmet(self) -> tuple[str, ...]:
-        """What the layers have and the theory has not."""
+        """The theory's assumptions that these layers break: batch norm and biases."""
         found = []
         if any(layer.has_batch_norm for layer in self.layers):
             found.append("The theory has no batch norm. It is folded into the layers here.")
@@ -126,7 +126,10 @@ class Network:
         return [require_number("alpha", value, above=0) for value in values]
 
     def normalized(self, alphas: Sequence[float]) -> list[ChainLayer]:
-        """Each bias takes the scale of its layer's output, so no predicted class changes."""
+        """The layers scaled to the norms `alphas`.
+
+        Each bias takes the scale of its layer's output, so no predicted class changes.
+        """
         layers, scale = [], np.float64(1)
         with np.errstate(over="ignore"):
             for layer, link, norm, alpha in zip(
@@ -142,7 +145,7 @@ class Network:
     def predictions(
         self, examples: Examples, layers: Sequence[ChainLayer]
     ) -> Iterator[tuple[Batch, Prediction, float]]:
-        """Under these layers, in float64, each with the largest norm that entered the first."""
+        """Yields each batch, its float64 prediction with `layers`, and its largest input norm."""
         largest = max(map(self.activations, self.layers))
         size = self._context.options.batch_size or max(1, _BATCH_BYTES // (32 * largest))
         for batch in examples.by_shape().batches(size):
@@ -162,7 +165,7 @@ class Network:
         return prediction.with_output(prediction.output.detach()), radii[0]
 
     def _require_reproduced(self, batch: Batch, expected: Tensor) -> None:
-        """From the folded layers, by each example alone."""
+        """Checks that the folded layers give the model's output, on each example alone."""
         for position in range(len(batch)):
             found = self._predict(batch.take([position]), self.layers)[0].output[0]
             if not (found - expected[position]).norm() <= 1e-8 * expected.norm():

@@ -12,7 +12,10 @@ _LARGEST_DENSE = 256
 
 
 def operator_norm(layer: ChainLayer) -> float:
-    """A convolution's is not that of its reshaped kernel, nor of its FFT at the input's size."""
+    """A layer's largest singular value.
+
+    A convolution's is not that of its reshaped kernel, nor of its FFT at the input's size.
+    """
     weight = layer.weight
     if weight.ndim == 2:
         return float(torch.linalg.matrix_norm(weight, 2))

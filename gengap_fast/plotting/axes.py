@@ -20,14 +20,14 @@ def axes_or_new(ax: Axes | None, width: float, height: float) -> Axes:
 def name_ticks(
     axis: Axis, names: Sequence[str], positions: Sequence[float], most: int | None = None
 ) -> None:
-    """At most `most` of the names, evenly spaced, or else as many as fit without touching."""
+    """Labels an axis with at most `most` evenly spaced names, or else as many as fit."""
     kept = range(0, len(names), -(-len(names) // most)) if most else _apart(axis, positions)
     texts = [shortened(displayable(names[index]), _LONGEST_NAME) for index in kept]
     axis.set_ticks([positions[index] for index in kept], texts, parse_math=False, usetex=False)
 
 
 def shortened(text: str, length: int) -> str:
-    """Names tend to differ at their ends, so the middle goes."""
+    """Cuts the middle out of a long text, as names tend to differ at their ends."""
     half = (length - 1) // 2
     return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
 

@@ -22,7 +22,7 @@ def history_height(probes: int) -> float:
 
 
 def plot_history(history: Mapping[str, Tensor], probes: Curves, ax: Axes | None) -> Axes:
-    """The probes take the lower part of the axes' place."""
+    """Draws ζ and the distance, with any probes below them in the space of `ax`."""
     ax = axes_or_new(ax, 7, history_height(len(probes)))
     last = _plot_probes(probes, ax) if probes else ax
     steps, zetas = history["step"].numpy(), history["zeta"].numpy()
@@ -46,7 +46,7 @@ def plot_history(history: Mapping[str, Tensor], probes: Curves, ax: Axes | None)
 
 
 def _plot_probes(probes: Curves, ax: Axes) -> Axes:
-    """Each in axes of its own, as their scales differ. Gives the lowest."""
+    """Draws each probe in its own axes, as their scales differ. Returns the lowest axes."""
     shown, box = list(itertools.islice(probes.items(), _MOST_PROBES)), ax.get_position()
     place = ax.get_subplotspec() or GridSpec(1, 1, None, box.x0, box.y0, box.x1, box.y1)[0]
     rows = place.subgridspec(1 + len(shown), 1, height_ratios=[3] + [1] * len(shown))

@@ -104,7 +104,7 @@ def _plot_texts(rows: list[list[tuple[str, Preview]]], ax: Axes | None) -> Axes:
 
 
 def _lines(text: str) -> list[str]:
-    """An answer is at the end of its text, so the middle of a long one goes."""
+    """Wraps a text into lines. A long one loses its middle, as an answer is at the end."""
     half = _LINE_LENGTH * _MOST_LINES // 2
     text = " ".join(text.split())
     text = text if len(text) <= 2 * half else f"{text[:half]} … {text[-half:]}"

@@ -59,7 +59,7 @@ def plot_clustering(result: "Clustering", ax: Axes | None) -> Axes:
 def plot_similarity_by_class(
     similarity: Tensor, labels: Tensor, classes: Names, ax: Axes | None, name: str = "S_ker"
 ) -> Axes:
-    """Among one set of examples, in the order of their labels. `classes` names those present."""
+    """Draws the similarities within one set, sorted by label. `classes` names those present."""
     ax = axes_or_new(ax, 6, 5)
     values, edge = _cell_means(similarity, labels.argsort(stable=True)).numpy(), len(labels) - 0.5
     # The diagonal would take up the whole scale.
@@ -77,7 +77,7 @@ def plot_similarity_by_class(
 
 
 def _cell_means(matrix: Tensor, order: Tensor) -> Tensor:
-    """With rows and columns in `order`, and neighbours averaged if there are more than pixels."""
+    """The matrix in `order`, with neighbours averaged down to at most `_MOST_CELLS` a side."""
     count, side = len(order), min(len(order), _MOST_CELLS)
     cells = (order.cpu().argsort() * side // count).to(matrix.device)
     sums = matrix.new_zeros(side, side, dtype=torch.float64)

@@ -28,7 +28,7 @@ class Preview(NamedTuple):
 
 
 def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int, Preview]:
-    """Only `rows` are read."""
+    """Previews of the examples numbered `rows`. No others are read."""
     wanted = np.unique(rows)
     if _holds_text(data):
         column: Any = data
@@ -45,7 +45,7 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
 
 
 def _pixels_of(image: Tensor) -> NDArray[np.float64] | None:
-    """With the range stretched, as inputs are usually normalized. None if it is no image."""
+    """RGB pixels stretched to [0, 1], as inputs are usually normalized. None if not an image."""
     image = image[None] if image.ndim == 2 and min(image.shape) > 1 else image
     if image.ndim == 3 and len(image) not in (1, 3):
         image = image.movedim(2, 0)
@@ -97,7 +97,7 @@ def preview_of(example: Batch, tokenizer: Any) -> Preview:
 
 
 def _prompt_and_answer(ids: list[int], labels: list[int], padded: int) -> list[list[int]]:
-    """Or the ids alone, where the labels are all of them, or one for each of them."""
+    """Token ids as [prompt, answer], or as [ids] if the labels mark no separate answer."""
     answer = [label for label in labels if label != IGNORED_LABEL]
     if answer and len(labels) != padded:
         return [ids, answer]

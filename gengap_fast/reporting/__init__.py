@@ -1,1 +1,1 @@
-"""Pictures of results, and the report. Matplotlib is imported only from here, and on use."""
+"""The HTML report on a model. Its drawing code, and so Matplotlib, is imported on use."""

@@ -18,12 +18,15 @@ def attempted(measure: Callable[[], T]) -> T | Missing:
     except Exception as error:
         if is_refusal(error):
             return Missing(str(error), None)
-        # Its text may quote the data, so it stays out of the page.
+        # The error's text may quote the data, so it stays out of the page.
         return Missing(f"It met an unexpected {type(error).__name__}.", error)
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether a raise statement of this library made it. NumPy raises ValueError for bugs too."""
+    """Whether this library raised `error` on purpose, with a `raise` statement.
+
+    The type cannot tell, as NumPy raises ValueError for bugs too.
+    """
     place = error.__traceback__
     while place and place.tb_next:
         place = place.tb_next

@@ -17,7 +17,7 @@ from gengap_fast.reporting.page import Block, Table
 from gengap_fast.reporting.subject import Subject
 from gengap_fast.training.stability import monitored_bound
 
-# Parameters times examples.
+# PAC-Bayes is left out if parameters times examples exceeds this.
 _MOST_NOISY_WORK = 10**9
 _NOISY_SAMPLES = 50
 
@@ -82,7 +82,7 @@ def _monitored(subject: Subject) -> Bound:
     monitor, batch_size = subject.settings.monitor, subject.settings.train_batch_size
     forward, train = subject.settings.options.forward, subject.train.labelled(subject.settings.loss)
     if monitor is None or batch_size is None:
-        # Ask for them only if they would help.
+        # Ask for these arguments only if the bound would cover the model.
         with whole_model_context(subject.model, forward) as context:
             Chain.of(Network.read(context, train))
         raise ValueError("Pass the run's monitor= and train_batch_size=.")

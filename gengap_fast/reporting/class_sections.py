@@ -110,6 +110,6 @@ def _tick_inches(ticks: tuple[str, ...]) -> float:
 
 
 def _square(ticks: tuple[str, ...]) -> tuple[float, float]:
-    """Large enough to name each of a hundred classes."""
+    """A heat map's size in inches, large enough to name each of up to a hundred classes."""
     side = max(4.3, 0.15 * len(ticks)) if len(ticks) <= 100 else 9
     return side + 1.2 + _tick_inches(ticks), side + _tick_inches(ticks)

@@ -77,7 +77,7 @@ def influential_examples(subject: Subject) -> list[Block]:
 
 
 def _largest(values: Tensor, most: int) -> Tensor:
-    """Of those above zero."""
+    """The positions of at most `most` positive values, largest first."""
     best = values.argsort(descending=True, stable=True)[:most]
     return best[values[best] > 0]
 
@@ -111,7 +111,7 @@ def _classes(subject: Subject, side: MeasuredData, row: int) -> dict[str, str]:
 
 
 def _content(subject: Subject, side: MeasuredData, row: int) -> Picture | str | None:
-    """Nothing of an input reaches the page unless it was asked for."""
+    """An example's input as a thumbnail or text. None unless the user set `show_inputs`."""
     if not subject.settings.show_inputs:
         return None
     try:

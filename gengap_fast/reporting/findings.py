@@ -16,7 +16,10 @@ _CLASS_STANDS_OUT, _PAIR_STANDS_OUT = 1.5, 2
 
 
 def findings(subject: Subject) -> list[Block]:
-    """One that does not apply is left out, and its own section says why."""
+    """The report's opening sentences.
+
+    A finding that does not apply is left out, and its own section says why.
+    """
     kinds = _gap, _classes_with_the_gap, _interfering_classes, _doubtful_labels
     found = (subject.attempt(functools.partial(kind, subject)) for kind in kinds)
     sentences: list[Block] = [text for text in found if text and not isinstance(text, Missing)]
@@ -48,7 +51,10 @@ def _gap(subject: Subject) -> str:
 
 
 def _classes_with_the_gap(subject: Subject) -> str:
-    """A class's part is its test errors beyond those that its training error would give."""
+    """A sentence on the classes that carry the generalization gap.
+
+    A class's part is its test errors beyond those that its training error would give.
+    """
     labels = [side.require_classes()[0] for side in (subject.train, subject.test)]
     count = max(int(own.max()) for own in labels) + 1
     sizes = [own.bincount(minlength=count).double() for own in labels]

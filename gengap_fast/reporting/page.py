@@ -53,7 +53,7 @@ class Cards(NamedTuple):
     groups: Mapping[str, Sequence[Card]]
 
 
-# Text is a paragraph.
+# One piece of a section. A `str` is a paragraph.
 Block = str | Picture | Table | Cards
 
 
@@ -66,7 +66,7 @@ class Section(NamedTuple):
 
 
 def drawn(draw: Callable[[Axes], object], description: str, size: tuple[float, float]) -> Picture:
-    """As SVG, whose text the browser sets: it has fonts for scripts that Matplotlib's lack."""
+    """Renders a plot as SVG, leaving text to the browser, which has fonts that Matplotlib lacks."""
     style = {
         "svg.fonttype": "none",
         "svg.hashsalt": "gengap",

@@ -153,7 +153,7 @@ def report(
     )
     with TURN:
         (subject := Subject(model, settings)).measure(train, test)
-        # A folder that cannot be made should not wait for the sections.
+        # Make the folder now, so that a failure comes before the slow sections.
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             found = measured_sections(subject, titles)
@@ -170,7 +170,7 @@ def report(
 
 
 def _names_by_label(names: Any) -> dict[int, str]:
-    """A pandas column goes by its index, as a mapping does by its keys."""
+    """`class_names` as a dict by label. A pandas column's labels are its index."""
     if isinstance(names, Iterable) and not isinstance(names, str | Set):
         pairs = list(names.items() if hasattr(names, "items") else enumerate(names))
         if all(hasattr(label, "__index__") for label, _ in pairs):

@@ -165,7 +165,7 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
 
 
 def chosen_titles(names: Any) -> list[str]:
-    """In the page's order, whatever their case."""
+    """The titles that `names` chooses, ignoring case, in the page's order."""
     titles = {title.casefold(): title for title, *_ in _SECTIONS}
     if names is None:
         return list(titles.values())

@@ -64,7 +64,7 @@ class Settings(NamedTuple):
 
 
 class MeasuredData(NamedTuple):
-    """Train or test. The tensors are on the CPU, with one entry an example."""
+    """The train or test set with its losses and classes: CPU tensors, one entry an example."""
 
     examples: Examples
     losses: Tensor | ValueError  # or why there are none
@@ -78,7 +78,7 @@ class MeasuredData(NamedTuple):
         return MeasuredData(self.examples.select(kept), *parts) if count > most else self
 
     def labelled(self, loss: Loss | None) -> Examples:
-        """With integer labels in place of the floats of a binary loss."""
+        """The examples, with integer labels in place of the floats of a binary loss."""
         return self.examples.changed(functools.partial(with_integer_labels, loss=loss))
 
     def require_losses(self) -> Tensor:
@@ -106,7 +106,7 @@ class Doubts(NamedTuple):
 
 
 def _once(measure: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
-    """Keeps the result, or the error: a failure can cost as much as a success."""
+    """Caches a method's result or its error, as a failure can cost as much as a success."""
 
     @functools.wraps(measure)
     def remembered(subject: "Subject") -> T:
@@ -143,7 +143,10 @@ class Subject:
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
 
     def measure(self, train: Data, test: Data) -> None:
-        """Raises for whatever is a mistake in the call, and no limit of a section."""
+        """Reads the data and takes the shared measurements.
+
+        Raises for a mistake in the call, but not for what only stops a section from applying.
+        """
         model, settings, options = self.model, self.settings, self.settings.options
         with (
             attempts_at(model, options) as attempts,
@@ -156,7 +159,7 @@ class Subject:
             self.differentiated = sum(p.numel() for p in context.parameters.values())
             self.train = _read_side(context, train, "train", settings)
             self.test = _read_side(context, test, "test", settings)
-        # For what takes pairs of examples.
+        # Samples, for the sections that compare pairs of examples.
         self.train_sample = self.train.sample(settings.max_examples, (settings.seed, 0))
         self.test_sample = self.test.sample(settings.max_examples, (settings.seed, 1))
         for side in (self.train, self.test):
@@ -164,7 +167,7 @@ class Subject:
                 self.names([] if labels is None else labels.unique())
 
     def names(self, classes: Any) -> tuple[str, ...]:
-        """For a tensor or a list of labels."""
+        """The class names for a tensor or a list of labels."""
         labels, given = list(map(int, classes)), self.settings.class_names
         if given is None:
             return tuple(map(str, labels))
@@ -201,7 +204,10 @@ class Subject:
 
     @_once
     def doubtful(self) -> Doubts:
-        """Normalized, as a model that has memorized a wrong label has a small gradient there."""
+        """The training examples whose labels may be wrong, by their mean influence on all.
+
+        Scores are normalized, as a memorized wrong label has a small gradient.
+        """
         # A regression's wrong target shows in the size of its gradient, and not in the direction.
         self.train.require_classes()
         options, examples = self.influence_options(), self.train.examples

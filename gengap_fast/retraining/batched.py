@@ -13,7 +13,7 @@ from gengap_fast.gradients.model.runner import REFUSALS, Called, Prediction
 from gengap_fast.retraining.course import Course
 from gengap_fast.retraining.weighted import Places, WeightedRun
 
-# These treat each element alone, and make their state at the first step.
+# Optimizers that treat each element alone, and make their state at the first step.
 _ELEMENTWISE = (
     optim.SGD,
     optim.Adam,
@@ -42,7 +42,7 @@ class BatchedRuns(WeightedRun):
         self._places = Places(self.model, own)
 
     def all_values(self) -> Tensor:
-        """`[runs, n_test]`."""
+        """Each run's test values, `[runs, n_test]`."""
         self._is_apart, values = True, []
         for number in range(len(self._weights)):
             with self._places.holding([tensor[number] for tensor in self._places.tensors]):
@@ -50,7 +50,7 @@ class BatchedRuns(WeightedRun):
         return torch.stack(values)
 
     def predict(self, batch: Batch, offers_labels: bool) -> Prediction:
-        """In training, the runs' examples follow each other as one batch."""
+        """Runs the batch through all runs. In training, their outputs are joined as one batch."""
         if self._is_apart:
             return super().predict(batch, offers_labels)
         runner = self._runner
@@ -77,7 +77,10 @@ class BatchedRuns(WeightedRun):
 
 
 def runs_together(course: Course, weights: Tensor) -> int:
-    """By their size, and never by the clock. It is 1 unless a step of theirs is a plain one."""
+    """How many runs to train at once. Memory size decides, never timing.
+
+    It is 1 unless a batched step gives the same result as an ordinary one.
+    """
     context, run = course.context, WeightedRun(course, weights[0])
     size = min(course.recipe.batch_size, len(course.train)) * course.losses.plan.pass_bytes
     size += 5 * sum(parameter.nbytes for parameter in run.trained())
@@ -92,7 +95,7 @@ def runs_together(course: Course, weights: Tensor) -> int:
 
 
 def _is_plain(run: WeightedRun) -> bool:
-    """Whether an update of all runs is that of each."""
+    """Whether one optimizer step over the stacked runs equals a step of each run alone."""
     follows_loss = any(isinstance(x, ReduceLROnPlateau) for x in schedulers_in(run.scheduler))
     return type(run.optimizer) in _ELEMENTWISE and not (follows_loss or run.has_hooks)
 

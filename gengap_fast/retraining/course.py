@@ -1,4 +1,4 @@
-"""What both calls share: the checked recipe, the batches of each step, and the test scalar."""
+"""What `retrain` and `training_influence` share: the recipe, the batches and the test scalar."""
 
 import re
 import warnings
@@ -59,7 +59,10 @@ class Course:
         return self.epochs * self.steps_per_epoch
 
     def steps(self, span: range | None = None, repeat: int = 0) -> Iterator[Step]:
-        """Each epoch is a shuffled pass, whose last batch may be short."""
+        """Yields the steps in `span`.
+
+        Each epoch is a shuffled pass, whose last batch may be short.
+        """
         span = range(self.step_count) if span is None else span
         size, count = self.recipe.batch_size, self.steps_per_epoch
         for epoch in range(span.start // count, -(-span.stop // count)):
@@ -83,7 +86,7 @@ class Course:
         return self.questions.scalars(prediction, batch)
 
     def all_values(self, run: Run) -> Tensor:
-        """Float64 `[n_test]`, on the CPU."""
+        """Every test example's scalar, as float64 `[n_test]` on the CPU."""
         test = self.questions.examples.by_shape()
         values = torch.empty(len(test), dtype=torch.float64, device="cpu")
         # The graph shows how the model's own loss splits, and what its output is.
@@ -117,12 +120,16 @@ def run_course(
     epochs: int,
     seed: int,
 ) -> Result:
-    """As `run_call`. Both calls run the same kernels, so that they draw the same dropout masks."""
+    """As `run_call`, but gives `work` a `Course`.
+
+    `retrain` and `training_influence` run the same kernels, so that they draw the same dropout
+    masks.
+    """
 
     def checked(context: CallContext) -> Result:
         own = recipe._replace(batch_size=require_integer("batch_size", recipe.batch_size, 1))
         length, first = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
-        # Under DDP, the call has just taken rank 0's.
+        # Under DDP, the call has just given the model rank 0's buffers.
         for kept, taken in zip(start.buffers(), context.runner.model.buffers(), strict=True):
             kept.copy_(taken)
         require_any_order(rows := context.read(train, "train"))
@@ -140,7 +147,10 @@ def run_course(
 
 
 def _described(course: Course) -> dict[str, str]:
-    """Functions cannot be compared, so the settings that they give at each step stand for them."""
+    """Digests of the optimizer, schedule and modules, to recognize a recipe when resuming.
+
+    The user's factories cannot be compared, so the settings that they give at each step are.
+    """
     run, settings = Run(course.recipe, course.start), []
     names = {parameter: name for name, parameter in run.model.named_parameters()}
     held = [[names[p] for p in group["params"]] for group in run.optimizer.param_groups]

@@ -169,7 +169,10 @@ class _Passes:
         return run.model.eval()
 
     def _largest_value(self, run: Run) -> float:
-        """With a few training examples, as one question's own value may be near zero by chance."""
+        """The largest absolute test scalar, which is the scale for detecting a blow-up.
+
+        A few training examples count too, as a question's value may be near zero by chance.
+        """
         course = self._course
         sample = next(iter(course.train.by_shape().batches(course.questions.batch_size)))
         sides = course.all_values(run), course.values(run, sample).detach()
@@ -189,7 +192,10 @@ class _Shares(NamedTuple):
 
 
 def _shares(course: Course) -> _Shares:
-    """A quarter of the budget for each. The rest is for the data and the allocator."""
+    """How many steps, checkpoints and questions fit, each in a quarter of the memory budget.
+
+    The rest is for the data and the allocator.
+    """
     run, budget = TapedRun(course), course.context.budget
     weights = sum(parameter.nbytes for parameter in run.trained())
     state = weights * (2 if isinstance(run.optimizer, torch.optim.SGD) else 4)

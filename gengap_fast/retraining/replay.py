@@ -22,7 +22,7 @@ _TRIED_STEPS = 2
 class Replay:
     def __init__(self, course: Course, steps_together: int, checkpoints: int) -> None:
         self._course, self._checkpoints = course, checkpoints
-        # The first is the short one, so that the run itself leaves the longest tape.
+        # The first segment is the short one, so that the run itself leaves the longest tape.
         ends = range(course.step_count, 0, -steps_together)[::-1]
         self._segments = [range(max(end - steps_together, 0), end) for end in ends]
         self._marks: dict[int, Tensor] = {}
@@ -31,7 +31,7 @@ class Replay:
         self._whole: list[TapedStep] | None = None
 
     def backwards(self, at_the_end: Callable[[], None], advance: Advance) -> Iterator[TapedStep]:
-        """`at_the_end` is called first, while `run` holds the trained model."""
+        """Yields the steps, last first, after calling `at_the_end` on the trained `run`."""
         if self._whole is None and len(self._segments) == 1:
             self._whole = self._taken(0, advance, keeps=True)
         if self._whole is not None:
@@ -67,7 +67,10 @@ class Replay:
 
 
 def require_repeatable(course: Course) -> None:
-    """On its first steps, so that the run is refused at once, and also if it needs no replay."""
+    """Checks that the first steps replay to the same bits.
+
+    An unrepeatable run is so refused at once, even if it would need no replay.
+    """
     run, span, marks = TapedRun(course), range(min(_TRIED_STEPS, course.step_count)), []
     start = run.saved()
     for _ in range(2):
@@ -80,7 +83,10 @@ def require_repeatable(course: Course) -> None:
 
 
 def require_only_statistics_changed(course: Course, run: TapedRun) -> None:
-    """Any other buffer would carry the run to the result on a path that has no derivative."""
+    """Raises if training changed a floating-point buffer other than batch norm's statistics.
+
+    Such a buffer would affect the result through a path that has no derivative.
+    """
     before = dict(course.start.named_buffers())
     for name, buffer in run.model.named_buffers():
         if not buffer.is_floating_point() or id(buffer) in run.averaged:
@@ -93,7 +99,7 @@ def require_only_statistics_changed(course: Course, run: TapedRun) -> None:
 
 
 def _stride(segments: int, free: int) -> int:
-    """How many of them to run before the next checkpoint."""
+    """How many of `segments` to run before the next checkpoint, with `free` checkpoints left."""
     if free < 1:
         return segments - 1
     replays = next(r for r in itertools.count(1) if math.comb(free + 1 + r, r) >= segments)

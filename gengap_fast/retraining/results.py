@@ -149,7 +149,7 @@ class TrainingInfluence(Result):
 
 
 def _mean_spearman(real: NDArray[np.float64], predicted: NDArray[np.float64]) -> float:
-    """Scores that tell no runs apart count as 0."""
+    """The mean rank correlation over test examples. Constant predictions count as 0."""
     from scipy.stats import rankdata
 
     x, y = (rankdata(side, axis=0) - (len(side) + 1) / 2 for side in (real, predicted))

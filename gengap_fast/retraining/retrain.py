@@ -92,7 +92,7 @@ def retrain(
             torch.device("cpu"),
             "Use fewer test examples.",
         )
-        # It names no `repeats`, so a later call may add some.
+        # The stored settings leave out `repeats`, so a later call may add more.
         context = course.kept_in(resume_dir, call="retrain", keep=digest([weights.double()]))
         context.ranks.require_same("repeats", count)
         totals, finished = (
@@ -126,7 +126,7 @@ def retrain(
 
 
 def _checked(keep: Any, count: int) -> Tensor:
-    """A copy, on the CPU."""
+    """`keep` as a checked `[runs, n_train]` tensor, copied to the CPU."""
     require_unmasked(keep, "keep")
     try:
         if isinstance(keep, list | tuple) and keep and isinstance(keep[0], Tensor):
@@ -146,7 +146,7 @@ def _checked(keep: Any, count: int) -> Tensor:
 
 def _values(course: Course, weights: Tensor, repeat: int, advance: Advance) -> Tensor:
     if len(weights) > 1:
-        # The loop below meets any real error again.
+        # If batching fails, the plain loop below takes over, and meets any real error again.
         with contextlib.suppress(*MISFITS):
             runs = BatchedRuns(course, weights)
             runs.take(course.steps(repeat=repeat), lambda amount: advance(amount * len(weights)))

@@ -26,7 +26,7 @@ class ReversePass:
         self._statistics: dict[int, Tensor] = {}
 
     def start(self, run: TapedRun) -> None:
-        """`run` holds the trained model."""
+        """Starts the pass with the questions' gradients at the trained model, which `run` holds."""
         buffers = (buffer for buffer in run.model.buffers() if id(buffer) in run.averaged)
         leaves = {id(buffer): buffer.clone().requires_grad_() for buffer in buffers}
         inputs, size = [*run.trained(), *leaves.values()], self._course.questions.batch_size
@@ -74,7 +74,7 @@ class ReversePass:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:
-                # Some operation has no batched form. The loop meets any real error again.
+                # Some operation has no batched form. The loop below meets any real error again.
                 self._is_batched = False
         found = [derivatives(outputs, inputs, own) for own in zip(*seeds, strict=True)]
         return [None if own[0] is None else _stacked(own) for own in zip(*found, strict=True)]

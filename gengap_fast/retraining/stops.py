@@ -29,7 +29,7 @@ class _Stop(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, slopes: Tensor) -> Tensor | None:
-        # Only the gradient that trains is taken with a graph of its own.
+        # Grad mode is on only in the training gradient's backward pass, which keeps its graph.
         return None if torch.is_grad_enabled() else slopes
 
 
@@ -56,13 +56,16 @@ class FirstOrderStops(TorchFunctionMode):
 
 
 def _require_no_checkpoint() -> None:
-    """A checkpoint would recompute its part from the weights of a later step."""
+    """Refuses activation checkpointing, which would recompute from a later step's weights."""
     if getattr(saving_hooks(), "__module__", None) == "torch.utils.checkpoint":
         raise _refusal("uses activation checkpointing", "Turn that off")
 
 
 def _embedded(ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
-    """The padding's row still moves if a head shares the table, or under weight decay."""
+    """`F.embedding`, whose padding row is constant only for the gradient that trains.
+
+    That row still moves if a head shares the table, or under weight decay.
+    """
     rows = F.embedding(ids, table, **options)
     if padding_idx is None:
         return rows

@@ -48,7 +48,10 @@ class TapedRun(WeightedRun):
         self._last: TapedStep
 
     def taped(self, steps: Iterable[Step], advance: Advance, keeps: bool = True) -> list[TapedStep]:
-        """A step that is not kept is still taken in the same way, and so has the same bits."""
+        """Takes the steps, and returns their graphs if `keeps`.
+
+        A step that is not kept is still taken in the same way, and so has the same bits.
+        """
         tape, trained = [], self._places.tensors
         groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
         for parts, seed, ends_epoch in steps:
@@ -76,7 +79,10 @@ class TapedRun(WeightedRun):
         return super()._mean(losses, weights)
 
     def _differentiated(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
-        """On copies of the parameters, as the optimizer overwrites what the graph has saved."""
+        """Runs forward and backward, keeping the gradient's graph.
+
+        It uses copies of the parameters, as the optimizer overwrites what the graph has saved.
+        """
         trained, noting = self._places.tensors, NotingStatistics()
         copies = [p.detach().clone().requires_grad_() for p in trained]
         with self._places.holding(copies):

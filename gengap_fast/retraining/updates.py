@@ -13,17 +13,20 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 @dataclass
 class Adjoints:
-    """Of one parameter and its optimizer's state. Those that are None are zero."""
+    """The adjoints of one parameter and of its optimizer state. None means zero."""
 
     weight: Tensor
     mean: Tensor | None = None  # the momentum, or Adam's first moment
     square: Tensor | None = None
-    largest: Tensor | None = None  # AMSGrad's
+    largest: Tensor | None = None  # AMSGrad's running maximum of the second moment
 
 
 class Update(Protocol):
     def reverse(self, adjoints: Adjoints) -> Tensor:
-        """Takes them to before the step, but for the path through the gradient, whose it gives."""
+        """Moves `adjoints` to before the step, and returns the gradient's adjoint.
+
+        The caller adds the path from that gradient back to the weights.
+        """
 
 
 def require_differentiable(optimizer: Optimizer) -> None:
@@ -42,7 +45,7 @@ def taken_update(
     state: dict[str, Any],
     is_first: bool,
 ) -> Update:
-    """`weight` is as it was before the step, and `state` as it is after it."""
+    """The `Update` for a step just taken. `weight` is from before it, and `state` from after."""
     if isinstance(optimizer, SGD):
         return _Momentum(group, is_first)
     return _Adaptive(group, weight, gradient, state)

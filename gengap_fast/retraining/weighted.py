@@ -45,13 +45,13 @@ class WeightedRun(Run):
         is_default = own is None and is_default_form(self._recipe.loss, prediction)
         if not (is_default and is_default_form(F.cross_entropy, prediction)):
             return example_losses(self._recipe.loss, prediction, batch)
-        # As a plain loop has it, and in a third of the time.
+        # The same loss as in a plain training loop, in a third of the time of `example_losses`.
         require_labels_in_range(targets, output.shape[1], batch)
         return F.cross_entropy(output, targets.long(), reduction="none")
 
 
 class Places:
-    """Where a model holds some of its parameters and buffers, to put others there for a while."""
+    """Finds where a model holds some parameters and buffers, to swap others in for a while."""
 
     def __init__(self, model: nn.Module, tensors: Sequence[Tensor]) -> None:
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}

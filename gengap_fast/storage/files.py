@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-# Of the folder in which a file is written before it takes its place.
+# The name prefix of the folder in which a file is written before it is moved into place.
 PARTIAL_PREFIX = ".gengap-partial-"
 
 
@@ -29,7 +29,7 @@ def require_replaceable(path: Path) -> None:
 
 
 def require_not_among(inputs: Iterable[Path], path: Path, name: str, input_name: str) -> None:
-    """Under whatever name or link."""
+    """Raises if the output `path` is one of the `inputs`, under any name or link."""
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise ValueError(
             f"{name} is {str(path)!r}, which holds {input_name}. Writing there would destroy it, "
@@ -39,7 +39,7 @@ def require_not_among(inputs: Iterable[Path], path: Path, name: str, input_name:
 
 @contextlib.contextmanager
 def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. `failure` is the writer's error."""
+    """Yields a temporary file that then replaces `path`. `failure` is the writer's error type."""
     require_replaceable(path)
     path = path.resolve()
     try:
@@ -63,7 +63,7 @@ def replacing(path: Path, failure: type[Exception] = OSError) -> Iterator[Path]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """The mode, the access lists, and the owner and group as far as this user may give them."""
+    """Copies the mode and access lists, and the owner and group as far as this user may."""
     status = old.stat()
     shutil.copystat(old, new)
     os.utime(new)
@@ -71,5 +71,5 @@ def _copy_permissions(old: Path, new: Path) -> None:
         with contextlib.suppress(OSError):
             os.chown(new, *owners)
     if new.stat().st_gid != status.st_gid:
-        # Another group must not gain what that one had.
+        # A different group must not gain the old group's rights.
         new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)

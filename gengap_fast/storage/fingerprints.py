@@ -17,13 +17,13 @@ def weights_fingerprint(model: nn.Module) -> dict[str, str]:
         prefix + name: f"{tensor.dtype} {list(tensor.shape)} {digest(_contents(tensor))}"
         for prefix, _, module in walk_modules(model)
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        # The others are caches, such as a table of rotary angles.
+        # Non-persistent buffers are caches, such as a table of rotary angles.
         if tensor is not None and name not in module._non_persistent_buffers_set
     }
 
 
 def _contents(tensor: Tensor) -> list[Tensor]:
-    """A quantized weight holds its integers and scales as tensors of their own."""
+    """The plain tensors inside `tensor`, such as a quantized weight's integers and scales."""
     if not (is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")):
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -42,7 +42,7 @@ def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str
 
 
 def are_same_values(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
-    """To the rounding of another device, batch size or thread count."""
+    """Whether two results agree, up to the rounding of another device, batch size or threads."""
     return first.shape == second.shape and _are_close(first, second, _rounding(model_dtype))
 
 
@@ -52,7 +52,7 @@ def are_same_loss_samples(first: Tensor, second: Tensor, model_dtype: torch.dtyp
     rounding = _rounding(model_dtype)
     # Rounding can take a gradient across a kink.
     tolerances = {0: rounding, 2: max(rounding, 1e-2)}
-    # A model's own loss cannot be given a fixed output.
+    # Row 1 is the loss at a fixed output, which a model's own loss cannot be given.
     if first[1].any() and second[1].any():
         tolerances[1] = _rounding(torch.float32)
     return all(_are_close(first[row], second[row], most) for row, most in tolerances.items())

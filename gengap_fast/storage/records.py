@@ -26,7 +26,7 @@ class Record(NamedTuple):
 
 
 class Mapped(NamedTuple):
-    """A file whose tensors are views of it."""
+    """A memory-mapped file: its tensors are views of the file."""
 
     path: Path
     header: dict[str, str]
@@ -34,7 +34,7 @@ class Mapped(NamedTuple):
 
     @property
     def checksum(self) -> str | None:
-        """As it states it."""
+        """The checksum that the header states, which is not verified here."""
         return self.header.get("checksum")
 
 
@@ -44,7 +44,7 @@ class Format(NamedTuple):
     remedy: str  # for a damaged file
 
     def write(self, path: Path, record: Record) -> None:
-        """Whatever stops it, `path` holds what it held before, or the whole record."""
+        """Writes atomically: `path` holds either what it held before, or the whole record."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in record.tensors.items()}
         fields = json.dumps(record.fields)
         header = {"format": self.name, "version": str(self.version), "fields": fields}
@@ -53,13 +53,13 @@ class Format(NamedTuple):
             save_file(tensors, partial, header)
 
     def read(self, path: Path) -> Record:
-        """Copies, which outlive any change to the file."""
+        """Reads and checks a record. Its tensors are copies, which outlive changes to the file."""
         stored = self.mapped(path)
         tensors = {name: tensor.clone() for name, tensor in stored.tensors.items()}
         return self.checked(stored._replace(tensors=tensors))
 
     def mapped(self, path: Path) -> Mapped:
-        """It reads only the header, and checks nothing else."""
+        """Maps a file into memory. Only the header is read and checked."""
         if not path.is_file():
             raise MissingFileError(f"There is no file at {path}.")
         try:

@@ -14,7 +14,7 @@ from gengap_fast.weights.moments import Floats
 from gengap_fast.weights.ratios import gradient_ratios, zero_layers_message
 
 _BY_LAYER = ("grad_norm", "weight_norm")
-# How many records are worked out together. That is quicker.
+# How many records wait to be turned into rows together, which is quicker.
 _TOGETHER = 16
 
 

@@ -48,7 +48,7 @@ class _Step(NamedTuple):
 
 
 def _opened(state: Any) -> Any:
-    """With its records beside its other entries, as in version 1."""
+    """A monitor's state with its nested records moved to the top level, as in version 1."""
     keys = state if isinstance(state, Mapping) else ()
     key = next((key for key in keys if str(key).startswith("records")), None)
     return state if key is None else {**state, **state[key][0]}

@@ -15,7 +15,7 @@ def stepping_optimizers(optimizers: Any) -> list[Optimizer]:
 
 
 def held_parameters(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
-    """By id, as `==` on tensors compares values."""
+    """The optimizers' parameters by id, as `==` on tensors compares values."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
 

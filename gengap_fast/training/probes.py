@@ -52,7 +52,7 @@ class Probes:
         }
 
     def decode(self, state: Mapping[str, Any]) -> dict[str, list[tuple[int, Any]]]:
-        """The history in `state`. That of a probe which is no longer run stays."""
+        """The probe history stored in `state`, including that of probes which no longer run."""
         stored = {
             name: [(step, decoded(result)) for step, result in entries]
             for name, entries in state.items()

@@ -46,7 +46,10 @@ class Reference:
             self._norms = torch.from_numpy(layer_norms(self._weights))
 
     def beside(self, weights: Sequence[Tensor], watched: Sequence[Tensor]) -> list[Tensor]:
-        """The copy, placed as the terms' `weights` are. "start" is those at the first call."""
+        """The reference weights, on the devices and shards of `weights`.
+
+        For "start", the first call copies `weights`.
+        """
         if not self._weights:
             self._keep(weights, watched)
         self._follow_shared()
@@ -61,7 +64,10 @@ class Reference:
         return self._stored(gather) | {"is_lost": self.is_lost}
 
     def _stored(self, gather: bool) -> dict[str, Any]:
-        """Weights that the user gave are not stored, only recognized by their norms."""
+        """The reference as saved in a state.
+
+        Of weights that the user gave, only norms are saved.
+        """
         if not self.is_start:
             return {"norms": self._norms.clone()}
         parts = [None if id(p) in self._shared else p for p in _parts(self._weights)]
@@ -114,7 +120,7 @@ class Reference:
         return self._keep(weights, watched, stored_for)
 
     def _follow_shared(self) -> None:
-        """A shared part is copied once it is unfrozen. If it has changed, it is too late."""
+        """Copies a shared part once it is unfrozen, and sets `is_lost` if one has changed."""
         for key, (part, sample) in list(self._shared.items()):
             now = _sample(part).to(sample.device)
             # Merging and unmerging an adapter leaves rounding.
@@ -132,7 +138,7 @@ class Reference:
     def _require_norms(self, stored: np.ndarray[Any, Any], version: int) -> None:
         own = self._norms.numpy()
         if version == 1 and (self.terms.are_in_parts or len(stored) != len(own)):
-            # Those are the norms of the parts.
+            # Version 1 stored the norms of the parts.
             own = layer_norms(_parts(self._weights))
             is_same = all(np.isclose(norm, own, 1e-9, 0, equal_nan=True).any() for norm in stored)
         else:
@@ -200,7 +206,10 @@ def _partners(reference: Weights, model: nn.Module, terms: Terms) -> list[Tensor
 
 
 def _copy_beside(tensor: Tensor, weight: Tensor) -> Tensor:
-    """In its own dtype, and the weight's memory format, so that the kernel streams both."""
+    """A copy of `tensor` on the device and shards of `weight`.
+
+    It keeps its dtype, and takes the weight's memory format, so that the kernel streams both.
+    """
     if isinstance(tensor, Deferred):
         tensor = values_of(tensor)
     if tensor.shape != weight.shape:

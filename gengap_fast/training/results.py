@@ -92,7 +92,10 @@ def probe_curves(
 
 
 def encoded(result: Any, changed: Callable[[str], None]) -> Any:
-    """Plain values and tensors stand for themselves. All else is `[kind, contents]`."""
+    """A probe's result in a storable form.
+
+    Plain values and tensors stay as they are, and all else is `[kind, contents]`.
+    """
     if type(result) in _PLAIN or type(result) is Tensor:
         return result
     if isinstance(result, np.ndarray | np.generic):

@@ -110,7 +110,7 @@ def monitored_bound(
 
 
 def _column(name: str, weight: Tensor | None, watched: WatchedLayers) -> int | None:
-    """Of the history. None for a layer that no optimizer moves."""
+    """A layer's column in the monitor's history. None for a layer that no optimizer moves."""
     if weight is None:
         raise ValueError(f"The weight of {name} is computed, so the monitor has no ζ for it.")
     for column, candidate in enumerate(watched.weights):
@@ -122,7 +122,10 @@ def _column(name: str, weight: Tensor | None, watched: WatchedLayers) -> int | N
 
 
 def _require_run_ends_here(history: Mapping[str, Tensor], watched: WatchedLayers) -> None:
-    """One step of plain SGD changes a norm by at most the rate times the gradient's."""
+    """Raises if the weights have changed since the monitor's last step.
+
+    One step of plain SGD changes a norm by at most the rate times the gradient's norm.
+    """
     lr, gradients, before = (
         history[name][-1].numpy() for name in ("lr", "grad_norm", "weight_norm")
     )
@@ -140,7 +143,7 @@ def _require_run_ends_here(history: Mapping[str, Tensor], watched: WatchedLayers
 def _zetas(
     history: Mapping[str, Tensor], columns: Sequence[int | None], taus: Floats
 ) -> tuple[Floats, list[str]]:
-    """With the network's own τ, whatever the monitor's was."""
+    """ζ at each step, with the network's τ and not the monitor's, and any unmet assumptions."""
     moved = [layer for layer, column in enumerate(columns) if column is not None]
     gradients, weights = (
         history[name].numpy()[:, np.array([columns[layer] for layer in moved], dtype=int)]

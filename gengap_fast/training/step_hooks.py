@@ -75,7 +75,10 @@ class StepHooks:
         return args, kwargs
 
     def _reading_after(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """Later calls, as in a line search, are at weights that have moved."""
+        """Wraps a closure to take the reading after its first call.
+
+        Later calls, as in a line search, are at weights that have moved.
+        """
         first = True
 
         def closure_then_read(*args: Any, **kwargs: Any) -> Any:

@@ -50,7 +50,7 @@ class Terms:
         ]
 
     def weights(self, watched: Sequence[Tensor]) -> list[Tensor]:
-        """As the model forms them now. Pruning may begin in mid-run, and changes its masks."""
+        """The weights as the model forms them now: pruning may begin or change in mid-run."""
         plain = [watched[term.column] for term in self._terms]
         if not self.are_in_parts and all(name in home._parameters for home, name in self._homes):
             return plain

@@ -22,7 +22,7 @@ from gengap_fast.weights.sources import Source, read_source
 
 
 class Reading(NamedTuple):
-    """The norms of all weights, then those of the gradients that exist."""
+    """One step's measurements. `norms` has all the weights', then those of existing gradients."""
 
     norms: Moments | Floats
     with_gradient: list[int]
@@ -79,7 +79,10 @@ class WatchedLayers:
         self.taus = layer_taus(tau, self.layers)
 
     def read(self, optimizer: Optimizer, scale: float, reference: Reference | None) -> Reading:
-        """One kernel call, with a second only for a layer whose distance cancels in the first."""
+        """Measures the norms, and the distance from any reference, in one kernel call.
+
+        A second is made only for a layer whose distance cancels in the first.
+        """
         held = held_parameters(self.optimizers)
         if held.keys() != self._held.keys():
             self._follow(held)
@@ -93,7 +96,7 @@ class WatchedLayers:
         if reference is not None:
             return self._read_with_distance(tensors, indices, scale, reference)
         if any(weight.dtype == torch.float64 for weight in self.weights):
-            # Its squares can leave the range, which only the host can see and put right.
+            # Float64 squares can overflow or underflow, which only the host can detect and correct.
             return Reading(layer_norms(tensors), indices, scale)
         return Reading(start_moments(tensors).sent_to_host(), indices, scale)
 
@@ -132,7 +135,10 @@ class WatchedLayers:
         return Reading(norms[: len(tensors)], indices, scale, terms.taus @ distances[rows], zero)
 
     def _follow(self, held: dict[int, Tensor]) -> None:
-        """The optimizer's parameters have been replaced, as sharding does, or added to."""
+        """Finds the layers again once the optimizer's parameters are added to or replaced.
+
+        Sharding replaces them.
+        """
         source = read_source(self._model, "the model")
         self.weights = [
             source.tensors.get(name, weight)

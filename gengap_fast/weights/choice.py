@@ -67,7 +67,7 @@ def choose_by_default(sides: Sequence[Side]) -> Choice:
 
 
 def refuse_other_adapters(sides: Sequence[Side]) -> None:
-    """Those that change no weight, such as a learned prompt, and folders of unknown kinds."""
+    """Refuses adapters that change no weight, such as a learned prompt, and unknown kinds."""
     for source in (side.source for side in sides):
         kind = source.adapter_config and source.adapter_config.other_kind
         if not kind and ("prompt_encoder." in (names := " ".join(source.tensors))):

@@ -11,7 +11,7 @@ from gengap_fast.weights.sources import Source
 
 
 def with_one_copy(sources: Sequence[Source], selection: Selection | None) -> list[Source]:
-    """Where a side holds several copies of the smallest side, it keeps the one that is meant."""
+    """Cuts each side that holds several copies of the smallest side down to the intended one."""
     smallest = min(sources, key=lambda source: len(source.tensors))
     return [
         _one_copy(source, smallest, selection)

@@ -21,9 +21,10 @@ _CPU_SLAB, _GPU_SLAB = 1 << 18, 1 << 24
 
 
 class Deferred(Tensor):
-    """Has a shape, a dtype and a device, and no memory.
+    """A tensor with a shape, a dtype and a device, whose values are made only on demand.
 
-    It is a tensor because users' predicates get it. Any operation on it makes all its values.
+    It subclasses `Tensor` because users' predicates get it. Any operation on it makes all its
+    values.
     """
 
     open: Callable[[], Rows]
@@ -62,7 +63,7 @@ class Deferred(Tensor):
 
 
 def refused(refusal: str, shape: Sequence[int] = (0, 0)) -> Deferred:
-    """Stands for a weight that cannot be read, so that it is an error only if it is chosen."""
+    """A placeholder for a weight that cannot be read, which is an error only if it is chosen."""
 
     def refuse() -> NoReturn:
         raise TypeError(refusal)
@@ -73,7 +74,10 @@ def refused(refusal: str, shape: Sequence[int] = (0, 0)) -> Deferred:
 
 
 def rows_of(tensor: Tensor) -> Rows:
-    """A sharded tensor is gathered, so every rank must call this. One with no axes is one row."""
+    """A function that reads rows of `tensor`, of which a scalar has one.
+
+    A sharded tensor is gathered, so every rank must call this.
+    """
     if isinstance(tensor, Deferred):
         return tensor.open()
     values = whole(tensor).detach()
@@ -87,7 +91,7 @@ def values_of(tensor: Tensor) -> Tensor:
 
 
 def slabs(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """The same rows of each of some tensors of one shape, from first to last."""
+    """Yields matching blocks of rows from tensors of one shape, first to last."""
     shape = tensors[0].shape or (1,)
     size = _CPU_SLAB if all(tensor.is_cpu for tensor in tensors) else _GPU_SLAB
     step = max(size // max(math.prod(shape[1:]), 1), 1)
@@ -97,7 +101,10 @@ def slabs(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def new_slab(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """glibc does not reuse torch's aligned blocks well: a dozen freed slabs would stay resident."""
+    """An empty tensor, allocated by NumPy on a CPU.
+
+    glibc does not reuse torch's aligned blocks well: a dozen freed slabs would stay resident.
+    """
     if device.type != "cpu" or not math.prod(shape):
         return torch.empty(shape, dtype=dtype, device=device)
     memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
@@ -117,7 +124,7 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for the names of a tied weight, also in a state dict, where each is a new object."""
+    """A key that tied weights share, even in a state dict, where each name has a new object."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     if plain and (address := tensor.data_ptr()):
         return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride()

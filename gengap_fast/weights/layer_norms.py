@@ -22,7 +22,7 @@ _SAFE_EXPONENT = 200
 
 
 class Comparison(NamedTuple):
-    """One entry for each layer."""
+    """The distances and norms of paired layers, with one entry for each layer."""
 
     distance: Floats
     euclidean: Floats
@@ -43,7 +43,7 @@ def layer_norms(tensors: Sequence[Tensor]) -> Floats:
 
 
 def start_norms(tensors: Sequence[Tensor]) -> Callable[[], Floats]:
-    """`layer_norms` of today's values, to be read later. A GPU is not waited for."""
+    """Starts `layer_norms` without waiting for a GPU, and returns a function that reads them."""
     if any(tensor.dtype == torch.float64 for tensor in tensors):
         # These may need a second pass over the values.
         return layer_norms(tensors).copy

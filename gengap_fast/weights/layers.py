@@ -59,7 +59,7 @@ def _layers(sources: Sequence[Source], selector: Selector | None, as_stored: boo
 
 
 def warn_if_unordered(sources: Sequence[Source], layers: Sequence[Layer], what: str) -> None:
-    """For a list, which is matched with the layers by position."""
+    """Warns if the list `what` is matched by position with layers that have lost their order."""
     if len(layers) > 1 and not any(source.is_ordered for source in sources):
         warn(
             f"{sources[0].label} does not keep the model's order, so {what} is matched with its "
@@ -154,7 +154,7 @@ def _require_on_every_side(
     for source, side in zip(sources, sides, strict=True):
         if missing := [g[0] for g in groups if g[0] not in side and side.keys().isdisjoint(g)]:
             tensors = [next(other[key] for other in sides if key in other) for key in missing]
-            # What cannot be read may have another name for that reason.
+            # An unreadable weight, such as a quantized one, may be stored under another name.
             for refusal in filter(None, (getattr(t, "refusal", None) for t in tensors)):
                 raise TypeError(refusal)
             shapes = (tensor.shape for tensor in tensors)

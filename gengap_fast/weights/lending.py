@@ -1,4 +1,4 @@
-"""What one side lacks and another has: a formula, or the base of an adapter."""
+"""Gives one side of a comparison what only another has: a weight's formula, or a base model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,10 @@ from gengap_fast.weights.ties import EMBEDDING_OR_HEAD
 
 
 def lend_formulas(sides: Sequence[Side]) -> None:
-    """A state dict is read as the module on another side would load it."""
+    """Gives state dicts the formulas for weights in parts that another side knows.
+
+    A state dict is so read as that side's module would load it.
+    """
     lenders = sorted(sides, key=lambda side: not side.source.is_module)
     certain: dict[str, list[tuple[Whole, Side]]] = {}
     for lender in lenders:
@@ -47,7 +50,7 @@ def _absent_base(side: Side, whole: Whole) -> str | None:
 
 
 def _drop_false_guesses(side: Side, modules: Sequence[Side]) -> None:
-    """Names may look like parts, and a module that holds them knows better."""
+    """Drops weights in parts that were guessed from names, if a module shows them to be plain."""
     for key, whole in list(side.wholes.items()):
         for module in modules:
             if key not in module.wholes and all(part in module.tensors for part in whole.used()):
@@ -91,7 +94,7 @@ def lend_bases(sides: Sequence[Side]) -> None:
 
 
 def _restore_head(adapter: Side, donors: Sequence[Side], bases: dict[str, Tensor]) -> None:
-    """A base's file leaves out a tied head, and an adapter may train that."""
+    """Restores a tied head that the base's file leaves out, if an adapter trains it."""
     for key in (k for k in (*adapter.tensors, *adapter.wholes) if k.endswith("lm_head.weight")):
         factor = adapter.tensors.get(
             key.replace("weight", "lora_B.weight"), adapter.tensors.get(key)
@@ -145,9 +148,10 @@ def _base_for(side: Side, key: str, donor: Side, bases: Mapping[str, Tensor]) ->
 
 
 def _oriented(side: Side, key: str, donor: Side, bases: Mapping[str, Tensor]) -> Whole:
-    """A square base does not show which axis is the input's.
+    """The adapted weight `key`, with its LoRA product oriented to match its base.
 
-    Nor does the adapter: it saves one fan_in_fan_out for all layers, that of the last.
+    A square base does not show which axis is the input's. Nor does the adapter: it saves one
+    fan_in_fan_out for all layers, that of the last.
     """
     whole, shape = side.wholes[key], bases[key].shape
     form = whole.form

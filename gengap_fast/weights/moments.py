@@ -24,7 +24,7 @@ class Moments(NamedTuple):
     events: Sequence[Any] = ()  # after which the parts have reached the host
 
     def sent_to_host(self) -> "Moments":
-        """So that `is_ready` can tell when reading will not wait."""
+        """Starts copying the sums to the CPU, so that `is_ready` can tell when they are there."""
         devices = {sums.device for _, sums in self.parts if not sums.is_cpu}
         if not devices:
             return self
@@ -53,7 +53,10 @@ def start_moments(
     b: Sequence[Tensor] | None = None,
     scales: Sequence[tuple[float, float]] | None = None,
 ) -> Moments:
-    """One kernel call for each device. A layer that must be moved goes alone, to save memory."""
+    """Starts the sums of squares of `a`, `b` and a − b, with one kernel call for each device.
+
+    A layer that must be moved goes alone, to save memory.
+    """
     if all(map(is_plain_on_cpu, (*a, *(b or ())))) and a:
         return Moments([(list(range(len(a))), kernels.layer_moments(a, b, scales))])
     pairs = [[tensor] for tensor in a] if b is None else list(map(list, zip(a, b, strict=True)))
@@ -88,7 +91,7 @@ def start_moments(
 
 
 def _sharing_tensors(pairs: list[list[Tensor]], layers: list[int]) -> list[list[int]]:
-    """Neighbours that share a tensor go together, so that it is read or formed once."""
+    """Groups consecutive layers that share a tensor, so that it is read or formed once."""
     groups: list[list[int]] = []
     held: set[int] = set()
     for layer in layers:

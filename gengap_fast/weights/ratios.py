@@ -61,7 +61,7 @@ def layer_taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
 
 
 def agreed(name: str, taus: Mapping[str, float]) -> float:
-    """The τ of a layer that has several names or parts, from theirs."""
+    """The τ of a layer with several names or parts, which must all have the same one."""
     first, *others = taus.values()
     if any(other != first for other in others):
         raise ValueError(

@@ -23,14 +23,17 @@ _PACKED_HINTS = ("qweight", "weight_packed", "qdata", ".absmax", ".quant_", "nbi
 
 
 def is_weight(name: str, tensor: Tensor) -> bool:
-    """Not a counter, an index or a mask, which no pattern chooses."""
+    """Whether a tensor is a weight, and not a counter, index or mask, which no pattern chooses."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized:
         return True
     return bool(_INTEGER_WEIGHT.search(name))
 
 
 def is_layer_by_default(name: str, tensor: Tensor) -> bool:
-    """Quantized weights count here, so that they are refused and not passed over."""
+    """Whether a tensor is a layer when none are chosen.
+
+    Quantized weights count, so that they are refused and not passed over.
+    """
     if tensor.ndim >= 2:
         return is_weight(name, tensor) or is_packed_parameter(tensor)
     if tensor.itemsize == 1 and name.endswith("weight"):
@@ -47,12 +50,12 @@ def packed_names(names: Collection[str]) -> set[str]:
 
 
 def is_packed_parameter(tensor: Tensor) -> bool:
-    """bitsandbytes may keep 4-bit weights in any dtype."""
+    """Whether this is a 4-bit weight of bitsandbytes, which may be stored in any dtype."""
     return tensor.__dict__.get("quant_state") is not None
 
 
 def fault_of(name: str, tensor: Tensor, label: str) -> str | None:
-    """Why `require_readable` would raise."""
+    """The error that `require_readable` would raise, as text, or None."""
     try:
         require_readable(name, tensor, label)
     except (TypeError, ValueError) as error:

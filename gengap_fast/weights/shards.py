@@ -81,7 +81,10 @@ def local_parts(tensors: list[Any]) -> tuple[list[Tensor], Spread]:
 
 
 def sum_over_shards(sums: Tensor, spread: Spread) -> Tensor:
-    """May overwrite `sums`. Along an axis of replicas, each rank has the whole sum already."""
+    """Adds up `sums` over the mesh axes that are sharded, and may overwrite it.
+
+    Along an axis of replicas, each rank has the whole sum already.
+    """
     mesh, axes = spread
     sums = sums.to(mesh.device_type)
     for axis in axes:
@@ -95,7 +98,7 @@ def fsdp_modules(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
-    """After a forward pass with no backward, FSDP2 shows gathered copies of its parameters.
+    """Makes FSDP2 drop the gathered parameters that a forward pass with no backward leaves.
 
     They may be in a lower precision, and would hide the next step from the next forward pass.
     """
@@ -104,7 +107,7 @@ def reshard(modules: Iterable[nn.Module]) -> None:
 
 
 def refuse_flat_shards(name: str, tensor: Tensor, label: str) -> None:
-    """FSDP1 and DeepSpeed leave flat or empty pieces, which would pass for biases."""
+    """Refuses the flat or empty pieces of FSDP1 and DeepSpeed, which would pass for biases."""
     marks = vars(tensor)
     if "_fsdp_flattened" in marks or name.endswith("_flat_param"):
         raise TypeError(

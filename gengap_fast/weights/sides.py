@@ -16,7 +16,7 @@ class Side:
     source: Source
     keys: Keys  # by the source's own names
     tensors: dict[str, Tensor]  # as stored, in order, without buffers
-    buffers: dict[str, Tensor]  # what a module on any side holds as one
+    buffers: dict[str, Tensor]  # what a module on any side holds as buffers
     wholes: dict[str, Whole]
     is_adapter: bool = False  # it holds only what was trained, and needs a base
 
@@ -57,7 +57,7 @@ class Side:
 
 
 def base_of(whole: Whole) -> Part:
-    """What is left without its adapters."""
+    """The base weight of `whole`, without any of its adapters."""
     part: Part = whole
     while isinstance(part, Whole) and part.base is not None:
         part = part.base
@@ -96,7 +96,7 @@ def _buffer_keys(side: Side) -> list[str]:
 
 
 def find_wholes(source: Source) -> dict[str, Whole]:
-    """The weights that are stored in parts, by the names that they would have without."""
+    """The weights that are stored in parts, by the names that they would have as plain weights."""
     text = f"{' '.join(source.tensors)} "
     is_reparametrized = any(hint in text for hint in reparametrized.HINTS)
     is_adapted = any(hint in text for hint in adapters.HINTS)

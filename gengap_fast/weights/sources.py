@@ -29,15 +29,16 @@ _WIDE_NORMS = nn.LayerNorm, nn.RMSNorm
 class Source:
     label: str  # what errors call it
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    raw_names: dict[str, str] = field(default_factory=dict)  # where they differ
+    raw_names: dict[str, str] = field(default_factory=dict)  # as given, where they differ
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    gains: set[str] = field(default_factory=set)  # of norms, which may have several dimensions
+    # Names of norm layers' parameters, which may have several dimensions.
+    gains: set[str] = field(default_factory=set)
     modules: Sequence[tuple[str, str, nn.Module]] = ()  # as `walk_modules` gives them
     adapter_config: AdapterConfig | None = None
     is_module: bool = False
     is_bare: bool = False
-    is_ordered: bool = True  # as the model is
-    is_one_copy: bool = False  # of several that a state dict holds
+    is_ordered: bool = True  # whether the tensors are in the model's order
+    is_one_copy: bool = False  # whether it is one of several networks in a state dict
 
     def add(self, name: str, raw_name: str, tensor: Tensor) -> None:
         refuse_flat_shards(name, tensor, self.label)
@@ -50,7 +51,7 @@ class Source:
             self.raw_names[name] = raw_name
 
     def copy_values(self) -> None:
-        """So that they stay as they are now. Tied weights stay tied."""
+        """Replaces the tensors by copies of their present values. Tied weights stay tied."""
         copies: dict[Hashable, Tensor] = {}
         for tensors in (self.tensors, self.buffers):
             for name, tensor in tensors.items():

@@ -17,9 +17,9 @@ _NUMBER = re.compile(r"\d+")
 
 
 def restore_ties(sides: Sequence[Side]) -> None:
-    """A file cannot share memory, so it holds a tied weight as equal copies, or under one name.
+    """Makes each tied weight one tensor on every side, under all the names that any side has.
 
-    Afterwards each side has it as one tensor, under all the names that any side has for it.
+    A file cannot share memory, so it holds a tied weight as equal copies, or under one name.
     """
     if all(side.source.is_module and not side.wholes for side in sides):
         return

@@ -81,7 +81,10 @@ def fit_dense(context: CallContext, curvature: ExactCurvature) -> Record:
 
 
 def _symmetric(matrix: Tensor, is_upper: bool) -> Record:
-    """The two triangles' disagreement shows how far rounding has moved a typical eigenvalue."""
+    """The symmetrized matrix, with an estimate of the rounding error of a typical eigenvalue.
+
+    The estimate comes from the disagreement between the two triangles.
+    """
     if is_upper:
         matrix.triu_().add_(matrix.triu(1).T)
     error = float((matrix - matrix.T).norm()) / len(matrix)

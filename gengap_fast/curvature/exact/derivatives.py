@@ -32,7 +32,7 @@ class SecondDerivatives:
         self._gauss_newton = gauss_newton
 
     def add_products(self, products: Tensor, vectors: Tensor, batch: Batch) -> None:
-        """For each row, summed over the batch's examples."""
+        """Adds the curvature times each row of `vectors`, summed over the batch, to `products`."""
         with twice_differentiable():
             times = self._ggn(batch) if self._gauss_newton else self._hessian(batch)
             for product, vector in zip(products, vectors, strict=True):
@@ -47,7 +47,10 @@ class SecondDerivatives:
             )
 
     def find_fault(self) -> str | None:
-        """torch can leave terms out of a second derivative without a word, so they are checked."""
+        """Why the model's second derivatives are unusable, or None.
+
+        They need a check because torch can silently leave terms out.
+        """
         batch = self._losses.examples.first(min(self._losses.batch_size, _CHECKED_EXAMPLES))
         generator = torch.Generator().manual_seed(0)
 
@@ -66,7 +69,7 @@ class SecondDerivatives:
             return f"torch has none for this model ({str(error).partition(chr(10))[0].rstrip('.')})"
 
     def _ggn_fault(self, batch: Batch, random: Callable[..., Tensor]) -> str | None:
-        """u · Jv must equal Jᵀu · v, which takes a first derivative only."""
+        """Checks that u · Jv equals Jᵀu · v, which takes only a first derivative."""
         output, _ = output_hessian(self._loss, self._losses.predict(batch), batch)
         prepare_backward(output)
         u, v = random(*output.shape).to(output).requires_grad_(), random(sum(self._sizes))
@@ -79,7 +82,7 @@ class SecondDerivatives:
         return None
 
     def _hessian_fault(self, batch: Batch, random: Callable[..., Tensor]) -> str | None:
-        """It must be symmetric. A user's own backward pass must also match finite differences."""
+        """Checks the Hessian's symmetry, and any custom backward against finite differences."""
         total = self._total(batch)
         slopes = derivatives([total], self._parameters, [None], create_graph=True)
         custom = {operation(node) for node in nodes_under([total]) if _is_custom(node)}
@@ -93,7 +96,7 @@ class SecondDerivatives:
             return fault
         if not custom:
             return None
-        # A long step meets kinks, and a short one rounding.
+        # Try several steps: a long one crosses kinks, and a short one is lost in rounding.
         exponents, tolerance = (
             (range(2, 8), 1e-5) if total.dtype == torch.float64 else (range(2, 6), 1e-2)
         )
@@ -152,7 +155,7 @@ class SecondDerivatives:
 def derivatives(
     outputs: Parts, inputs: Sequence[Tensor], weights: Parts, create_graph: bool = False
 ) -> Parts:
-    """Of Σ outputs · weights. An output that is a constant adds nothing."""
+    """The gradients of Σ outputs · weights in `inputs`. A constant output adds nothing."""
     live = [
         (y, w) for y, w in zip(outputs, weights, strict=True) if y is not None and y.requires_grad
     ]
@@ -166,7 +169,7 @@ def derivatives(
 
 
 def is_cut(parts: Parts) -> bool:
-    """By `once_differentiable`, whose error `autograd.grad` never reaches."""
+    """Whether `once_differentiable` has cut the graph: `autograd.grad` never raises its error."""
     roots = [part for part in parts if part is not None]
     return any(node.name().endswith("::Error") for node in nodes_under(roots))
 

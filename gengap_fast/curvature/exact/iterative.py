@@ -18,7 +18,8 @@ from gengap_fast.gradients.engine.tiling import Solver
 from gengap_fast.storage.records import Record
 
 MOST_STEPS = 3000
-# More share no more of a pass's cost, and lose more to an interruption.
+# The most right-hand sides in one solve. More would save no further time on a pass, and lose more
+# work to an interruption.
 _MOST_TOGETHER = 32
 # The residual to aim for, and the largest true one that rounding in the model's passes may leave.
 _RESIDUALS = {torch.float64: (1e-12, 1e-6), torch.float32: (1e-6, 1e-4)}

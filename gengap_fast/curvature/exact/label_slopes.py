@@ -28,7 +28,7 @@ class LabelSlopes:
         self._parameters = [live.context.parameters[name] for name in directions.dense]
 
     def of(self, batch: Batch) -> Tensor:
-        """Float64 `[n, directions, labels]`."""
+        """Each label's loss slope along each direction: float64 `[n, directions, labels]`."""
         try:
             with twice_differentiable():
                 slopes = self._together(batch)
@@ -50,7 +50,7 @@ class LabelSlopes:
             direction = [rows[number].view(p.shape).to(p) for rows, p in pairs]
             if (found := derivatives(pulled, [weights], direction)[0]) is not None:
                 slopes[:, number] = found
-        # torch can leave terms out without a word. Their sum takes only a first derivative.
+        # torch can silently drop terms, so check the slopes' sum against a first derivative.
         errors = (slopes.sum((0, 2)) - self._products(pulled)).abs()
         # A float64 model may compute partly in float32.
         dtypes = self._live.context.runner.model_dtype, torch.float32

@@ -29,8 +29,10 @@ _ROWS_TOGETHER = 256
 
 
 class ExactCurvature:
-    """There are two ways to it. Second derivatives give its product with a vector in two passes.
-    The Gauss-Newton matrix is also the exact Fisher, Σ ggᵀ over one gradient for each output.
+    """The Hessian or Gauss-Newton matrix of one data set, computed in one of two ways.
+
+    Second derivatives give its product with a vector in two passes. The Gauss-Newton matrix is also
+    the exact Fisher, Σ ggᵀ over one gradient for each output.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class ExactCurvature:
 
     @property
     def passes(self) -> int:
-        """Over the data, for the matrix or its trace."""
+        """How many passes over the data the matrix or its trace takes."""
         return self._losses.plan.outputs if self._has_few_outputs else self.size
 
     def require_products(self) -> None:
@@ -67,7 +69,7 @@ class ExactCurvature:
             )
 
     def times(self, vectors: Tensor, context: CallContext) -> Tensor:
-        """Of each float64 row."""
+        """The curvature times each float64 row of `vectors`."""
         products = torch.zeros_like(vectors)
         if self._fault:
             for rows in self._fisher_rows(context):
@@ -78,7 +80,7 @@ class ExactCurvature:
         return context.mean_(products, self._examples)
 
     def matrix(self) -> tuple[Tensor, bool]:
-        """In float64, and whether only its upper triangle is defined."""
+        """The float64 matrix, and whether only its upper triangle is filled in."""
         context = self._context
         matrix = torch.zeros(self.size, self.size, dtype=torch.float64, device=context.device)
         if not self._has_few_outputs:
@@ -123,12 +125,15 @@ class ExactCurvature:
 
     @functools.cached_property
     def _fault(self) -> str | None:
-        """Why second derivatives cannot serve."""
+        """Why second derivatives are unusable on some rank, or None."""
         return next(filter(None, self._context.ranks.gather(self._derivatives.find_fault())), None)
 
 
 def checked_batch_size(losses: LiveGradients) -> int:
-    """For second derivatives. They run plain autograd, so a pass with all the checks goes first."""
+    """The batch size for second derivatives.
+
+    They use plain autograd, so a pass with all the gradient checks runs first.
+    """
     if mixes_gradients(losses.all_fallback()):
         return 1
     # Two derivatives hold twice the graph, and their passes take as much again.
@@ -137,7 +142,10 @@ def checked_batch_size(losses: LiveGradients) -> int:
 
 
 def graph_bytes(losses: LiveGradients) -> int:
-    """For the largest example, in the plain forms, where attention keeps its T × T matrices."""
+    """The bytes that autograd saves for the largest example, under `twice_differentiable`.
+
+    Attention keeps its T × T matrices there.
+    """
     weights = set(map(memory_of, losses.context.runner.model.parameters()))
     sizes = [1]
 

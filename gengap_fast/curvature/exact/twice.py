@@ -18,7 +18,10 @@ def twice_differentiable() -> Iterator[None]:
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    """torch's own treats the norm as a constant the second time."""
+    """Weight norm in plain operations.
+
+    torch's own treats the norm as constant in a second derivative.
+    """
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 

@@ -10,7 +10,10 @@ from gengap_fast.gradients.algebra.matrices import product
 
 @dataclass(frozen=True)
 class Basis:
-    """Its methods map the last axis of `[n, groups, rows, features]`."""
+    """One side's eigenvectors.
+
+    The methods act on the last axis of `[n, groups, rows, features]`.
+    """
 
     size: int
     vectors: Tensor | None  # [groups, size, rank], or None for the identity
@@ -29,30 +32,33 @@ class Basis:
         return 0 if self.vectors is None else self.size * self.rank
 
     def inside(self, values: Tensor) -> Tensor:
-        """The coordinates in the basis."""
+        """The coordinates of `values` in the basis."""
         return values if self.vectors is None else _times(values, self.vectors)
 
     def back(self, coordinates: Tensor) -> Tensor:
         return coordinates if self.vectors is None else _times(coordinates, self.vectors.mT)
 
     def outside(self, values: Tensor, inside: Tensor | None = None) -> Tensor:
-        """What the basis does not span. Pass the coordinates, if they are known."""
+        """The part of `values` outside the basis's span. Pass `inside` if it is known."""
         return values - self.back(self.inside(values) if inside is None else inside)
 
     def split(self, values: Tensor) -> Tensor:
-        """The coordinates, and after them what is outside. That keeps every norm."""
+        """The coordinates, followed by the part outside the span. This preserves norms."""
         inside = self.inside(values)
         return torch.cat([inside, self.outside(values, inside)], -1) if self.is_partial else inside
 
     def pooled(self, squares: Tensor) -> Tensor:
-        """From squares of what `split` gives, with one mean for all the directions outside."""
+        """Replaces the squares of `split`'s outside part by their mean over those directions."""
         if not self.is_partial:
             return squares
         rest = squares[..., self.rank :].sum(-1, keepdim=True) / (self.size - self.rank)
         return torch.cat([squares[..., : self.rank], rest], -1)
 
     def scaled(self, values: Tensor, scales: Tensor | float) -> Tensor:
-        """Along each eigenvector, by `[groups, rank]` scales, and one more for what is outside."""
+        """Scales `values` along each eigenvector.
+
+        `scales` is a number, or `[groups, rank]` with one more column for what is outside the span.
+        """
         if not isinstance(scales, Tensor):
             return values * scales
         inside, scales = self.inside(values), scales[:, None]
@@ -63,7 +69,7 @@ class Basis:
 
 
 def _times(values: Tensor, matrices: Tensor) -> Tensor:
-    """As one large product for each group."""
+    """`values` times each group's matrix, as one large product for each group."""
     count, groups, rows, _ = values.shape
     found = product(values.transpose(0, 1).flatten(1, 2), matrices)
     return found.view(groups, count, rows, -1).transpose(0, 1)

@@ -68,7 +68,7 @@ class Block:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The weight's, as groups × outputs × inputs."""
+        """The weight's shape, as groups × outputs × inputs."""
         return self.groups, self.s.size, self.a.size - (self.bias is not None)
 
     def own_term(self, source: Gradients) -> FactoredGradient | None:
@@ -78,7 +78,7 @@ class Block:
         return term if term and (term.shape, term.bias, term.transposed) == own else None
 
     def stays_factored(self, positions: int) -> bool:
-        """Whether a gradient is smaller so, once it is rotated."""
+        """Whether a rotated gradient with this many positions is smaller factored than formed."""
         q, p = self.s.rank, self.a.rank
         return positions == 1 or positions * (q + p) < q * p
 
@@ -88,7 +88,7 @@ class Block:
 
     @property
     def rotated_sizes(self) -> dict[str, int]:
-        """The elements of each part that `rotated` gives."""
+        """The number of elements in each part that `rotated` gives."""
         a, s = self.a, self.s
         sizes = {
             self.weight: s.rank * a.rank,
@@ -121,8 +121,8 @@ class Block:
         inside = _Matrices(half.on_outputs(self.s.inside).formed() * weights.inside)
         total = inside.on_outputs(self.s.back).a
         del inside
-        # Outside twice: what rounding leaves inside would get the large weight of the outside, and
-        # meet the whole of the other side's gradient.
+        # Project to the outside twice: what rounding leaves inside the span would get the outside's
+        # large weight, and be multiplied by the other side's whole gradient.
         if self.s.is_partial:
             part = half.on_inputs(lambda a: a * _by_row(weights.past_s))
             total += part.on_outputs(lambda s: self.s.outside(self.s.outside(s))).formed()
@@ -137,7 +137,10 @@ class Block:
         return Gradients(source.count, dense=dense)
 
     def add_squares(self, sums: Tensor, source: Gradients, scratch_bytes: int) -> None:
-        """Of the rotated gradients. If `sums` has room, their means outside the bases too."""
+        """Adds the squares of the rotated gradients to `sums`.
+
+        If `sums` has an extra row or column, that gets their mean outside the bases.
+        """
         if (whole := self._matrices(source)) is None:
             return
         if sums.shape[1:] == (self.s.rank, self.a.rank):
@@ -155,7 +158,7 @@ class Block:
         sums += self.s.pooled(torch.cat(rows, 1).mT).mT
 
     def _matrices(self, source: Gradients) -> _Matrices | None:
-        """With the bias's gradient as the last column. None if they are zero."""
+        """The block's gradients, with the bias's as the last column. None if they are zero."""
         (groups, q, p), term = self.shape, self.own_term(source)
         if term and self.stays_factored(term.positions):
             a, s = (f.matrices().unflatten(0, (source.count, -1)) for f in (term.a, term.s))

@@ -11,7 +11,10 @@ from gengap_fast.gradients.algebra.products import STORE_COST, mixed_costs
 
 
 def one_sided(blocks: Sequence[Block], pairs: Pairs, itemsize: int) -> set[str]:
-    """By weight. The formed gradients of the smaller side must fit in the room that they have."""
+    """The weight names of the blocks whose inverse is applied to the smaller side alone.
+
+    That side's formed gradients must fit in `pairs.room`.
+    """
     savings = {}
     for block in blocks:
         term = block.own_term(pairs.sample)
@@ -26,7 +29,10 @@ def one_sided(blocks: Sequence[Block], pairs: Pairs, itemsize: int) -> set[str]:
 
 
 def _saving(block: Block, positions: int | None, pairs: Pairs) -> float:
-    """In multiply-adds for each element of the weight. With no `positions`, it comes formed."""
+    """The multiply-adds that solving one side saves over rotating both, per weight element.
+
+    `positions` is None for a gradient that is already formed.
+    """
     a, s, few = block.a, block.s, pairs.few
     whole, inside = s.size * a.size, s.rank * a.rank
     # What lies outside a basis takes a second product to find.

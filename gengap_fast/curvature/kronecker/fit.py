@@ -28,7 +28,7 @@ class Fisher(NamedTuple):
 
     @property
     def has_lead(self) -> bool:
-        """Whether its first component only shows which rows have a gradient."""
+        """Whether an extra first component shows which rows have a gradient."""
         return self.kind == "exact"
 
     def gradients(self, context: CallContext, examples: Examples) -> LiveGradients:
@@ -46,7 +46,7 @@ def fit_kronecker(
     detail: Detail,
     rider: LiveGradients | None,
 ) -> Record:
-    """EK-FAC `is_corrected`. The `rider` keeps its gradients from the first pass."""
+    """Fits K-FAC, or EK-FAC if `is_corrected`. `rider` keeps its gradients from the first pass."""
     live = fisher.gradients(context, examples)
     squares = MeanSquares(live, fisher.has_lead, is_corrected, detail.rank is not None)
     bases = context.store.stage("bases", lambda: _fit_bases(live, fisher, detail, squares, rider))
@@ -98,7 +98,10 @@ def _fit_bases(
 
 
 def _eigen(context: CallContext, moments: dict[str, LayerMoments], examples: int) -> Tensors:
-    """Empties `moments`. One rank finds each, as two might choose different signs."""
+    """Each layer's eigenvectors and spectra. This empties `moments`.
+
+    Only one rank decomposes each layer, as two might choose different signs.
+    """
     tensors: Tensors = {}
     with context.progress_bar("Eigenvectors", len(moments)) as advance:
         for name, found in context.ranks.map(

@@ -65,7 +65,7 @@ class Kronecker:
 
     @property
     def prepared_sizes(self) -> dict[str, int]:
-        """The elements of each part of a gradient, as `inverse` prepares it."""
+        """The number of elements in each part of a gradient, as `inverse` prepares it."""
         sizes = {name: self._eigenvalues[name].numel() for name in self._others}
         return sizes | {k: n for b in self._blocks.values() for k, n in b.rotated_sizes.items()}
 

@@ -20,9 +20,10 @@ from gengap_fast.gradients.engine.live import LiveGradients, Pass
 def gather_moments(
     live: LiveGradients, first_pass: Pass, has_lead: bool, detail: Detail
 ) -> Iterator[dict[str, LayerMoments]]:
-    """By weight, in the model's order, with a pass over the data for as many as the device holds.
+    """Yields the blocks' moments by weight name, in the model's order.
 
-    A lead component only shows which rows have a gradient.
+    Each pass over the data gathers as many as fit on the device. With `has_lead`, the first
+    component only shows which rows have a gradient.
     """
     for number, chosen in enumerate(_groups(live, detail)):
         gatherer = _Gatherer(live, has_lead, chosen, detail)
@@ -50,7 +51,7 @@ def _groups(live: LiveGradients, detail: Detail) -> Iterator[set[str]]:
 
 
 def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Of a weight that the first examples did not use, if it is a layer's."""
+    """The output and input sizes of a weight that the first examples did not use, if a matrix."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else ()
 
 
@@ -77,7 +78,7 @@ class _Gatherer:
         self._add_components({k: v for k, v in layers.items() if k not in doubtful}, components)
 
     def joined(self) -> dict[str, LayerMoments]:
-        """Over all ranks."""
+        """The moments of the weights that are blocks on every rank, summed over the ranks."""
         context, irregular = self._context, set()
         forms = {name: moments.form for name, moments in self._moments.items()}
         for others, found in context.ranks.gather((dict(forms), self._irregular)):
@@ -117,7 +118,7 @@ class _Gatherer:
     def _add_components(
         self, layers: dict[str, FactoredGradient], later: Iterator[Gradients]
     ) -> None:
-        """`layers` are from the first component."""
+        """Adds to the moments: `layers` from the objective's first component, then `later`."""
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
             if name not in self._moments:
@@ -142,6 +143,6 @@ class _Gatherer:
 
 
 def sorted_out(gradients: Gradients) -> tuple[dict[str, FactoredGradient], set[str]]:
-    """The terms of layers, and the parameters that are in none of them."""
+    """Splits gradients into the factored ones of layers, and the names of all other parameters."""
     layers = {name: term for name, term in gradients.outer.items() if term.is_layer}
     return layers, set(gradients.names()).difference(layers, (t.bias for t in layers.values()))

@@ -24,14 +24,18 @@ WIDEST_FACTOR = 8192
 WIDEST_EXACT = 4096
 # Up to this many rows for each feature, their span is cheaper to diagonalize than the whole side.
 _THIN_SHARE = 0.75
-# At half their float32 speed. Other cards take 32 or 64 times as long.
+# Compute capabilities that run float64 at half their float32 speed. Other cards take 32 or 64 times
+# as long.
 _FAST_IN_FLOAT64 = frozenset([(7, 0), (8, 0), (9, 0), (10, 0)])
-# As a share of the largest of an example's positions.
+# A gradient below this share of the largest at any of its example's positions counts as zero.
 _ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 
 def factor_dtype(device: torch.device, own: torch.dtype, damping: float | None) -> torch.dtype:
-    """For the products. Float32 serves the default damping, but may not a far smaller one."""
+    """The dtype of the factors' products.
+
+    Float32 is enough for the default damping, but may not be for a far smaller one.
+    """
     is_fast = device.type == "cpu" or (
         device.type == "cuda" and torch.cuda.get_device_capability(device) in _FAST_IN_FLOAT64
     )
@@ -43,7 +47,10 @@ class Detail(NamedTuple):
     rank: int | None  # the most eigenvectors that a side keeps
 
     def sums_shape(self, size: int) -> tuple[int, ...]:
-        """A side's matrix, its diagonal, or its sketch with the diagonal as a last column."""
+        """The shape of what is summed for a side with `size` features.
+
+        That is its matrix, its diagonal, or its sketch with the diagonal as a last column.
+        """
         if self.rank is None:
             return (size,) if size > WIDEST_FACTOR else (size, size)
         directions = 2 * self.rank + 64
@@ -73,7 +80,7 @@ class SecondMoment:
         self.count = 0
 
     def add(self, factor: Factor) -> None:
-        """The factor's example axes are `[n, groups]`."""
+        """Adds the rows of `factor`, whose example axes are `[n, groups]`."""
         examples, positions, _ = factor.shape
         if not examples:
             return
@@ -96,7 +103,7 @@ class SecondMoment:
         self.count = count
 
     def join(self, ranks: Ranks) -> None:
-        """Takes in what the other ranks have gathered."""
+        """Merges in the rows or sums that the other ranks have gathered."""
         held = math.inf if self._rows is None else sum(map(len, self._rows))
         self.count, held = map(sum, zip(*ranks.gather((self.count, held)), strict=True))
         if self._rows is None or held > self._most_rows:
@@ -116,7 +123,7 @@ class SecondMoment:
             rows = F.pad(
                 torch.cat([self._none(), *self._rows]).double(), (0, self._ones), value=1.0
             )
-            # A basis is never empty.
+            # A row of zeros stands in for none, as a basis must not be empty.
             rows = rows if len(rows) else rows.new_zeros(1, self._size)
             values, vectors = (found[None] for found in spectra.of_rows(rows, dtype))
             trace = values.sum(1)
@@ -185,7 +192,7 @@ class SecondMoment:
 
 
 class LayerMoments:
-    """Those of one layer's inputs, a, and of the gradients at its output, s."""
+    """The second moments of one layer's inputs, a, and of the gradients at its output, s."""
 
     def __init__(self, form: Form, device: torch.device, detail: Detail) -> None:
         self.form, self._dtype = form, detail.dtype
@@ -194,15 +201,16 @@ class LayerMoments:
             SecondMoment(groups, p, bool(form.bias), detail, device) for _ in "ai"
         )
         self._s = SecondMoment(groups, q, False, detail, device)
-        # Of each member of a stack, how many rows are zeros that stand in for none.
+        # For each member of a stack, how many of its rows are only zero placeholders.
         self._blanks = torch.zeros(groups, 1, dtype=torch.int64, device=device)
         self._is_sequence = False
         self.is_selective = False  # whether A leaves out some examples or positions
 
     def add_inputs(self, term: FactoredGradient) -> None:
-        """Positions of a sequence that have no gradient, as padding has none, do not count.
+        """Adds a layer's inputs, but not at sequence positions with no gradient, such as padding.
 
-        An example of one position does, unless others show that the layer takes sequences.
+        An example with one position always counts, unless others show that the layer takes
+        sequences.
         """
         if term.is_stack:
             self._add_stacked_inputs(term)
@@ -223,7 +231,7 @@ class LayerMoments:
             self._idle.add(_inputs_at(term, ~is_live, self._dtype))
 
     def _add_stacked_inputs(self, term: FactoredGradient) -> None:
-        """Each member has rows of its own, as an expert has."""
+        """Adds the inputs of a stack of layers, such as experts, which each have their own rows."""
         is_live = _has_gradient(term, (2,))
         self._a.add(replace(term, inputs=term.inputs.to(self._dtype) * is_live[:, :, None]).a)
         self._blanks += (~is_live).sum((0, 2))[:, None]
@@ -255,13 +263,13 @@ class LayerMoments:
 
 
 def _with_steady_signs(basis: Tensor) -> Tensor:
-    """Rounding can flip a vector that a solver finds, and an index would then store other bits."""
+    """Fixes each eigenvector's sign: rounding could flip it, and change an index's stored bits."""
     sides = random_directions(basis.shape[1], 1, basis).T @ basis
     return basis.mul_(torch.ones_like(sides).copysign_(sides))
 
 
 def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
-    """Anywhere along these axes of the gradients."""
+    """A mask of where the output gradient is above rounding anywhere along `axes`."""
     peaks = torch.maximum(term.gradients.amax(axes), -term.gradients.amin(axes))
     # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
     floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
@@ -269,7 +277,7 @@ def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
 
 
 def _inputs_at(term: FactoredGradient, chosen: Tensor, dtype: torch.dtype) -> Factor:
-    """The mask is over the examples and their rows, or all their positions."""
+    """The layer's inputs under `chosen`: a mask over examples and rows, or all positions."""
     if chosen.ndim > 2:
         patches = term.a.values.movedim(1, chosen.ndim)[chosen]
         return Factor(patches.flatten(2).to(dtype)[:, :, None])

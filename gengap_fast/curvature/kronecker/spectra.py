@@ -12,7 +12,7 @@ _NULL, _DOUBTFUL = 1e-14, 1e-7
 
 
 def of_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Those of rowsᵀ·rows in the float64 rows' span, orthonormal to the rounding of `dtype`."""
+    """The eigenpairs of rowsᵀ·rows in the float64 rows' span, orthonormal to `dtype`'s rounding."""
     if dtype == rows.dtype or not rows.any():
         return _of_columns(rows.T)
     # Several times faster than QR, but it loses as many digits as the eigenvalues span.

@@ -17,7 +17,7 @@ from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.live import LiveGradients, Pass
 from gengap_fast.storage.records import Tensors
 
-# Of the budget. A fit holds no panels.
+# Kept gradients may take 1/4 of the memory budget, as a fit holds no panels.
 _KEPT_SHARE = 4
 
 
@@ -27,14 +27,14 @@ class MeanSquares:
     ) -> None:
         self._live, self._has_lead, self._has_rest = live, has_lead, has_rest
         self._of_blocks, self._context, sample = of_blocks, live.context, live.plan.sample
-        # These are squared in the first pass. A table is never a block, and the gradients of one
-        # that is a head too are the largest of all.
+        # These parameters are squared in the first pass. An embedding table is never a block, and
+        # one that is also the output head has the largest gradients of all.
         self._early = set(sample.lookups) if of_blocks else sorted_out(sample)[1]
         self._sums: Tensors = {}
         self._kept: KeptGradients | None = None
 
     def watching(self, first_pass: Pass) -> Pass:
-        """Hands it on unchanged."""
+        """Yields `first_pass` unchanged, summing squares and keeping gradients that fit."""
         if self._of_blocks:
             sample = compacted(self._live.plan.sample.without(self._early))
             count = len(self._live.examples) // self._context.ranks.size

@@ -20,7 +20,10 @@ class NotInPlace(Exception):
 
 
 class Archive:
-    """Making one checks every checksum. A ValueError has the cause alone, with no file name."""
+    """An archive whose checksums have been verified.
+
+    Its ValueErrors give the cause alone, with no file name.
+    """
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -52,7 +55,7 @@ class Archive:
         self.is_in_place &= order == sys.byteorder.encode()
 
     def located(self, layout: Tensor) -> Tensor:
-        """The tensor that torch has loaded to the meta device as `layout`."""
+        """A deferred tensor with the values of `layout`, which torch loaded to the meta device."""
         is_plain = type(layout) in (Tensor, torch.nn.Parameter) and layout.layout == torch.strided
         if not is_plain or layout.is_quantized or layout.is_neg() or layout.is_conj():
             raise NotInPlace
@@ -82,7 +85,7 @@ class Archive:
 
 
 def _start(stream: BinaryIO, member: zipfile.ZipInfo) -> int:
-    """A member's bytes follow a header of 30, its name and some padding."""
+    """The file offset of a member's data: after a 30-byte header, its name and some padding."""
     stream.seek(member.header_offset + 26)
     return member.header_offset + 30 + int(sum(struct.unpack("<HH", stream.read(4))))
 

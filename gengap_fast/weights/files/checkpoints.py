@@ -39,7 +39,7 @@ def read_checkpoint(path: Path, label: str) -> Checkpoint:
 
 
 def checkpoint_files(weights: object) -> list[Path]:
-    """All that `read_checkpoint` would read, if `weights` is a path."""
+    """The files that `read_checkpoint` would read. Empty unless `weights` is an existing path."""
     if (
         not isinstance(weights, str | os.PathLike)
         or not (path := Path(weights).expanduser()).exists()
@@ -61,7 +61,7 @@ def load_whole(path: Path) -> Any:
 
 
 def _shards_of(index: Path) -> dict[str, str]:
-    """By the names of the tensors."""
+    """The file name of the shard that holds each tensor, by tensor name."""
     homes = _json_object(index, "weight_map", "index of shards")["weight_map"]
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise unreadable(index, "it is no index of shards, as its weight_map names no files.")
@@ -150,7 +150,7 @@ def _json_object(path: Path, key: str, what: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _explaining(file: File) -> Iterator[None]:
-    """The readers raise many kinds of error on a damaged file."""
+    """Turns the many kinds of error that readers raise on a damaged file into one ValueError."""
     try:
         yield
     except MemoryError:
@@ -164,6 +164,6 @@ def _explaining(file: File) -> Iterator[None]:
 
 
 def _in_order_of_names(tensors: Mapping[str, Any]) -> Unordered:
-    """With "2" before "10"."""
+    """The tensors sorted by name, with "2" before "10"."""
     names = sorted(tensors, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
     return Unordered({name: tensors[name] for name in names})

@@ -46,7 +46,7 @@ class File:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """For one read, so that a thousand checkpoints hold no descriptor."""
+        """Opens the file for one read, so that a thousand checkpoints hold no descriptors."""
         try:
             with self.path.open("rb") as stream:
                 yield stream
@@ -79,7 +79,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie between a tensor's first and last, with both."""
+    """How many elements of storage a tensor spans, from its first to its last."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 

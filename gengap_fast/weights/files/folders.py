@@ -17,7 +17,7 @@ _USUAL = re.compile(
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _INDEX = re.compile(r"\.index(\.[\w.-]+)?\.json$")
-# What Trainer and accelerate keep beside the weights.
+# Files that Trainer and accelerate keep beside the weights.
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|gengap_monitor)(_\d+)?\.\w+"
 )
@@ -51,7 +51,7 @@ def weights_file(folder: Path) -> Path:
 
 
 def _preferred(folder: Path, files: list[re.Match[str]]) -> str:
-    """As transformers chooses: no variant, then safetensors, then a single file."""
+    """The file that transformers would choose: no variant, then safetensors, then a single file."""
 
     def variant(file: re.Match[str]) -> str | None:
         return file["a"] or file["b"] or file["c"]

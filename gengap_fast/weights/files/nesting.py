@@ -29,7 +29,7 @@ def find_weights(checkpoint: Any, label: str) -> Any:
 
 
 def _key_of_weights(checkpoint: Mapping[Any, Any], label: str, survey: "_Survey") -> list[Any]:
-    """One key, or none if the weights are at this level."""
+    """A list of the one key that holds the weights, or an empty list if they are at this level."""
     if "mp_world_size" in checkpoint:
         raise ValueError(f"Cannot read {label}: {DEEPSPEED_FILE}")
     if _is_training_state(checkpoint):
@@ -70,7 +70,7 @@ class _Contents(NamedTuple):
 
 
 class _Survey:
-    """Looks into each container once, however many others share it."""
+    """Finds how deep containers are and what tensors they hold, visiting a shared one only once."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -87,7 +87,7 @@ class _Survey:
         if isinstance(value, Mapping) and _is_training_state(value):
             return _NOTHING
         if id(value) not in self._seen and depth < DEEPEST:
-            # This is what a container that holds itself finds there.
+            # A placeholder, so that a container which holds itself does not recurse forever.
             self._seen[id(value)] = value, _NOTHING
             items = value.values() if isinstance(value, Mapping) else value
             axes, levels = zip(_NOTHING, *{self.contents(i, depth + 1) for i in items}, strict=True)

@@ -26,7 +26,7 @@ class Unread:
 
 
 class UnreadArray(Unread):
-    """A NumPy array could be a weight, so it is told apart."""
+    """Stands in for a NumPy array, which has its own class because it could be a weight."""
 
 
 class _AsMapping:
@@ -75,7 +75,7 @@ _LOCK = threading.Lock()
 
 
 def load_pickled(file: File, is_archive: bool, device: str) -> Any:
-    """Raises ValueError with the cause alone. The caller names the file."""
+    """A `weights_only` load. A ValueError gives the cause alone, and the caller names the file."""
     try:
         with _LOCK, _allowing_stand_ins(), warnings.catch_warnings(), file.opened() as stream:
             warnings.filterwarnings("ignore", "Detected pickle protocol")
@@ -86,7 +86,11 @@ def load_pickled(file: File, is_archive: bool, device: str) -> Any:
 
 @contextlib.contextmanager
 def _allowing_stand_ins() -> Iterator[None]:
-    """What the user has allowed stays so, unless it has a stand-in: the two would not mix."""
+    """Lets `torch.load` use the stand-ins for a while.
+
+    Classes that the user has allowed stay allowed, unless they have a stand-in: the two would not
+    mix.
+    """
     serialization = torch.serialization
     before: list[Any] = serialization.get_safe_globals()
     names = {name for _, name in _ALLOWED}
@@ -109,7 +113,7 @@ def _why_refused(message: str, is_archive: bool) -> str:
     way_out = "If you trust it, load it yourself and pass or save only its state dict."
     if "torch.distributed.tensor" in message:
         return SHARDS_FILE
-    # The instruction that opens a frame.
+    # 149 is pickle's FRAME opcode, which came with protocol 4.
     if "Unsupported operand 149" in message:
         return (
             "it uses pickle protocol 4 or later, which torch's weights_only loader cannot read, "

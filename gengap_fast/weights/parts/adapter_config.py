@@ -25,7 +25,7 @@ class AdapterConfig:
 
     @property
     def other_kind(self) -> str | None:
-        """Its name, unless it is a LoRA whose formula is known."""
+        """The name of the adapter's kind, or None for a LoRA whose formula is known."""
         if self._entries["peft_type"] != "LORA":
             return str(self._entries["peft_type"])
         # peft gains variants often, and switches each on with such a name.
@@ -40,7 +40,7 @@ class AdapterConfig:
 
     @property
     def start_that_changes_the_base(self) -> str | None:
-        """PiSSA and its kin move a part of the base into the adapter."""
+        """The initialization's name if it moves part of the base into the adapter. PiSSA does."""
         start = str(self._entries.get("init_lora_weights", True))
         return None if start.lower() in _STARTS_THAT_KEEP_THE_BASE else start
 

@@ -51,7 +51,7 @@ def _is_peft_layer(module: Any) -> bool:
 
 
 def _join_saved_copies(joining: Joining) -> None:
-    """peft trains a copy of a head, and keeps the original beside it."""
+    """Joins peft's `modules_to_save`: trained copies of a head, kept beside the original."""
     copies: dict[tuple[str, str], dict[str, Part]] = {}
     for match in filter(None, map(_SAVED_COPY.fullmatch, list(joining.weights))):
         copies.setdefault((match[1], match[3]), {})[match[2]] = joining.weights.pop(match[0])
@@ -155,7 +155,7 @@ class _AdaptedLayer:
         return self._low_rank(only, scaling, self._config.is_transposed)
 
     def _factors(self) -> dict[str, "_Factors"]:
-        """By adapter. A folder leaves the adapter's name out."""
+        """The LoRA factors by adapter name, which is "" in a saved folder."""
         found: dict[str, _Factors] = {}
         for match in filter(None, map(_LORA_PART.fullmatch, self._own)):
             factors = found.setdefault(match["adapter"] or "", _Factors({}))

@@ -25,7 +25,7 @@ class Misfit(Exception):
 
 
 def as_stored(parts: Parts) -> Tensor:
-    """For a weight that a wrapper has only renamed."""
+    """The formula for a weight that a wrapper has only renamed."""
     (part,) = parts.values()
     return part
 
@@ -173,7 +173,7 @@ class Unscaled:
 
 @dataclass(frozen=True)
 class Refusal:
-    """For a weight whose formula is not known."""
+    """The formula for a weight whose real one is unknown. Reading that weight raises `reason`."""
 
     reason: str
 
@@ -183,7 +183,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class OnCopy:
-    """Has a module make the weight, on a float64 copy of it, so that it stays as it is."""
+    """A formula that runs a module to make the weight, on a float64 copy that spares the module."""
 
     module: nn.Module
     paths: tuple[tuple[str, str], ...]  # each role, and where the module holds that part

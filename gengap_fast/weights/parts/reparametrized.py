@@ -45,7 +45,7 @@ def join_reparametrized(joining: Joining) -> None:
 
 
 def _may_be_hooked(joining: Joining, name: str, hook: type) -> bool:
-    """A model's own "w_g" and "w_v" may be a gate and a value."""
+    """Whether `name` may really be under `hook`: "w_g" and "w_v" could be a gate and a value."""
     prefix, dot, own = name.rpartition(".")
     module = joining.modules.get(prefix + dot)
     if module is not None and any(isinstance(h, hook) for h in module._forward_pre_hooks.values()):

@@ -53,7 +53,10 @@ def stored_names(part: Part) -> list[str]:
 
 
 def weight_of(part: Part, tensors: Mapping[str, Tensor], label: str) -> Tensor:
-    """Nothing is read or computed yet. What is wrong with a part is raised when it is used."""
+    """The tensor for a stored name or a whole. Nothing is read or computed yet.
+
+    A fault in a part is raised only when the weight is used.
+    """
     if isinstance(part, str):
         return tensors[part]
     present = {role: p for role, p in part.parts.items() if isinstance(p, Whole) or p in tensors}
@@ -74,7 +77,7 @@ def weight_of(part: Part, tensors: Mapping[str, Tensor], label: str) -> Tensor:
 
 @dataclass
 class Joining:
-    """One side's weights while they are being joined, from the innermost wrapper outwards."""
+    """One side's weights while their parts are joined, from the innermost wrapper outwards."""
 
     label: str
     tensors: Mapping[str, Tensor]
