@@ -17,3 +17,5 @@ add_module_names = False
 
 html_theme = "furo"
 html_show_copyright = False
+html_static_path = ["static"]
+html_css_files = ["wide.css"]

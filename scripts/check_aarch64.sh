@@ -24,10 +24,11 @@ if [ ! -e "$work/installed" ]; then
   touch "$work/installed"
 fi
 
-# CMake asks this Python for its headers and its suffix.
+# For CMake and the tests. It names itself as the executable, so that subprocesses are emulated too.
 cat >"$work/python" <<END
 #!/bin/sh
-exec qemu-aarch64 -L "$root" "$root/usr/bin/python3.11" "\$@"
+export PYTHONHOME="$root/usr"
+exec qemu-aarch64 -L "$root" -0 "$work/python" "$root/usr/bin/python3.11" "\$@"
 END
 chmod +x "$work/python"
 cmake -S . -B "$work/build" --log-level WARNING -DCMAKE_BUILD_TYPE=Release -DSKBUILD_STATE=wheel \

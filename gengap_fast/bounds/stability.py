@@ -1,6 +1,6 @@
 """How far SGD's loss can move when one training example is replaced.
 
-The numbers are those of "Stability of SGD through the normalized loss": Theorems 1, 4, 5 and 7.
+The numbers are those of the paper that docs/sources.md names: Theorems 1, 4, 5 and 7.
 """
 
 from __future__ import annotations
