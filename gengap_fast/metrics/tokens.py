@@ -66,7 +66,7 @@ def token_influence(
     from its label t. So the last axis sums to `influence_scores`.
 
     Each test example costs a pass over `train`. So pass the few rows that `top_influences` has
-    found, with a fitted `curvature` and `n_train`.
+    found. They keep their scores only with the whole set's fitted `curvature`, and its `n_train`.
 
     Returns:
         `[n_train, n_test, T]`, with T the longest example's length. An entry is 0 where the label

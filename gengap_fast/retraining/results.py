@@ -54,7 +54,7 @@ class Retraining(Result):
     def __repr__(self) -> str:
         (runs, count), spread = self.values.shape, self.values.std(0, correction=0).mean()
         return (
-            f"Retraining: {runs} runs and {count} test examples, whose values have a mean of "
+            f"Retraining: {[runs, count]} values, by run and test example. They have a mean of "
             f"{self.values.mean():.4g} and vary by {spread:.3g} between runs"
         )
 
