@@ -162,7 +162,7 @@ def test_the_lds_is_scipys_and_its_interval_covers_more_runs():
     assert sum(bool(low < spearman(2000) < high) for low, high in (x.interval for x in found)) >= 8
     assert results[0].lds(torch.zeros(30, 6)).value == 0
     assert "95% interval" in repr(found[0])
-    assert "40 runs" in repr(results[0])
+    assert "[40, 6] values" in repr(results[0])
     assert len(results[0].plot().lines) == 40
     assert len(results[0].plot(scores=scores).lines[0].get_xdata()) == 240
     plt.close("all")
