@@ -56,6 +56,7 @@ def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
     if not (out.numel() and (width := codes.shape[1])):
         return
     codes, levels = codes.contiguous(), levels.contiguous()
+    is_aligned = not any(size % 16 for size in (width, codes.data_ptr(), levels.data_ptr()))
     host.launch(
         sign_scores_kernel,
         (triton.cdiv(len(codes), _ROWS) * triton.cdiv(len(levels), _QUESTIONS), 1),
@@ -65,10 +66,11 @@ def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
         levels,
         *out.shape,
         width,
-        ALIGNED=not any(size % 16 for size in (width, codes.data_ptr(), levels.data_ptr())),
+        ALIGNED=is_aligned,
         ROWS=_ROWS,
         QUESTIONS=_QUESTIONS,
-        STEP=_STEP,
+        # Loads of single bytes need a register each, and a whole step of them would spill.
+        STEP=_STEP if is_aligned else _STEP // 2,
         num_warps=4,
         num_stages=2,
     )
