@@ -51,7 +51,11 @@ def test_costs(board, name):
         "10 questions": lambda: gf.training_influence(model, train, test, **recipe),
         "retrain, 40 runs": lambda: gf.retrain(model, train, test, keep, **recipe),
     }
-    assert calls["retrain, 40 runs"]().lds(calls["10 questions"]().scores).value > 0.9
+    # Each checks the other, by a central difference along a random direction.
+    nudge = 0.01 * torch.randn(SIZE, dtype=torch.float64)
+    less, more = gf.retrain(model, train, test, [1 - nudge, 1 + nudge], **recipe).values
+    predicted = nudge @ calls["10 questions"]().scores
+    assert ((less - more) / 2 - predicted).norm() <= 0.02 * predicted.norm()
     timings = interleaved(calls, 3, board.device)
     unit = timings.pop("a plain run")
     cells = {call: Passes(timing.median / unit.median) for call, timing in timings.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import require_integer
-from gengap_fast.curvature.exact.twice import twice_differentiable
+from gengap_fast.curvature.exact.twice import plain_attention
 from gengap_fast.curvature.scoring import Asked, Folder
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
@@ -138,7 +138,7 @@ def run_course(
         questions = live_gradients(context, context.read(test, "test"), Scalar(of, own.loss))
         course = Course(context, own, start, losses, questions, of, length, first)
         Run(own, start).require_usable(rows)
-        with twice_differentiable():
+        with plain_attention():
             return deterministically(lambda: work(course))
 
     with starting_point(recipe) as start:

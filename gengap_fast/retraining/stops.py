@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.curvature.exact.twice import PLAIN_FORMS
 from gengap_fast.data.trees import map_tensors, tensors_in
 from gengap_fast.gradients.capture.footprint import saving_hooks
 from gengap_fast.gradients.model.graph import operation
@@ -35,7 +36,8 @@ class _Stop(torch.autograd.Function):
 
 class FirstOrderStops(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # Here and not in a second mode, which would double the cost of each call.
+        func, kwargs = PLAIN_FORMS.get(func, func), kwargs or {}
         if torch.is_grad_enabled():
             _require_no_checkpoint()
             if func is F.embedding:

@@ -80,15 +80,17 @@ class _Adaptive:
         is_decoupled = group["decoupled_weight_decay"]
         self._shrink, self._decay = (1 - rate * decay, 0.0) if is_decoupled else (1.0, decay)
         self._sign = -1 if group["maximize"] else 1
-        self._slope = (gradient * self._sign).add_(weight, alpha=self._decay)
+        self._slope = -gradient if group["maximize"] else gradient
+        if self._decay:
+            self._slope = self._slope.add(weight, alpha=self._decay)
         square = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
         self._is_largest = state["exp_avg_sq"] == square if group["amsgrad"] else None
         root = (square / (1 - second**count)).sqrt_()
-        divisor = root + group["eps"]
+        inverse, size = (root + group["eps"]).reciprocal_(), rate / (1 - first**count)
         # The step's derivatives in the two moments. A square of zero has had no gradient yet.
-        self._by_mean = -rate / (1 - first**count) / divisor
-        by_root = -self._by_mean * (state["exp_avg"] / divisor)
-        self._by_square = (by_root / (2 * (1 - second**count) * root)).masked_fill_(root == 0, 0)
+        by_root = (state["exp_avg"] * inverse).mul_(inverse).mul_(size / (2 * (1 - second**count)))
+        self._by_square = by_root.div_(root).masked_fill_(root == 0, 0)
+        self._by_mean = inverse.mul_(-size)
 
     def reverse(self, adjoints: Adjoints) -> Tensor:
         first, second = self._betas

@@ -95,6 +95,12 @@ def _padded_table():
 MODELS = {
     "a padding row that the head shares": (_padded_table, (4,)),
     "detach and no_grad": (lambda: zoo.Net(_stopping, a=nn.Linear(2, 3), b=nn.Linear(3, 3)), (2,)),
+    "weight norm and hardsigmoid": (
+        lambda: nn.Sequential(
+            nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)), nn.Hardsigmoid()
+        ),
+        (2,),
+    ),
     "lstm": (_recurrent, (3, 2)),
     "one batch norm, used twice": (_shared_norm, (2, 4)),
     "cnn": (zoo.cnn, (2, 8, 8)),

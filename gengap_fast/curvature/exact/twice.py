@@ -13,8 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 @contextlib.contextmanager
 def twice_differentiable() -> Iterator[None]:
-    with sdpa_kernel(SDPBackend.MATH), _PlainForms():
+    with plain_attention(), _PlainForms():
         yield
+
+
+def plain_attention() -> contextlib.AbstractContextManager[Any]:
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -62,7 +66,7 @@ def _embedding_bag(
     return empty.scatter_reduce(0, places, rows, reduction, include_self=False)
 
 
-_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+PLAIN_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch._weight_norm: _weight_norm,
     F.hardsigmoid: _hardsigmoid,
     F.embedding_bag: _embedding_bag,
@@ -71,4 +75,4 @@ _FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
 
 class _PlainForms(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FORMS.get(func, func)(*args, **(kwargs or {}))
+        return PLAIN_FORMS.get(func, func)(*args, **(kwargs or {}))
