@@ -43,7 +43,7 @@ class FirstOrderStops(TorchFunctionMode):
             if func is F.embedding:
                 return _embedded(*args, **kwargs)
             if func is Tensor.register_hook:
-                return func(args[0], functools.partial(_only_watching, args[1]))
+                return args[0].register_hook(functools.partial(_only_watching, args[1]))
             if func in _DETACHING:
                 return _stopped(args[0])
             if func in _LEAVING:
