@@ -36,7 +36,9 @@ def test_awkward_models(name):
     build, shape = MODELS[name]
     model, (x, y), groups = build().double(), zoo.labelled(66, *shape), torch.arange(66) % 2
     result = class_similarity(model, (x, y), of="loss", groups=groups)
-    assert_close(result.matrix, means_without_own_pairs(loop_gram(model, x, y), groups), 1e-9)
+    # A model that ends in squeeze() drops the axis of a batch of one.
+    gram = loop_gram(model, x, y, scalar=lambda out, y: F.cross_entropy(torch.atleast_2d(out), y))
+    assert_close(result.matrix, means_without_own_pairs(gram, groups), 1e-9)
 
 
 def test_one_large_gradient_does_not_drown_its_class():
