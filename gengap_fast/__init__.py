@@ -45,7 +45,7 @@ from gengap_fast.retraining.retrain import retrain
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.stability import monitored_bound
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Agreement",

@@ -10,7 +10,7 @@ from gengap_fast.bounds.result import Bound, bound, checked_delta, product
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import BOUNDS
-from gengap_fast.common.messages import require_number
+from gengap_fast.common.messages import Refusal, require_number
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
@@ -142,7 +142,7 @@ def spectral_margin_bound(
             margin = float(margins.kthvalue(-(-len(margins) // 10)).values)
             unmet.append("The margin must be fixed in advance, and was chosen on the data.")
             if margin <= 0:
-                raise ValueError(
+                raise Refusal(
                     "The model gets a tenth of data wrong or more, so there is no default margin. "
                     "Pass margin=."
                 )
@@ -182,7 +182,7 @@ def _piecewise_linear(context: CallContext, examples: Examples) -> Network:
     network.require_covered()
     for layer, link in zip(network.layers, network.links, strict=True):
         if link.degree > 1:
-            raise ValueError(
+            raise Refusal(
                 "The bound covers piecewise-linear networks, and what follows "
                 f"{layer.name!r} has degree {link.degree}."
             )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import product
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import BOUNDS
-from gengap_fast.common.messages import require_choice, require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_choice, require_integer, require_number
 from gengap_fast.common.results import Result
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
@@ -140,7 +140,7 @@ def layer_tau(
     names = [activation] * (depth - 1) if isinstance(activation, str) else list(activation)
     alphas = np.ravel(alpha).tolist() if np.ndim(alpha) else [alpha] * depth
     if len(names) != depth - 1 or len(alphas) != depth:
-        raise ValueError(
+        raise Refusal(
             f"A depth of {depth} needs {depth - 1} activations and {depth} values of alpha, and "
             f"there are {len(names)} and {len(alphas)}."
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gengap_fast.bounds.result import Bound, bound, checked_delta, product
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import THEOREMS
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_integer, require_number
 from gengap_fast.metrics.sensitivity import ClassSensitivity
 
 __all__ = [
@@ -90,7 +90,7 @@ def sensitivity_bounds(
         True
     """
     if not isinstance(sensitivity, ClassSensitivity):
-        raise TypeError(
+        raise Refusal(
             f"sensitivity must be a ClassSensitivity, not a {type(sensitivity).__name__}."
         )
     n, beta, largest = sensitivity.n_train, float(sensitivity.sup_beta), _largest(max_loss)
@@ -140,9 +140,7 @@ def locally_elastic_sgd_stability(
     own = require_number("train_lipschitz", train_lipschitz)
     other = require_number("test_lipschitz", test_lipschitz)
     if (largest := require_number("lipschitz", lipschitz)) < max(own, other):
-        raise ValueError(
-            "lipschitz is the largest over all examples, so it cannot be below theirs."
-        )
+        raise Refusal("lipschitz is the largest over all examples, so it cannot be below theirs.")
     c, smoothness = (
         require_number("c", c, above=0),
         require_number("smoothness", smoothness, above=0),

@@ -12,7 +12,7 @@ import numpy as np
 from gengap_fast.bounds.result import Bound, bound, checked_delta, unmet_of
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import THEOREMS
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_integer, require_number
 
 __all__ = ["average_stability_bound", "best_alpha_bound", "uniform_stability_bound"]
 
@@ -82,7 +82,7 @@ def best_alpha_bound(
     from scipy.optimize import minimize_scalar
 
     if not all(map(callable, (train_loss, epsilon, max_loss))):
-        raise TypeError("train_loss, epsilon and max_loss must each be a function of alpha.")
+        raise Refusal("train_loss, epsilon and max_loss must each be a function of alpha.")
     largest, delta = require_number("max_alpha", max_alpha, above=0), checked_delta(delta)
     loss_at = functools.cache(
         lambda alpha: require_number("train_loss", train_loss(alpha), infinite=True)

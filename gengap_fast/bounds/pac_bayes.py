@@ -13,7 +13,7 @@ from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.starts import UNMOVED, model_at
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import BOUNDS
-from gengap_fast.common.messages import listed, require_integer, require_number
+from gengap_fast.common.messages import Refusal, listed, require_integer, require_number
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
@@ -69,7 +69,7 @@ def pac_bayes_bound(
         {require_number("sigma", s, above=0) for s in np.ravel(sigma).tolist()}, reverse=True
     )
     if not sigmas:
-        raise ValueError("sigma is empty. Give a width, or several to choose from.")
+        raise Refusal("sigma is empty. Give a width, or several to choose from.")
     samples, seed = require_integer("samples", samples, 1), require_integer("seed", seed, 0)
     # Half of delta goes to the theorem and half to the sampling, shared among the widths.
     confidence = math.log(2 * len(sigmas)) - math.log(checked_delta(delta))
@@ -109,7 +109,7 @@ def _moved_parameters(
     for name, parameter in model.named_parameters():
         offset = parameter.detach().double() - (before[name].detach() if before else 0)
         if not offset.isfinite().all():
-            raise ValueError(f"{name!r} is not finite, in the model or in start.")
+            raise Refusal(f"{name!r} is not finite, in the model or in start.")
         # A frozen weight that the prior has too is the same under both.
         if parameter.is_floating_point() and (parameter.requires_grad or offset.any()):
             moved.append(parameter)

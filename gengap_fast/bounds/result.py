@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gengap_fast.common.messages import require_number
+from gengap_fast.common.messages import Refusal, require_number
 from gengap_fast.common.results import Result, printable
 from gengap_fast.common.tensors import Numbers
 from gengap_fast.weights.moments import Floats
@@ -66,7 +66,7 @@ def checked_delta(delta: Any) -> float:
 
 def checked_batch_size(batch_size: int, n: int) -> int:
     if batch_size > n:
-        raise ValueError(f"batch_size is {batch_size}, which is more than the n={n} examples.")
+        raise Refusal(f"batch_size is {batch_size}, which is more than the n={n} examples.")
     return batch_size
 
 
@@ -76,11 +76,11 @@ def checked_steps(name: str, values: Numbers) -> Floats:
             values = values.detach().cpu().double()
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a sequence of numbers, one for each step.") from error
+        raise Refusal(f"{name} must be a sequence of numbers, one for each step.") from error
     if array.ndim != 1:
-        raise ValueError(f"{name} has shape {array.shape}, and needs one number for each step.")
+        raise Refusal(f"{name} has shape {array.shape}, and needs one number for each step.")
     if len(bad := np.flatnonzero(~((array >= 0) & (array < np.inf)))):
-        raise ValueError(
+        raise Refusal(
             f"{name} must be finite and not negative at every step, and {name}[{bad[0]}] is "
             f"{array[bad[0]]}."
         )

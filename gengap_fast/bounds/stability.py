@@ -19,7 +19,7 @@ from gengap_fast.bounds.result import (
 )
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import THEOREMS
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_integer, require_number
 from gengap_fast.common.tensors import Numbers
 from gengap_fast.weights.moments import Floats
 
@@ -154,7 +154,7 @@ def smooth_stability(
     )
     n, batch_size = _sizes(n, batch_size)
     if n // batch_size < 2:
-        raise ValueError(f"Theorem 4 needs two batches, and n={n} is under twice the batch_size.")
+        raise Refusal(f"Theorem 4 needs two batches, and n={n} is under twice the batch_size.")
     ratios, unmet = _checked_zetas(zetas, steps), [ESTIMATED_ZETA]
     if lrs is not None:
         rates = _checked_rates(lrs, ratios)
@@ -245,11 +245,11 @@ def _sizes(n: Any, batch_size: Any) -> tuple[int, int]:
 def _checked_zetas(zetas: Numbers, steps: Numbers | None) -> Floats:
     ratios = checked_steps("zetas", zetas)
     if not len(ratios):
-        raise ValueError("zetas is empty. It needs ζ at every step of the run.")
+        raise Refusal("zetas is empty. It needs ζ at every step of the run.")
     if steps is not None and not np.array_equal(
         checked_steps("steps", steps), np.arange(len(ratios))
     ):
-        raise ValueError(
+        raise Refusal(
             "ζ was recorded with gaps, and the bound sums it over every step from 0. "
             "Use Monitor(every=1) for the whole run."
         )
@@ -258,7 +258,7 @@ def _checked_zetas(zetas: Numbers, steps: Numbers | None) -> Floats:
 
 def _checked_rates(lrs: Numbers, zetas: Floats) -> Floats:
     if len(rates := checked_steps("lrs", lrs)) != len(zetas):
-        raise ValueError(
+        raise Refusal(
             f"zetas and lrs have different lengths, {len(zetas)} and {len(rates)}. Each needs one "
             "entry for every step, with no gaps."
         )

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.copies import copy_of
 from gengap_fast.weights.deferred import identity, values_of
 from gengap_fast.weights.layers import paired_layers
@@ -15,7 +16,7 @@ def read_start(model: nn.Module, start: Weights) -> Source:
     trained = {identity(p) for p in model.parameters() if p.requires_grad}
     for name, tensor in source.tensors.items():
         if identity(tensor) in trained:
-            raise ValueError(
+            raise Refusal(
                 f"{name!r} of start is the model's own tensor, so it moved with training. "
                 "Keep copy.deepcopy(model.state_dict()) before training."
             )
@@ -28,8 +29,8 @@ def model_at(model: nn.Module, start: Weights) -> nn.Module:
     sources = [read_source(copy.state_dict(), "the model"), read_start(model, start)]
     try:
         layers = paired_layers(sources, "*", as_stored=True)
-    except ValueError as error:
-        raise ValueError(
+    except Refusal as error:
+        raise Refusal(
             "A bound needs a start with every parameter of the model, stored in the same parts. "
             "Keep copy.deepcopy(model.state_dict()) before training, once any adapter, norm or "
             "mask is on. "

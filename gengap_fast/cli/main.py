@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import printable
 
 
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return _run(options)
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, Refusal) as error:
         parser.error(str(error))
 
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from gengap_fast.common.limits import left_by_limits
+from gengap_fast.common.messages import Refusal
 
 _LEAST_DATA, _LEAST_SLACK = 256 << 10, 8 << 20
 _PREFIXES = "KMGT"
@@ -36,7 +37,7 @@ def memory_budget(max_memory: float | str | None, device: torch.device) -> int:
     elif isinstance(max_memory, numbers.Real):
         size = float(max_memory)
     if not 1 <= size < math.inf:
-        raise ValueError(f'max_memory is {max_memory!r}. Give bytes, or text such as "2GiB".')
+        raise Refusal(f'max_memory is {max_memory!r}. Give bytes, or text such as "2GiB".')
     return int(size)
 
 
@@ -74,7 +75,7 @@ def size_text(size: float) -> str:
 def require_room(what: str, size: int, device: torch.device, alternative: str) -> None:
     """Refuses a result that cannot fit, before any work is spent on it."""
     if size > (free := free_memory(device)):
-        raise ValueError(
+        raise Refusal(
             f"{what} needs {size_text(size)}, and {device} has {size_text(free)} free. "
             + alternative
         )

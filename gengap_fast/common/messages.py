@@ -12,8 +12,12 @@ from typing import Any
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
-class MissingFileError(FileNotFoundError, ValueError):
-    """A missing file, which can be caught as FileNotFoundError or as ValueError."""
+class Refusal(ValueError, TypeError):
+    """What this library raises on purpose, with the cause and a way out. Anything else is a bug."""
+
+
+class MissingFileError(FileNotFoundError, Refusal):
+    """A refusal that can also be caught as FileNotFoundError."""
 
 
 def warn(message: str) -> None:
@@ -33,7 +37,7 @@ def listed(names: Iterable[object], most: int = 5) -> str:
 
 def require_choice(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{what} is {value!r}. Use one of: {listed(choices, len(choices))}.")
+        raise Refusal(f"{what} is {value!r}. Use one of: {listed(choices, len(choices))}.")
     return value
 
 
@@ -49,25 +53,25 @@ def require_number(
     try:
         number = math.nan if isinstance(value, bool | str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a number, not {value!r:.80}.") from error
+        raise Refusal(f"{name} must be a number, not {value!r:.80}.") from error
     is_high_enough = number >= 0 if above is None else number > above
     if not (is_high_enough and (infinite or number < (math.inf if below is None else below))):
         least = "of at least 0" if above is None else f"above {above}"
         most = "" if below is None else f" and below {below}"
         kind = "number" if infinite or most else "finite number"
-        raise ValueError(f"{name} must be a {kind} {least}{most}, not {value!r}.")
+        raise Refusal(f"{name} must be a {kind} {least}{most}, not {value!r}.")
     return number
 
 
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
+        raise Refusal(f"{name} must be True or False, not {value!r}.")
     return value
 
 
 def require_integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
+        raise Refusal(f"{name} must be an integer, not {value!r}.")
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
+        raise Refusal(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 
 Selector = str | Iterable[str] | Callable[[str, Tensor], bool]
 
@@ -42,7 +42,7 @@ class Selection:
             patterns: list[object] = list(selector) if several else [selector]
             for pattern in patterns:
                 if not isinstance(pattern, str):
-                    raise TypeError(
+                    raise Refusal(
                         f"{argument}= takes glob patterns on names, or a predicate "
                         f"(name, tensor) -> bool, not a {type(pattern).__name__}."
                     )
@@ -71,7 +71,7 @@ class Selection:
         unused = [pattern for pattern in self._patterns if pattern not in self._used]
         if unused or not self._chose_any:
             what = f"The pattern {listed(unused)} in " if unused else ""
-            raise ValueError(
+            raise Refusal(
                 f"{what}{self._argument}= matches nothing. The names are {listed(names, 8)}. "
                 "A pattern must match a whole name, as 'encoder.*' or '*.weight' would."
             )

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
+
 # Numbers from a user, as a tensor, an array, or nested lists.
 Numbers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
@@ -31,7 +33,7 @@ def require_unmasked(values: Any, name: str) -> None:
     else:
         has_missing = type(values).__name__ == "MaskedTensor" and not values.get_mask().all()
     if has_missing:
-        raise ValueError(
+        raise Refusal(
             f"{name} has masked entries, which are missing values. Leave those examples out, or "
             "fill them in."
         )
@@ -45,19 +47,19 @@ def is_plain_on_cpu(tensor: Tensor) -> bool:
 def require_values(name: str, tensor: Tensor) -> None:
     """Raises for a lazy, meta or freed tensor, which has no values. A quantized one passes."""
     if torch.nn.parameter.is_lazy(tensor):
-        raise ValueError(f"{name!r} is not initialized yet. Run the model on one batch first.")
+        raise Refusal(f"{name!r} is not initialized yet. Run the model on one batch first.")
     if tensor.is_meta:
-        raise ValueError(f"{name!r} is a meta tensor, which has no values. Load the weights first.")
+        raise Refusal(f"{name!r} is a meta tensor, which has no values. Load the weights first.")
     is_strided = tensor.layout == torch.strided and not is_wrapper(tensor)
     if is_strided and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
+        raise Refusal(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
 
 
 def require_own_values(name: str, tensor: Tensor) -> None:
     """Raises for a tensor whose values are not simply in its memory."""
     require_values(name, tensor)
     if is_wrapper(tensor):
-        raise TypeError(
+        raise Refusal(
             f"{name!r} is a {type(tensor).__name__}, which may be sharded or quantized. "
             "Convert it to a whole floating-point tensor first, or leave it out."
         )

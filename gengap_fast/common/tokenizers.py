@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from gengap_fast.common.messages import Refusal
+
 
 class Tokenizer(Protocol):
     def __call__(self, text: str, /) -> Mapping[str, Any]: ...
@@ -12,7 +14,7 @@ class Tokenizer(Protocol):
 
 def require_decoder(tokenizer: object) -> None:
     if tokenizer is not None and not hasattr(tokenizer, "decode"):
-        raise TypeError(
+        raise Refusal(
             f"tokenizer is a {type(tokenizer).__name__}. Pass the tokenizer itself, as from "
             "AutoTokenizer.from_pretrained."
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.algebra.contractions import own_products
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import CallContext
@@ -54,7 +55,7 @@ class Inverse(NamedTuple):
         """The factor that gives each gradient length 1 in the curvature's metric, or 0."""
         squares = self.own_products(context, prepared)
         if self.solver and (squares < 0).any():
-            raise ValueError(
+            raise Refusal(
                 "normalize=True takes the root of each example's score on itself, and this "
                 'curvature makes some negative. Raise damping, or use "ggn" or "ekfac".'
             )
@@ -74,7 +75,7 @@ def default_damping(mean_eigenvalue: Tensor) -> Tensor:
 
 def exact_default_damping(mean_eigenvalue: Tensor) -> float:
     if mean_eigenvalue < -_LEAST_DAMPING:
-        raise ValueError(
+        raise Refusal(
             f"The curvature's mean eigenvalue is negative ({mean_eigenvalue:.3g}), so it has no "
             'default damping. Pass a number as damping=, or use "ggn" with a convex loss.'
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.likelihoods import Likelihood, NoLikelihoodError, default_likelihood
 from gengap_fast.curvature.recognition import find_likelihood, hessian_product
 from gengap_fast.data.batches import Batch
@@ -172,7 +173,7 @@ def _hessian_roots(times: Callable[[Tensor], Tensor], output: Tensor, batch: Bat
     values, vectors = torch.linalg.eigh(hessians.nan_to_num(0, 0, 0))
     faulty |= values[:, 0] < -1e-4 * values[:, -1].abs() - 10 * torch.finfo(output.dtype).eps
     if faulty.any():
-        raise ValueError(
+        raise Refusal(
             f"The loss of {batch.name(int(faulty.nonzero()[0]))} is not smooth and convex in the "
             'model\'s output, so it has no Fisher matrix. Use "ekfac" with fisher="empirical", '
             'or the kind "hessian".'

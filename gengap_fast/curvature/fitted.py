@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.docstrings import documented
-from gengap_fast.common.messages import listed, require_choice, require_integer, warn
+from gengap_fast.common.messages import Refusal, listed, require_choice, require_integer, warn
 from gengap_fast.common.naming import Selector, walk_modules
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
@@ -224,7 +224,7 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     require_module(model)
     curvature = read_curvature(checked_path("path", path))
     if difference := model_difference(curvature, model):
-        raise ValueError(
+        raise Refusal(
             f"The curvature in {path} was fitted on other weights: {difference}. "
             "Load the checkpoint that it belongs to, or fit again."
         )
@@ -273,7 +273,7 @@ def read_curvature(path: Path, remedy: str = FORMAT.remedy) -> Curvature:
 
 def require_own_model(curvature: Curvature, weights: dict[str, str]) -> None:
     if difference := weights_difference(curvature._weights, weights):
-        raise ValueError(
+        raise Refusal(
             f"The model's weights or buffers have changed since the curvature was fitted: "
             f"{difference}. Call fit_curvature again, or build_index for an index."
         )
@@ -283,7 +283,7 @@ def chosen_part(curvature: Curvature, model: nn.Module, params: Selector | None)
     """The curvature's parameters that `params` chooses, or an empty list if it chooses all."""
     chosen = curvature.params if params is None else choose_parameters(model, params)
     if not set(chosen).issubset(curvature.params):
-        raise ValueError(
+        raise Refusal(
             f"The curvature was fitted on the parameters {listed(curvature.params)}, and params= "
             "chooses others. Leave params= out, or fit again."
         )
@@ -311,7 +311,7 @@ def fitted_examples(
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if e.has_fingerprint(curvature._data)), None)
     if found is None and kinds.needs_data(curvature._record):
-        raise ValueError(
+        raise Refusal(
             f"An iterative curvature solves on the data that it was fitted on ({curvature._data}), "
             "and train is other data. Its own is not saved with it, and must not be changed in "
             "place. Pass that as train, or call fit_curvature again, which costs little."
@@ -329,12 +329,12 @@ def fitted_examples(
         or is_own(loss_sample(context, found, loss))
     ):
         note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
-        raise ValueError(
+        raise Refusal(
             "The curvature was fitted with another loss or forward pass: the losses or gradients "
             f"of its examples differ. Pass the loss= and forward= of the fit, or fit again.{note}"
         )
     if not all(map(is_own, context.ranks.gather(curvature._losses))):
-        raise ValueError("With distributed=True, every rank must pass the same curvature.")
+        raise Refusal("With distributed=True, every rank must pass the same curvature.")
     return train if found is None else found
 
 
@@ -365,8 +365,8 @@ def _checked_recipe(
     if kind in kinds.EXACT and fisher == "empirical":
         warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
     if kind not in kinds.EXACT and solver != "auto":
-        raise ValueError(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
+        raise Refusal(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
     if kind not in kinds.FACTORED and rank is not None:
-        raise ValueError(f'Only "kfac" and "ekfac" take a rank, and kind is "{kind}".')
+        raise Refusal(f'Only "kfac" and "ekfac" take a rank, and kind is "{kind}".')
     rank = None if rank is None else require_integer("rank", rank, 1)
     return kinds.FitSettings.of(kind, fisher, require_integer("seed", seed, 0), rank, solver)

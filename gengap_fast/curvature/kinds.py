@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Operator
 from gengap_fast.curvature.exact.dense import Dense, fit_dense, require_room_for_dense, suits_dense
 from gengap_fast.curvature.exact.iterative import Iterative
@@ -101,13 +102,13 @@ def restricted(record: Record, names: Collection[str]) -> Record:
     if (form := record.fields["form"]) == "identity":
         return record
     if form != "kronecker":
-        raise ValueError(
+        raise Refusal(
             "An exact curvature is one block, and params= chooses a part of it. Leave params= "
             'out, fit again on those parameters, or fit "ekfac", which has a block for each layer.'
         )
     for block in record.fields["blocks"]:
         if block["bias"] and (block["weight"] in names) != (block["bias"] in names):
-            raise ValueError(
+            raise Refusal(
                 f"{block['weight']!r} and {block['bias']!r} are one block of the curvature, and "
                 "params= chooses only one of them. Choose both, or fit again on that one."
             )

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.classes import Classified, by_position
 
 # From an `[n, positions]` mask and a width, `[n, positions, width]` random signs as int8. They are
@@ -18,7 +19,7 @@ Signs = Callable[[Tensor, int], Tensor]
 _BLOCK = 1 << 19
 
 
-class NoLikelihoodError(ValueError):
+class NoLikelihoodError(Refusal):
     """The loss gives the model no Fisher matrix to draw from. The empirical one still serves."""
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.products import Products
@@ -63,7 +64,7 @@ def require_above_rounding(
     plain, other = scores[~rows][:, ~columns], scores[rows][:, columns]
     if not (error := (other - plain).norm()) <= max(_MOST_ERROR, 16 * rounding) * plain.norm():
         precision = "" if dtype == torch.float64 else ", or use model.double()"
-        raise ValueError(
+        raise Refusal(
             f"At this damping the curvature is singular to rounding: in {dtype}, rounding alone "
             f"moves the scores by {error / plain.norm():.1%}. Raise damping{precision}."
         )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import (
+    Refusal,
     require_choice,
     require_flag,
     require_integer,
@@ -65,7 +66,7 @@ class Asked(NamedTuple):
         """The training set size n that a score is divided by."""
         count = len(train) if self.n_train is None else require_integer("n_train", self.n_train, 1)
         if count < len(train):
-            raise ValueError(
+            raise Refusal(
                 f"n_train is {count}, and train has {len(train)} examples. It is the size of the "
                 "training set that train is a part of."
             )
@@ -251,7 +252,7 @@ def run_request(
             if names.issubset(parameter_names(model)):
                 options = options._replace(params=lambda name, _: name in names)
         elif isinstance(curvature, os.PathLike) or str(curvature).endswith(".safetensors"):
-            raise ValueError("curvature is a path. Open it with load_curvature(path, model).")
+            raise Refusal("curvature is a path. Open it with load_curvature(path, model).")
         else:
             require_choice("curvature", curvature, kinds.KINDS)
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.trees import bundle_in, has_rows, layout_of, leaves, map_leaves, tensors_in
 
@@ -89,7 +90,7 @@ def require_finite(tensors: Sequence[tuple[str, Tensor]], what: str, batch: Batc
         finite = tensor.isfinite().reshape(len(tensor), -1).all(1)
         if not finite.all():
             example = batch.name(int((~finite).nonzero()[0]))
-            raise ValueError(
+            raise Refusal(
                 f"The {what.format(name)} is not finite for {example}. "
                 "Check that example, and the weights, for NaN or infinity. If it has no label, "
                 "the loss may divide by their number: use .clamp_min(1) on that."

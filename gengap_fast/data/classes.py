@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 
 IGNORED_LABEL = -100
@@ -77,12 +78,12 @@ def _class_axis(output: Tensor, labels: Tensor, known: int | None) -> int:
     axes = class_axes(output, labels)
     shapes = f"Labels of shape {tuple(labels.shape)}", f"an output of shape {tuple(output.shape)}"
     if not axes:
-        raise ValueError(
+        raise Refusal(
             f"{shapes[0]} do not fit {shapes[1]}. For one-hot or multi-label targets, or those of "
             "CTC, pass loss=."
         )
     if len(axes) > 1 and known not in axes:
-        raise ValueError(
+        raise Refusal(
             f"{shapes[0]} fit {shapes[1]} in two ways, so the classes could lie on axis 1 or on "
             "the last. Pass loss=F.cross_entropy for axis 1, or loss=lambda output, labels: "
             "F.cross_entropy(output.movedim(-1, 1), labels). For a margin or a logit, pass a "
@@ -111,7 +112,7 @@ def classified(
     counted = labels != IGNORED_LABEL
     require_labels_in_range(labels, max(logits.shape[2], 2), batch)
     if needs_labels and (unlabelled := ~counted.any(1)).any():
-        raise ValueError(
+        raise Refusal(
             f"Every label of {batch.name(int(unlabelled.nonzero()[0]))} is {IGNORED_LABEL}, "
             "so it has no class. Leave it out."
         )
@@ -145,7 +146,7 @@ def require_labels_in_range(
     outside = ((labels < 0) | (labels >= classes)) & (labels != ignored)
     if outside.any():
         example, position = outside.nonzero()[0].tolist()
-        raise ValueError(
+        raise Refusal(
             f"The label {int(labels[example, position])} of {batch.name(example)} is out of range: "
             f"the model's output has {classes} classes, so labels run from 0 to {classes - 1}."
         )
@@ -155,7 +156,7 @@ def predicted_labels(output: Tensor) -> Tensor:
     if output.numel() == len(output):
         return (output > 0).long().reshape(-1)
     if output.ndim > 2:
-        raise ValueError(
+        raise Refusal(
             f"An output of shape {tuple(output.shape)} has no single predicted class. "
             "Pass targets, or a function (output, target) -> [n] as of=."
         )

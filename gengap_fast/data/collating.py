@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.randomness import drawing_from, keeping_random_state
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.parts import Parts, as_batch, split, whole_batch
@@ -185,7 +186,7 @@ class Collation:
         if all(
             isinstance(x, Tensor) and (y.equal(x) or y.equal(torch.cat([x, x]))) for x, y in pairs
         ):
-            raise ValueError(
+            raise Refusal(
                 f"An item of {self._name} gives {len(ones[0])} rows of inputs and of targets. If "
                 "each row is an example, pass list(loader). If the item is one example, have "
                 "collate_fn give its tensors a first axis of examples."

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, split_evenly
 from gengap_fast.data.fingerprints import RunDigest, fingerprint
 from gengap_fast.data.sources import DataSource, Sequential, Subset
@@ -103,7 +104,7 @@ class Examples:
         """
         source, name, room = self._data.source, self._data.name, self._data.room
         if source.count is not None and positions[-1] >= source.count:
-            raise ValueError(f"{name} has {source.count} examples, and no example {positions[-1]}.")
+            raise Refusal(f"{name} has {source.count} examples, and no example {positions[-1]}.")
         if isinstance(source, _Given) or self._chosen is not None or self._change is not None:
             return self.select(positions)
         numbers = torch.from_numpy(positions)

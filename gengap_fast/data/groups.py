@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.digests import digest
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import table
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.labels import Names, class_labels, shared_codes
@@ -54,14 +55,14 @@ def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Gr
     """Each example's group, from `groups` (one label per example) or else from the targets."""
     if groups is None:
         if (targets := examples.labels()) is None or not _is_whole(targets):
-            raise ValueError(
+            raise Refusal(
                 f"{side} does not have one integer target for each example, so it has no classes. "
                 f"Pass (inputs, targets), and {argument}= if the targets are not class labels."
             )
         groups = targets.flatten().long()
     names, (members,) = shared_codes({argument: groups})
     if len(members) != len(examples):
-        raise ValueError(
+        raise Refusal(
             f"{argument} has shape {members.shape}, and {side} has {len(examples)} examples. "
             "Give one label for each, in the data set's order."
         )

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.common.tensors import require_unmasked
 
 # An integer or a text for each example. A pandas column is an iterable too.
@@ -46,7 +46,7 @@ def joined_batches(labels: Any, name: str) -> Any:
         return labels
     parts = [np.atleast_1d(as_array(part, name)) for part in labels]
     if len({part.shape[1:] for part in parts}) > 1:
-        raise ValueError(f"{name} is a list of batches, and their examples differ in shape.")
+        raise Refusal(f"{name} is a list of batches, and their examples differ in shape.")
     if len({part.dtype.kind for part in parts}) > 1:
         # NumPy would turn numbers beside text into text.
         parts = [part.astype(object) for part in parts]
@@ -71,7 +71,7 @@ def read_column(labels: Any, name: str) -> Column:
         values, codes = _hashed(array.tolist(), name)
     values = [_plain(value, name) for value in values]
     if len(set(map(type, values))) > 1:
-        raise ValueError(f"{name} must be all integers or all text, and has both.")
+        raise Refusal(f"{name} must be all integers or all text, and has both.")
     return Column(values, codes)
 
 
@@ -80,7 +80,7 @@ def shared_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
     read = {name: read_column(labels, name) for name, labels in columns.items()}
     text = [name for name, column in read.items() if isinstance(column.values[0], str)]
     if 0 < len(text) < len(read):
-        raise ValueError(
+        raise Refusal(
             f"There is text in {listed(text)}, and there are integers in "
             f"{listed(name for name in read if name not in text)}. Name the classes alike in all."
         )
@@ -101,7 +101,7 @@ def require_one_spelling(sides: Mapping[str, Iterable[Any]]) -> None:
     for homes in spellings.values():
         for (first, here), (second, there) in itertools.combinations(homes.items(), 2):
             if here.isdisjoint(there):
-                raise ValueError(
+                raise Refusal(
                     f"{min(here)} has the label {first!a} and {min(there)} has {second!a}, which "
                     "differ only in case, outer spaces or Unicode form. Spell a class alike in all."
                 )
@@ -116,7 +116,7 @@ def require_paired(columns: Mapping[str, Any]) -> None:
     (first, head), *others = columns.items()
     for name, column in others:
         if len(column) != len(head):
-            raise ValueError(
+            raise Refusal(
                 f"{first} has {len(head)} entries and {name} has {len(column)}. Each needs one for "
                 "every example."
             )
@@ -124,7 +124,7 @@ def require_paired(columns: Mapping[str, Any]) -> None:
     for name, index in indexed.items():
         first, head = next(iter(indexed.items()))
         if not index.equals(head) and index.isin(head).all():
-            raise ValueError(
+            raise Refusal(
                 f"{first} and {name} have the same pandas index in different orders. To pair them "
                 "by index, reindex one. To pair them by position, pass .to_numpy()."
             )
@@ -136,12 +136,12 @@ def class_labels(names: Names) -> list[str]:
 
 def _flat(array: NDArray[Any], name: str) -> NDArray[Any]:
     if array.ndim != 1 and array.shape[1:] != (1,):
-        raise ValueError(
+        raise Refusal(
             f"{name} has shape {array.shape}, and needs one label for each example. "
             "For logits, probabilities or one-hot rows, pass their argmax."
         )
     if not array.size:
-        raise ValueError(f"{name} is empty.")
+        raise Refusal(f"{name} is empty.")
     return array.reshape(-1)
 
 
@@ -159,7 +159,7 @@ def _hashed(entries: list[Any], name: str) -> Column:
     try:
         codes = np.fromiter(map(index.__getitem__, entries), np.int64, len(entries))
     except TypeError as error:
-        raise ValueError(f"{name} needs one label for each example, not a list.") from error
+        raise Refusal(f"{name} needs one label for each example, not a list.") from error
     return Column(list(index), codes)
 
 
@@ -170,14 +170,14 @@ def _plain(value: Any, name: str) -> int | str:
     if isinstance(value, str | bytes) or type(value).__name__ == "Interval":
         value = value.decode() if isinstance(value, bytes) else str(value)
         if value.strip() in _MISSING_AS_TEXT:
-            raise ValueError(
+            raise Refusal(
                 f"{name} holds {value!r}, which is a missing value. Leave those examples out, or "
                 "give them a class with another name."
             )
         return value  # type: ignore[no-any-return]
     if isinstance(value, numbers.Real) and abs(value) < 1 << 63 and value % 1 == 0:  # type: ignore[operator]
         return int(value)  # type: ignore[call-overload, no-any-return]
-    raise ValueError(
+    raise Refusal(
         f"{name} must be all integers or all text, with none missing, and holds {value!r:.40}. "
         "Scores and continuous values must be made classes first."
     )

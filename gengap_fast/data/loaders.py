@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions
 from gengap_fast.data.collating import ByIndex, Collation, batches_in
 from gengap_fast.data.parts import whole_batch
@@ -20,7 +21,7 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
     of_batches = functools.partial(batches_in, name=name)
     if type(loader).__iter__ is not DataLoader.__iter__:
         if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
-            raise ValueError(
+            raise Refusal(
                 f"{name} is a {type(loader).__name__} with an __iter__ of its own, so it cannot be "
                 "put in order. Turn off its shuffle and drop_last, or pass list(loader)."
             )
@@ -75,7 +76,7 @@ def _sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
         return np.unique([int(index) for index in sampler.indices])
     first, second = ({int(i) for drawn in sampler for i in np.ravel(drawn)} for _ in range(2))
     if first != second:
-        raise ValueError(
+        raise Refusal(
             f"The sampler of {name} draws other examples each time, so it is not clear which are "
             "meant. Pass a loader with no sampler, over the data set or a Subset of it."
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.trees import has_rows, is_branch, is_graph, leaves, normalized
 
@@ -22,7 +23,7 @@ def split(tree: Any, name: str) -> Parts:
     inputs, targets = tree, None
     if isinstance(tree, tuple) and is_branch(tree):
         if len(tree) not in (1, 2):
-            raise ValueError(
+            raise Refusal(
                 f"{name} has {len(tree)} parts where (inputs, targets) is expected. Several inputs "
                 "go in a tuple of their own, ((x, mask), y), and several batches in a list."
             )
@@ -50,14 +51,14 @@ def whole_batch(value: Any, name: str) -> Batch:
     )
     if not counts[0] or (targets is not None and not counts[1]):
         part = "targets" if counts[0] else "inputs"
-        raise TypeError(f"The {part} in {name} hold no tensor with an axis of examples. {way_out}")
+        raise Refusal(f"The {part} in {name} hold no tensor with an axis of examples. {way_out}")
     if len({*counts[0], *counts[1]}) > 1:
         found = [
             f"{part} of length {' and '.join(map(str, own))}"
             for part, own in zip(("inputs", "targets"), counts, strict=True)
             if own
         ]
-        raise ValueError(
+        raise Refusal(
             f"{name} has {' and '.join(found)}. Every tensor needs one row for each example. "
             + way_out
         )
@@ -66,5 +67,5 @@ def whole_batch(value: Any, name: str) -> Batch:
 
 def as_batch(parts: Parts, rows: Tensor, name: str) -> Batch:
     if any(isinstance(leaf, Tensor) and leaf.layout != torch.strided for leaf in leaves(parts)):
-        raise TypeError(f"{name} holds a sparse or jagged tensor. Make it dense.")
+        raise Refusal(f"{name} holds a sparse or jagged tensor. Make it dense.")
     return Batch(parts.inputs, parts.targets, rows, name, parts.label_key)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from gengap_fast.common.memory import room_for_data
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate, Collation, batches_in
 from gengap_fast.data.examples import Examples
@@ -46,7 +46,7 @@ def read_examples(
     if isinstance(data, Examples):
         return data
     if collate_fn is not None and not callable(collate_fn):
-        raise TypeError("collate_fn must be a function from a list of examples to a batch.")
+        raise Refusal("collate_fn must be a function from a list of examples to a batch.")
     if isinstance(data, DataLoader):
         # Accelerate's loaders wrap the user's.
         found = loader_source(getattr(data, "base_dataloader", data), name, seed)
@@ -66,7 +66,7 @@ def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSou
     if type(data).__name__ == "DataFrame" and any(map(is_array_like, data.head(1).values.flat)):
         data = dict(data)  # Its columns are not the features of one input.
     if type(data).__name__ in ("DatasetDict", "IterableDatasetDict"):
-        raise TypeError(f"{name} has the splits {listed(data)}. Pass one of them.")
+        raise Refusal(f"{name} has the splits {listed(data)}. Pass one of them.")
     if is_graph(data):
         data = data if hasattr(data, "to_data_list") else [data]
     elif _is_columns(data):
@@ -76,7 +76,7 @@ def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSou
     elif isinstance(data, str | bytes) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
-        raise TypeError(
+        raise Refusal(
             f"{name} is a {type(data).__name__}. Pass an (inputs, targets) pair, a tensor, a "
             "mapping of tensors, a Dataset, a list of examples, a DataLoader or an iterable of "
             "batches."
@@ -136,7 +136,7 @@ class _Rows:
     def __init__(self, columns: Any, name: str) -> None:
         self._tree = _with_dicts(columns)
         if len(lengths := sorted(set(map(len, _columns_of(columns))))) != 1:
-            raise ValueError(
+            raise Refusal(
                 f"{name} has columns of the lengths {lengths}. Each needs one row for each example."
             )
         self._count = lengths[0]
@@ -186,7 +186,7 @@ def _holds_examples(values: Sequence[Any], name: str) -> bool:
         are_numbers &= not any(isinstance(x, np.ndarray) for x in leaves(inputs))
     if are_numbers or has_misfit:
         other = "with a tensor that has no row for each" if has_misfit else "of single numbers"
-        raise ValueError(
+        raise Refusal(
             f"{name} is a list whose entries could be examples, or batches {other}. For "
             "examples, pass collate_fn=torch.utils.data.default_collate. For batches, pass "
             f"DataLoader({name}, batch_size=None)."

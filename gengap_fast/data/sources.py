@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.randomness import drawing_from, keeping_random_state, seed_all
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.collating import ByIndex
@@ -265,7 +266,7 @@ class Subset:
             yield replace(batch, rows=torch.from_numpy(wanted[done : done + len(batch)].copy()))
             done += len(batch)
         if done < len(wanted):
-            raise ValueError(f"{self.name} ends before example {self.positions[wanted[done]]}.")
+            raise Refusal(f"{self.name} ends before example {self.positions[wanted[done]]}.")
 
     def close(self) -> None:
         self.source.close()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.memory import Tidier, size_text
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
 from gengap_fast.data.sources import DataSource, Sequential
@@ -68,7 +69,7 @@ class Survey:
             if is_first:
                 self._require_replayable(np.concatenate(sums))
         if not counts:
-            raise ValueError(f"{self._name} is empty. It needs at least one example.")
+            raise Refusal(f"{self._name} is empty. It needs at least one example.")
         self.shape_numbers = np.repeat(numbers, counts)
         if len(labels) == len(counts):
             shape = (-1,) if all(part.ndim == 1 for part in labels) else (-1, 1)
@@ -127,8 +128,8 @@ class Survey:
         elif not all(map(self._is_as_before, self.source.read(first, self._room))):
             raise self._not_replayable()
 
-    def _not_replayable(self) -> ValueError:
-        return ValueError(
+    def _not_replayable(self) -> Refusal:
+        return Refusal(
             f"{self._name} is larger than the {size_text(self._room)} that max_memory leaves for "
             "it, so it must be read again, and it does not give the same examples twice. Pass a "
             "Dataset or a DataLoader that keeps its order and draws only from the global "

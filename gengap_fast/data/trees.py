@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import from_array, require_unmasked
 
 
@@ -116,7 +117,7 @@ def unpacked(leaf: Any) -> Any:
     if bundle.collate:
         return bundle.collate([one.value for one in leaf])
     if len(leaf) > 1:
-        raise ValueError("These examples can only run one at a time.")
+        raise Refusal("These examples can only run one at a time.")
     return bundle.value
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.messages import listed, require_integer, require_number
+from gengap_fast.common.messages import Refusal, listed, require_integer, require_number
 from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
 from gengap_fast.data.classes import IGNORED_LABEL
 from gengap_fast.data.labels import Labels, is_one_hot, joined_batches
@@ -61,17 +61,15 @@ def corrupt_labels(
     rate = rate.tolist() if isinstance(rate, Tensor) else rate
     if np.ndim(rate):
         if (source, target, classes) != (None, None, None):
-            raise ValueError(
-                "A confusion matrix says it all: leave out source, target and classes."
-            )
+            raise Refusal("A confusion matrix says it all: leave out source, target and classes.")
         values[counted] = _confused(values[counted], _checked_matrix(rate), chances[counted])
     else:
         if require_number("rate", rate) > 1:
-            raise ValueError(f"rate is a probability, from 0 to 1, not {rate!r}.")
+            raise Refusal(f"rate is a probability, from 0 to 1, not {rate!r}.")
         known = _classes(values[counted], classes)
         for name, value in (("source", source), ("target", target)):
             if value is not None and require_integer(name, value, IGNORED_LABEL + 1) not in known:
-                raise ValueError(
+                raise Refusal(
                     f"{name} is {value}, and the classes are {listed(known.tolist(), 12)}. "
                     "For one that labels lacks, pass classes=."
                 )
@@ -80,7 +78,7 @@ def corrupt_labels(
         values[chosen] = drawn if target is None else int(target)
     wide = torch.from_numpy(values).view(given.shape)
     if not torch.equal((result := wide.to(given.dtype)).long(), wide):
-        raise ValueError(f"The new labels do not fit {given.dtype}. Pass labels as int64.")
+        raise Refusal(f"The new labels do not fit {given.dtype}. Pass labels as int64.")
     return result.to(given.device)
 
 
@@ -94,18 +92,16 @@ def _whole_numbers(labels: Any) -> Tensor:
     if not isinstance(labels, Tensor):
         array = np.asarray(labels)
         if array.dtype.kind not in "biuf":
-            raise TypeError(
+            raise Refusal(
                 "labels must be integers, with none missing. For text, corrupt the codes that "
                 "numpy.unique(labels, return_inverse=True) gives."
             )
         labels = from_array(array)
     found: Tensor = labels.detach()
     if found.is_complex() or (found.is_floating_point() and not (found.frac() == 0).all()):
-        raise ValueError("labels must be whole numbers, with none missing.")
+        raise Refusal("labels must be whole numbers, with none missing.")
     if is_one_hot(found):
-        raise ValueError(
-            "labels is one-hot. Pass labels.argmax(1), or labels.flatten() if it is not."
-        )
+        raise Refusal("labels is one-hot. Pass labels.argmax(1), or labels.flatten() if it is not.")
     return found
 
 
@@ -118,16 +114,16 @@ def _classes(values: Integers, count: int | None) -> Integers:
 
 def _require_below(values: Integers, count: int, what: str) -> None:
     if len(outside := values[(values < 0) | (values >= count)]):
-        raise ValueError(f"With {what}, labels run from 0 to {count - 1}, and one is {outside[0]}.")
+        raise Refusal(f"With {what}, labels run from 0 to {count - 1}, and one is {outside[0]}.")
 
 
 def _checked_matrix(rate: Any) -> NDArray[np.float64]:
     matrix = np.asarray(rate, dtype=np.float64)
     if matrix.shape != (len(matrix),) * 2:
-        raise ValueError(f"rate must be a number or a square matrix, and has shape {matrix.shape}.")
+        raise Refusal(f"rate must be a number or a square matrix, and has shape {matrix.shape}.")
     faulty = ~((matrix >= 0).all(1) & (np.abs(matrix.sum(1) - 1) <= 1e-5))
     if faulty.any():
-        raise ValueError(
+        raise Refusal(
             f"Row {faulty.argmax()} of the confusion matrix must hold probabilities that add up "
             "to 1: those of what that class becomes."
         )

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gengap_fast.common.messages import warn
+from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.trees import has_rows, leaves, map_leaves
@@ -93,11 +93,11 @@ def nudged(example: Batch, amount: float, dtype: torch.dtype) -> Batch:
         return isinstance(leaf, Tensor) and has_rows(leaf) and leaf.is_floating_point()
 
     if not any(map(is_real, leaves(example.inputs))):
-        raise ValueError("control is added to floating-point inputs, and train has none.")
+        raise Refusal("control is added to floating-point inputs, and train has none.")
     inputs = map_leaves(lambda leaf: leaf + amount if is_real(leaf) else leaf, example.inputs)
     for old, new in zip(leaves(example.inputs), leaves(inputs), strict=True):
         if is_real(old) and (new.to(dtype) == old.to(dtype)).double().mean() > 0.5:
-            raise ValueError(
+            raise Refusal(
                 f"control={amount} is lost to rounding on most of the inputs of {example.name(0)}. "
                 "Pass a larger one, or use a wider dtype."
             )

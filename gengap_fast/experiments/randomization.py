@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import checked_batch_size
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
-from gengap_fast.common.messages import require_choice, require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_choice, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
 from gengap_fast.common.tensors import sent
@@ -141,7 +141,7 @@ def randomization_test(
         checked_batch_size(batch_size, len(rows))
         cases = _cases(rows, spare, labels, rates, pixels, seed)
         if not cases and not draws:
-            raise ValueError("There is nothing to train: give rates, pixels or rademacher_draws.")
+            raise Refusal("There is nothing to train: give rates, pixels or rademacher_draws.")
         # Try the test data now, so that a fault in it costs no training.
         _error(trial := Run(recipe, start), spare)
         trial.require_usable(rows)
@@ -176,7 +176,7 @@ def _labels(examples: Examples, loss: Loss | None) -> Tensor:
     labels = examples.labels()
     whole = Batch(None, labels, torch.arange(len(examples), device="cpu"), examples.source)
     if labels is None or not is_labels(with_integer_labels(whole, loss).targets):
-        raise ValueError(f"{examples.source} needs one integer label for each example.")
+        raise Refusal(f"{examples.source} needs one integer label for each example.")
     return labels
 
 
@@ -209,9 +209,9 @@ def _cases(
             if not (
                 side.has_one_shape and isinstance(inputs, Tensor) and inputs.shape == first.shape
             ):
-                raise ValueError("pixels needs inputs that are one tensor, of one shape in both.")
+                raise Refusal("pixels needs inputs that are one tensor, of one shape in both.")
             if kind == "gaussian" and not inputs.is_floating_point():
-                raise ValueError("Gaussian pixels need floating-point inputs.")
+                raise Refusal("Gaussian pixels need floating-point inputs.")
         return _Case(f"{kind} pixels", lambda: with_pixels(kind, train, test, seed))
 
     kinds = [pixels] if isinstance(pixels, str) else pixels
@@ -250,5 +250,5 @@ def _fit(
 
 def _error(run: Run, data: Examples) -> float:
     if (error := run.score(data).error) is None:
-        raise ValueError(f"The model's output is not one logit for each class of {data.source}.")
+        raise Refusal(f"The model's output is not one logit for each class of {data.source}.")
     return error

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.randomness import seed_all
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.classes import checked_labels
@@ -51,12 +52,12 @@ class Score(NamedTuple):
 def starting_point(recipe: Recipe) -> Iterator[nn.Module]:
     """Yields a copy of the model in train mode, and protects the original and the random state."""
     if not callable(recipe.optimizer):
-        raise TypeError(
+        raise Refusal(
             "optimizer must be a function of the parameters, as each run needs its own: "
             "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
         )
     if recipe.scheduler is not None and not callable(recipe.scheduler):
-        raise TypeError(
+        raise Refusal(
             "scheduler must be a function of the optimizer, as each run needs its own: "
             "scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 30)."
         )
@@ -85,7 +86,7 @@ class Run:
         self._is_step_wrapped = "step" in vars(self.optimizer)
         self.scheduler = recipe.scheduler(self.optimizer) if recipe.scheduler else None
         if recipe.scheduler and getattr(self.scheduler, "optimizer", 0) is not self.optimizer:
-            raise ValueError("scheduler must return a scheduler of the optimizer that it is given.")
+            raise Refusal("scheduler must return a scheduler of the optimizer that it is given.")
         self._steps_by_batch = _steps_by_batch(self.scheduler)
         closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
@@ -164,7 +165,7 @@ class Run:
             .isfinite()
             .all()
         ):
-            raise ValueError(
+            raise Refusal(
                 f"Training diverged in epoch {self._epochs}: the loss or a weight is not finite. "
                 "Lower the learning rate, and check the data for NaN."
             )
@@ -251,7 +252,7 @@ class Run:
         for part in schedulers_in(self.scheduler):
             # torch raises one step later, and first takes the rate up again.
             if isinstance(part, OneCycleLR) and part.last_epoch >= part.total_steps:
-                raise ValueError(
+                raise Refusal(
                     f"OneCycleLR ends after {part.total_steps} steps, and the run goes on. It "
                     "steps after each batch, so give it epochs= and "
                     "steps_per_epoch=math.ceil(len(train) / batch_size)."
@@ -282,7 +283,7 @@ class Run:
             except ValueError as error:
                 if "more than 1 value per channel" not in str(error):
                     raise
-                raise ValueError(
+                raise Refusal(
                     "Batch norm cannot train on a batch of one example. Choose a batch_size that "
                     "leaves more than one for the last batch."
                 ) from error
@@ -334,10 +335,10 @@ def _own_optimizer(make: MakeOptimizer, model: nn.Module) -> Optimizer:
     # A list, as a function that makes two groups goes through it twice.
     optimizer = make(list(model.parameters()))
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer returned a {type(optimizer).__name__}, not a torch optimizer.")
+        raise Refusal(f"optimizer returned a {type(optimizer).__name__}, not a torch optimizer.")
     own = set(map(id, model.parameters()))
     if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError(
+        raise Refusal(
             "optimizer must be made from the parameters that it is given, which are a copy's: "
             "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
         )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions
 from gengap_fast.data.classes import IGNORED_LABEL, is_labels, require_labels_in_range
 from gengap_fast.data.collating import Collate
@@ -30,7 +31,7 @@ def reading(
 
 def require_any_order(train: Examples) -> None:
     if not train.takes_any_order:
-        raise ValueError(
+        raise Refusal(
             "train is too large to hold, and has no index, so random batches cannot be drawn "
             "from it. Pass a Dataset with __getitem__ and __len__."
         )
@@ -48,13 +49,13 @@ def require_no_batch_norm(model: nn.Module, parts: list[Batch]) -> None:
         raise _no_batch(parts, "batch norm needs them in one batch")
 
 
-def _no_batch(parts: list[Batch], need: str) -> ValueError:
+def _no_batch(parts: list[Batch], need: str) -> Refusal:
     if any(part.runs_alone for part in parts):
-        return ValueError(
+        return Refusal(
             f"The examples of train cannot be joined, and {need}. Their inputs or targets have no "
             "axis of examples, so each runs alone. Give them one, or use batch_size=1."
         )
-    return ValueError(
+    return Refusal(
         f"The examples of train differ in shape, and {need}. Pad them all to one length, or use "
         "batch_size=1."
     )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gengap_fast.bounds.result import Bound, checked_batch_size, checked_delta, product
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
-from gengap_fast.common.messages import require_integer, require_number
+from gengap_fast.common.messages import Refusal, require_integer, require_number
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, printable, table
 from gengap_fast.data.collating import Collate
@@ -230,7 +230,7 @@ def _require_alike(train: Examples, held_out: Examples) -> None:
         and held_out.has_one_shape
         and train.first(1).layout() != held_out.first(1).layout()
     ):
-        raise ValueError(
+        raise Refusal(
             "An example of held_out takes the place of one of train, so the two need the same "
             "parts, shapes, dtypes and device."
         )
@@ -245,10 +245,10 @@ def _chosen_swaps(
     rows = np.asarray(swaps.cpu() if isinstance(swaps, Tensor) else swaps)
     is_table = rows.dtype.kind in "iu" and rows.shape[1:] == (2,) and len(rows)
     if not is_table or not ((rows >= 0) & (rows < sizes)).all():
-        raise ValueError(
+        raise Refusal(
             f"swaps must list pairs of a row of train (0 to {sizes[0] - 1}) and a row of held_out "
             f"(0 to {sizes[1] - 1})."
         )
     if pairs not in (1, len(rows)):
-        raise ValueError(f"pairs is {pairs}, and swaps lists {len(rows)}. Leave pairs out.")
+        raise Refusal(f"pairs is {pairs}, and swaps lists {len(rows)}. Leave pairs out.")
     return [(row, other) for row, other in rows.tolist()]

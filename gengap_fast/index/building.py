@@ -10,7 +10,7 @@ from torch import nn
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import INFLUENCE
-from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.messages import Refusal, require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature import fitted, kinds
 from gengap_fast.curvature.fitted import Curvature
@@ -102,7 +102,7 @@ def build_index(
         request.context.ranks.from_first(lambda: require_index_or_empty(folder))
         examples = request.context.read(train, "train")
         if len(examples) > _MOST_EXAMPLES:
-            raise ValueError(f"An index holds at most {_MOST_EXAMPLES:,} examples.")
+            raise Refusal(f"An index holds at most {_MOST_EXAMPLES:,} examples.")
         own = IndexSettings(
             size, request.seed, request.damping, loss is not None, forward is not None
         )
@@ -115,7 +115,7 @@ def build_index(
 
 def _checked_size(example_bytes: int) -> int:
     if (size := require_integer("example_bytes", example_bytes, 1)) > _MOST_BYTES:
-        raise ValueError(f"example_bytes is {size:,}, and can be at most {_MOST_BYTES:,}.")
+        raise Refusal(f"example_bytes is {size:,}, and can be at most {_MOST_BYTES:,}.")
     return size
 
 

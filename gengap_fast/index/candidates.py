@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.scoring import Scorer
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.fingerprints import checksums
@@ -23,7 +24,7 @@ _WHOLE = "Pass the whole training set, as build_index got it."
 
 def require_whole(train: Examples, shards: Shards) -> None:
     if (count := train.stated_length) not in (None, len(shards)):
-        raise ValueError(f"train has {count} examples, and the index has {len(shards)}. {_WHOLE}")
+        raise Refusal(f"train has {count} examples, and the index has {len(shards)}. {_WHOLE}")
 
 
 def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
@@ -31,7 +32,7 @@ def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
     part, stored = train.part(rows.numpy()), shards.looked_up(rows, "checks").numpy()
     for cut, batch in zip(cuts := part.cuts(_CHECKED_TOGETHER), part.read(cuts), strict=True):
         if len(others := np.flatnonzero(checksums(batch).view(np.int32) != stored[cut])):
-            raise ValueError(
+            raise Refusal(
                 f"The index was built from other data: {batch.name(others[0])} is not the one that "
                 f"it holds. {_WHOLE} Order, dtypes and padding count."
             )
@@ -53,7 +54,7 @@ def require_same_loss(
     # The squares of smaller gradients underflow.
     errors = (squares.cpu().sqrt() - lengths[few]).abs() / (lengths[few] + 1e-12)
     if errors.median() > max(1e-3, 16 * torch.finfo(context.runner.model_dtype).eps):
-        raise ValueError(
+        raise Refusal(
             "The index was built with another loss or forward pass: the gradients of its examples "
             "differ. Pass the loss= and forward= that build_index got."
         )

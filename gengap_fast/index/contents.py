@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gengap_fast.common.messages import MissingFileError
+from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.curvature import fitted
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.identity import Identity
@@ -54,7 +54,7 @@ class IndexContents(NamedTuple):
             raise _without_manifest(folder)
         fields, file = FORMAT.read(folder / MANIFEST).fields, folder / CURVATURE
         if "shards" not in fields:
-            raise ValueError(f"{folder / MANIFEST} is not a manifest. {FORMAT.remedy}")
+            raise Refusal(f"{folder / MANIFEST} is not a manifest. {FORMAT.remedy}")
         if mapped_file(file, fitted.FORMAT).checksum != fields["curvature"]:
             raise foreign(file)
         return IndexContents(
@@ -66,17 +66,17 @@ class IndexContents(NamedTuple):
         )
 
 
-def _without_manifest(folder: Path) -> ValueError:
+def _without_manifest(folder: Path) -> Refusal:
     if not folder.exists():
         return MissingFileError(f"There is no index at {folder}.")
     if (folder / CALL_FILE).exists():
         settings = RESUME_FORMAT.read(folder / CALL_FILE).fields["settings"]
         if settings.get("call") == "build_index":
-            return ValueError(
+            return Refusal(
                 f"The index in {folder} is unfinished: it has no {MANIFEST}. Call build_index as "
                 "before, and it goes on."
             )
-    return ValueError(
+    return Refusal(
         f"{folder} is not an index: it is no folder with a {MANIFEST}. Pass the path that "
         "build_index was given."
     )

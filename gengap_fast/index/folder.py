@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gengap_fast.common.messages import MissingFileError
+from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.curvature import fitted
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.gradients.engine.cells import Cell
@@ -31,15 +31,15 @@ def mapped_file(file: Path, kind: Format = FORMAT) -> Mapped:
             f"The index is no longer at {file.parent}. Load it from its new place."
         )
     if not file.is_file():
-        raise ValueError(
+        raise Refusal(
             f"The index is damaged: {file} is missing. Copy it again, or call build_index as "
             "before."
         )
     return kind._replace(remedy=FORMAT.remedy).mapped(file)
 
 
-def foreign(file: Path) -> ValueError:
-    return ValueError(f"{file} belongs to another index, or was renamed. {FORMAT.remedy}")
+def foreign(file: Path) -> Refusal:
+    return Refusal(f"{file} belongs to another index, or was renamed. {FORMAT.remedy}")
 
 
 def require_index_or_empty(folder: Path) -> None:
@@ -47,7 +47,7 @@ def require_index_or_empty(folder: Path) -> None:
     names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
     is_ours = CALL_FILE in names and not any(name.startswith("tile-") for name in names)
     if not is_ours and any(not name.startswith(".") for name in names):
-        raise ValueError(
+        raise Refusal(
             f"{folder} holds other files, or an index without its {CALL_FILE}. Give build_index "
             "a new or empty folder."
         )
@@ -72,7 +72,7 @@ class IndexFolder(ResumeFolder):
 
     def read_curvature(self) -> Curvature:
         if not (file := self._path / CURVATURE).exists():
-            raise ValueError(f"With distributed=True, every rank must see the folder {self._path}.")
+            raise Refusal(f"With distributed=True, every rank must see the folder {self._path}.")
         curvature = fitted.read_curvature(file, FORMAT.remedy)
         if json.loads(mapped_file(file, fitted.FORMAT).header["fields"]).get("call") != self._owner:
             raise foreign(file)

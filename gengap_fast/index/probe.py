@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.trees import leaves
@@ -42,7 +43,7 @@ def require_same_function(runner: ModelRunner, probe: dict[str, Any] | None) -> 
     before = found.new_tensor(probe["outputs"])
     tolerance = max(1e-3, 16 * torch.finfo(runner.model_dtype).eps)
     if found.shape != before.shape or (found - before).norm() > tolerance * before.norm():
-        raise ValueError(
+        raise Refusal(
             "The model has the weights that the index was built on, but gives other outputs. Look "
             "for another forward=, activation, configuration or scaling of an adapter. To ask "
             "about another function of the output, pass it as of=."

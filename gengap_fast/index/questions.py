@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import require_flag, require_integer
+from gengap_fast.common.messages import Refusal, require_flag, require_integer
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.fitted import model_difference
 from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
@@ -242,7 +242,7 @@ class GradientIndex:
             ("forward", settings.has_forward, options.forward),
         ):
             if was_given and value is None:
-                raise ValueError(
+                raise Refusal(
                     f"The index was built with {name}=, and a function cannot be stored. Pass it "
                     "to load_index, or to this call."
                 )
@@ -305,7 +305,7 @@ def load_index(
     require_module(model)
     contents = IndexContents.of(checked_path("path", path).absolute())
     if difference := model_difference(contents.curvature, model):
-        raise ValueError(
+        raise Refusal(
             f"The index in {path} was built on other weights: {difference}. Load the checkpoint "
             "that it belongs to, or build another."
         )
@@ -323,7 +323,7 @@ def _listed_count(k: int, shortlist: int | None, has_train: bool, size: int) -> 
     if shortlist is None:
         return min(_SHORTLIST_FACTOR * k, size) if has_train else k
     if not has_train:
-        raise ValueError("shortlist is the examples that are scored exactly, so it needs train=.")
+        raise Refusal("shortlist is the examples that are scored exactly, so it needs train=.")
     return min(require_integer("shortlist", shortlist, k), size)
 
 

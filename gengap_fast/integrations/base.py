@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.results import scalars
 from gengap_fast.training.watched import DefaultLayers
@@ -19,7 +19,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     try:
         inspect.signature(Monitor).bind(None, None, **options)
     except TypeError as error:
-        raise TypeError(f"MonitorCallback takes the keyword options of Monitor: {error}.") from None
+        raise Refusal(f"MonitorCallback takes the keyword options of Monitor: {error}.") from None
     return options
 
 
@@ -120,7 +120,7 @@ def _resumed(
         monitor = Monitor(model, optimizers, **{**options, "layers": DefaultLayers(stored)})
     try:
         monitor.load_state_dict(state)
-    except ValueError:
+    except Refusal:
         monitor.close()
         raise
     return monitor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.data.classes import IGNORED_LABEL
 
@@ -37,14 +38,14 @@ def completions(
     """
     prompts, answers = _texts("prompts", prompts), _texts("answers", answers)
     if len(prompts) != len(answers):
-        raise ValueError(f"There are {len(prompts)} prompts and {len(answers)} answers.")
+        raise Refusal(f"There are {len(prompts)} prompts and {len(answers)} answers.")
     examples = []
     for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         alone, ids = (list(tokenizer(text)["input_ids"]) for text in (prompt, prompt + answer))
         if ids == alone:
-            raise ValueError(f"Answer {number} is {answer!r}, which adds no token to its prompt.")
+            raise Refusal(f"Answer {number} is {answer!r}, which adds no token to its prompt.")
         if len(ids) < 2:
-            raise ValueError(f"Example {number} is one token, so there is nothing to predict from.")
+            raise Refusal(f"Example {number} is one token, so there is nothing to predict from.")
         start = len(os.path.commonprefix([alone, ids]))  # noqa: RUF071
         labels = [IGNORED_LABEL] * start + ids[start:]
         examples.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
@@ -53,9 +54,9 @@ def completions(
 
 def _texts(name: str, values: Iterable[str]) -> list[str]:
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} is one {type(values).__name__}. Pass a list of texts.")
+        raise Refusal(f"{name} is one {type(values).__name__}. Pass a list of texts.")
     texts = list(values)
     for number, text in enumerate(texts):
         if not isinstance(text, str):
-            raise TypeError(f"Item {number} of {name} is a {type(text).__name__}, not text.")
+            raise Refusal(f"Item {number} of {name} is a {type(text).__name__}, not text.")
     return texts

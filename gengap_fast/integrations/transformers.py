@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from typing_extensions import override
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.integrations.base import MonitoredRun, checked_options
 from gengap_fast.integrations.completions import completions
 from gengap_fast.storage.files import replacing
@@ -60,7 +61,7 @@ class MonitorCallback(TrainerCallback):
         """
         others = [other for other in trainer.callback_handler.callbacks if other is not self]
         if any(isinstance(other, MonitorCallback) for other in others):
-            raise ValueError(
+            raise Refusal(
                 "The trainer has a MonitorCallback already. Remove it first, with "
                 "trainer.remove_callback(MonitorCallback)."
             )
@@ -155,7 +156,7 @@ def _training_call() -> Mapping[str, Any]:
         names = frame.f_code.co_varnames
         if "resume_from_checkpoint" in names and isinstance(frame.f_locals.get("self"), Trainer):
             return dict(frame.f_locals)
-    raise TypeError("MonitorCallback works only in Trainer.train. In another loop, use Monitor.")
+    raise Refusal("MonitorCallback works only in Trainer.train. In another loop, use Monitor.")
 
 
 def _write(trainer: Trainer, values: dict[str, float]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import gengap_fast.kernels._native as _native
+from gengap_fast.common.messages import Refusal
 from gengap_fast.kernels.operands import Factor
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -18,7 +19,7 @@ def instruction_set() -> str:
     """The widest instruction set that the processor has and GENGAP_CPU_ISA allows."""
     cap = os.environ.get("GENGAP_CPU_ISA") or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
-        raise ValueError(f"GENGAP_CPU_ISA is {cap!r}. Use one of: {', '.join(INSTRUCTION_SETS)}.")
+        raise Refusal(f"GENGAP_CPU_ISA is {cap!r}. Use one of: {', '.join(INSTRUCTION_SETS)}.")
     allowed = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(cap) + 1]
     return next(name for name in reversed(allowed) if name in _RUNNABLE)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import require_choice, warn
+from gengap_fast.common.messages import Refusal, require_choice, warn
 from gengap_fast.kernels import reference, selfcheck
 from gengap_fast.kernels.gpu_choice import suits_triton
 from gengap_fast.kernels.operands import LaunchError
@@ -99,7 +99,7 @@ def run(kernel: str, samples: Collection[Tensor], *operands: Any, **options: Any
             except LaunchError as error:
                 fault = _note_fault(keys[0], str(error))
         if is_asked_for:
-            raise ValueError(f'{fault} Use the back end "auto" or "reference".')
+            raise Refusal(f'{fault} Use the back end "auto" or "reference".')
     return getattr(reference, kernel)(*operands, **options)
 
 
@@ -121,7 +121,7 @@ def _requested() -> str:
 def _require(name: str) -> ModuleType:
     module = load_backend(name)
     if isinstance(module, ImportError):
-        raise ValueError(f'The "{name}" back end cannot be loaded ({module}). {_REMEDIES[name]}')
+        raise Refusal(f'The "{name}" back end cannot be loaded ({module}). {_REMEDIES[name]}')
     return module
 
 
@@ -133,7 +133,7 @@ def _require_device(name: str, device: torch.device) -> None:
     needed = "cpu" if name == "cpu" or interpreted else "cuda"
     if device.type != needed:
         hint = " With TRITON_INTERPRET=1 it runs on the CPU." if needed == "cuda" else ""
-        raise ValueError(
+        raise Refusal(
             f'The "{name}" back end needs tensors on {needed}, not on {device.type}.{hint} '
             'The back end "auto" serves every device.'
         )
@@ -144,7 +144,7 @@ def _automatic(device_type: str) -> str:
     name = {"cpu": "cpu", "cuda": "triton"}.get(device_type, "reference")
     try:
         _require_device(name, torch.device(device_type))
-    except ValueError as error:
+    except Refusal as error:
         warn(f"Using the slower reference kernels. {error}")
         return "reference"
     return name

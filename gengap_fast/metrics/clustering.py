@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gengap_fast.common.docstrings import documented
-from gengap_fast.common.messages import require_choice, require_integer
+from gengap_fast.common.messages import Refusal, require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.data.batches import Batch
@@ -119,7 +119,7 @@ def elasticity_clustering(
             context, context.read(auxiliary, "auxiliary"), 0 if _is_binary(loss) else -1
         )
         if n_clusters > len(wanted):
-            raise ValueError(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
+            raise Refusal(f"n_clusters is {n_clusters}, and primary has {len(wanted)} examples.")
         order = np.random.default_rng(first).permutation(len(wanted) + len(others))
         changes = _one_pass(
             context, wanted, others, order.tolist(), loss or nn.MSELoss(), rate, restart
@@ -144,7 +144,7 @@ def _labelled(context: CallContext, examples: Examples, target: float) -> Exampl
     first = examples.first(min(2, context.options.batch_size or 2))
     shape = context.runner.predict(first).output.shape[1:]
     if shape.numel() != 1:
-        raise ValueError(
+        raise Refusal(
             f"The model has {shape.numel()} outputs, and clustering needs one, for primary against "
             "auxiliary. Pass forward= to reduce them to one."
         )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import WEIGHTS
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import warn
+from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result, table
 from gengap_fast.weights.layer_norms import Comparison, compare_layers, layer_norms
@@ -217,7 +217,7 @@ def zeta(model: Weights, *, tau: Tau = 1.0, layers: Selector | None = None) -> T
         if layer.tensors[0].grad is not None
     }
     if not gradients:
-        raise ValueError(
+        raise Refusal(
             "No layer has a gradient. Call zeta after backward() and before zero_grad(), "
             "on the model itself: a state dict holds no gradients."
         )
@@ -250,7 +250,7 @@ def _read_models(models: Iterable[Weights]) -> list[Source]:
     if isinstance(models, nn.Sequential | Mapping | Tensor | str) or not isinstance(
         models, Iterable
     ):
-        raise TypeError(f"models is one {type(models).__name__}. Pass a list of models.")
+        raise Refusal(f"models is one {type(models).__name__}. Pass a list of models.")
     sources: list[Source] = []
     is_generated = not isinstance(models, Sequence | nn.ModuleList)
     for index, model in enumerate(models):
@@ -259,13 +259,13 @@ def _read_models(models: Iterable[Weights]) -> list[Source]:
             # A generator may load the next checkpoint into the same module. Copies keep ties.
             source.copy_values()
         elif is_generated and any(source.label == earlier.label for earlier in sources):
-            raise ValueError(
+            raise Refusal(
                 f"models yields {source.label} twice. Files are read in place, so give each "
                 "checkpoint its own, or pass a list."
             )
         sources.append(source)
     if not sources:
-        raise ValueError("models is empty. Pass a list of models.")
+        raise Refusal("models is empty. Pass a list of models.")
     return sources
 
 

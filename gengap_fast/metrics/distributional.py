@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import listed, require_integer, require_number, warn
+from gengap_fast.common.messages import Refusal, listed, require_integer, require_number, warn
 from gengap_fast.common.results import Result
 from gengap_fast.common.tensors import require_unmasked
 from gengap_fast.data.classes import IGNORED_LABEL
@@ -176,7 +176,7 @@ def feature_calibration(
     is_shared = features is not None and label_features is None
     if features is None:
         if label_features is not None:
-            raise ValueError("label_features needs features too: those of the predictions.")
+            raise Refusal("label_features needs features too: those of the predictions.")
         names: Names = ("all",)
         rows = [np.zeros_like(predicted), np.zeros_like(labelled)]
     elif is_shared:
@@ -257,10 +257,10 @@ def distributional_gap(
         tensor(-0.2500, dtype=torch.float64)
     """
     if statistic is not None and not callable(statistic):
-        raise TypeError("statistic must be a function of the columns.")
+        raise Refusal("statistic must be a function of the columns.")
     sides = [_statistic(train, "train", statistic), _statistic(test, "test", statistic)]
     if sides[0].shape[1:] != sides[1].shape[1:]:
-        raise ValueError(
+        raise Refusal(
             f"statistic gave {sides[0][0].size} values an example on train, and "
             f"{sides[1][0].size} on test."
         )
@@ -272,7 +272,7 @@ def distributional_gap(
 def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Floats:
     is_tuple = isinstance(side, tuple | list) and side and all(hasattr(c, "__len__") for c in side)
     if not is_tuple or any(isinstance(c, str) for c in side) or (not statistic and len(side) != 2):
-        raise TypeError(
+        raise Refusal(
             f"{name} must be a tuple of columns: (labels, predictions), or those of statistic."
         )
     columns = {f"{name}[{place}]": column for place, column in enumerate(side)}
@@ -283,11 +283,11 @@ def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Fl
     for label, column in columns.items():
         require_unmasked(column, label)
     if not len(side[0]):
-        raise ValueError(f"{name} is empty.")
+        raise Refusal(f"{name} is empty.")
     given = (c if isinstance(c, Tensor) else np.asarray(c) for c in side)
     values = as_array(statistic(*given), f"statistic on {name}")
     if values.shape[:1] != (len(side[0]),) or values.ndim > 2:
-        raise ValueError(
+        raise Refusal(
             f"statistic must give a number, or a row of them, for each of the {len(side[0])} "
             f"examples of {name}, and gave shape {values.shape}."
         )
@@ -296,13 +296,13 @@ def _statistic(side: Any, name: str, statistic: Callable[..., Any] | None) -> Fl
         and {(), (1,)} <= {np.shape(c)[1:] for c in side}
         and len(values) > 1
     ):
-        raise ValueError(
+        raise Refusal(
             f"statistic gave shape {values.shape} on {name}, as columns of shapes [n] and [n, 1] "
             "broadcast against each other. Flatten the second kind."
         )
     if not np.isfinite(numbers := values.astype(np.float64)).all():
         example = np.argwhere(~np.isfinite(numbers))[0, 0]
-        raise ValueError(f"statistic is not finite for example {example} of {name}.")
+        raise Refusal(f"statistic is not finite for example {example} of {name}.")
     return numbers
 
 
@@ -313,7 +313,7 @@ def _joined(columns: Mapping[str, Any]) -> dict[str, Any]:
 def _class_codes(columns: Mapping[str, Any]) -> tuple[Names, list[Codes]]:
     names, codes = shared_codes(columns)
     if isinstance(names, Tensor) and IGNORED_LABEL in names:
-        raise ValueError(f"A label is {IGNORED_LABEL}, which marks padding. Leave those out.")
+        raise Refusal(f"A label is {IGNORED_LABEL}, which marks padding. Leave those out.")
     present = [np.bincount(column, minlength=len(names)) > 0 for column in codes]
     if min(map(np.sum, present)) > 1 and not np.all(present, 0).any():
         warn(f"No class occurs in all of {listed(columns)}. Are the classes named alike?")

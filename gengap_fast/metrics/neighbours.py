@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import require_integer
+from gengap_fast.common.messages import Refusal, require_integer
 from gengap_fast.common.results import Result, table
 from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.data.reading import Data
@@ -72,6 +72,6 @@ class TopInfluences(Result):
 def checked_count(k: int, rows: int, source: str, columns: int, device: torch.device) -> int:
     """Returns `k`, after checking that `source` has that many rows and that the result fits."""
     if (count := require_integer("k", k, 1)) > rows:
-        raise ValueError(f"k is {k}, and {source} has {rows} examples.")
+        raise Refusal(f"k is {k}, and {source} has {rows} examples.")
     require_room(f"The {[columns, count]} result", 32 * columns * count, device, "Use a smaller k.")
     return count

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import predicted_labels
 from gengap_fast.data.examples import Examples
@@ -35,7 +36,7 @@ Result = TypeVar("Result")
 def checked_rate(lr: Any) -> float:
     is_number = isinstance(lr, numbers.Real | Tensor) and not isinstance(lr, bool)
     if not is_number or not 0 < float(lr) < math.inf:
-        raise ValueError(f"lr must be a finite number above 0, not {lr!r}.")
+        raise Refusal(f"lr must be a finite number above 0, not {lr!r}.")
     return float(lr)
 
 
@@ -59,7 +60,7 @@ def run_on_float64_copy(
         try:
             return attempts.until_settled(attempt), dtype
         except RuntimeError as error:
-            raise ValueError(
+            raise Refusal(
                 f"Real steps run a float64 copy of the model, and that failed: {error}\n"
                 "The limit of small steps, with no lr=, needs no copy."
             ) from error
@@ -68,7 +69,7 @@ def run_on_float64_copy(
 def relative(changes: Tensor, own: Tensor, examples: Examples) -> Tensor:
     """|changes| over each row's own change, in place."""
     if (still := own == 0).any():
-        raise ValueError(
+        raise Refusal(
             f"A step on {examples.name(int(still.nonzero()[0]))} does not move the model at that "
             "example, so its relative similarity is undefined. Leave it out, or use "
             "kernelized_similarity."
@@ -135,7 +136,7 @@ class Stepper:
             else:
                 own = changes[column]
         if not (changes.isfinite().all() and own.isfinite()):
-            raise ValueError(
+            raise Refusal(
                 f"After a step of lr={self._rate} on {example.name(0)}, the model's output is not "
                 "finite. Use a smaller lr."
             )
@@ -152,12 +153,12 @@ class Stepper:
     def _loss_of(self, prediction: Prediction, example: Batch) -> Tensor:
         default = "output" if prediction.output.numel() == 1 else "margin"
         if self._of not in (None, default):
-            raise ValueError(
+            raise Refusal(
                 f"A real step divides by ∂L/∂f, so it needs the default f, here of={default!r}, "
                 f"and not of={self._of!r}. Leave out of=, or lr= for the limit of small steps."
             )
         if prediction.targets is None and default == "output":
-            raise ValueError(
+            raise Refusal(
                 f"A real step on a one-output model needs targets, and {example.source} has none. "
                 "The limit of small steps, with no lr=, does not."
             )
@@ -165,7 +166,7 @@ class Stepper:
             prediction = prediction._replace(targets=predicted_labels(prediction.logits))
         loss = example_losses(self._loss, prediction, example)[0]
         if not loss.isfinite():
-            raise ValueError(
+            raise Refusal(
                 f"The loss is not finite for {example.name(0)}. Check that example, or use a "
                 "smaller lr."
             )
@@ -211,7 +212,7 @@ def _slope(loss: Tensor, value: Tensor, output: Tensor, example: Batch) -> float
     # A probability that has rounded to 1 has no gradient.
     slope = of_loss.dot(of_value) / of_value.dot(of_value) if of_value.any() else 0.0
     if (of_loss - slope * of_value).norm() > 1e-6 * of_loss.norm() + 1e-14:
-        raise ValueError(
+        raise Refusal(
             f"The loss of {example.name(0)} is not a function of its margin, as with label "
             "smoothing or several labels, so a real step has no ∂L/∂f. Use plain cross-entropy, "
             "or leave out lr= for the limit of small steps."

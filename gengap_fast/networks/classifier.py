@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import Classified, classified, is_labels
 from gengap_fast.gradients.losses.per_example import cross_entropy
@@ -14,7 +15,7 @@ from gengap_fast.gradients.model.probabilities import require_logits
 from gengap_fast.gradients.model.runner import Prediction
 
 
-class NotAClassifierError(ValueError):
+class NotAClassifierError(Refusal):
     pass
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.float64 import InFloat64
@@ -26,7 +27,7 @@ _PRODUCTS = frozenset({"matmul", "mm"})
 _TURNS = frozenset({"t", "transpose", "permute"})
 
 
-class NotHomogeneousError(ValueError):
+class NotHomogeneousError(Refusal):
     def __init__(self, reason: str) -> None:
         super().__init__(f"The model is not a homogeneous chain of layers: {reason}")
 

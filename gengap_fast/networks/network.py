@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import listed, require_number
+from gengap_fast.common.messages import Refusal, listed, require_number
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
@@ -31,7 +31,7 @@ Alpha = float | Sequence[float] | Mapping[str, float] | Tensor | np.ndarray[Any,
 _BATCH_BYTES = 64 << 20
 
 
-class NotCoveredError(ValueError):
+class NotCoveredError(Refusal):
     pass
 
 
@@ -74,7 +74,7 @@ class Network:
         if not layers:
             raise NotHomogeneousError("no linear layer or convolution was seen to run.")
         if broken := [layer.name for layer in layers if not layer.weight.isfinite().all()]:
-            raise ValueError(f"The weights of {listed(broken)} are not finite.")
+            raise Refusal(f"The weights of {listed(broken)} are not finite.")
         require_finite([("output", prediction.output.detach())], "{}", batch)
         links, before = find_links(context, batch, layers)
         network = cls(context, layers, links, before, prediction.output[0].numel(), len(batch))
@@ -119,7 +119,7 @@ class Network:
         elif isinstance(values, Mapping) and values.keys() == set(names):
             values = [values[name] for name in names]
         if isinstance(values, Mapping | str) or np.shape(values) != (len(names),):
-            raise ValueError(
+            raise Refusal(
                 f"alpha must be a number, or have one entry for each of the {len(names)} layers: "
                 f"{listed(names, 20)}."
             )

@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import displayable
 from gengap_fast.common.tokenizers import require_decoder
 from gengap_fast.data.reading import Data
@@ -26,9 +27,9 @@ def plot_neighbours(
     tokenizer: Any,
 ) -> Axes:
     if not isinstance(ax, Axes | None):
-        raise TypeError("The first argument of plot is the axes. Pass data as train= and test=.")
+        raise Refusal("The first argument of plot is the axes. Pass data as train= and test=.")
     if (train is None) != (test is None):
-        raise ValueError("Pass both train= and test= to see the examples, or neither.")
+        raise Refusal("Pass both train= and test= to see the examples, or neither.")
     require_decoder(tokenizer)
     count = min(len(indices), _MOST_QUESTIONS)
     if train is None or test is None:
@@ -39,7 +40,7 @@ def plot_neighbours(
         shown = indices[:count, : _MOST_TEXTS if is_text else _MOST_PICTURES]
         found = previews(train, "train", shown.flatten().tolist(), tokenizer)
         if any(isinstance(x.content, str) != is_text for x in (*questions, *found.values())):
-            raise ValueError("train and test must both hold images, or both hold text.")
+            raise Refusal("train and test must both hold images, or both hold text.")
         rows = [
             [
                 (f"test {z}", question),

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import from_array
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import IGNORED_LABEL, is_labels
@@ -18,7 +19,7 @@ _CONTENTS = ("input_ids", "pixel_values")
 _ARROW = " → "
 
 
-class UnshowableError(ValueError):
+class UnshowableError(Refusal):
     """An input is neither an image nor text."""
 
 
@@ -33,7 +34,7 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
     if _holds_text(data):
         column: Any = data
         if wanted[-1] >= len(column):
-            raise ValueError(f"{name} has {len(column)} examples, and no example {wanted[-1]}.")
+            raise Refusal(f"{name} has {len(column)} examples, and no example {wanted[-1]}.")
         texts = getattr(column, "iloc", column)
         return {row: Preview(str(texts[row])) for row in wanted.tolist()}
     examples = read_examples(data, name)

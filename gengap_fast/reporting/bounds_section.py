@@ -11,6 +11,7 @@ from gengap_fast.bounds import (
     vc_bound,
 )
 from gengap_fast.bounds.constants import Chain
+from gengap_fast.common.messages import Refusal
 from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.page import Block, Table
@@ -30,7 +31,7 @@ def bounds(subject: Subject) -> list[Block]:
 
     def noisy() -> Bound:
         if sum(p.numel() for p in subject.model.parameters()) * len(data[1]) > _MOST_NOISY_WORK:
-            raise ValueError(
+            raise Refusal(
                 "It takes hundreds of passes over the data, and this model or train is large. "
                 "Call bounds.pac_bayes_bound."
             )
@@ -85,5 +86,5 @@ def _monitored(subject: Subject) -> Bound:
         # Ask for these arguments only if the bound would cover the model.
         with whole_model_context(subject.model, forward) as context:
             Chain.of(Network.read(context, train))
-        raise ValueError("Pass the run's monitor= and train_batch_size=.")
+        raise Refusal("Pass the run's monitor= and train_batch_size=.")
     return monitored_bound(monitor, train, batch_size=batch_size, forward=forward)

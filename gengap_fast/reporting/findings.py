@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.intervals import gap_in_means, gap_in_shares
 from gengap_fast.reporting.page import Block
@@ -24,13 +25,13 @@ def findings(subject: Subject) -> list[Block]:
     found = (subject.attempt(functools.partial(kind, subject)) for kind in kinds)
     sentences: list[Block] = [text for text in found if text and not isinstance(text, Missing)]
     if not sentences:
-        raise ValueError("There is no loss to draw findings from. The section Summary says why.")
+        raise Refusal("There is no loss to draw findings from. The section Summary says why.")
     return sentences
 
 
 def _gap(subject: Subject) -> str:
     sides = subject.train, subject.test
-    if faults := [side.losses for side in sides if isinstance(side.losses, ValueError)]:
+    if faults := [side.losses for side in sides if isinstance(side.losses, Refusal)]:
         return f"The gap cannot be measured. {faults[0]}" if len(faults) == 1 else ""
     if any(side.labels is None for side in sides):
         train, test = (side.require_losses() for side in sides)

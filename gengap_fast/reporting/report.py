@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.messages import (
+    Refusal,
     require_choice,
     require_flag,
     require_integer,
@@ -175,4 +176,4 @@ def _names_by_label(names: Any) -> dict[int, str]:
         pairs = list(names.items() if hasattr(names, "items") else enumerate(names))
         if all(hasattr(label, "__index__") for label, _ in pairs):
             return {int(label): str(name) for label, name in pairs}
-    raise TypeError("class_names must be a list of names, or a mapping from integer label to name.")
+    raise Refusal("class_names must be a list of names, or a mapping from integer label to name.")

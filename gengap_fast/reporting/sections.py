@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.plotting.history import history_height
 from gengap_fast.reporting import class_sections, example_sections
@@ -27,7 +27,7 @@ def summary(subject: Subject) -> list[Block]:
     losses, errors = [], []
     for name, side in (("train", subject.train), ("test", subject.test)):
         rows.append([name, len(side.examples), None, None])
-        if isinstance(side.losses, ValueError):
+        if isinstance(side.losses, Refusal):
             notes.append(f"There is no loss on {name}. {side.losses}")
         else:
             losses.append(side.losses)
@@ -61,7 +61,7 @@ def _loss_note(loss: Loss | None) -> str:
 
 def distances(subject: Subject) -> list[Block]:
     if (found := subject.geometry) is None:
-        raise ValueError("Pass the weights from before training as start=.")
+        raise Refusal("Pass the weights from before training as start=.")
     largest = float(found.distance.nan_to_num().max()) or 1.0
     bars = [Bar(f"{d:.4g}", d / largest if d > 0 else 0) for d in found.distance.tolist()]
     columns = found.names, bars, found.angle.rad2deg(), found.norm_b, found.norm_a
@@ -86,9 +86,9 @@ def distances(subject: Subject) -> list[Block]:
 
 def history(subject: Subject) -> list[Block]:
     if (monitor := subject.settings.monitor) is None:
-        raise ValueError("Train with a Monitor, and pass it as monitor=.")
+        raise Refusal("Train with a Monitor, and pass it as monitor=.")
     if not len(monitor.history["step"]):
-        raise ValueError("The monitor has seen no step. Make it before training starts.")
+        raise Refusal("The monitor has seen no step. Make it before training starts.")
     size = 6, history_height(len(probe_curves(monitor.probe_history)))
     return [drawn(monitor.plot, "ζ and the probes at each recorded step", size)]
 
@@ -172,7 +172,7 @@ def chosen_titles(names: Any) -> list[str]:
     names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     unknown = [name for name in names if not isinstance(name, str) or name.casefold() not in titles]
     if unknown or not names:
-        raise ValueError(
+        raise Refusal(
             f"sections has {listed(unknown)}. Use some of: {listed(titles.values(), len(titles))}."
         )
     return [title for key, title in titles.items() if key in map(str.casefold, names)]

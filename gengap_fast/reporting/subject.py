@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.starts import read_start
-from gengap_fast.common.messages import warn
+from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature.fitted import (
     Curvature,
@@ -32,7 +32,7 @@ from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.influence import mean_influence
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
-from gengap_fast.reporting.attempts import Missing, attempted, is_refusal
+from gengap_fast.reporting.attempts import Missing, attempted
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.weights.sources import Weights
 
@@ -67,7 +67,7 @@ class MeasuredData(NamedTuple):
     """The train or test set with its losses and classes: CPU tensors, one entry an example."""
 
     examples: Examples
-    losses: Tensor | ValueError  # or why there are none
+    losses: Tensor | Refusal  # or why there are none
     labels: Tensor | None = None
     predictions: Tensor | None = None
 
@@ -82,7 +82,7 @@ class MeasuredData(NamedTuple):
         return self.examples.changed(functools.partial(with_integer_labels, loss=loss))
 
     def require_losses(self) -> Tensor:
-        if isinstance(self.losses, ValueError):
+        if isinstance(self.losses, Refusal):
             raise self.losses
         return self.losses
 
@@ -94,7 +94,7 @@ class MeasuredData(NamedTuple):
         """The labels and the predictions."""
         self.require_losses()
         if self.labels is None or self.predictions is None:
-            raise ValueError(
+            raise Refusal(
                 "This needs a classifier, with one integer label from 0 for each example."
             )
         return self.labels, self.predictions
@@ -128,7 +128,7 @@ class Subject:
         require_module(model)
         if isinstance(given := settings.curvature, Curvature):
             if difference := model_difference(given, model):
-                raise ValueError(f"curvature was fitted on other weights: {difference}.")
+                raise Refusal(f"curvature was fitted on other weights: {difference}.")
             names = part_of(given, chosen_part(given, model, settings.options.params)).params
             own = settings.options._replace(params=lambda name, _: name in names)
             settings = settings._replace(options=own)
@@ -172,7 +172,7 @@ class Subject:
         if given is None:
             return tuple(map(str, labels))
         if missing := [label for label in labels if label not in given]:
-            raise ValueError(f"class_names has no name for the label {missing[0]}.")
+            raise Refusal(f"class_names has no name for the label {missing[0]}.")
         return tuple(given[label] for label in labels)
 
     def attempt(self, measure: Callable[[], T]) -> T | Missing:
@@ -240,19 +240,19 @@ def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
     read_start(model, settings.start)
     try:
         return layer_geometry(model, settings.start, layers=settings.layers)
-    except ValueError as error:
-        raise ValueError(f"The model (a) and start (b) cannot be compared. {error}") from error
+    except Refusal as error:
+        raise Refusal(f"The model (a) and start (b) cannot be compared. {error}") from error
 
 
 def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
     if monitor is None:
         return
     if not isinstance(monitor, Monitor):
-        raise TypeError(
+        raise Refusal(
             f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
         )
     if set(map(id, monitor._watched.weights)).isdisjoint(map(id, model.parameters())):
-        raise ValueError(
+        raise Refusal(
             "monitor watches another model. For a copy or a checkpoint of that model, make a "
             "Monitor on it and call load_state_dict(monitor.state_dict())."
         )
@@ -270,9 +270,7 @@ def _read_side(context: CallContext, data: Data, name: str, settings: Settings) 
             losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
             parts.append(_labels_and_predictions(as_classes(prediction, batch, settings.loss)))
-    except ValueError as error:
-        if not is_refusal(error):
-            raise
+    except Refusal as error:
         warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
         return MeasuredData(examples, error)
     side = MeasuredData(examples, torch.cat(losses)[order := torch.cat(rows).argsort()])

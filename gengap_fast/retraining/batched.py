@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.experiments.run import schedulers_in
-from gengap_fast.gradients.model.runner import REFUSALS, Called, Prediction
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Called, Prediction
 from gengap_fast.retraining.course import Course
 from gengap_fast.retraining.weighted import Places, WeightedRun
 
@@ -24,7 +25,7 @@ _ELEMENTWISE = (
     optim.RMSprop,
 )
 # What vmap raises where a model does something that it cannot batch.
-MISFITS = (*REFUSALS, TypeError, AttributeError)
+MISFITS = (*USER_CODE_ERRORS, TypeError, AttributeError)
 # On a CPU, a larger step gains nothing, and more runs together leave the cache.
 _LARGEST_CPU_STEP_BYTES, _CPU_BYTES_TOGETHER = 8 << 20, 64 << 20
 _MOST_TOGETHER = 256
@@ -69,7 +70,7 @@ class BatchedRuns(WeightedRun):
 
     def _loss(self, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
         if len(parts) > 1:
-            raise ValueError("A step of several parts is not batched over runs.")
+            raise Refusal("A step of several parts is not batched over runs.")
         return super()._loss(predictions, parts)
 
     def _repeated(self, batch: Batch) -> Batch:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.digests import digest
-from gengap_fast.common.messages import require_integer
+from gengap_fast.common.messages import Refusal, require_integer
 from gengap_fast.curvature.exact.twice import plain_attention
 from gengap_fast.curvature.scoring import Asked, Folder
 from gengap_fast.data.batches import Batch
@@ -94,7 +94,7 @@ class Course:
             values[batch.rows] = self.values(run, batch).detach().cpu().double()
         if len(odd := (~values.isfinite()).nonzero()):
             name = self.questions.examples.name(int(odd[0]))
-            raise ValueError(f"The value of {name} is not finite. Check it for NaN or infinity.")
+            raise Refusal(f"The value of {name} is not finite. Check it for NaN or infinity.")
         return values
 
     def kept_in(self, resume_dir: Folder | None, **settings: Any) -> CallContext:

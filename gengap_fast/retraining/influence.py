@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.memory import require_room, size_text
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.derivatives import SecondDerivatives
 from gengap_fast.curvature.exact.second_order import graph_bytes
@@ -152,7 +153,7 @@ class _Passes:
             advance(1)
         slopes = reverse.slopes.cpu()
         if not (largest := slopes.abs().max()) <= _BLOWN_UP * self._scale:
-            raise ValueError(
+            raise Refusal(
                 f"The derivative blows up: it reaches {largest:.1e}, and the values are at most "
                 f"{self._scale:.3g}. Training is chaotic here, so a derivative says nothing about "
                 "leaving an example out. Lower the learning rate, raise Adam's eps, or use retrain."
@@ -204,7 +205,7 @@ def _shares(course: Course) -> _Shares:
     checkpoint = state + sum(buffer.nbytes for buffer in run.model.buffers())
     question = graph + 2 * state + 8 * len(course.train)
     if (needed := step + 3 * checkpoint + question) > budget:
-        raise ValueError(
+        raise Refusal(
             f"Differentiating one step needs about {size_text(needed)}, and max_memory allows "
             f"{size_text(budget)}. Raise max_memory, or use a smaller batch_size."
         )
@@ -217,6 +218,6 @@ def _shares(course: Course) -> _Shares:
 def _require_second_derivatives(course: Course) -> None:
     context = course.context
     if (dtype := context.runner.model_dtype).itemsize < 4:
-        raise ValueError(f"A run in {dtype} is too coarse to differentiate. Use model.float().")
+        raise Refusal(f"A run in {dtype} is too coarse to differentiate. Use model.float().")
     if fault := SecondDerivatives(context, course.losses, course.recipe.loss, False).find_fault():
-        raise ValueError(f"training_influence needs second derivatives, and {fault}. Use retrain.")
+        raise Refusal(f"training_influence needs second derivatives, and {fault}. Use retrain.")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.retraining.course import Course
 from gengap_fast.retraining.taped import TapedRun, TapedStep
@@ -92,7 +93,7 @@ def require_only_statistics_changed(course: Course, run: TapedRun) -> None:
         if not buffer.is_floating_point() or id(buffer) in run.averaged:
             continue
         if name not in before or not torch.equal(buffer.nan_to_num(), before[name].nan_to_num()):
-            raise ValueError(
+            raise Refusal(
                 f"Training changes the buffer {name!r}, and training_influence can follow only "
                 "batch norm's statistics. Put its module in eval mode, or use retrain."
             )
@@ -112,8 +113,8 @@ def _mark(run: TapedRun) -> Tensor:
     return torch.stack(list(bits)).sum()
 
 
-def _not_replayed(step: int) -> ValueError:
-    return ValueError(
+def _not_replayed(step: int) -> Refusal:
+    return Refusal(
         f"The run does not replay to the same bits: by step {step}, a second time gives other "
         "weights. Keep all state in parameters and buffers, and draw only from the global "
         "generators. torch.use_deterministic_algorithms(True) names any operation that has no "

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gengap_fast.common.docstrings import documented
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import Result, plain_json
 from gengap_fast.common.tensors import Numbers, from_array
 
@@ -72,14 +73,12 @@ class Retraining(Result):
             An `Lds`, with a `.value` and an `.interval`.
         """
         if len(self.keep) < _LEAST_RUNS:
-            raise ValueError(
+            raise Refusal(
                 f"A rank correlation needs {_LEAST_RUNS} runs, and there are {len(self.keep)}."
             )
         sides = self.values.numpy(), self._predicted(scores).numpy()
         if np.isnan(value := _mean_spearman(*sides)):
-            raise ValueError(
-                "Every test example has the same value in all runs, so there is no rank."
-            )
+            raise Refusal("Every test example has the same value in all runs, so there is no rank.")
         draws = np.random.default_rng(0).integers(len(self.keep), size=(_RESAMPLES, len(self.keep)))
         resampled = [_mean_spearman(*(side[runs] for side in sides)) for runs in draws]
         interval = np.nanquantile(resampled, [0.025, 0.975])
@@ -103,15 +102,15 @@ class Retraining(Result):
 
     def _predicted(self, scores: Any) -> Tensor:
         if isinstance(scores, Result):
-            raise TypeError(f"scores is a {type(scores).__name__}. Pass its .scores.")
+            raise Refusal(f"scores is a {type(scores).__name__}. Pass its .scores.")
         scores = scores if isinstance(scores, Tensor) else from_array(np.asarray(scores))
         if list(scores.shape) != (shape := [self.keep.shape[1], self.values.shape[1]]):
-            raise ValueError(
+            raise Refusal(
                 f"scores has the shape {list(scores.shape)}, and must be [n_train, n_test], "
                 f"which is {shape}."
             )
         if not scores.isfinite().all():
-            raise ValueError("scores holds NaN or infinity.")
+            raise Refusal("scores holds NaN or infinity.")
         predicted: Tensor = (1 - self.keep.double()) @ scores.detach().cpu().double()
         return predicted
 

@@ -13,7 +13,7 @@ from gengap_fast.common.digests import digest
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import require_integer
+from gengap_fast.common.messages import Refusal, require_integer
 from gengap_fast.common.progress import Advance
 from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
 from gengap_fast.curvature.scoring import Folder
@@ -133,14 +133,14 @@ def _checked(keep: Any, count: int) -> Tensor:
             keep = torch.stack(keep)
         weights = (keep if isinstance(keep, Tensor) else from_array(np.asarray(keep))).detach()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError("keep must be a table of booleans or numbers, [runs, n_train].") from error
+        raise Refusal("keep must be a table of booleans or numbers, [runs, n_train].") from error
     if weights.ndim != 2 or weights.shape[1] != count or not len(weights):
-        raise ValueError(
+        raise Refusal(
             f"keep has the shape {list(weights.shape)}, and must be [runs, {count}]: a weight for "
             "each training example in each run."
         )
     if weights.is_complex() or not weights.isfinite().all():
-        raise ValueError("keep must hold finite real numbers.")
+        raise Refusal("keep must hold finite real numbers.")
     return weights.to("cpu", copy=True)
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.twice import PLAIN_FORMS
 from gengap_fast.data.trees import map_tensors, tensors_in
 from gengap_fast.gradients.capture.footprint import saving_hooks
@@ -79,8 +80,8 @@ def _only_watching(hook: Callable[[Tensor], Tensor | None], gradient: Tensor) ->
         raise _refusal("has a hook that changes a gradient", "Remove it")
 
 
-def _refusal(fault: str, way_out: str) -> ValueError:
-    return ValueError(
+def _refusal(fault: str, way_out: str) -> Refusal:
+    return Refusal(
         f"The model {fault}, so the run cannot be differentiated. {way_out}, or use retrain."
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.derivatives import Parts
 from gengap_fast.data.batches import Batch
@@ -32,7 +33,7 @@ class TapedRun(WeightedRun):
         super().__init__(course, torch.ones(len(course.train), device="cpu"))
         require_differentiable(self.optimizer)
         if self.has_hooks:
-            raise ValueError(
+            raise Refusal(
                 "training_influence cannot differentiate what a hook or a wrapped optimizer.step "
                 "does to a step, such as clipping. Remove it, or use retrain."
             )
@@ -109,6 +110,6 @@ class TapedRun(WeightedRun):
             if not torch.equal(parameter, copy) and copy.isfinite().all():
                 raise self._refusal(parameter, "is written in the forward pass, as by max_norm")
 
-    def _refusal(self, parameter: Tensor, fault: str) -> ValueError:
+    def _refusal(self, parameter: Tensor, fault: str) -> Refusal:
         name = self._names[id(parameter)]
-        return ValueError(f"{name!r} {fault}, so the run cannot be differentiated. Use retrain.")
+        return Refusal(f"{name!r} {fault}, so the run cannot be differentiated. Use retrain.")

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from gengap_fast.common.messages import Refusal
+
 
 @dataclass
 class Adjoints:
@@ -31,7 +33,7 @@ class Update(Protocol):
 
 def require_differentiable(optimizer: Optimizer) -> None:
     if type(optimizer) not in (SGD, Adam, AdamW):
-        raise ValueError(
+        raise Refusal(
             "training_influence can differentiate torch's SGD, Adam and AdamW, and the optimizer "
             f"is {type(optimizer).__name__}. retrain takes any."
         )

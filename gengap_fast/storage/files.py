@@ -9,29 +9,29 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gengap_fast.common.messages import Refusal
+
 # The name prefix of the folder in which a file is written before it is moved into place.
 PARTIAL_PREFIX = ".gengap-partial-"
 
 
 def checked_path(name: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"{name} must be a path, not {path!r}.")
+        raise Refusal(f"{name} must be a path, not {path!r}.")
     return Path(path).expanduser()
 
 
 def require_replaceable(path: Path) -> None:
     if path.is_dir():
-        raise ValueError(f"{path} is a folder. Give the path of a file.")
+        raise Refusal(f"{path} is a folder. Give the path of a file.")
     if path.exists() and not path.is_file():
-        raise ValueError(
-            f"{path} is a device, a pipe or a socket. Give the path of a regular file."
-        )
+        raise Refusal(f"{path} is a device, a pipe or a socket. Give the path of a regular file.")
 
 
 def require_not_among(inputs: Iterable[Path], path: Path, name: str, input_name: str) -> None:
     """Raises if the output `path` is one of the `inputs`, under any name or link."""
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise ValueError(
+        raise Refusal(
             f"{name} is {str(path)!r}, which holds {input_name}. Writing there would destroy it, "
             "so give another path."
         )

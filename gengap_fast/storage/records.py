@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gengap_fast.common.digests import digest
-from gengap_fast.common.messages import MissingFileError
+from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.storage.files import replacing
 
 Tensors = dict[str, Tensor]
@@ -68,21 +68,21 @@ class Format(NamedTuple):
                 self._require_known(path, header)
                 return Mapped(path, header, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except SafetensorError as error:
-            raise ValueError(
+            raise Refusal(
                 f"{path} is cut off, or is not a {self.name} file ({error}). {self.remedy}"
             ) from error
 
     def checked(self, stored: Mapped) -> Record:
         path, header, tensors = stored
         if stored.checksum != _checksum(header.get("fields", ""), tensors):
-            raise ValueError(f"{path} is damaged: its checksum does not match. {self.remedy}")
+            raise Refusal(f"{path} is damaged: its checksum does not match. {self.remedy}")
         return Record(json.loads(header["fields"]), tensors, int(header["version"]))
 
     def _require_known(self, path: Path, header: dict[str, str]) -> None:
         if header.get("format") != self.name:
-            raise ValueError(f"{path} holds tensors, but is not a {self.name} file.")
+            raise Refusal(f"{path} holds tensors, but is not a {self.name} file.")
         if header.get("version", "") not in map(str, range(1, self.version + 1)):
-            raise ValueError(
+            raise Refusal(
                 f"{path} has format version {header.get('version')}, which is newer than the "
                 f"version {self.version} that this release reads. Upgrade gengap_fast."
             )

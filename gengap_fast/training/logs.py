@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import plain_json
 
 Writer = Callable[[dict[str, float], int], object]
@@ -30,7 +31,7 @@ def writer_for(log: Any) -> Writer:
     if hasattr(log, "add_scalar"):
         return lambda values, step: [log.add_scalar(*entry, step) for entry in values.items()]
     if not callable(log):
-        raise TypeError(
+        raise Refusal(
             "log must be a callable (values, step), a TensorBoard writer, or a path for JSON "
             f"Lines, not a {type(log).__name__}."
         )
@@ -48,7 +49,7 @@ class _JsonLines:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.open("ab").close()
             except OSError as error:
-                raise ValueError(f"Cannot write the log {str(path)!r}: {error}.") from error
+                raise Refusal(f"Cannot write the log {str(path)!r}: {error}.") from error
 
     def __call__(self, values: dict[str, float], step: int) -> None:
         line = f"{json.dumps(plain_json({'step': step, **values}))}\n".encode()

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import WEIGHTS
-from gengap_fast.common.messages import listed, require_integer, warn
+from gengap_fast.common.messages import Refusal, listed, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.storage.files import require_not_among
 from gengap_fast.training.faults import Faults
@@ -101,7 +101,7 @@ class Monitor:
         log: Log | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+            raise Refusal(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         refuse_deepspeed(model)
         optimizers = stepping_optimizers(optimizer)
         self._model = model
@@ -208,7 +208,7 @@ class Monitor:
             if self._reference is not None:
                 self._reference.load(state["reference"], self._watched.weights, state["version"])
         except KeyError as error:
-            raise ValueError(f"The monitor's state is damaged: it lacks {error}.") from error
+            raise Refusal(f"The monitor's state is damaged: it lacks {error}.") from error
         self._step, self._history, self._probes.history = step, history, probe_history
         if (
             state["version"] == 1
@@ -253,28 +253,28 @@ class Monitor:
 
     def _require_compatible(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != MONITOR_FORMAT:
-            raise ValueError("This is no monitor's state. Pass what Monitor.state_dict() returned.")
+            raise Refusal("This is no monitor's state. Pass what Monitor.state_dict() returned.")
         if state.get("version") not in (1, _STATE_VERSION):
-            raise ValueError(
+            raise Refusal(
                 f"The monitor's state has version {state.get('version')!r}, and this gengap_fast "
                 f"reads versions up to {_STATE_VERSION}. Upgrade gengap_fast."
             )
         names, stored = self._watched.names, state.get("layer_names", [])
         # Pruning in mid-run renames a weight.
         if [n.removesuffix("_orig") for n in stored] != [n.removesuffix("_orig") for n in names]:
-            raise ValueError(
+            raise Refusal(
                 "The state is of other layers, or of the same in another order. Only in the "
                 f"state: {listed(name for name in stored if name not in names)}. Only in this "
                 f"monitor: {listed(name for name in names if name not in stored)}. "
                 'Choose the same ones, with layers=state["layer_names"].'
             )
         if state.get("tau") != self._watched.taus.tolist():
-            raise ValueError("The state was recorded with another tau. Pass the same one.")
+            raise Refusal("The state was recorded with another tau. Pass the same one.")
         if (state.get("reference") is None) != (self._reference is None):
             had = "no" if state.get("reference") is None else "a"
-            raise ValueError(f"The state was recorded with {had} reference. Pass the same one.")
+            raise Refusal(f"The state was recorded with {had} reference. Pass the same one.")
         if state["version"] > 1 and state.get("distance_names") != self._distance_names():
-            raise ValueError(
+            raise Refusal(
                 f"The state's distance is over {listed(state.get('distance_names', []), 2)}, and "
                 f"this monitor's over {listed(self._distance_names(), 2)}. Pass the same layers= "
                 "as then."

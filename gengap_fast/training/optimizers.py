@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gengap_fast.common.messages import Refusal
+
 
 def stepping_optimizers(optimizers: Any) -> list[Optimizer]:
     given = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     if not given:
-        raise ValueError("optimizer is an empty list. Pass an optimizer, or a list of them.")
+        raise Refusal("optimizer is an empty list. Pass an optimizer, or a list of them.")
     return list({id(inner): inner for inner in map(_unwrapped, given)}.values())
 
 
@@ -22,7 +24,7 @@ def held_parameters(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
 
 def refuse_deepspeed(value: object) -> None:
     if any(kind.__module__.startswith("deepspeed.") for kind in type(value).__mro__):
-        raise TypeError(
+        raise Refusal(
             f"{type(value).__name__} is DeepSpeed's, which keeps its gradients to itself and is "
             "not supported. Use DDP or FSDP2 (fully_shard)."
         )
@@ -46,7 +48,7 @@ def _unwrapped(optimizer: Any) -> Optimizer:
         if whole or not runs_hooks:
             return _unwrapped(only)
     if not runs_hooks:
-        raise TypeError(
+        raise Refusal(
             "optimizer must be a torch.optim.Optimizer whose step runs its hooks, or a list of "
             f"them, not a {type(optimizer).__name__}. If it wraps optimizers, pass those."
         )

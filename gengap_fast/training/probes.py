@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import listed, require_integer
+from gengap_fast.common.messages import Refusal, listed, require_integer
 from gengap_fast.gradients.model.isolation import isolated
 from gengap_fast.training.faults import Faults
 from gengap_fast.training.results import decoded, detached, encoded
@@ -68,17 +68,17 @@ class Probes:
 
 def _checked(probes: Any, taken_names: Collection[str]) -> dict[str, Probe]:
     if not isinstance(probes, Mapping):
-        raise TypeError(
+        raise Refusal(
             f"probes must map names to callables model -> result, not be a {type(probes).__name__}."
         )
     for name, probe in probes.items():
         if not isinstance(name, str) or not callable(probe):
-            raise TypeError(
+            raise Refusal(
                 f"The probe {name!r} must have a text name and be a callable model -> result, "
                 f"such as lambda model: kernelized_similarity(model, data)."
             )
         if name in taken_names:
-            raise ValueError(
+            raise Refusal(
                 f"Rename the probe {name!r}: the monitor logs {listed(taken_names)} itself."
             )
     return dict(probes)

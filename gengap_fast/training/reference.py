@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import MissingFileError
+from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.training.terms import Terms
 from gengap_fast.weights.deferred import Deferred, stored_parts, values_of, with_stored_parts
 from gengap_fast.weights.layer_norms import layer_norms
@@ -84,7 +84,7 @@ class Reference:
     def load(self, state: Mapping[str, Any], watched: Sequence[Tensor], version: int) -> None:
         if self.is_start != ("weights" in state):
             stored = '"start"' if "weights" in state else "weights that were passed in"
-            raise ValueError(f"The state's reference is {stored}, and this monitor's is not.")
+            raise Refusal(f"The state's reference is {stored}, and this monitor's is not.")
         if not self.is_start:
             return self._require_norms(state["norms"].cpu().numpy(), version)
         if not state["weights"]:
@@ -93,7 +93,7 @@ class Reference:
         if state["rank"] is not None and (
             state["rank"] != _rank() or not any(map(is_sharded, watched))
         ):
-            raise ValueError(
+            raise Refusal(
                 "The state holds the shards of rank {} of {}. ".format(*state["rank"])
                 + "Under FSDP2, each rank must save and load its own monitor state."
             )
@@ -105,7 +105,7 @@ class Reference:
             # They were plain weights at the start, and have been pruned since.
             weights = guides = list(state["weights"])
         if len(guides) != len(state["weights"]):
-            raise ValueError(
+            raise Refusal(
                 "The state's reference is made of other parts than the model's weights. Prune or "
                 "adapt the model as it was when the run began."
             )
@@ -144,7 +144,7 @@ class Reference:
         else:
             is_same = np.allclose(stored, own, 1e-9, 0, equal_nan=True)
         if not is_same:
-            raise ValueError(
+            raise Refusal(
                 "The state was recorded against other reference weights. Pass the same "
                 'ones again, or use reference="start", which the state keeps.'
             )
@@ -197,7 +197,7 @@ def _partners(reference: Weights, model: nn.Module, terms: Terms) -> list[Tensor
     paired = paired_layers(sources, lambda _, tensor: id(tensor) in chosen)
     uses = Counter(id(layer.tensors[0]) for layer in paired)
     if any(uses[id(weight)] > 1 for weight in own):
-        raise ValueError(
+        raise Refusal(
             "The reference gives different values to names that are one tied weight in the "
             "model. Pass a state dict with only one of those names."
         )

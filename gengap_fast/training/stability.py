@@ -15,7 +15,7 @@ from gengap_fast.bounds.result import Bound, bound, checked_delta
 from gengap_fast.bounds.stability import nonsmooth_stability
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import BOUNDS
-from gengap_fast.common.messages import require_number
+from gengap_fast.common.messages import Refusal, require_number
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
@@ -65,15 +65,15 @@ def monitored_bound(
         True
     """
     if not isinstance(monitor, Monitor):
-        raise TypeError(
+        raise Refusal(
             f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
         )
     alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)
     history, watched = monitor.history, monitor._watched
     if not monitor._step:
-        raise ValueError("The monitor has seen no step. Make it before training starts.")
+        raise Refusal("The monitor has seen no step. Make it before training starts.")
     if len(history["step"]) != monitor._step:
-        raise ValueError(
+        raise Refusal(
             f"ζ was recorded with gaps, at {len(history['step'])} of {monitor._step} steps, and "
             "the bound sums it over every step. Use Monitor(every=1) for the whole run."
         )
@@ -112,12 +112,12 @@ def monitored_bound(
 def _column(name: str, weight: Tensor | None, watched: WatchedLayers) -> int | None:
     """A layer's column in the monitor's history. None for a layer that no optimizer moves."""
     if weight is None:
-        raise ValueError(f"The weight of {name} is computed, so the monitor has no ζ for it.")
+        raise Refusal(f"The weight of {name} is computed, so the monitor has no ζ for it.")
     for column, candidate in enumerate(watched.weights):
         if candidate is weight:
             return column
     if id(weight) in held_parameters(watched.optimizers) or weight.requires_grad:
-        raise ValueError(f"The bound needs ζ of every layer, and the monitor left out {name!r}.")
+        raise Refusal(f"The bound needs ζ of every layer, and the monitor left out {name!r}.")
     return None
 
 
@@ -134,7 +134,7 @@ def _require_run_ends_here(history: Mapping[str, Tensor], watched: WatchedLayers
         np.abs(layer_norms(watched.weights) - before) > 1.01 * lr * gradients + rounding * before
     )
     if moved.any():
-        raise ValueError(
+        raise Refusal(
             f"{watched.names[moved.argmax()]!r} has changed since the monitor's last step, so its "
             "record is not of the whole run that led to these weights."
         )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gengap_fast.common.messages import Refusal
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
@@ -63,7 +65,7 @@ class StepHooks:
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if kwargs.get("grad_scaler") is not None:
-            raise TypeError(
+            raise Refusal(
                 f"{type(self._optimizer).__name__} takes the GradScaler itself, which hides "
                 "whether its gradients are scaled. Use one of torch's fused optimizers."
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.reference import Reference
@@ -61,7 +61,7 @@ class WatchedLayers:
         source = read_source(model, "the model")
         held = {name: t for name, t in source.tensors.items() if id(t) in self._held}
         if not held:
-            raise ValueError(
+            raise Refusal(
                 "The optimizer holds none of the model's parameters. Pass the model that it "
                 "trains, and make the optimizer after the model is sharded or replaced. "
                 "DeepSpeed, which replaces them, is not supported."

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selection
 from gengap_fast.weights.deferred import refused
 from gengap_fast.weights.parts.adapters import WAY_OUT
@@ -78,7 +79,7 @@ def refuse_other_adapters(sides: Sequence[Side]) -> None:
             kind = ", ".join(config.peft_type.value for config in configs.values())
             kind = kind or ("a learned prompt" if "prompt_encoder.default." in names else "")
         if kind:
-            raise TypeError(
+            raise Refusal(
                 f"{source.label} has a kind of adapter ({kind}) that cannot be merged here. "
                 f"{WAY_OUT}"
             )

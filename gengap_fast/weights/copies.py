@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.common.naming import Selection
 from gengap_fast.weights.files.nesting import USUAL_KEYS
 from gengap_fast.weights.names import without_wrappers
@@ -46,7 +46,7 @@ def _one_copy(source: Source, network: Source, selection: Selection | None) -> S
         way_out = f"Choose one with layers=, as '{prefixes[-1]}*.weight' does, or pass it alone."
         holds = f"{source.label} holds the network under each of the prefixes {listed(prefixes)}."
         if len(meant) != 1:
-            raise ValueError(f"{holds} {way_out}")
+            raise Refusal(f"{holds} {way_out}")
         warn(f"{holds} Reading the one under {listed(meant)}. {way_out}")
     return replace(
         source,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.weights.shards import is_sharded, local_part, whole
 
 # Gives some rows of a tensor's first axis.
@@ -66,7 +67,7 @@ def refused(refusal: str, shape: Sequence[int] = (0, 0)) -> Deferred:
     """A placeholder for a weight that cannot be read, which is an error only if it is chosen."""
 
     def refuse() -> NoReturn:
-        raise TypeError(refusal)
+        raise Refusal(refusal)
 
     tensor = Deferred(shape, refuse)
     tensor.refusal = refusal

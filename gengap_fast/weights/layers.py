@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.common.naming import Selection, Selector
 from gengap_fast.weights.choice import Naming, choose, choose_by_default, refuse_other_adapters
 from gengap_fast.weights.copies import with_one_copy
@@ -35,7 +35,7 @@ def paired_layers(
         for source, tensor in zip(sources, tensors, strict=True):
             require_readable(name, tensor, source.label)
             if tensor.shape != tensors[0].shape:
-                raise ValueError(
+                raise Refusal(
                     f"Layer {name!r} has shape {tuple(tensors[0].shape)} in {sources[0].label} and "
                     f"{tuple(tensor.shape)} in {source.label}. Leave it out with layers=."
                 )
@@ -51,7 +51,7 @@ def _layers(sources: Sequence[Source], selector: Selector | None, as_stored: boo
     by_position = any(source.is_bare for source in sources)
     layers = (_pair_by_position if by_position else _pair_by_name)(sources, selector, as_stored)
     if not layers:
-        raise ValueError(
+        raise Refusal(
             f"{sources[0].label} has no layers: floating-point weights with two or more "
             "dimensions. Choose others with layers=."
         )
@@ -81,7 +81,7 @@ def _pair_by_position(
         if not source.is_bare:
             continue
         if len(source.tensors) != len(layers):
-            raise ValueError(
+            raise Refusal(
                 f"{source.label} has {len(source.tensors)} tensors and "
                 f"{(named or sources)[0].label} has {len(layers)} layers. Bare tensors all count, "
                 "and pair by position. Pass modules or state dicts to pair them by name."
@@ -156,7 +156,7 @@ def _require_on_every_side(
             tensors = [next(other[key] for other in sides if key in other) for key in missing]
             # An unreadable weight, such as a quantized one, may be stored under another name.
             for refusal in filter(None, (getattr(t, "refusal", None) for t in tensors)):
-                raise TypeError(refusal)
+                raise Refusal(refusal)
             shapes = (tensor.shape for tensor in tensors)
             described = (f"{key} {tuple(s)}" for key, s in zip(missing, shapes, strict=True))
             faults.append(f"{source.label} lacks {listed(described)}")
@@ -166,7 +166,7 @@ def _require_on_every_side(
             "with from_pretrained first."
         )
         may_be_renamed = len(faults) > 1 and not all(source.is_ordered for source in sources)
-        raise ValueError(
+        raise Refusal(
             f"The layers do not match: {'; '.join(faults)}. Choose the shared ones with layers=."
             + renamed * may_be_renamed
         )

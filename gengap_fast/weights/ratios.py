@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.weights.layers import Layer
 from gengap_fast.weights.moments import Floats
 from gengap_fast.weights.readable import require_readable
@@ -37,7 +37,7 @@ def layer_taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
         missing = [layer.name for layer in layers if layer.spellings.isdisjoint(tau)]
         unknown = tau.keys() - frozenset().union(*(layer.spellings for layer in layers))
         if missing or unknown:
-            raise ValueError(
+            raise Refusal(
                 f"tau needs one entry for each layer. Layers with no entry: {listed(missing)}. "
                 f"Entries with no layer: {listed(sorted(unknown, key=str))}."
             )
@@ -48,15 +48,15 @@ def layer_taus(tau: Tau, layers: Sequence[Layer]) -> Floats:
     try:
         taus = torch.as_tensor(values, dtype=torch.float64, device="cpu").tolist()
     except (TypeError, ValueError) as error:
-        raise TypeError(f"tau must be a number, a sequence or a mapping, not {tau!r}.") from error
+        raise Refusal(f"tau must be a number, a sequence or a mapping, not {tau!r}.") from error
     array = np.array(taus)
     if array.shape not in ((), (len(layers),)):
-        raise ValueError(
+        raise Refusal(
             f"tau has shape {array.shape}, and there are {len(layers)} layers: "
             f"{listed(layer.name for layer in layers)}. Give one number, or one for each."
         )
     if not np.all((array >= 0) & (array < np.inf)):
-        raise ValueError(f"tau must be finite and not negative, but is {tau!r}.")
+        raise Refusal(f"tau must be finite and not negative, but is {tau!r}.")
     return np.broadcast_to(array, len(layers))
 
 
@@ -64,7 +64,7 @@ def agreed(name: str, taus: Mapping[str, float]) -> float:
     """The τ of a layer with several names or parts, which must all have the same one."""
     first, *others = taus.values()
     if any(other != first for other in others):
-        raise ValueError(
+        raise Refusal(
             f"{listed(sorted(taus))} are one weight, {name!r}, so they need the same tau. "
             "To count parts apart, choose only some of them with layers=, as '*lora_*' does."
         )

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import FLOATS, is_plain_on_cpu, require_own_values
 from gengap_fast.weights.deferred import Deferred
 from gengap_fast.weights.shards import local_part
@@ -58,7 +59,7 @@ def fault_of(name: str, tensor: Tensor, label: str) -> str | None:
     """The error that `require_readable` would raise, as text, or None."""
     try:
         require_readable(name, tensor, label)
-    except (TypeError, ValueError) as error:
+    except Refusal as error:
         return str(error)
     return None
 
@@ -66,17 +67,17 @@ def fault_of(name: str, tensor: Tensor, label: str) -> str | None:
 def require_readable(name: str, tensor: Tensor, label: str) -> None:
     if isinstance(tensor, Deferred):
         if tensor.refusal:
-            raise TypeError(tensor.refusal)
+            raise Refusal(tensor.refusal)
     elif is_packed_parameter(tensor):
-        raise TypeError(quantized_message(name, label))
+        raise Refusal(quantized_message(name, label))
     elif is_plain_on_cpu(tensor) and tensor.dtype in FLOATS and tensor.untyped_storage().nbytes():
         return
     else:
         require_own_values(name, local_part(tensor))
     if tensor.is_complex():
-        raise TypeError(f"{name!r} of {label} is complex. Pass torch.view_as_real of it.")
+        raise Refusal(f"{name!r} of {label} is complex. Pass torch.view_as_real of it.")
     if tensor.dtype not in FLOATS:
-        raise TypeError(quantized_message(name, label, f" ({tensor.dtype})"))
+        raise Refusal(quantized_message(name, label, f" ({tensor.dtype})"))
 
 
 def quantized_message(name: str, label: str, detail: str = "") -> str:

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
+
 DEEPSPEED_FILE = (
     "it is a DeepSpeed checkpoint, which may hold only a share of the weights. "
     "Join it with DeepSpeed's zero_to_fp32.py first."
@@ -110,12 +112,12 @@ def refuse_flat_shards(name: str, tensor: Tensor, label: str) -> None:
     """Refuses the flat or empty pieces of FSDP1 and DeepSpeed, which would pass for biases."""
     marks = vars(tensor)
     if "_fsdp_flattened" in marks or name.endswith("_flat_param"):
-        raise TypeError(
+        raise Refusal(
             f"{label} is sharded by FSDP1 (FullyShardedDataParallel), which is not supported. "
             "Use FSDP2 (fully_shard), or compare full state dicts."
         )
     if "ds_id" in marks:
-        raise TypeError(
+        raise Refusal(
             f"{label} is sharded by DeepSpeed, which is not supported. "
             "Use DDP or FSDP2 (fully_shard), or compare full state dicts."
         )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
 from gengap_fast.common.tensors import from_array
 from gengap_fast.weights.deferred import identity, refused
@@ -43,7 +44,7 @@ class Source:
     def add(self, name: str, raw_name: str, tensor: Tensor) -> None:
         refuse_flat_shards(name, tensor, self.label)
         if self.tensors.setdefault(name, tensor) is not tensor:
-            raise ValueError(
+            raise Refusal(
                 f"{self.label} has both {self.raw_names.get(name, name)!r} and {raw_name!r}, "
                 "which are one name without their wrappers. Remove one of them."
             )
@@ -69,14 +70,14 @@ def read_source(weights: Weights, label: str) -> Source:
 
 def _read_file(path: str) -> Source:
     if not path:
-        raise ValueError("The path of a checkpoint is empty.")
+        raise Refusal("The path of a checkpoint is empty.")
     label = repr(path)
     weights, config = read_checkpoint(Path(path).expanduser(), label)
     if not isinstance(weights, Mapping | list | tuple | Tensor):
-        raise ValueError(f"{label} holds no tensors. Pass the file that holds the weights.")
+        raise Refusal(f"{label} holds no tensors. Pass the file that holds the weights.")
     source = _read_object(weights, label)
     if any(map(is_sharded, source.tensors.values())):
-        raise ValueError(f"Cannot read {label}: {SHARDS_FILE}")
+        raise Refusal(f"Cannot read {label}: {SHARDS_FILE}")
     source.is_ordered = not isinstance(weights, Unordered)
     source.adapter_config = None if config is None else AdapterConfig(config, label)
     return source
@@ -90,7 +91,7 @@ def _read_object(weights: Any, label: str) -> Source:
     if isinstance(weights, Tensor | np.ndarray):
         weights = [weights]
     if isinstance(weights, bytes) or not isinstance(weights, Iterable):
-        raise TypeError(
+        raise Refusal(
             f"{label} is a {type(weights).__name__}. Pass a module, a state dict, "
             "one or more tensors or arrays, or the path of a checkpoint."
         )
@@ -100,7 +101,7 @@ def _read_object(weights: Any, label: str) -> Source:
     source = Source(label, is_bare=True)
     for index, item in enumerate(items):
         if not isinstance(item, Tensor | np.ndarray):
-            raise TypeError(f"Item {index} of {label} is a {type(item).__name__}, not a tensor.")
+            raise Refusal(f"Item {index} of {label} is a {type(item).__name__}, not a tensor.")
         source.add(str(index), str(index), item if isinstance(item, Tensor) else from_array(item))
     return source
 
@@ -147,7 +148,7 @@ def _read_named(items: Iterable[tuple[Any, Any]], label: str) -> Source:
         elif "_packed_params" in raw:
             _mark_quantized(source, raw)
         elif isinstance(value, UnreadArray):
-            raise TypeError(
+            raise Refusal(
                 f"The entry {key!r} of {label} is a NumPy array, and those are not unpickled. "
                 "If you trust the file, load it yourself and pass the mapping."
             )

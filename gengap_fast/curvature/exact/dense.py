@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room, size_text
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse, default_damping, exact_default_damping
 from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flat_inverse, parameter_count
 from gengap_fast.curvature.exact.second_order import ExactCurvature
@@ -33,7 +34,7 @@ class Dense:
         damped = self._values + shift
         if not (least := float(damped.abs().min())) > _CLEARANCE * self._error:
             precision = "" if self._context.dtype == torch.float64 else ", or use model.double()"
-            raise ValueError(
+            raise Refusal(
                 f"At damping={shift:.3g} the curvature is singular to rounding: its eigenvalues "
                 f"run from {self._values[0]:.3g} to {self._values[-1]:.3g}, and one is left at "
                 f"{least:.1e}. Raise damping{precision}."
@@ -60,7 +61,7 @@ def require_room_for_dense(context: CallContext) -> None:
     advice = 'Use solver="iterative" or kind="ekfac", or choose fewer params.'
     require_room(what, size, context.device, advice)
     if not _is_within_budget(context):
-        raise ValueError(
+        raise Refusal(
             f"{what} needs {size_text(size)}, and max_memory allows {size_text(context.budget)}. "
             f"Raise max_memory. Or: {advice}"
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.curvature.fisher import output_hessian
 from gengap_fast.data.batches import Batch, require_finite
@@ -41,7 +42,7 @@ class SecondDerivatives:
             # Halving finds the example, and raises there.
             for half in (slice(len(batch) // 2), slice(len(batch) // 2, None)) * (len(batch) > 1):
                 self.add_products(torch.zeros_like(products), vectors, batch.take(half))
-            raise ValueError(
+            raise Refusal(
                 f"The second derivatives of the loss are not finite for {batch.name(0)}. "
                 "Check that example, or use model.double()."
             )

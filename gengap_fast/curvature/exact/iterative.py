@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import size_text
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse, exact_default_damping
 from gengap_fast.curvature.exact.flat import as_gradients, as_rows, flat_inverse
 from gengap_fast.curvature.exact.minres import ARRAYS, minres
@@ -31,7 +32,7 @@ class Iterative:
         self._context, self._curvature = context, curvature
         each = ARRAYS * 8 * curvature.size
         if each > context.budget:
-            raise ValueError(
+            raise Refusal(
                 f"An iterative solve over {curvature.size:,} parameters needs {size_text(each)}, "
                 f"and max_memory allows {size_text(context.budget)}. Raise max_memory, choose "
                 "fewer "
@@ -49,7 +50,7 @@ class Iterative:
     def _default_damping(self) -> Record:
         curvature = self._curvature
         if curvature.passes > _MOST_PASSES_FOR_A_TRACE:
-            raise ValueError(
+            raise Refusal(
                 f'The default damping needs the mean eigenvalue, which for this "{curvature.kind}" '
                 f"takes {curvature.passes:,} passes over the data. Pass a number as damping=."
             )
@@ -80,7 +81,7 @@ class Iterative:
             worst = float(agreed(residuals.nan_to_num(0).max()))
         if not converged or worst > allowed:
             precision = "" if context.dtype == torch.float64 else ", use model.double()"
-            raise ValueError(
+            raise Refusal(
                 f'The solve with the "{self._curvature.kind}" did not converge: after {steps} '
                 f"steps at damping={damping:.3g}, its relative residual is {worst:.1e}. Raise "
                 f'damping{precision}, or use fit_curvature with solver="dense".'

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.derivatives import SecondDerivatives
 from gengap_fast.curvature.exact.flat import as_rows, flattened, parameter_count
 from gengap_fast.curvature.exact.twice import twice_differentiable
@@ -49,7 +50,7 @@ class ExactCurvature:
         cls, context: CallContext, examples: Examples, kind: str, loss: Loss | None
     ) -> Self:
         if (dtype := context.runner.model_dtype).itemsize < 4:
-            raise ValueError(
+            raise Refusal(
                 f'The "{kind}" is too coarse in {dtype} to solve with. '
                 'Use model.float(), or "ekfac".'
             )
@@ -63,7 +64,7 @@ class ExactCurvature:
 
     def require_products(self) -> None:
         if self._fault and self.kind == "hessian":
-            raise ValueError(
+            raise Refusal(
                 f"The Hessian needs second derivatives, and {self._fault}. "
                 'Use "ggn", which does not.'
             )

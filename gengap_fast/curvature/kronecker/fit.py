@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gengap_fast.common.messages import warn
+from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
 from gengap_fast.curvature.kronecker.blocks import blocks_of
 from gengap_fast.curvature.kronecker.layers import gather_moments
@@ -62,7 +62,7 @@ def fit_kronecker(
         eigenvalues[name] = s[:, :, None] * a[:, None]
     for name, values in eigenvalues.items():
         if not values.sum().isfinite():
-            raise ValueError(
+            raise Refusal(
                 f"The squared gradients of {name!r} overflow {context.dtype}. "
                 "Check the scale of the data, or use model.double()."
             )

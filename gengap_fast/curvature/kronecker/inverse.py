@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse, Pairs, default_damping
 from gengap_fast.curvature.kronecker.blocks import Block, Weights, blocks_of
 from gengap_fast.curvature.kronecker.costs import one_sided
@@ -55,7 +56,7 @@ class Kronecker:
                 outside = 1 / float(shift) if has_zeros else 0.0
                 weights[name] = Weights(table, outside, outside)
         if self._is_coarse and condition > _MOST_COARSE_CONDITION:
-            raise ValueError(
+            raise Refusal(
                 "This curvature's factors were multiplied in float32, as its GPU is slow in "
                 f"float64, and their rounding would show at damping={damping}. Raise damping, fit "
                 "it on model.double(), or pass its kind as curvature=, so that the call fits it in "
@@ -133,4 +134,4 @@ class Kronecker:
 
 def _require_invertible(name: str, eigenvalues: Tensor, has_zeros: bool) -> None:
     if has_zeros or (eigenvalues.numel() and eigenvalues.min() <= 1e-10 * eigenvalues.max()):
-        raise ValueError(f"The curvature of {name!r} is singular, so damping must be above 0.")
+        raise Refusal(f"The curvature of {name!r} is singular, so damping must be above 0.")

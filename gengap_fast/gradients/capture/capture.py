@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.trees import tensors_in
@@ -104,7 +105,7 @@ class Capture:
                 raise
             for position in range(len(batch)) if len(batch) > 1 else ():
                 self.trace(batch.take([position]), objective)
-            raise ValueError(f"A label is out of range in {batch.name(0)}: {error}") from error
+            raise Refusal(f"A label is out of range in {batch.name(0)}: {error}") from error
         if not recorder.inputs_are_intact():
             self._copy_inputs = True
             return self.trace(batch, objective)
@@ -138,7 +139,7 @@ class Capture:
             scalars = component(trace.prediction, slice(None))
             require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             if not scalars.requires_grad:
-                raise ValueError(
+                raise Refusal(
                     "The output has no gradient with respect to the chosen parameters. Look for "
                     "torch.no_grad() or .detach() in the model or the loss, and check params=."
                 )

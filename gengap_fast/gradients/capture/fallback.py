@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.classes import checked_labels
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Component
@@ -25,7 +26,7 @@ def looped_gradients(
     for position in range(count):
         prediction = trace.again([position])
         if prediction.output.shape[1:] != trace.prediction.output.shape[1:]:
-            raise ValueError(
+            raise Refusal(
                 f"Examples interact: the output for {trace.batch.name(position)} has another shape "
                 "alone than in its batch. Pass batch_size=1."
             )

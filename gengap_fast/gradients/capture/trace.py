@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import FLOATS
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.capture.recorder import Recorder
-from gengap_fast.gradients.model.runner import REFUSALS, ModelRunner, Prediction
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, ModelRunner, Prediction
 
 
 @dataclass
@@ -33,10 +34,10 @@ class Trace:
         try:
             with _saving_copies() if self.recorder.copies_inputs else contextlib.nullcontext():
                 return self.runner.predict(part, self.with_labels, is_channels_last)
-        except REFUSALS as error:
+        except USER_CODE_ERRORS as error:
             if len(part) > 1 or len(self.batch) == 1 or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise ValueError(
+            raise Refusal(
                 f"Examples interact, or need company: the model runs on a batch, but not on "
                 f"{part.name(0)} alone ({type(error).__name__}: {error}). Look for batch norm "
                 "with track_running_stats=False, or other code that needs several examples."

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import row_peaks
 from gengap_fast.gradients.checks.loss_trials import LossTrial
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.gradients.model.runner import REFUSALS
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS
 from gengap_fast.gradients.model.standard_losses import STANDARD_LOSSES
 
 _WAY_OUT = "If each example's loss alone is what you mean, pass batch_size=1."
@@ -37,14 +38,14 @@ def require_separable(trial: LossTrial, precision: torch.dtype) -> None:
     if _bends_with_copies(trial, max(tolerance, 1e-3)) or (
         slopes is not None and _follows_others(trial, slopes, alone, tolerance)
     ):
-        raise ValueError(
+        raise Refusal(
             f"{trial.name} couples the examples of a batch: one's gradient changes with the "
             "others, as under a contrastive, ranking or root-mean-square loss. So none has a "
             "gradient of its own. Use a loss that is a sum or a mean over examples, with any "
             f"negatives inside each example. {_WAY_OUT}"
         )
     if slopes is not None and alone is not None and _is_reweighted(trial, slopes, alone, tolerance):
-        raise ValueError(
+        raise Refusal(
             f"{trial.name} weighs the examples of a batch against each other, and for one example "
             "alone that weight cancels. If it divides by the sum of their weights, use fixed "
             "weights and divide by the number of examples. Check also that outputs and targets "
@@ -96,7 +97,7 @@ def _is_reweighted(trial: LossTrial, slopes: Tensor, alone: Tensor, tolerance: f
 def _attempt(run: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
     try:
         return run(*arguments)
-    except (*REFUSALS, TypeError, AttributeError):
+    except (*USER_CODE_ERRORS, TypeError, AttributeError):
         return None
 
 

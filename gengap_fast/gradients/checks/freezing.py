@@ -7,7 +7,7 @@ import torch
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Objective
-from gengap_fast.gradients.model.runner import REFUSALS
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS
 
 
 def with_others_frozen(capture: Capture, trace: Trace, objective: Objective) -> Trace:
@@ -21,7 +21,7 @@ def with_others_frozen(capture: Capture, trace: Trace, objective: Objective) -> 
         return trace
     for parameter in others:
         parameter.requires_grad = False
-    with contextlib.suppress(*REFUSALS):
+    with contextlib.suppress(*USER_CODE_ERRORS):
         frozen = capture.trace(trace.batch, objective)
         own, found = (one.prediction.output.detach() for one in (trace, frozen))
         # torch may choose other kernels where it needs no gradient.

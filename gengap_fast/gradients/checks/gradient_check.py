@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import random_directions
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.trace import Trace
@@ -99,7 +100,7 @@ class GradientCheck:
                     return set()
             changes = (measured([position]).errors - alone.errors).abs()
             if alone._replace(errors=changes).beyond(close):
-                raise ValueError(
+                raise Refusal(
                     f"The gradient of {trace.batch.name(position)} has another value each time, "
                     "even in eval mode. Look for F.dropout without training=self.training, or "
                     "other random draws in the model or the loss, and turn them off."

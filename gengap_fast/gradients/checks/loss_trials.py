@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, joined
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
@@ -129,7 +130,7 @@ class ModelsOwnLoss:
         with _FirstLayer(changed) as first:
             loss = self._loss(batch)
         if first.offset is None:
-            raise ValueError("No layer has the examples on its first axis.")
+            raise Refusal("No layer has the examples on its first axis.")
         return _gradient(loss, first.offset)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.capture.trace import Trace
 
 # As shares of an output's norm: what is surely rounding, and the most that rounding can explain.
@@ -31,7 +32,7 @@ class _Difference(NamedTuple):
     output: Tensor
 
 
-def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> ValueError | None:
+def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Refusal | None:
     """The error to raise if examples affect each other or the model is random, else None.
 
     `reruns` are lists of positions in the batch, each with the output for a batch of those alone.
@@ -54,7 +55,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Val
     everyone = list(range(len(whole)))
     repeated = trace.again(everyone, trace.is_channels_last).output.detach()
     if _gaps(repeated, whole).max() > close:
-        return ValueError(
+        return Refusal(
             f"The model gives {example} another result each time, even in eval mode. Look for "
             "F.dropout without training=self.training, or other sampling, and turn it off."
         )
@@ -65,7 +66,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Val
         or _needs_company(trace, everyone, position, whole[position], trace.is_channels_last)
         or _needs_company(trace, worst.company, position, worst.output, False)
     ):
-        return ValueError(
+        return Refusal(
             f"Examples interact: the result for {example} depends on the rest of its batch. Look "
             "for batch norm with track_running_stats=False, a statistic or a capacity of the whole "
             "batch, or a layer that takes time first (batch_first=False) on batch-first data. "

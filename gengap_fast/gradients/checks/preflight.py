@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.classes import class_axes, is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients
@@ -20,7 +21,7 @@ from gengap_fast.gradients.checks.loss_trials import ModelsOwnLoss, UsersLoss, v
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.losses.per_example import split_own_loss
 from gengap_fast.gradients.model.graph import operation
-from gengap_fast.gradients.model.runner import REFUSALS
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS
 
 # The most examples that show whether a user's loss couples them, and whether a model's own does.
 _TRIED_ON_A_LOSS, _TRIED_ON_A_MODEL = 128, 8
@@ -72,7 +73,7 @@ def preflight(
 def _require_same_parameters(capture: Capture) -> None:
     held = set(map(id, capture.runner.model.parameters()))
     if name := next((k for k, p in capture.parameters.items() if id(p) not in held), None):
-        raise ValueError(
+        raise Refusal(
             f"The model's forward puts a new parameter in the place of {name!r}, which then has no "
             "gradient. Write to it instead: `with torch.no_grad(): weight.copy_(...)`."
         )
@@ -123,7 +124,7 @@ def _first_trace(
     batch = largest.batch([0, -1][:batch_size])
     try:
         return capture.trace(batch, objective)
-    except REFUSALS:
+    except USER_CODE_ERRORS:
         if len(batch) == 1 or not (objective.uses_own_loss and capture.runner.takes_labels(batch)):
             raise
         trace = capture.trace(batch.take([0]), objective)
@@ -159,7 +160,7 @@ def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> G
     ):
         return None
     capture.channels_last.add(shape := trace.batch.inputs.shape[1:])
-    with contextlib.suppress(*REFUSALS):
+    with contextlib.suppress(*USER_CODE_ERRORS):
         other = capture.trace(trace.batch, objective)
         own, found = trace.prediction.output.detach(), other.prediction.output.detach()
         if (found - own).abs().max() < 1e-4 * own.abs().max():
@@ -193,7 +194,7 @@ def _splits_by_example(trace: Trace) -> bool:
         # The loss may be flat here, so the rows are followed back on their own.
         rows = own.call.input.unflatten(0, (len(output), -1))[1]
         (slopes,) = torch.autograd.grad(rows, source, torch.ones_like(rows), retain_graph=True)
-    except REFUSALS:
+    except USER_CODE_ERRORS:
         return False
     tolerance = max(1e-4, 16 * torch.finfo(trace.precision).eps)
     return not slopes[0].any() and torch.allclose(

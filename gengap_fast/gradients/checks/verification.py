@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.capture.trace import Trace
@@ -105,10 +106,10 @@ class Verifier:
         """The parameters whose captured gradient is not autograd's, for a batch of one."""
         return self._check.run(trace, component, gradients, [0], [], ()).differing
 
-    def _reject(self, trace: Trace, fault: ValueError | set[str]) -> NoReturn:
+    def _reject(self, trace: Trace, fault: Refusal | set[str]) -> NoReturn:
         if trace.is_channels_last:
             self._lessons.keeps_layout = True
-        elif isinstance(fault, ValueError):
+        elif isinstance(fault, Refusal):
             raise fault
         else:
             self._lessons.looped |= fault

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.memory import Tidier, memory_budget
-from gengap_fast.common.messages import require_integer, warn
+from gengap_fast.common.messages import Refusal, require_integer, warn
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.data.batches import Batch
@@ -281,7 +281,7 @@ def _require_one_model(ranks: Ranks, model: nn.Module) -> None:
     first, *others = ranks.gather(weights_fingerprint(model))
     for rank, other in enumerate(others, 1):
         if difference := weights_difference(first, other):
-            raise ValueError(
+            raise Refusal(
                 "With distributed=True, every rank must have the same weights and buffers. "
                 f"Between ranks 0 and {rank}, {difference}. Under DDP, batch norm's statistics "
                 "differ by rank: pass the DDP model itself, or broadcast them first."

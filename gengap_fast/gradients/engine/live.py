@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import size_text
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.examples import Examples
@@ -158,7 +159,7 @@ def live_gradients(
     held = width * max(1, prepared.example_bytes)
     passing = plan.pass_bytes + held
     if (needed := passing + 2 * held) > budget:
-        raise ValueError(
+        raise Refusal(
             f"One example needs about {size_text(needed)}, and max_memory allows "
             f"{size_text(budget)}. Raise max_memory, or choose fewer params."
         )
@@ -192,7 +193,7 @@ def _agree_with_ranks(live: LiveGradients) -> None:
     live.batch_size, live.panel_size = min(batch_sizes), min(panel_sizes)
     for rank, other in enumerate(scalars):
         if not are_same_values(scalars[0], other, live.context.runner.model_dtype):
-            raise ValueError(
+            raise Refusal(
                 "With distributed=True, every rank must pass the same loss, forward and of. "
                 f"They give other values on rank {rank} than on rank 0."
             )

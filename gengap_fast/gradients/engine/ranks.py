@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import require_flag
+from gengap_fast.common.messages import Refusal, require_flag
 from gengap_fast.gradients.capture.lessons import Restart
 from gengap_fast.storage.records import Tensors
 
@@ -66,7 +66,7 @@ class Ranks:
         first, *others = self.gather(value)
         for rank, other in enumerate(others, 1):
             if other != first:
-                raise ValueError(
+                raise Refusal(
                     f"With distributed=True, every rank must pass the same {what}. Rank 0 has "
                     f"{first!r:.200}, and rank {rank} has {other!r:.200}. {advice}".strip()
                 )
@@ -97,9 +97,9 @@ class Ranks:
                 raise Restart(is_known_to_all=True)
             if is_sound:
                 rank = next(rank for rank, text in enumerate(texts) if text)
-                raise ValueError(f"The call failed on rank {rank}, with {texts[rank]}")
+                raise Refusal(f"The call failed on rank {rank}, with {texts[rank]}")
         elif highest != -lowest:
-            raise ValueError(
+            raise Refusal(
                 "With distributed=True, every rank must make the same call with the same "
                 "arguments, and these ranks do not."
             )
@@ -141,7 +141,7 @@ def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
         yield Ranks()
         return
     if not (dist.is_available() and dist.is_initialized()):
-        raise ValueError(
+        raise Refusal(
             "distributed=True needs a process group. Start the script with torchrun, and call "
             "torch.distributed.init_process_group() first."
         )

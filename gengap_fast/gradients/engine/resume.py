@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gengap_fast.common.digests import digest
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.ranks import Ranks
@@ -129,7 +130,7 @@ class ResumeFolder(ResumeStore):
     def _read(self, file: Path) -> Record:
         fields, tensors, version = FORMAT.read(file)
         if (fields["call"], fields["name"]) != (self._owner, file.name):
-            raise ValueError(f"{file} was written by another call, or renamed. {FORMAT.remedy}")
+            raise Refusal(f"{file} was written by another call, or renamed. {FORMAT.remedy}")
         return Record(fields["contents"], tensors, version)
 
     def _write(self, file: Path, record: Record) -> None:
@@ -160,17 +161,17 @@ def _claim(
     Gives the mark's digest, its version, and the data sets that it groups by shape.
     """
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{argument} must be a folder, and {folder} is a file.")
+        raise Refusal(f"{argument} must be a folder, and {folder} is a file.")
     file = folder / CALL_FILE
     if file.exists():
         mark = FORMAT._replace(remedy="Delete the folder to start again.").read(file)
         if difference := _difference(mark, call, model_dtype):
-            raise ValueError(
+            raise Refusal(
                 f"{argument} {folder} was left by a call with {difference}. "
                 "Use another folder, or delete this one to start again."
             )
     elif any(folder.glob("tile-*.safetensors")) or any(folder.glob("stage-*.safetensors")):
-        raise ValueError(
+        raise Refusal(
             f"{argument} {folder} holds results, but not the {CALL_FILE} that says whose they are. "
             "Use another folder, or delete this one to start again."
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import split_evenly
 from gengap_fast.gradients.algebra.contractions import own_products
@@ -214,7 +215,7 @@ def _require_representable(
         side.name(span[position])
         for side, span, position in zip(sides, spans, positions, strict=False)
     )
-    raise ValueError(
+    raise Refusal(
         f"The product of the gradients of {' and '.join(names)} is not finite in {dtype}. "
         "Check the scale of the data, or use model.double()."
     )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.gradients.losses.per_example import (
@@ -26,7 +27,7 @@ from gengap_fast.gradients.model.standard_losses import LossCall, StandardLosses
 def label_count(targets: object, source: str) -> int:
     """The number of labels that each example has."""
     if not is_labels(targets):
-        raise ValueError(
+        raise Refusal(
             f"{source} has no integer labels to split a score over. Pass (inputs, labels), or a "
             'mapping with "labels".'
         )
@@ -107,14 +108,14 @@ def _offset(
         others = read_alone(replace(example, targets=changed))
         if len(others) <= counted[0] or others[counted[0]] != read[counted[0]]:
             return offset
-    raise ValueError(
+    raise Refusal(
         f"The loss does not read the labels of {example.name(0)} as one run, in their order, so "
         "its terms cannot be matched with them."
     )
 
 
-def _not_by_label(what: str) -> ValueError:
-    return ValueError(
+def _not_by_label(what: str) -> Refusal:
+    return Refusal(
         f"{what} is not just the result of cross_entropy or nll_loss on integer labels, so it has "
         "no share for each label. Pass a loss= that is, as for a causal language model: lambda "
         "logits, labels: F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])."

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import row_peaks
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import classified, is_labels, predicted_labels
@@ -48,13 +49,13 @@ class Scalar:
 
     def __init__(self, of: Of | None, loss: Loss | None) -> None:
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
-            raise TypeError(
+            raise Refusal(
                 f"loss must be a function (output, target) -> loss, or an instance such as "
                 f"torch.nn.MSELoss(), not {loss!r}."
             )
         is_index = isinstance(of, numbers.Integral) and not isinstance(of, bool)
         if not (of is None or callable(of) or is_index or (isinstance(of, str) and of in _NAMES)):
-            raise ValueError(
+            raise Refusal(
                 f"of is {of!r}. Use one of {', '.join(map(repr, _NAMES))}, the index of an "
                 "output, or a function (output, target) -> [n]. Only gradient_gram and "
                 "kernelized_similarity also take 'trace' and 'all'."
@@ -71,7 +72,7 @@ class Scalar:
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         if prediction.own_loss and prediction.own_loss.is_output and self._of != "loss":
-            raise TypeError(
+            raise Refusal(
                 "The model returned a loss, but no .logits. Use of='loss', or pass "
                 "forward=lambda model, inputs: ... to pick the output."
             )
@@ -91,7 +92,7 @@ class Scalar:
             return "output"
         if targets is None or is_labels(targets):
             return "margin"
-        raise ValueError(
+        raise Refusal(
             f"The model has {output[0].numel()} outputs and the targets are not class labels, so "
             "name the scalar: of=<the index of an output>, of='loss', or a function."
         )
@@ -108,7 +109,7 @@ class Scalar:
         if of in ("logit", "margin"):
             labels = targets if predicted is None else predicted[rows]
             if not is_labels(labels):
-                raise ValueError(f"of={of!r} needs integer labels, or no targets at all.")
+                raise Refusal(f"of={of!r} needs integer labels, or no targets at all.")
             require_logits((read := as_read_by(self._loss, prediction)).probabilities)
             logits = read.logits
             classes = classified(logits, labels, batch, prediction.class_axis, needs_labels=False)
@@ -117,13 +118,13 @@ class Scalar:
         count = outputs.shape[1]
         if isinstance(of, str):
             if count > 1:
-                raise ValueError(
+                raise Refusal(
                     f"of='output' needs a model with one output, and this one has {count}. "
                     "Use 'margin', 'logit', or the index of an output."
                 )
             return outputs[:, 0]
         if not -count <= of < count:
-            raise ValueError(f"of={of} is out of range: the model has {count} outputs.")
+            raise Refusal(f"of={of} is out of range: the model has {count} outputs.")
         return outputs[:, of]
 
 
@@ -178,7 +179,7 @@ class Outputs:
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         if (count := prediction.output[0].numel()) != self._count:
-            raise ValueError(
+            raise Refusal(
                 f"The model has {count} outputs for {batch.name(0)}, and {self._count} for the "
                 "first example. 'trace' and 'all' need the same number for all."
             )
@@ -192,7 +193,7 @@ class Outputs:
 def _require_labels_as_they_stand(prediction: Prediction, batch: Batch) -> None:
     targets = prediction.targets
     if is_labels(targets) and targets[0].numel() > 1 and not is_default_loss(prediction, batch):
-        raise ValueError(
+        raise Refusal(
             "The model's own loss does not pair each label with the logits at its position, as "
             "in a causal language model, so the margin is ambiguous. Use of='loss', or shift the "
             "labels yourself and pass (inputs, labels) as a pair."

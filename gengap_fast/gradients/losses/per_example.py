@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import (
     IGNORED_LABEL,
@@ -26,7 +27,7 @@ from gengap_fast.gradients.model.probabilities import (
     Probabilities,
     require_logits,
 )
-from gengap_fast.gradients.model.runner import REFUSALS, Prediction
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Prediction
 from gengap_fast.gradients.model.squeezing import SqueezeGuard
 from gengap_fast.gradients.model.standard_losses import OwnLoss, StandardLosses
 
@@ -86,7 +87,7 @@ def split_own_loss(own: OwnLoss, batch: Batch) -> Tensor:
             return cross_entropy(default_classes(inner, batch))
         return for_each_example(loss, "The model's own loss", inner.output, inner.targets, batch)
     if len(batch) > 1:
-        raise ValueError(
+        raise Refusal(
             f"The model's own loss on the batch that starts with {batch.name(0)} is not made "
             "as on the others, and cannot be split by example. Pass batch_size=1."
         )
@@ -118,9 +119,9 @@ def as_plain_loss(own: OwnLoss, batch: Batch) -> tuple[Loss | None, Prediction] 
 
 def default_classes(prediction: Prediction, batch: Batch) -> Classified:
     if prediction.targets is None:
-        raise ValueError(f"{batch.source} has no targets. A loss needs (inputs, targets).")
+        raise Refusal(f"{batch.source} has no targets. A loss needs (inputs, targets).")
     if not is_labels(prediction.targets):
-        raise ValueError(
+        raise Refusal(
             f"The targets of {batch.source} are not integer labels, so there is no default loss. "
             "Pass one, such as loss=torch.nn.MSELoss()."
         )
@@ -128,7 +129,7 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
     logits, axis = prediction.logits, prediction.class_axis
     classes = classified(logits, prediction.targets, batch, axis, needs_labels=False)
     if not _has_default_loss(prediction, classes.logits.shape[2]):
-        raise ValueError(
+        raise Refusal(
             "The model's output comes from a softmax, or from a sigmoid for each of several "
             "classes, so there is no default loss. Pass the one that it was trained on, such as "
             "loss=lambda p, labels: F.nll_loss(p.log(), labels)."
@@ -211,15 +212,13 @@ def for_each_example(
         try:
             value = form(row(output), map_leaves(row, targets))
         except IndexError as error:
-            raise ValueError(
+            raise Refusal(
                 f"{argument}= failed on {batch.name(position)}: {error} Is its label out of range?"
             ) from error
         except (TypeError, AttributeError) as error:
             if targets is not None:
                 raise
-            raise ValueError(
-                f"{batch.source} has no targets, and {argument}= needs them."
-            ) from error
+            raise Refusal(f"{batch.source} has no targets, and {argument}= needs them.") from error
         return _one_value(value, f"{argument}=").to(output.dtype)
 
     form, first = _first_that_runs(function, functools.partial(alone, position=0))
@@ -267,14 +266,14 @@ def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[L
             return function(output, _rounded(targets, output) if rounds else targets)
 
     def tried(guard: SqueezeGuard | None) -> tuple[Loss, Tensor]:
-        with contextlib.suppress(*REFUSALS):
+        with contextlib.suppress(*USER_CODE_ERRORS):
             return (plain := functools.partial(form, guard=guard, rounds=False)), trial(plain)
         return (rounded := functools.partial(form, guard=guard, rounds=True)), trial(rounded)
 
     guard = SqueezeGuard()
     try:
         kept = tried(guard)
-    except REFUSALS:
+    except USER_CODE_ERRORS:
         if not guard.was_needed:
             raise
         return tried(None)
@@ -284,10 +283,10 @@ def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[L
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using a target size")
             _, written = tried(None)
-    except REFUSALS:
+    except USER_CODE_ERRORS:
         return kept
     if not torch.isclose(written, kept[1], rtol=1e-4, equal_nan=True):
-        raise ValueError(
+        raise Refusal(
             "The loss calls squeeze(), which on one example also drops the axis of examples, and "
             "that changes its value. Name the axis: squeeze(1), or squeeze(0) if that is meant."
         )
@@ -305,7 +304,7 @@ def _rounded(targets: Any, output: Tensor) -> Any:
 def _one_value(value: Any, what: str) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(
+        raise Refusal(
             f"{what} must give a tensor with one value for each example, but gave {found} for "
             "one example. Sum or average over the other axes."
         )

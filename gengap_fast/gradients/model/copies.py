@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.parameters import require_module
@@ -43,7 +44,7 @@ def require_independent(output: Tensor, original: nn.Module) -> None:
     names = {id(parameter): name for name, parameter in original.named_parameters()}
     for node in nodes_under([output]):
         if name := names.get(id(getattr(node, "variable", None))):
-            raise ValueError(
+            raise Refusal(
                 f"This call works on a copy of the model, but {name!r} of the original is still "
                 "used, by a lambda or other closure in the model, forward= or loss=. Make it a "
                 "method, or use the model that forward= is given."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 
 _MISFIT = re.compile(r"forward\(\) (takes|missing|got an unexpected keyword argument (?!'labels'))")
@@ -14,7 +15,7 @@ def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> Non
     """Raises a better error, or adds a note to this one."""
     given = f"From {batch.source}, the model was given {_outline(inputs):.300}."
     if is_spread and isinstance(error, TypeError) and _MISFIT.search(str(error)):
-        raise TypeError(
+        raise Refusal(
             f"{error}. {given} A tuple or a list is spread as its arguments, and a mapping as its "
             "keywords. Drop what it does not take, or pass forward=lambda model, inputs: "
             "model(inputs) with the call that it needs."
@@ -24,7 +25,7 @@ def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> Non
         and isinstance(error, RuntimeError)
         and not isinstance(error, torch.OutOfMemoryError)
     ):
-        raise ValueError(
+        raise Refusal(
             f"{error}. {given} Its collate_fn does not put the examples on the first axis, so "
             "each runs alone, as it is collated."
         ) from error

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.copies import copy_of
 
 
@@ -59,7 +60,7 @@ class InFloat64(TorchFunctionMode):
         ):
             for value in tree_leaves((args, kwargs)):
                 if used := self._originals.get(id(value)):
-                    raise ValueError(
+                    raise Refusal(
                         f"Real steps move a copy of the model, but {used!r} of the original is "
                         "still used, by a lambda or other closure in the model, forward= or "
                         "loss=. Make it a method, or use the model that forward= is given."
@@ -77,7 +78,7 @@ class InFloat64(TorchFunctionMode):
         if not any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in sources):
             return
         if target._is_view():
-            raise ValueError(
+            raise Refusal(
                 "This call runs the model in float64, and the model writes into a part of a "
                 "float32 tensor. Make that with x.new_empty(...) in place of torch.Tensor(...)."
             )

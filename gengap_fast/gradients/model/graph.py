@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction
 
+from gengap_fast.common.messages import Refusal
+
 Edge = tuple[Any, int]  # a node, and which of its outputs
 
 # Operations that move values by shape alone. Indexing, sorting and anything unknown might send a
@@ -99,7 +101,7 @@ def prepare_backward(root: Tensor) -> None:
     for node in nodes_under([root]):
         name = operation(node)
         if name == "CheckpointFunction":
-            raise ValueError(_REENTRANT)
+            raise Refusal(_REENTRANT)
         if name.startswith("NativeBatchNorm"):
             node.register_prehook(_with_plain_strides)
 
@@ -108,7 +110,7 @@ def refuse_inside_reentrant_checkpoint() -> None:
     """Raises inside a reentrant checkpoint, which may leave no node in the graph to find."""
     inside = CheckpointFunction.forward.__code__
     if any(frame.f_code is inside for frame, _ in traceback.walk_stack(sys._getframe())):
-        raise ValueError(_REENTRANT)
+        raise Refusal(_REENTRANT)
 
 
 def _with_plain_strides(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

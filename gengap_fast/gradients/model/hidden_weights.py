@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.gradients.model.state import evaluating
 
 # Unrelated tensors of this size correlate so well once in several thousand times.
@@ -41,8 +41,8 @@ class Reads(TorchFunctionMode):
         return result
 
 
-def refusal(names: Iterable[str], holder: str) -> ValueError:
-    return ValueError(
+def refusal(names: Iterable[str], holder: str) -> Refusal:
+    return Refusal(
         f"{listed(names)} reaches the output only through {holder}, which was computed earlier or "
         "with no gradient. Have forward compute that from the weights (for an adapter, unmerge "
         "it), or leave them out with params=."

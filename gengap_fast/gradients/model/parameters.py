@@ -2,13 +2,14 @@
 
 from torch import nn
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selection, Selector, walk_modules
 from gengap_fast.common.tensors import FLOATS, require_own_values, require_values
 
 
 def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        raise Refusal(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
 
 
 def parameter_names(model: nn.Module) -> set[str]:
@@ -39,7 +40,7 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
     if selection is not None:
         selection.require_matches(first_names.values())
     if not chosen:
-        raise ValueError(
+        raise Refusal(
             f"The model has no parameter that requires a gradient. {_way_to_choose(model)}"
         )
     return {name: parameter for parameter, name in first_names.items() if parameter in chosen}
@@ -69,12 +70,12 @@ def _way_to_choose(model: nn.Module) -> str:
 def _require_differentiable(name: str, parameter: nn.Parameter) -> None:
     require_own_values(name, parameter)
     if parameter.dtype not in FLOATS:
-        raise TypeError(
+        raise Refusal(
             f"The parameter {name!r} is {parameter.dtype}, not real floating-point. "
             "Leave it out with params=."
         )
     if parameter.is_inference():
-        raise ValueError(
+        raise Refusal(
             f"The parameter {name!r} was made under torch.inference_mode(), so torch cannot "
             "differentiate it. Build and load the model outside that block."
         )

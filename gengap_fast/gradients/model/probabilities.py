@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.graph import operation
 
 SIGMOID, SOFTMAX = "Sigmoid", "Softmax"
@@ -81,7 +82,7 @@ def kind_in_graph(output: Tensor) -> str | None:
 
 def require_logits(probabilities: Probabilities | None) -> None:
     if probabilities and probabilities.kind == DERIVED:
-        raise ValueError(
+        raise Refusal(
             "The model's output is worked out from a sigmoid or a softmax, so it may be "
             "probabilities or logits. Pass forward= to give logits, as model(inputs).logit() or "
             ".log() do for probabilities. For a loss, loss= serves too."

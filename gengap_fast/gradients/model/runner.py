@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
@@ -31,7 +32,7 @@ Forward = Callable[[Any, Any], Any]
 Result = TypeVar("Result")
 
 # What a model or a loss raises for a batch whose size or dtype it cannot take.
-REFUSALS = (ValueError, RuntimeError, IndexError, AssertionError)
+USER_CODE_ERRORS = (ValueError, RuntimeError, IndexError, AssertionError)
 
 
 class Prediction(NamedTuple):
@@ -73,7 +74,7 @@ class ModelRunner:
     def __init__(self, model: nn.Module, forward: Forward | None, guard: WriteGuard | None) -> None:
         """With no `guard`, the model is a copy in training, and its own loss is left as it is."""
         if forward is not None and not callable(forward):
-            raise TypeError("forward must be a function (model, inputs) -> output.")
+            raise Refusal("forward must be a function (model, inputs) -> output.")
         first = next(p for p in model.parameters() if p.is_floating_point())
         self.device, self.model_dtype = first.device, first.dtype
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
@@ -106,7 +107,7 @@ class ModelRunner:
             is_named = "labels" in arguments or batch.label_key in arguments
             return is_named or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
         if "labels" in arguments and math.prod(np.shape(batch.targets)[1:]) > 1:
-            raise ValueError(
+            raise Refusal(
                 "With forward=, the model's own loss is out of reach, and it may shift its labels. "
                 "Pass loss=, or pass (inputs, labels) as a pair to use the labels as they stand."
             )
@@ -144,7 +145,7 @@ class ModelRunner:
                     stack.enter_context(mode)
             try:
                 result = self._run(inputs)
-            except (*REFUSALS, TypeError, AttributeError, KeyError) as error:
+            except (*USER_CODE_ERRORS, TypeError, AttributeError, KeyError) as error:
                 explain(error, inputs, batch, is_spread=self.forward is None)
                 raise
         if not with_labels or (loss := _field(result, "loss")) is None:
@@ -158,11 +159,11 @@ class ModelRunner:
         """
         try:
             return run()
-        except REFUSALS:
+        except USER_CODE_ERRORS:
             if count > 1 or self._squeezes:
                 raise
             self._squeezes = SqueezeGuard()
-            with contextlib.suppress(*REFUSALS):
+            with contextlib.suppress(*USER_CODE_ERRORS):
                 result = run()
                 if self._squeezes.was_needed:
                     return result
@@ -177,14 +178,14 @@ class ModelRunner:
             own_loss = own_loss._replace(is_output=True)
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(result).__name__
-            raise TypeError(
+            raise Refusal(
                 f"The model returned a {found}, not a floating-point tensor or an object with "
                 ".logits. Pass forward=lambda model, inputs: ... to pick the output."
             )
         returned = output
         if output.shape[:1] != (len(batch),):
             if len(batch) > 1:
-                raise ValueError(
+                raise Refusal(
                     f"The model turned {len(batch)} examples into an output of shape "
                     f"{tuple(output.shape)}. Pass forward= to put the examples on its first axis. "
                     "If that is their loss, pass batch_size=1 and loss=lambda output, _: output."
@@ -228,7 +229,7 @@ class ModelRunner:
                 # A copy in training must keep its statistics and its random draws.
                 with evaluating(self.model, ()):
                     self.call(inputs, with_labels, sample)
-            except (*REFUSALS, TypeError):
+            except (*USER_CODE_ERRORS, TypeError):
                 return False
             return True
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.weights.files.disk import File, extent, on_disk
 
 _CHUNK = 1 << 19
@@ -31,12 +32,12 @@ class Archive:
             members = archive.infolist()
             by_name = {member.filename.rpartition("/")[2]: member for member in members}
             if "constants.pkl" in by_name:
-                raise ValueError(
+                raise Refusal(
                     "it is a TorchScript archive, which holds code. If you trust it, pass "
                     "torch.jit.load of it."
                 )
             if "data.pkl" not in by_name:
-                raise ValueError("it is a zip archive, but not one that torch.save wrote.")
+                raise Refusal("it is a zip archive, but not one that torch.save wrote.")
             starts = [_start(stream, member) for member in members]
             self._members = dict(zip(starts, members, strict=True))
             self.is_in_place = all(m.compress_type == zipfile.ZIP_STORED for m in members)
@@ -90,5 +91,5 @@ def _start(stream: BinaryIO, member: zipfile.ZipInfo) -> int:
     return member.header_offset + 30 + int(sum(struct.unpack("<HH", stream.read(4))))
 
 
-def _damaged(name: str) -> ValueError:
-    return ValueError(f"it is damaged: the checksum of {name!r} fails. Fetch or save it again.")
+def _damaged(name: str) -> Refusal:
+    return Refusal(f"it is damaged: the checksum of {name!r} fails. Fetch or save it again.")

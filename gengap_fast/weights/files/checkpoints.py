@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.weights.files.archives import Archive, NotInPlace
 from gengap_fast.weights.files.disk import File, unreadable
 from gengap_fast.weights.files.folders import ADAPTER_CONFIG, weights_file
@@ -160,7 +161,7 @@ def _explaining(file: File) -> Iterator[None]:
         if str(error).startswith("Cannot read"):
             raise
         cause = f"it is cut off or damaged ({str(error).partition('. ')[0] or repr(error)})."
-        raise unreadable(file.path, str(error) if type(error) is ValueError else cause) from error
+        raise unreadable(file.path, str(error) if isinstance(error, Refusal) else cause) from error
 
 
 def _in_order_of_names(tensors: Mapping[str, Any]) -> Unordered:

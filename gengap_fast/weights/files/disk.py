@@ -14,15 +14,15 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import MissingFileError
+from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.weights.deferred import Deferred, Rows, new_slab, rows_of
 
 # How long a file system's clock may stand still: a kernel's tick, or two whole seconds.
 _FINE_TICK, _COARSE_TICK = 0.011, 2.0
 
 
-def unreadable(path: Path, cause: str) -> ValueError:
-    return ValueError(f"Cannot read {str(path)!r}: {cause}")
+def unreadable(path: Path, cause: str) -> Refusal:
+    return Refusal(f"Cannot read {str(path)!r}: {cause}")
 
 
 class File:

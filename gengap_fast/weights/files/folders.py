@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.weights.files.disk import unreadable
 from gengap_fast.weights.shards import DEEPSPEED_FILE
 
@@ -65,5 +65,5 @@ def _preferred(folder: Path, files: list[re.Match[str]]) -> str:
     return min(files, key=lambda file: (file["format"] == "bin", bool(file["index"])))[0]
 
 
-def _several(folder: Path, names: list[str]) -> ValueError:
+def _several(folder: Path, names: list[str]) -> Refusal:
     return unreadable(folder, f"it holds several checkpoints: {listed(names)}. Pass one.")

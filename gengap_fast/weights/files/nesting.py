@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import listed, warn
+from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.weights.shards import DEEPSPEED_FILE
 
 MONITOR_FORMAT = "gengap_fast.Monitor"
@@ -31,9 +31,9 @@ def find_weights(checkpoint: Any, label: str) -> Any:
 def _key_of_weights(checkpoint: Mapping[Any, Any], label: str, survey: "_Survey") -> list[Any]:
     """A list of the one key that holds the weights, or an empty list if they are at this level."""
     if "mp_world_size" in checkpoint:
-        raise ValueError(f"Cannot read {label}: {DEEPSPEED_FILE}")
+        raise Refusal(f"Cannot read {label}: {DEEPSPEED_FILE}")
     if _is_training_state(checkpoint):
-        raise ValueError(f"{label} holds the state of an optimizer or a monitor, not weights.")
+        raise Refusal(f"{label} holds the state of an optimizer or a monitor, not weights.")
     containers = [
         key
         for key, value in checkpoint.items()
@@ -53,7 +53,7 @@ def _key_of_weights(checkpoint: Mapping[Any, Any], label: str, survey: "_Survey"
     likely = [key for key in containers if key in USUAL_KEYS] or found
     way_out = "pass that entry itself, or save it to a file of its own"
     if len(likely) > 1:
-        raise ValueError(
+        raise Refusal(
             f"{label} holds weights under several keys: {listed(found)}. Choose one, and {way_out}."
         )
     if others := [key for key in found if key != likely[0]]:
@@ -96,8 +96,8 @@ class _Survey:
             raise self.too_deep()
         return self._seen[id(value)][1]
 
-    def too_deep(self) -> ValueError:
-        return ValueError(
+    def too_deep(self) -> Refusal:
+        return Refusal(
             f"{self._label} is nested more than {DEEPEST} levels deep. Pass the state dict alone."
         )
 

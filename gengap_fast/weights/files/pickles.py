@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.weights.files.disk import File
 from gengap_fast.weights.shards import SHARDS_FILE
 
@@ -81,7 +82,7 @@ def load_pickled(file: File, is_archive: bool, device: str) -> Any:
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(stream, device, weights_only=True, mmap=False)
     except UnpicklingError as error:
-        raise ValueError(_why_refused(str(error), is_archive)) from None
+        raise Refusal(_why_refused(str(error), is_archive)) from None
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gengap_fast.common.messages import Refusal
+
 # Switches that leave the weight W + s·B·A, or that `forms.LowRank` follows.
 _KNOWN_SWITCHES = {"use_rslora", "use_dora", "eva_config", "megatron_config"}
 # These only matter at the start, and `init_lora_weights` says whether they were used.
@@ -51,7 +53,7 @@ class AdapterConfig:
             own = (patterns[key] for key in patterns if re.match(rf"(.*\.)?({key})$", name))
             alpha = float(next(own, self._entries["lora_alpha"]))
         except (KeyError, TypeError, ValueError, re.error) as error:
-            raise ValueError(
+            raise Refusal(
                 f"The adapter_config.json of {self._label} gives no lora_alpha ({error!r})."
             ) from None
         return alpha / (math.sqrt(rank) if self._entries.get("use_rslora") else rank)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gengap_fast.common.messages import listed
+from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.weights.deferred import Form
 from gengap_fast.weights.parts import forms
 from gengap_fast.weights.parts.adapter_config import AdapterConfig
@@ -242,6 +242,6 @@ def _merge(name: str, refusal: str, layer: Any) -> Tensor:
     try:
         layer.merge()
     except Exception as error:
-        raise TypeError(f"{refusal}: {error} {WAY_OUT}") from error
+        raise Refusal(f"{refusal}: {error} {WAY_OUT}") from error
     weight: Tensor = getattr(layer.get_base_layer(), name)
     return weight

@@ -1,0 +1,1 @@
+"""The conventions of other libraries, one module for each. None of them is imported here."""
