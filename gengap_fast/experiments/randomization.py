@@ -83,7 +83,7 @@ class RandomizationTest(Result):
         """
         from gengap_fast.plotting.experiment_plots import plot_randomization_test
 
-        return plot_randomization_test(self, ax)
+        return plot_randomization_test(self.cases, self.curve, self.test_error, ax)
 
 
 class _Case(NamedTuple):

@@ -109,7 +109,7 @@ class TwinRuns(Result):
         """
         from gengap_fast.plotting.experiment_plots import plot_twin_runs
 
-        return plot_twin_runs(self, ax)
+        return plot_twin_runs(self.distance, self.euclidean, self.control_distance, ax)
 
 
 @documented(TRAINING)

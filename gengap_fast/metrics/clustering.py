@@ -58,7 +58,7 @@ class Clustering(Result):
         """
         from gengap_fast.plotting.plots import plot_clustering
 
-        return plot_clustering(self, ax)
+        return plot_clustering(self.similarity, self.labels, ax)
 
 
 @documented()

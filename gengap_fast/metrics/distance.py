@@ -77,7 +77,7 @@ class LayerGeometry(Result):
         """
         from gengap_fast.plotting.plots import plot_layer_geometry
 
-        return plot_layer_geometry(self, ax)
+        return plot_layer_geometry(self.names, self.distance, ax)
 
 
 GEOMETRY_COLUMNS = ("distance", "angle", "euclidean", "norm_a", "norm_b")

@@ -76,7 +76,8 @@ class FeatureCalibration(Result):
         """
         from gengap_fast.plotting.distribution_plots import plot_feature_calibration
 
-        return plot_feature_calibration(self, ax)
+        joints, names = (self.label_joint, self.prediction_joint), (self.features, self.classes)
+        return plot_feature_calibration(*joints, *names, self.tv, self.null_tv, ax)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,9 @@ class Agreement(Result):
         """
         from gengap_fast.plotting.distribution_plots import plot_agreement
 
-        return plot_agreement(self, ax)
+        shares = torch.stack([self.agreement, self.accuracy])
+        intervals = torch.stack([self.agreement_interval, self.accuracy_interval])
+        return plot_agreement(shares, intervals, self.confidence, ax)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +139,7 @@ class DistributionalGap(Result):
         """
         from gengap_fast.plotting.distribution_plots import plot_distributional_gap
 
-        return plot_distributional_gap(self, ax)
+        return plot_distributional_gap(self.train, self.test, self.gap, self.stderr, ax)
 
 
 def feature_calibration(

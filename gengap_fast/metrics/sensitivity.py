@@ -91,7 +91,7 @@ class ClassSensitivity(Result):
         """
         from gengap_fast.plotting.plots import plot_class_sensitivity
 
-        return plot_class_sensitivity(self, ax)
+        return plot_class_sensitivity(self.matrix, self.train_classes, self.test_classes, ax)
 
 
 @documented(INFLUENCE)

@@ -1,6 +1,6 @@
 """Draws twin runs, the randomization test and retraining."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -8,40 +8,36 @@ from torch import Tensor
 
 from gengap_fast.plotting.axes import axes_or_new
 
-if TYPE_CHECKING:
-    from gengap_fast.experiments.randomization import RandomizationTest
-    from gengap_fast.experiments.twins import TwinRuns
-
 _MOST_QUESTIONS, _MOST_RUNS, _MOST_CURVES = 50, 200, 8
 
 
-def plot_twin_runs(result: "TwinRuns", ax: Axes | None) -> Axes:
+def plot_twin_runs(
+    distance: Tensor, euclidean: Tensor, control: Tensor | None, ax: Axes | None
+) -> Axes:
     ax = axes_or_new(ax, 7, 4)
-    epochs = range(1, result.distance.shape[1] + 1)
-    curves = {
-        "d(f, g)": result.distance,
-        "Euclidean": result.euclidean,
-        "d(f, g) of the control": result.control_distance,
-    }
+    epochs = range(1, distance.shape[1] + 1)
+    curves = {"d(f, g)": distance, "Euclidean": euclidean, "d(f, g) of the control": control}
     for index, (label, curve) in enumerate(curves.items()):
         if curve is not None:
             ax.plot(epochs, curve.T.numpy(), color=f"C{index}", alpha=0.2, linewidth=0.8)
             ax.plot(epochs, curve.mean(0), f"C{index}.-", label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="epoch", ylabel="distance between the twins", title="Twin runs")
-    if result.control_distance is not None and result.control_distance.any():
+    if control is not None and control.any():
         ax.set_yscale("log", nonpositive="mask")
     ax.legend()
     return ax
 
 
-def plot_randomization_test(result: "RandomizationTest", ax: Axes | None) -> Axes:
+def plot_randomization_test(
+    cases: Sequence[str], curves: Tensor, test_errors: Tensor, ax: Axes | None
+) -> Axes:
     ax = axes_or_new(ax, 7, 4)
-    for case, curve, error in zip(result.cases, result.curve, result.test_error, strict=True):
+    for case, curve, error in zip(cases, curves, test_errors, strict=True):
         ax.plot(range(1, len(curve) + 1), curve, ".-", label=f"{case}: test error {error:.2f}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="epoch", ylabel="training error", title="Randomization test", ylim=(0, None))
-    if result.cases:
+    if cases:
         ax.legend()
     return ax
 

@@ -1,6 +1,6 @@
 """Draws the results of the three kernels."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,29 +11,26 @@ from torch import Tensor
 from gengap_fast.data.labels import Names, class_labels
 from gengap_fast.plotting.axes import axes_or_new, class_ticks, name_ticks, turn_crowded_ticks
 
-if TYPE_CHECKING:
-    from gengap_fast.metrics.clustering import Clustering
-    from gengap_fast.metrics.distance import LayerGeometry
-    from gengap_fast.metrics.sensitivity import ClassSensitivity
-
 # Matplotlib takes over 50 bytes for each cell that it draws.
 _MOST_CELLS, _ROWS_AT_ONCE = 400, 64
 
 
-def plot_layer_geometry(geometry: "LayerGeometry", ax: Axes | None) -> Axes:
-    count, most = len(geometry.names), 80
+def plot_layer_geometry(names: Sequence[str], distances: Tensor, ax: Axes | None) -> Axes:
+    count, most = len(names), 80
     ax = axes_or_new(ax, 7, 1.5 + 0.2 * min(count, most))
-    ax.barh(range(count), geometry.distance.tolist())
-    name_ticks(ax.yaxis, geometry.names, range(count), most)
+    ax.barh(range(count), distances.tolist())
+    name_ticks(ax.yaxis, names, range(count), most)
     ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
     return ax
 
 
-def plot_class_sensitivity(result: "ClassSensitivity", ax: Axes | None) -> Axes:
+def plot_class_sensitivity(
+    matrix: Tensor, train_classes: Names, test_classes: Names, ax: Axes | None
+) -> Axes:
     ax = axes_or_new(ax, 6, 5)
-    image = ax.imshow(result.matrix.T.cpu().numpy(), vmin=0, aspect="auto")
+    image = ax.imshow(matrix.T.cpu().numpy(), vmin=0, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="mean |influence|")
-    class_ticks(ax, result.train_classes, result.test_classes)
+    class_ticks(ax, train_classes, test_classes)
     ax.set(xlabel="training class", ylabel="test class", title="Class sensitivity")
     return ax
 
@@ -49,9 +46,8 @@ def plot_class_means(
     return ax
 
 
-def plot_clustering(result: "Clustering", ax: Axes | None) -> Axes:
-    clusters = result.labels.unique()
-    ax = plot_similarity_by_class(result.similarity, result.labels, clusters, ax, "similarity")
+def plot_clustering(similarity: Tensor, labels: Tensor, ax: Axes | None) -> Axes:
+    ax = plot_similarity_by_class(similarity, labels, labels.unique(), ax, "similarity")
     ax.set(xlabel="cluster", ylabel="cluster")
     return ax
 
