@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from gengap_fast.integrations.base import PREFIX, MonitoredRun, checked_options
+from gengap_fast.integrations.base import checked_options
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.trainer_monitor import PREFIX, TrainerMonitor
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -31,7 +32,7 @@ class MonitorCallback(Callback):
 
     def __init__(self, **monitor_options: Any) -> None:
         self._options = checked_options(monitor_options)
-        self._run: MonitoredRun | None = None
+        self._run: TrainerMonitor | None = None
         self._is_training = False
         self._loaded: dict[str, Any] | None = None
         self._records = 0
@@ -40,7 +41,7 @@ class MonitorCallback(Callback):
     @property
     def monitor(self) -> Monitor | None:
         """The monitor, or None until training starts."""
-        return self._run.monitor if self._run else None
+        return self._run
 
     @property
     @override
@@ -69,8 +70,8 @@ class MonitorCallback(Callback):
         state = self._loaded
         if self._run and trainer.global_step and not trainer.ckpt_path:
             # A second `fit` of one trainer goes on from the first.
-            state = self._run.monitor.state_dict()
-        self._run = MonitoredRun(
+            state = self._run.state_dict()
+        self._run = TrainerMonitor.resumed(
             pl_module,
             trainer.optimizers,
             self._options,
@@ -100,7 +101,7 @@ class MonitorCallback(Callback):
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._close()
 
-    def _after_batch(self, trainer: Trainer, run: MonitoredRun) -> None:
+    def _after_batch(self, trainer: Trainer, run: TrainerMonitor) -> None:
         if run.records > self._records:
             self._records, self._step_of_record = run.records, _logging_step(trainer)
             if _is_followed(trainer):
@@ -109,14 +110,14 @@ class MonitorCallback(Callback):
         if is_due and not trainer.fit_loop._should_accumulate():
             self._log_record(trainer, run)
 
-    def _log_record(self, trainer: Trainer, run: MonitoredRun) -> None:
+    def _log_record(self, trainer: Trainer, run: TrainerMonitor) -> None:
         if values := run.take_record():
             _write(trainer, values, self._step_of_record)
 
     def _close(self) -> None:
         self._is_training = False
         if self._run:
-            self._run.monitor.close()
+            self._run.close()
 
 
 def _logging_step(trainer: Trainer) -> int:

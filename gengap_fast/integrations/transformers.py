@@ -12,10 +12,11 @@ import torch
 from typing_extensions import override
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.integrations.base import MonitoredRun, checked_options
+from gengap_fast.integrations.base import checked_options
 from gengap_fast.integrations.completions import completions
 from gengap_fast.storage.files import replacing
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.trainer_monitor import TrainerMonitor
 from gengap_fast.weights.files.checkpoints import load_whole
 
 try:
@@ -41,14 +42,14 @@ class MonitorCallback(TrainerCallback):
 
     def __init__(self, **monitor_options: Any) -> None:
         self._options = checked_options(monitor_options)
-        self._run: MonitoredRun | None = None
+        self._run: TrainerMonitor | None = None
         self._run_folder = Path()
         self._saved: Path | None = None
 
     @property
     def monitor(self) -> Monitor | None:
         """The monitor, or None until training starts."""
-        return self._run.monitor if self._run else None
+        return self._run
 
     def attach(self, trainer: Trainer) -> Self:
         """Adds the callback ahead of the trainer's loggers, so that they get its values.
@@ -84,7 +85,7 @@ class MonitorCallback(TrainerCallback):
         if folder := call["resume_from_checkpoint"]:
             path = Path(folder, _STATE_FILE)
             stored = load_whole(path) if path.exists() else None
-        self._run = MonitoredRun(
+        self._run = TrainerMonitor.resumed(
             kwargs["model"],
             [kwargs["optimizer"]],
             self._options,
@@ -126,7 +127,7 @@ class MonitorCallback(TrainerCallback):
 
     def _close(self) -> None:
         if self._run:
-            self._run.monitor.close()
+            self._run.close()
 
 
 class _SaveModel:

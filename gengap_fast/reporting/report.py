@@ -39,7 +39,7 @@ from gengap_fast.storage.files import (
     require_not_among,
     require_replaceable,
 )
-from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.monitor import Monitor, monitor_files, require_monitor
 from gengap_fast.weights.files.checkpoints import checkpoint_files
 from gengap_fast.weights.sources import Weights
 
@@ -129,8 +129,9 @@ def report(
     arrays = (leaf for leaf in tree_leaves((train, test)) if isinstance(leaf, np.memmap))
     require_not_among((Path(a.filename) for a in arrays if a.filename), path, "path", "the data")
     require_not_among(checkpoint_files(start), path, "path", "start")
-    if isinstance(monitor, Monitor):
-        require_not_among(monitor._files, path, "path", "the monitor's log or reference")
+    if monitor is not None:
+        require_monitor(monitor)
+        require_not_among(monitor_files(monitor), path, "path", "the monitor's log or reference")
     titles = chosen_titles(sections)
     require_decoder(tokenizer)
     if not isinstance(curvature, Curvature):

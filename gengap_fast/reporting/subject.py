@@ -33,7 +33,7 @@ from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.influence import mean_influence
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.reporting.attempts import Missing, attempted
-from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.monitor import Monitor, require_watching
 from gengap_fast.weights.sources import Weights
 
 T = TypeVar("T")
@@ -154,7 +154,8 @@ class Subject:
         ):
             # In the user's layout, and with no gradients to check, nothing can ask for a restart.
             attempts.lessons.keeps_layout = True
-            _require_own_monitor(settings.monitor, model)
+            if settings.monitor is not None:
+                require_watching(settings.monitor, model)
             self.geometry = _geometry(model, settings)
             self.differentiated = sum(p.numel() for p in context.parameters.values())
             self.train = _read_side(context, train, "train", settings)
@@ -242,20 +243,6 @@ def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
         return layer_geometry(model, settings.start, layers=settings.layers)
     except Refusal as error:
         raise Refusal(f"The model (a) and start (b) cannot be compared. {error}") from error
-
-
-def _require_own_monitor(monitor: Monitor | None, model: nn.Module) -> None:
-    if monitor is None:
-        return
-    if not isinstance(monitor, Monitor):
-        raise Refusal(
-            f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
-        )
-    if set(map(id, monitor._watched.weights)).isdisjoint(map(id, model.parameters())):
-        raise Refusal(
-            "monitor watches another model. For a copy or a checkpoint of that model, make a "
-            "Monitor on it and call load_state_dict(monitor.state_dict())."
-        )
 
 
 def _read_side(context: CallContext, data: Data, name: str, settings: Settings) -> MeasuredData:

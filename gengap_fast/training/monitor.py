@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -125,8 +125,6 @@ class Monitor:
             self._files.append(path.absolute())
         self._log = log
         self._writer = None if log is None else writer_for(log)
-        # For a trainer's callback: which optimizer has a new record, and the probes' results.
-        self._observer: Callable[[int | None, Mapping[str, Any]], None] = lambda *_: None
         self._hooks: list[StepHooks] = []
         if math.gcd(self._every, len(optimizers)) > 1:
             warn(
@@ -320,9 +318,28 @@ class Monitor:
         self._publish(step, None if taken.record is None else taken.optimizer, taken.probed)
 
     def _publish(self, step: int, recorded_by: int | None, probed: Mapping[str, Any]) -> None:
-        self._observer(recorded_by, probed)
         if (writer := self._writer) is not None and is_first_rank():
             values = {} if recorded_by is None else self._history.row(-1)
             values.pop("step", None)
             if values := values | scalars(probed):
                 self._faults.attempt("The log", step, lambda: writer(values, step))
+
+
+def require_monitor(monitor: object) -> None:
+    if not isinstance(monitor, Monitor):
+        raise Refusal(
+            f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
+        )
+
+
+def require_watching(monitor: Monitor, model: nn.Module) -> None:
+    if set(map(id, monitor._watched.weights)).isdisjoint(map(id, model.parameters())):
+        raise Refusal(
+            "monitor watches another model. For a copy or a checkpoint of that model, make a "
+            "Monitor on it and call load_state_dict(monitor.state_dict())."
+        )
+
+
+def monitor_files(monitor: Monitor) -> list[Path]:
+    """Its log and its reference, which nothing may overwrite."""
+    return list(monitor._files)

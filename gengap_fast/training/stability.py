@@ -20,7 +20,7 @@ from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.networks.network import Network, whole_model_context
-from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.monitor import Monitor, require_monitor
 from gengap_fast.training.optimizers import held_parameters
 from gengap_fast.training.watched import WatchedLayers
 from gengap_fast.weights.layer_norms import layer_norms
@@ -64,10 +64,7 @@ def monitored_bound(
         >>> monitored_bound(monitor, train, batch_size=10).vacuous
         True
     """
-    if not isinstance(monitor, Monitor):
-        raise Refusal(
-            f"monitor is a {type(monitor).__name__}. Pass a Monitor, or a callback's .monitor."
-        )
+    require_monitor(monitor)
     alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)
     history, watched = monitor.history, monitor._watched
     if not monitor._step:
