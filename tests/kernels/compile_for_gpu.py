@@ -15,7 +15,6 @@ import tempfile
 import torch
 import triton
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
 from triton.backends.compiler import GPUTarget
 
 import gengap_fast as gf
@@ -58,6 +57,7 @@ def compile_check(kernel, dtype):
 
 def compile_models(check):
     """Each kernel call is compiled for Triton, whatever "auto" would do, and run in plain torch."""
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     def run(kernel, samples, *operands, **options):
         for sample in samples:

@@ -32,7 +32,7 @@ def test_five_models_compile_few_kernels_and_only_those_that_were_checked():
     assert not unchecked
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [75, 80, 90])
 @pytest.mark.slow
 def test_every_kernel_compiles(capability):
     builds = compiled(capability, "checks")
@@ -47,11 +47,14 @@ def test_every_kernel_compiles(capability):
     for build in builds:
         assert build["target"] == f"sm_{capability}"
         is_scan = build["kernel"] == "sign_scores_kernel"
-        assert build["tensor_cores"] == (build["kernel"] in MATRIX_KERNELS or is_scan)
+        multiplies = build["kernel"] in MATRIX_KERNELS or is_scan
+        # Triton uses no tensor cores before sm_80.
+        assert build["tensor_cores"] == (multiplies and capability >= 80)
         assert build["wide_loads"] or not build["aligned"]
         is_split = build["kernel"] in MATRIX_KERNELS and build["for"] == "torch.float32"
         assert build["warpgroup"] == ((is_split or is_scan) and capability == 90)
-        assert not build["stack_bytes"], f"{build} spills registers"
+        # For sm_75, ptxas spills a few registers where that brings a kernel down to 128.
+        assert build["stack_bytes"] <= (128 if capability == 75 else 0), f"{build} spills registers"
         assert not build["atomics"]
         # What every GPU offers without asking.
         assert build["shared_bytes"] <= 48 * 1024
@@ -64,6 +67,14 @@ def test_the_small_triton_tiles_of_sm_80_give_the_reference_results(monkeypatch,
     monkeypatch.setattr("gengap_fast.kernels.triton.launch._generation", lambda device: 8)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert selfcheck.find_fault(backend, kernel, device, torch.float32) is None
+
+
+def test_the_triton_scan_of_sm_75_is_exact_in_floats(monkeypatch):
+    from gengap_fast.kernels import triton as backend
+
+    monkeypatch.setattr("gengap_fast.kernels.triton.launch._generation", lambda device: 7)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    assert selfcheck.find_fault(backend, "sign_scores", device, torch.float64) is None
 
 
 def test_a_long_sum_is_split_among_programs(monkeypatch):

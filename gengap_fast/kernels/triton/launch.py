@@ -96,6 +96,11 @@ def tile_options(operand: Tensor, aligned: bool) -> dict[str, Any]:
     }
 
 
+def multiplies_bytes(device: torch.device) -> bool:
+    """Triton compiles no product of 8-bit integers for NVIDIA's cards before sm_80."""
+    return not 0 < _generation(device) < 8
+
+
 def _generation(device: torch.device) -> int:
     """An NVIDIA GPU's major compute capability, and 0 for any other device."""
     if device.type != "cuda" or torch.version.hip:

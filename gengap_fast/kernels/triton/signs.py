@@ -1,4 +1,4 @@
-"""out += signs · levelsᵀ. The signs are unpacked in registers, and multiplied as 8-bit integers."""
+"""out += signs · levelsᵀ, exactly. The signs are unpacked in registers."""
 
 import triton
 import triton.language as tl
@@ -36,6 +36,7 @@ def sign_scores_kernel(
     ROWS: tl.constexpr,
     QUESTIONS: tl.constexpr,
     STEP: tl.constexpr,
+    AS_FLOATS: tl.constexpr,
 ) -> None:
     column_tiles = tl.cdiv(column_count, QUESTIONS)
     rows = tl.program_id(0) // column_tiles * ROWS + tl.arange(0, ROWS)
@@ -48,7 +49,12 @@ def sign_scores_kernel(
             signs = ((packed >> plane) & 1).to(tl.int8) * 2 - 1
             starts = levels + (columns.to(tl.int64) * 8 + plane) * width
             own = _load(starts, columns < column_count, k, width, ALIGNED)
-            total = tl.dot(signs, tl.trans(own), total, out_dtype=tl.int32)
+            if AS_FLOATS:
+                # One step's sums are whole numbers that float32 holds.
+                x, y = signs.to(tl.float32), tl.trans(own).to(tl.float32)
+                total += tl.dot(x, y, input_precision="ieee").to(tl.int32)
+            else:
+                total = tl.dot(signs, tl.trans(own), total, out_dtype=tl.int32)
     add_tile(out, out_strides, rows, row_count, columns, column_count, total.to(tl.float64))
 
 
@@ -57,6 +63,7 @@ def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
         return
     codes, levels = codes.contiguous(), levels.contiguous()
     is_aligned = not any(size % 16 for size in (width, codes.data_ptr(), levels.data_ptr()))
+    as_floats = not host.multiplies_bytes(out.device)
     host.launch(
         sign_scores_kernel,
         (triton.cdiv(len(codes), _ROWS) * triton.cdiv(len(levels), _QUESTIONS), 1),
@@ -69,8 +76,9 @@ def sign_scores(out: Tensor, codes: Tensor, levels: Tensor) -> None:
         ALIGNED=is_aligned,
         ROWS=_ROWS,
         QUESTIONS=_QUESTIONS,
-        # Loads of single bytes need a register each, and a whole step of them would spill.
-        STEP=_STEP if is_aligned else _STEP // 2,
+        # Floats and loads of single bytes need a register each, and a whole step would spill.
+        STEP=_STEP if is_aligned and not as_floats else _STEP // 2,
+        AS_FLOATS=as_floats,
         num_warps=4,
         num_stages=2,
     )
