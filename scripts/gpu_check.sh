@@ -2,9 +2,10 @@
 # Checks the library on a CUDA machine with no network: scripts/gpu_check.sh [PART...]
 #
 # The parts are kernels, suite, sanitizer, benchmarks and large, and by default all run. Each is
-# stopped before eight minutes. The Python in use must have torch, Triton, scikit-build-core, pybind11, CMake
-# and the packages of the "test" extra. Nothing is installed into it. Logs go to $LOGS, or to
-# build/gpu-check. DEVICE=cpu rehearses each part on a few tests, without a GPU.
+# stopped before eight minutes. The Python in use must have the library's dependencies, Triton,
+# scikit-build-core, pybind11, CMake, pytest, pytest-xdist and hypothesis. What needs any other
+# package is skipped without it, and nothing is installed. Logs go to $LOGS, or to build/gpu-check.
+# DEVICE=cpu rehearses each part on a few tests, without a GPU.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || echo python3)}
@@ -33,7 +34,7 @@ step() {
   esac
   [ "$result" = ok ] || { failed=1; echo "--- $name"; tail -n 40 "$logs/$name.log"; }
   summary+=("$(printf '%-11s %-9s %4d s  %s' "$name" "$result" $((SECONDS - start)) \
-    "$(grep -E '[0-9]+ (passed|failed)' "$logs/$name.log" | tail -n 1)")")
+    "$(grep -E '[0-9]+ (passed|failed|skipped)' "$logs/$name.log" | tail -n 1)")")
 }
 
 finish() {
@@ -52,15 +53,16 @@ if ! grep -sqx "$sources" "$work/built"; then
   [ $failed = 0 ] || finish
   echo "$sources" >"$work/built"
 fi
-rm -rf "$work"/{tests,benchmarks}
+rm -rf "$work"/{tests,benchmarks,examples}
+find "$work/gengap_fast" -name '*.py' -delete
 cp -r gengap_fast tests benchmarks examples conftest.py pyproject.toml "$work"
 cd "$work" || exit
 
-pytest=("$python" -m pytest -q --tb=short)
+pytest=("$python" -m pytest -q --tb=short -rfEs --skip-missing)
 # Several processes share out Triton's compiling, and the tests' oracles on the CPU.
 shared=(env OMP_NUM_THREADS=1 "${pytest[@]}" -n "$(($(nproc) < 12 ? $(nproc) : 12))" --dist loadgroup)
 kernels=(tests/kernels/test_kernels.py -k triton)
-suite=(tests/{curvature,devices,experiments,gradients,metrics,training} -m "not pretrained" --device "$device")
+suite=(tests -m "not pretrained" --device "$device")
 # The allocator's large blocks would hide an access just past a tensor.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1)
 benchmarks=(benchmarks --ignore benchmarks/test_large.py)
@@ -84,7 +86,7 @@ for part in $parts; do
       chosen=("${benchmarks[@]}")
       [ $part = large ] && chosen=(benchmarks/test_large.py --with-slow)
       step $part "${pytest[@]}" "${chosen[@]}" --benchmark --device "$device" \
-        --results "$logs/$part.json"
+        --results="$logs/$part.json"
       sed -n '/== benchmarks ==/,$p' "$logs/$part.log"
       ;;
   esac

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import resource
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,8 +53,11 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    device = config.getoption("--device")
     if collection_path.parts[-2:] == ("devices", "on_standin"):
-        return config.getoption("--device") != "standin" or None
+        return device != "standin" or None
+    if device and collection_path.parent == Path(__file__).parent:
+        return collection_path.name not in ON_A_DEVICE or None
     return None
 
 
@@ -75,7 +79,8 @@ def _is_wanted(item, config):
     root, folder, *_ = item.path.relative_to(config.rootpath).parts
     if root != "tests" or item.path.parent.name == "on_standin":
         return True
-    if zlib.crc32(item.nodeid.encode()) // 2 % config.getoption("--share"):
+    part, parts = config.getoption("--share")
+    if zlib.crc32(item.nodeid.encode()) // 2 % parts != part - 1:
         return False
     if not (device := config.getoption("--device")):
         return True
