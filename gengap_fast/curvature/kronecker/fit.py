@@ -85,7 +85,9 @@ def _fit_bases(
     tensors: Tensors = {}
     first_pass = squares.watching(live.each("Kronecker factors", rider))
     for moments in gather_moments(live, first_pass, fisher.has_lead, detail):
-        fields["selective"] |= any(layer.is_selective for layer in moments.values())
+        # This tells the fit from an earlier version's, which left out fewer positions.
+        selections = (2 if layer.skips_zeros else layer.is_selective for layer in moments.values())
+        fields["selective"] = max([fields["selective"], *selections])
         forms |= {name: layer.form for name, layer in moments.items()}
         tensors |= _eigen(live.context, moments, len(live.examples))
     blocks = [

@@ -197,30 +197,31 @@ class LayerMoments:
     def __init__(self, form: Form, device: torch.device, detail: Detail) -> None:
         self.form, self._dtype = form, detail.dtype
         groups, q, p = form.shape
-        self._a, self._idle = (
-            SecondMoment(groups, p, bool(form.bias), detail, device) for _ in "ai"
+        # Each side's second moment is of the rows that count only if no example is a sequence.
+        self._a, self._idle_a = (
+            SecondMoment(groups, p, bool(form.bias), detail, device) for _ in range(2)
         )
-        self._s = SecondMoment(groups, q, False, detail, device)
+        self._s, self._idle_s = (SecondMoment(groups, q, False, detail, device) for _ in range(2))
         # For each member of a stack, how many of its rows are only zero placeholders.
         self._blanks = torch.zeros(groups, 1, dtype=torch.int64, device=device)
         self._is_sequence = False
         self.is_selective = False  # whether A leaves out some examples or positions
+        self.skips_zeros = False  # whether S leaves out some positions, as their input is zero
 
     def add_inputs(self, term: FactoredGradient) -> None:
-        """Adds a layer's inputs, but not at sequence positions with no gradient, such as padding.
+        """Adds a layer's inputs, but not at positions that add nothing to its gradient.
 
-        An example with one position always counts, unless others show that the layer takes
-        sequences.
+        Those are a sequence's padding: a mask after the layer leaves no gradient there, and one
+        before it no input. An example with one position always counts, unless others show that the
+        layer takes sequences.
         """
         if term.is_stack:
             self._add_stacked_inputs(term)
             return
-        _, rows, *places = term.gradients.shape[2:]
-        is_long = sum(size > 1 for size in places) == 1  # a convolution along one axis
-        self._is_sequence |= rows > 1 or is_long
-        is_live = _has_gradient(term, (1, 2))
-        if not is_long:
-            is_live = is_live.reshape(-1, rows, math.prod(places)).any(2)
+        self._is_sequence |= term.gradients.shape[3] > 1 or _is_long(term)
+        is_live = _by_position(term, _has_gradient(term, (1, 2)))
+        if (has_input := _has_input(term)) is not None:
+            is_live &= has_input
         if is_live.all():
             self._a.add(replace(term, inputs=term.inputs.to(self._dtype)).a)
             return
@@ -228,24 +229,42 @@ class LayerMoments:
         if self._is_sequence:
             self.is_selective = True
         else:
-            self._idle.add(_inputs_at(term, ~is_live, self._dtype))
+            self._idle_a.add(_inputs_at(term, ~is_live, self._dtype))
 
     def _add_stacked_inputs(self, term: FactoredGradient) -> None:
         """Adds the inputs of a stack of layers, such as experts, which each have their own rows."""
         is_live = _has_gradient(term, (2,))
+        if (has_input := _has_input(term)) is not None:
+            is_live &= has_input
         self._a.add(replace(term, inputs=term.inputs.to(self._dtype) * is_live[:, :, None]).a)
         self._blanks += (~is_live).sum((0, 2))[:, None]
 
     def add_gradients(self, term: FactoredGradient) -> None:
-        self._s.add(replace(term, gradients=term.gradients.to(self._dtype)).s)
+        term = replace(term, gradients=term.gradients.to(self._dtype))
+        if (has_input := _has_input(term)) is None or has_input.all():
+            self._s.add(term.s)
+            return
+        kept = has_input[:, :, None] if term.is_stack else has_input[:, None, None]
+        kept = kept.view(*kept.shape, *[1] * (term.gradients.ndim - kept.ndim))
+        self._s.add(replace(term, gradients=term.gradients * kept).s)
+        left_out = term.gradients * ~kept
+        if self._is_sequence or term.is_stack:
+            self.skips_zeros |= bool(left_out.any())
+        else:
+            self._idle_s.add(replace(term, gradients=left_out).s)
 
     def join(self, ranks: Ranks) -> None:
-        flags = ranks.gather((self._is_sequence, self.is_selective, self._idle.count > 0))
-        is_sequence, self.is_selective, has_idle = map(any, zip(*flags, strict=True))
-        self.is_selective |= is_sequence and has_idle
+        idle = self._idle_a.count > 0, self._idle_s.count > 0
+        flags = ranks.gather((self._is_sequence, self.is_selective, self.skips_zeros, *idle))
+        is_sequence, self.is_selective, self.skips_zeros, *has_idle = map(
+            any, zip(*flags, strict=True)
+        )
+        self.is_selective |= is_sequence and has_idle[0]
+        self.skips_zeros |= is_sequence and has_idle[1]
         if not is_sequence:
-            self._a.absorb(self._idle)
-        del self._idle
+            self._a.absorb(self._idle_a)
+            self._s.absorb(self._idle_s)
+        del self._idle_a, self._idle_s
         self._a.join(ranks)
         self._s.join(ranks)
         ranks.sum_(self._blanks)
@@ -274,6 +293,27 @@ def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
     # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
     floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
     return peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
+
+
+def _has_input(term: FactoredGradient) -> Tensor | None:
+    """A mask of the positions whose input is not all zero. None if a bias gives each a 1."""
+    if term.bias:
+        return None
+    if term.is_stack:
+        return term.inputs.any(2)
+    entries = term.inputs.any((1, 2), keepdim=True)
+    patches = replace(term, inputs=entries).a.values[:, 0]
+    return _by_position(term, patches.flatten(len(term.windows) + 1).any(-1))
+
+
+def _is_long(term: FactoredGradient) -> bool:
+    """Whether the layer is a convolution along one axis."""
+    return sum(size > 1 for size in term.gradients.shape[4:]) == 1
+
+
+def _by_position(term: FactoredGradient, mask: Tensor) -> Tensor:
+    """A mask over `[n, rows, *places]`, for each position of a sequence. An image is one."""
+    return mask if _is_long(term) else mask.reshape(*mask.shape[:2], -1).any(2)
 
 
 def _inputs_at(term: FactoredGradient, chosen: Tensor, dtype: torch.dtype) -> Factor:
