@@ -15,6 +15,7 @@ Numbers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _LARGE = 1 << 18
+_SAFE_TO_SQUARE = 1e-9
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -84,6 +85,18 @@ def row_peaks(values: Tensor) -> Tensor:
     return (
         torch.maximum(rows.amax(1), -rows.amin(1)) if rows.numel() > _LARGE else rows.abs().amax(1)
     )
+
+
+def norms(values: Tensor, axis: int | None = None) -> Tensor:
+    """Euclidean norms, also of values whose squares would underflow."""
+    found: Tensor = torch.linalg.vector_norm(values, dim=axis)
+    # On a GPU, asking whether that is needed would cost a wait.
+    if not values.numel() or (values.is_cpu and found.min() > _SAFE_TO_SQUARE):
+        return found
+    peaks = torch.linalg.vector_norm(values, torch.inf, axis, keepdim=True)
+    peaks = peaks.where(peaks.isfinite() & (peaks > 0), 1)
+    found = torch.linalg.vector_norm(values / peaks, dim=axis) * peaks.view(found.shape)
+    return found
 
 
 def random_directions(size: int, count: int, like: Tensor, seed: int = 0) -> Tensor:

@@ -19,7 +19,7 @@ from gengap_fast import (
 )
 from gengap_fast.gradients.checks import verification
 from tests import zoo
-from tests.gradients.exactness import assert_exact
+from tests.gradients.exactness import assert_exact, captured
 from tests.gradients.odd_models import Backward, hooked
 from tests.oracles import assert_close, dense_hessian, dense_scores, flat_gradients, loop_gram
 
@@ -211,6 +211,44 @@ def test_a_siamese_pair_is_as_accurate_as_a_float32_loop(kind, apart):
     assert_close(gradient_gram(model, data, loss=loss), expected, 1e-6 / apart)
     cosines = expected / expected.diag().sqrt().outer(expected.diag().sqrt())
     assert_close(stiffness(model, data, loss=loss), cosines, 1e-6 / apart)
+
+
+LAYOUTS = {
+    "time first": lambda net, x: net.b(net.a(x.transpose(0, 1)).tanh().mean(0)),
+    "reversed": lambda net, x: net.b(net.a(x[:, 0].flip(0)).tanh().flip(0)),
+    "routed": zoo.AWKWARD["routed tokens"][0]().function,
+}
+
+
+@pytest.mark.usefixtures("size", "no_fallback")
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("faint", [slice(None), slice(1, None)])
+@pytest.mark.parametrize(
+    ("dtype", "scale", "tolerance"),
+    [(torch.float64, 1e-60, 1e-12), (torch.float32, 1e-32, 1e-5), (torch.float16, 3e-5, 0.02)],
+)
+def test_rows_find_their_owners_however_small_their_gradients(name, faint, dtype, scale, tolerance):
+    model = zoo.Net(LAYOUTS[name], a=nn.Linear(6, 6), b=nn.Linear(6, 3)).to(dtype)
+    x, scales = torch.randn(9, 12, 6).to(dtype), torch.ones(9, dtype=torch.float64)
+    scales[faint] = scale
+
+    def loss(output, target):
+        return (target * output.double()[:, 0]).sum()
+
+    found = captured(model, (x, scales), loss=loss).formed("a.weight").double()
+    for own, example, factor in zip(found, x.split(1), scales, strict=True):
+        (true,) = torch.autograd.grad(loss(model(example), factor), model.a.weight)
+        assert_close(own / factor, true.flatten().double() / factor, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float64, 1e-40), (torch.float32, 1e-26)])
+def test_the_checks_have_no_least_size(dtype, scale):
+    data = zoo.labelled(10, 6)
+    mixing = two(lambda net, x: scale * net.b(net.a(x - x.mean(0)))).to(dtype)
+    with pytest.raises(ValueError, match="Examples interact"):
+        gradient_gram(mixing, data)
+    halving = two(lambda n, x: scale * n.b(Backward.apply(n.a(x), lambda g: g / len(g)))).to(dtype)
+    assert list(fallback_parameters(halving, data)) == ["a.weight", "a.bias"]
 
 
 def test_float64_inputs_reach_a_model_that_takes_them():

@@ -2,6 +2,7 @@
 
 A second backward pass weights each example's scalar by its own ±2^k. That is exact in floating
 point, so a row that belongs to one example comes back as that multiple of the first pass.
+Underflow spoils that, so very small gradients are tried with weights of ±1, one bit at a time.
 """
 
 import math
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.tensors import row_peaks, sent
+
+_SIGNS = 2  # the base in which a digit is a sign
 
 
 class Layout(NamedTuple):
@@ -77,41 +80,56 @@ def find_layouts(
     for other weights.
     """
     base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
-    # Each pass reads one digit of the owner's number.
-    place = 1
-    owners: dict[int, _Owners] = {}
-    while place < count:
-        weights = _weights(torch.arange(count, device="cpu") // place % base)
-        for index, (plain, weighted) in enumerate(zip(gradients, backward(weights), strict=True)):
-            if count > base or not _is_batch_first(plain, weighted, weights):
-                if index not in owners:
-                    owners[index] = _Owners(plain)
-                owners[index].read_digit(weighted, place, base)
-        place *= base
-    return [
+    owners = _read(count, gradients, backward, base)
+    ownerships = [
         owners[index].ownership(count)
         if index in owners
         else RowOwnership(Layout(1, len(rows) // count), True)
         for index, rows in enumerate(gradients)
     ]
+    if faint := [k for k, own in owners.items() if own.is_too_faint(ownerships[k])]:
+        by_sign = _read(count, gradients, backward, _SIGNS)
+        for index in faint:
+            ownerships[index] = by_sign[index].ownership(count)
+    return ownerships
+
+
+def _read(
+    count: int,
+    gradients: Sequence[Tensor],
+    backward: Callable[[Tensor], Sequence[Tensor]],
+    base: int,
+) -> dict[int, "_Owners"]:
+    """Reads one digit of the owners' numbers in each pass. Leaves out plainly batch-first rows."""
+    place = 1
+    owners: dict[int, _Owners] = {}
+    while place < count:
+        weights = _weights(torch.arange(count, device="cpu") // place % base, base)
+        for index, (plain, weighted) in enumerate(zip(gradients, backward(weights), strict=True)):
+            if count > base or base == _SIGNS or not _is_batch_first(plain, weighted, weights):
+                if index not in owners:
+                    owners[index] = _Owners(plain, 0 if base == _SIGNS else _underflow(plain))
+                owners[index].read_digit(weighted, place, base)
+        place *= base
+    return owners
 
 
 def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
     """Whether the rows are exactly batch-first: a shortcut for the usual case."""
-    if len(plain) % len(weights) or not row_peaks(plain).min() > _floor(plain):
+    if len(plain) % len(weights) or not row_peaks(plain).min() > _underflow(plain):
         return False
     plain, weighted = (rows.reshape(len(weights), -1) for rows in (plain, weighted))
     return torch.equal(plain * sent(weights, plain.device, plain.dtype)[:, None], weighted)
 
 
-def _floor(values: Tensor) -> float:
-    """The size below which underflow spoils the test. Float64 models may use some float32."""
+def _underflow(values: Tensor) -> float:
+    """The size below which ±2^k may not scale exactly. Float64 models may use some float32."""
     return 4e-6 if values.dtype == torch.float16 else 1e-30
 
 
-def _weights(digits: Tensor) -> Tensor:
-    """The weight ±2^k for each digit. Never ±1, which could hide clipping by a norm."""
-    weights: Tensor = (2 - 4 * (digits % 2)) * 2 ** (digits // 2)
+def _weights(digits: Tensor, base: int) -> Tensor:
+    """The weight ±2^k for each digit. But for signs it is not ±1, which could hide clipping."""
+    weights: Tensor = (1 - 2 * (digits % 2)) * 2 ** (digits // 2 + (base != _SIGNS))
     return weights
 
 
@@ -126,10 +144,10 @@ class _Reading(NamedTuple):
 
 
 class _Owners:
-    def __init__(self, gradients: Tensor) -> None:
+    def __init__(self, gradients: Tensor, floor: float) -> None:
         self._plain = gradients.reshape(len(gradients), -1)
         self._peaks, self._peak_at = self._plain.abs().max(1)
-        self._floor = _floor(gradients)
+        self._floor = floor
         self._rounding = torch.finfo(gradients.dtype).eps
         self._numbers = torch.zeros_like(self._peak_at)
         self._errors = torch.zeros_like(self._peaks)  # as shares of each row's peak
@@ -140,7 +158,7 @@ class _Owners:
         ratios = (weighted.gather(1, at).double() / self._plain.gather(1, at))[:, 0].nan_to_num(2)
         digits = 2 * (ratios.abs().log2().round().clamp(1, base // 2).long() - 1) + (ratios < 0)
         self._numbers += place * digits
-        weights = _weights(digits).to(weighted)[:, None]
+        weights = _weights(digits, base).to(weighted)[:, None]
         errors = row_peaks(torch.addcdiv(self._plain, weighted, weights, value=-1)) - self._floor
         self._readings.append(_Reading(place, base, digits, errors, row_peaks(weighted)))
         # NaN passes here, to be reported with its example.
@@ -172,6 +190,16 @@ class _Owners:
             return RowOwnership(None, False)
         return RowOwnership(self._routing(count), False)
 
+    def is_too_faint(self, found: RowOwnership) -> bool:
+        """Whether `found` rests on rows too small to show an owner, or on none of an example's."""
+        is_faint = (self._peaks > 0) & (self._peaks <= self._floor)
+        if found.layout is None or not is_faint.any():
+            return False
+        if not (found.certain and isinstance(found.layout, Layout)):
+            return True
+        peaks = found.layout.by_example(self._peaks).amax(1)
+        return bool(((peaks > 0) & (peaks <= self._floor)).any())
+
     def _is_noise(self, rows: Tensor, layout: Layout, count: int, noise: float) -> bool:
         """Whether the masked `rows` are off only by rounding, relative to their example's rows.
 
@@ -182,7 +210,7 @@ class _Owners:
         is_fine = torch.ones_like(rows)
         for reading in self._readings:
             digits = owners // reading.place % reading.base
-            at_most = self._peaks + reading.peaks.double() / _weights(digits).abs()
+            at_most = self._peaks + reading.peaks.double() / _weights(digits, reading.base).abs()
             is_fine &= reading.errors.where(digits == reading.digits, at_most) <= noise * scales
         return bool((is_fine | ~rows).all())
 

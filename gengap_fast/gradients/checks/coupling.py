@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.tensors import row_peaks
+from gengap_fast.common.tensors import norms, row_peaks
 from gengap_fast.gradients.checks.loss_trials import LossTrial
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS
@@ -103,4 +103,4 @@ def _attempt(run: Callable[..., Tensor], *arguments: Any) -> Tensor | None:
 
 def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     first, second = (side.nan_to_num(0, 0, 0) for side in (first, second))
-    return bool((first - second).norm() > tolerance * second.norm())
+    return bool(norms(first - second) > tolerance * norms(second))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.tensors import random_directions
+from gengap_fast.common.tensors import norms, random_directions
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Component
@@ -47,8 +47,7 @@ class _Errors(NamedTuple):
     sizes: Tensor  # of autograd's gradients
 
     def beyond(self, tolerance: _Tolerance) -> set[str]:
-        # The squares of smaller gradients underflow.
-        allowed = tolerance.own * self.sizes + tolerance.whole * self.sizes.norm() + 1e-18
+        allowed = tolerance.own * self.sizes + tolerance.whole * norms(self.sizes)
         within = (self.errors <= allowed).tolist()
         return {name for name, is_within in zip(self.names, within, strict=True) if not is_within}
 
@@ -111,14 +110,14 @@ class GradientCheck:
 
     def _errors(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> _Errors:
         prepare_backward(scalar)
-        norms: dict[str, Tensor] = {}
+        found: dict[str, Tensor] = {}
         present = set(captured.names())
         for names in self._groups():
             parts: tuple[Tensor | None, ...] = (None,) * len(names)
             if scalar.requires_grad:
                 wanted = [self._parameters[name] for name in names]
                 parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
-            norms |= {
+            found |= {
                 name: _norms(captured, name, part).to(scalar.device)
                 for name, part in zip(names, parts, strict=True)
                 if part is not None or name in present
@@ -126,7 +125,7 @@ class GradientCheck:
             del parts
         zeros = scalar.new_zeros(2)
         errors, sizes = (
-            torch.stack([norms.get(k, zeros) for k in self._parameters]).cpu().double().T
+            torch.stack([found.get(k, zeros) for k in self._parameters]).cpu().double().T
         )
         # In float16, autograd's gradient underflows or overflows where the captured one does not.
         limits = torch.finfo(precision)
@@ -155,15 +154,15 @@ def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:
     sketched = _sketch(captured, name)
     found = captured.formed(name) if sketched is None else sketched[0]
     if true is None:
-        error = torch.zeros(()) if found is None else found.norm()
+        error = torch.zeros(()) if found is None else norms(found)
         return torch.stack([error, 0 * error])
     true = true.to_dense().to(torch.promote_types(true.dtype, torch.float32))
-    size: Tensor = true.norm()
+    size = norms(true)
     if found is None:
         return size.repeat(2)
     true = true.to(found).reshape(len(found), -1)
     true = true if sketched is None else true @ sketched[1]
-    return torch.stack([torch.dist(found, true), size.to(found)])
+    return torch.stack([norms(found - true), size.to(found)])
 
 
 def _sketch(captured: Gradients, name: str) -> tuple[Tensor, Tensor] | None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
+from gengap_fast.common.tensors import norms
 from gengap_fast.gradients.capture.trace import Trace
 
 # As shares of an output's norm: what is surely rounding, and the most that rounding can explain.
@@ -103,12 +104,10 @@ def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
     if found.shape != expected.shape:
         return torch.full((len(found),), math.inf, device="cpu")
     found, expected = (side.detach().reshape(len(side), -1) for side in (found, expected))
-    errors, sizes = (found - expected).norm(dim=1), expected.norm(dim=1)
+    errors, sizes = norms(found - expected, 1), norms(expected, 1)
     if not errors.isfinite().all() or (expected.numel() and expected.min() < _MASKED):
         ignored = ~expected.isfinite() | ((expected < _MASKED) & (found == expected))
-        errors, sizes = (
-            x.masked_fill(ignored, 0).norm(dim=1) for x in (found - expected, expected)
-        )
-    least = max(floor * math.sqrt(expected.shape[1]), 1e-30)
+        errors, sizes = (norms(x.masked_fill(ignored, 0), 1) for x in (found - expected, expected))
+    least = max(floor * math.sqrt(expected.shape[1]), torch.finfo(sizes.dtype).smallest_normal)
     gaps: Tensor = (errors / sizes.clamp_min(least)).nan_to_num(math.inf)
     return gaps
