@@ -9,16 +9,18 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch, require_finite
-from gengap_fast.data.trees import tensors_in
+from gengap_fast.data.trees import leaves, tensors_in
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.assembly import Assembly
 from gengap_fast.gradients.capture.coverage import Coverage
 from gengap_fast.gradients.capture.fallback import looped_gradients
 from gengap_fast.gradients.capture.lessons import Lessons
+from gengap_fast.gradients.capture.mixing.flow import Flow
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.ownership import Layout, RowOwnership, find_layouts
 from gengap_fast.gradients.capture.recorder import Recorder
@@ -81,11 +83,14 @@ class Capture:
         )
         inputs = self.runner.inputs(batch, with_labels, is_channels_last)
         origins = Origins(self.parameters, set(self.fallback))
-        for tensor in tensors_in(inputs):
+        for tensor in (tensors := tensors_in(inputs)):
             origins.mark_as_data(tensor)
+        has_rows = len(tensors) <= sum(isinstance(x, Tensor) for x in leaves(inputs))
+        flow = Flow(len(batch), tensors, has_rows)
         # Sizes are doubled, as each activation has a gradient of the same size.
         recorder = Recorder(
             origins,
+            flow,
             len(batch),
             self._shared_sites,
             self._copy_inputs,
@@ -109,6 +114,7 @@ class Capture:
         if not recorder.inputs_are_intact():
             self._copy_inputs = True
             return self.trace(batch, objective)
+        flow.end([x for x in tree_leaves(result.result) if isinstance(x, Tensor)])
         prediction = self.runner.interpret(result, batch)
         return Trace(batch, prediction, recorder, with_labels, self.runner, is_channels_last)
 

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gengap_fast.common.tensors import is_wrapper
 from gengap_fast.gradients.capture.expansions import EXPANSIONS
 from gengap_fast.gradients.capture.footprint import Footprint, saving_hooks
+from gengap_fast.gradients.capture.mixing.flow import Flow, Mixing
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.rules import RULES
 from gengap_fast.gradients.capture.rules.base import LayerCall
@@ -33,7 +34,6 @@ _IN_PLACE = frozenset([Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_])
 _BROADCASTING = frozenset(
     getattr(o, k) for o in (torch, Tensor) for k in ("add", "sub", "mul", "div")
 )
-_IN_ORDER = frozenset(["cumsum", "sort", "argsort"])
 # Errors that mean another overload, or a mistake that the original function reports better.
 _MISFITS = TypeError, ValueError, RuntimeError, IndexError
 
@@ -49,6 +49,7 @@ class Recorder(TorchFunctionMode):
     def __init__(
         self,
         origins: Origins,
+        flow: Flow,
         examples: int,
         shared_sites: set[Hashable],
         copy_inputs: bool,
@@ -57,7 +58,7 @@ class Recorder(TorchFunctionMode):
         """`reserve` is told the bytes that the pass has made or is about to make."""
         super().__init__()
         self._footprint = Footprint(reserve)
-        self._origins = origins
+        self._origins, self.flow = origins, flow
         self._examples = examples
         self._shared_sites = shared_sites
         self.copies_inputs = copy_inputs
@@ -66,9 +67,7 @@ class Recorder(TorchFunctionMode):
         self.dtypes: set[torch.dtype] = set()  # of those that come from the data
         self.signature = 0  # of the functions that met the data, in order
         self.has_hooks = False  # which may do anything to a gradient
-        # Whether a call worked across the data's first axis. This only calls for more checks.
-        self.spans_examples = False
-        self._has_compared_floats = self._is_stepping = False
+        self._is_stepping = self._is_expanding = False
 
     @property
     def output_bytes(self) -> int:
@@ -124,6 +123,7 @@ class Recorder(TorchFunctionMode):
         if call is None and operands and meets_data and func in EXPANSIONS:
             expanded = self._expanded(func, args, kwargs, tensors)
             if expanded is not None:
+                self._follow(func, args, kwargs, tensors, list(_tensors((expanded,))))
                 return expanded
         site = None
         if call is not None and call.weight is not None:
@@ -149,10 +149,11 @@ class Recorder(TorchFunctionMode):
         if meets_data:
             self.signature = hash((self.signature, func))
             self.has_hooks |= func is Tensor.register_hook
-            if call is None and not self.spans_examples and self._origins.is_data(tensors[0]):
-                self._note_spanning(func, tensors[0], args, kwargs, output)
 
-        for tensor in _tensors((args[0] if func is Tensor.__setitem__ else output,)):
+        outputs = list(_tensors((args[0] if func is Tensor.__setitem__ else output,)))
+        if meets_data:
+            self._follow(func, args, kwargs, tensors, outputs)
+        for tensor in outputs:
             if meets_data:
                 self._origins.mark_as_data(tensor)
                 self.dtypes.add(tensor.dtype)
@@ -169,6 +170,7 @@ class Recorder(TorchFunctionMode):
         # expansion saves its tensors apart, and the original function runs too.
         is_hooked = saving_hooks() is not None
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        was_expanding, self._is_expanding = self._is_expanding, True
         try:
             with self, keeping if is_hooked else contextlib.nullcontext():
                 output = EXPANSIONS[func](self, *args, **kwargs)
@@ -176,19 +178,24 @@ class Recorder(TorchFunctionMode):
             raise
         except _MISFITS:
             return None
+        finally:
+            self._is_expanding = was_expanding
         if is_hooked and output is not None:
             func(*args, **kwargs)
         return output
 
-    def _note_spanning(
-        self, func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    def _follow(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        outputs: list[Tensor],
     ) -> None:
-        if isinstance(output, Tensor) and torch.bool in (source.dtype, output.dtype):
-            self._has_compared_floats |= source.is_floating_point()
-            # transformers reduces every mask to one boolean, but only to skip work.
-            if not output.ndim and not self._has_compared_floats:
-                return
-        self.spans_examples = _spans_first_axis(func, source, args, kwargs, output)
+        # A model's own loss is a mean over the batch, and is split by example elsewhere.
+        is_followed = not self._is_expanding and func not in STANDARD_LOSSES
+        if is_followed and self.flow.mixing < Mixing.POSSIBLE:
+            self.flow.note(getattr(func, "__name__", ""), (args, kwargs), tensors, outputs)
 
     def _with_mask_by_example(
         self,
@@ -280,24 +287,6 @@ def _rule_call(
         return None
     is_covered = call is not None and (id(call.weight) in operands or id(call.bias) in operands)
     return call if is_covered else None
-
-
-def _spans_first_axis(
-    func: Any, source: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> bool:
-    """Whether a call reduces, indexes, orders or pairs the first axis, or converts to NumPy."""
-    if func is Tensor.numpy or func is Tensor.__array__:
-        return True
-    if not source.ndim or func in STANDARD_LOSSES:
-        return False
-    if getattr(func, "__name__", None) in _IN_ORDER:
-        return (args[1] if len(args) > 1 else kwargs.get("dim", -1)) in (0, -source.ndim)
-    result = next(_tensors((output,)), None)
-    if result is None or not (_is_plain(source) and _is_plain(result)) or result._is_view():
-        return False
-    if result.shape[:2] == source.shape[:1] * 2 != source.shape[:2]:
-        return True
-    return result.numel() < source.numel() and result.shape[:1] != source.shape[:1]
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

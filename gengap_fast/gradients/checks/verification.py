@@ -13,6 +13,7 @@ from torch import Tensor
 from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.lessons import Lessons, Restart
+from gengap_fast.gradients.capture.mixing.flow import Mixing
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
 from gengap_fast.gradients.checks.output_check import interaction
@@ -63,12 +64,14 @@ class Verifier:
         is_new = count > 1 and identity not in self._compared
         cost = 2 * self._pass_cost + recorder.output_bytes
         is_cheap = cost <= self._allowance
-        is_thorough = is_cheap or recorder.spans_examples
+        is_thorough = is_cheap or recorder.flow.mixing > Mixing.NONE
         if not (is_due or (is_new and is_thorough)):
             return None
         self._compared.add(identity)
         self._allowance -= cost if is_cheap else 0
         alone, differentiated = self._take_singles(trace, is_due)
+        # No smaller batch will do: half of a batch may well have the median of the whole.
+        alone = count if is_new and recorder.flow.mixing == Mixing.POSSIBLE else alone
 
         order = np.random.default_rng([self._batches, first]).permutation(count).tolist()
         # The last example is checked early, as a capacity limit affects it first.
@@ -128,10 +131,10 @@ class Verifier:
     def _take_singles(self, trace: Trace, is_due: bool) -> tuple[int, int]:
         """How many examples run alone, and how many are differentiated. Spends the allowance."""
         recorder, count = trace.recorder, len(trace.batch)
-        is_odd = recorder.spans_examples or recorder.has_hooks
-        is_odd = is_odd or has_custom_backward(trace.prediction.output)
+        is_suspect = recorder.flow.mixing > Mixing.NONE
+        is_odd = is_suspect or recorder.has_hooks or has_custom_backward(trace.prediction.output)
         each = self._pass_cost + recorder.output_bytes // count
-        each //= _SUSPECT_DISCOUNT if recorder.spans_examples else 1
+        each //= _SUSPECT_DISCOUNT if is_suspect else 1
         alone = min(count if is_odd else _FEW, count, self._allowance // 2 // each)
         self._allowance -= alone * each
         differentiated = max(1, min(alone, _FEW)) if is_due else 0

@@ -1,0 +1,1 @@
+"""Follows the examples through a forward pass, to see whether one could affect another."""
