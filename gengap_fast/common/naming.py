@@ -9,7 +9,9 @@ from gengap_fast.common.messages import Refusal, listed
 
 Selector = str | Iterable[str] | Callable[[str, Tensor], bool]
 
-WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+WRAPPER_NAMES = frozenset(
+    {"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -24,7 +26,8 @@ def walk_modules(model: nn.Module) -> list[tuple[str, str, nn.Module]]:
             parents = (*parents, module)
             is_wrapper = isinstance(module, PARALLEL_WRAPPERS)
             for name, child in reversed(list(children.items())):
-                if child is not None and child not in parents:
+                # Fabric holds its model under a second name too.
+                if child is not None and child not in parents and name != "_original_module":
                     prefix = plain if is_wrapper or name in WRAPPER_NAMES else f"{plain}{name}."
                     pending.append((prefix, f"{raw}{name}.", child, parents))
     return found

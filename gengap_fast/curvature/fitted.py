@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.messages import Refusal, listed, require_choice, require_integer, warn
@@ -23,6 +22,7 @@ from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
+from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.engine.calls import resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.loss_samples import begins_alike, loss_sample
@@ -235,7 +235,7 @@ def model_difference(curvature: Curvature, model: nn.Module) -> str | None:
     # A model may change its weights as it enters eval mode, where the fingerprint was taken.
     with evaluating(model, ()):
         before, now = curvature._weights, weights_fingerprint(model)
-    if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel):
+    if ddp_wrapper(model) is not None:
         # Each rank has its own statistics until a call takes rank 0's, and checks those.
         buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
         now |= {name: before[name] for name in buffers & before.keys()}
@@ -309,7 +309,7 @@ def fitted_examples(
     If they are at hand, this also checks that the loss is that of the fit.
     """
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
-    found = next((e for e in at_hand if e.has_fingerprint(curvature._data)), None)
+    found = next((e for e in at_hand if e.as_stored(curvature._data)), None)
     if found is None and kinds.needs_data(curvature._record):
         raise Refusal(
             f"An iterative curvature solves on the data that it was fitted on ({curvature._data}), "

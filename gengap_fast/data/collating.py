@@ -4,7 +4,6 @@ Each item is collated alone. So no `collate_fn` can pad it by its neighbours or 
 """
 
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping
@@ -26,7 +25,6 @@ from gengap_fast.data.trees import (
     has_rows,
     is_array_like,
     is_branch,
-    is_graph,
     layout_of,
     leaves,
     like,
@@ -36,6 +34,9 @@ from gengap_fast.data.trees import (
     objects,
     unpacked,
 )
+from gengap_fast.ecosystems.geometric import collater_options, is_batch_of_graphs, is_graph, joining
+from gengap_fast.ecosystems.pandas import axes_of
+from gengap_fast.ecosystems.scipy import as_item
 
 Collate = Callable[[list[Any]], Any]
 
@@ -46,8 +47,9 @@ _ONE_ROW = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 def batches_in(value: Any, name: str) -> list[Batch]:
     """Turns a value that an iterable yields into batches. It copies, as memory may be reused."""
-    if hasattr(value, "to_data_list"):
+    if is_batch_of_graphs(value):
         return Collation(None, name)(value.to_data_list())
+    axes_of(leaves(tuple(value) if isinstance(value, list) else value), f"a batch of {name}")
     return [whole_batch(map_tensors(Tensor.clone, normalized(value)), name)]
 
 
@@ -72,11 +74,8 @@ class Collation:
 
     def __init__(self, collate: Collate | None, name: str) -> None:
         self._name = name
-        self._graph_options: dict[str, Any] = {}
-        if type(collate).__module__.startswith("torch_geometric."):
-            self._graph_options = {k: getattr(collate, k) for k in ("follow_batch", "exclude_keys")}
-            collate = None
-        self._collate = collate
+        self._graph_options = collater_options(collate)
+        self._collate = collate if self._graph_options is None else None
         self._forms: dict[Hashable, _Form] = {}  # by layout
 
     def __call__(self, items: list[Any]) -> list[Batch]:
@@ -122,13 +121,10 @@ class Collation:
             if isinstance(leaf, Tensor | np.ndarray):
                 return leaf[None].clone() if isinstance(leaf, Tensor) else leaf[None]
             if is_graph(leaf):
-                from torch_geometric.data import Batch as Graphs
-
-                collate = functools.partial(Graphs.from_data_list, **self._graph_options)
-                return objects([Bundle(copied(leaf), collate)])
+                return objects([Bundle(copied(leaf), joining(self._graph_options or {}))])
             return None if leaf is None else _column([leaf])
 
-        tree = normalized(item)
+        tree = normalized(map_leaves(as_item, item))
         inputs, targets, key = split(tree, self._name)
         if is_graph(tree) and has_rows(targets):
             # A graph-level target already has its one row. Any other is per node, and is bundled.

@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,19 @@ from gengap_fast.data.batches import Batch, Positions, split_evenly
 from gengap_fast.data.fingerprints import RunDigest, fingerprint
 from gengap_fast.data.sources import DataSource, Sequential, Subset
 from gengap_fast.data.survey import Survey
+from gengap_fast.ecosystems.pandas import Axes
 
 _DIGESTED_BYTES = 4 << 20
+
+
+class Origin(NamedTuple):
+    """What the form of a user's data tells, beside its examples."""
+
+    underlying: Any = None  # the object under any wrappers and Subsets
+    axes: Axes = Axes()
+    doubtful_entry: Batch | None = None  # a list's first batch as one example, if it could be one
+    # Opens the data with the random draws that release 0.2 gave it, if those may differ.
+    with_old_draws: Callable[[], DataSource | Batch] | None = None
 
 
 @dataclass(eq=False)
@@ -27,6 +38,7 @@ class _DataSet:
     source: DataSource
     room: int
     name: str
+    origin: Origin
 
     @functools.cached_property
     def survey(self) -> Survey:
@@ -46,9 +58,13 @@ class Examples:
     _change: Callable[[Batch], Batch] | None = None
 
     @classmethod
-    def from_source(cls, source: DataSource, name: str, room: int) -> "Examples":
+    def from_source(
+        cls, source: DataSource | Batch, name: str, room: int, origin: Origin | None = None
+    ) -> "Examples":
         """The examples of `source`, held in memory if they take at most `room` bytes."""
-        return cls(_DataSet(source, room, name))
+        if isinstance(source, Batch):
+            source, room = _Given([source]), sys.maxsize
+        return cls(_DataSet(source, room, name, origin or Origin()))
 
     @classmethod
     def of(cls, *batches: Batch) -> "Examples":
@@ -64,6 +80,10 @@ class Examples:
     def source(self) -> str:
         """The name of the argument that the data came from."""
         return self._data.name
+
+    @property
+    def origin(self) -> Origin:
+        return self._data.origin
 
     @property
     def whole(self) -> "Examples":
@@ -137,6 +157,15 @@ class Examples:
         for number in sorted(np.unique(numbers), key=lambda k: -survey.shapes[k].example_bytes):
             yield self.select(numbers == number)
 
+    def one_with_each_set_of_columns(self) -> Iterator[Batch]:
+        survey, seen = self._data.survey, set()
+        numbers, firsts = np.unique(survey.shape_numbers[self._positions], return_index=True)
+        shapes = zip(map(survey.shapes.__getitem__, numbers), firsts, strict=True)
+        for shape, first in sorted(shapes, key=lambda pair: -pair[0].example_bytes):
+            if shape.columns not in seen:
+                seen.add(shape.columns)
+                yield self.batch([first])
+
     def changed(self, change: Callable[[Batch], Batch], keep: bool = False) -> "Examples":
         """The examples with `change` applied to each batch as it is read.
 
@@ -192,22 +221,33 @@ class Examples:
         runs = itertools.groupby(self.batches(size), Batch.layout)
         return fingerprint(len(self), map(RunDigest.of, (run for _, run in runs), lengths))
 
-    def has_fingerprint(self, stored: str) -> bool:
-        """Whether `stored` is this data's fingerprint, now or as version 1 files took it.
+    def as_stored(self, stored: str) -> bool:
+        """Whether `stored` is this data's fingerprint, now or as an earlier release read it.
 
-        Version 1 hashed a loader's own batches, with their padding.
+        If it has other random draws, the data set takes those from now on. Version 1 files hashed
+        a loader's own batches, with their padding.
         """
         if not stored.startswith(f"{len(self)} "):
             return False
         if stored == self.fingerprint():
             return True
+        if (old := self.with_old_draws()) is not None and stored == old.fingerprint():
+            self.close()
+            vars(self._data).update(vars(old._data))
+            return True
         if self._chosen is None and (padded := self._data.source.padded):
-            with contextlib.suppress(ValueError, TypeError):
-                return (
-                    stored
-                    == Examples.from_source(padded, self.source, self._data.room).fingerprint()
-                )
+            with contextlib.suppress(Refusal):
+                whole = Examples.from_source(padded, self.source, self._data.room)
+                return stored == whole.fingerprint()
         return False
+
+    def with_old_draws(self) -> "Examples | None":
+        """These examples as release 0.2 augmented them, or None if that is as now."""
+        if (reopen := self.origin.with_old_draws) is None:
+            return None
+        origin = self.origin._replace(with_old_draws=None)
+        old = Examples.from_source(reopen(), self.source, self._data.room, origin)
+        return replace(self, _data=old._data)
 
     def close(self) -> None:
         self._data.source.close()

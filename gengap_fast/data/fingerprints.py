@@ -20,11 +20,11 @@ from gengap_fast.data.trees import (
     Bundle,
     attributes,
     has_rows,
-    is_graph,
     leaves,
     map_leaves,
     tensors_in,
 )
+from gengap_fast.ecosystems.geometric import is_graph
 
 
 def checksums(batch: Batch) -> NDArray[np.uint32]:

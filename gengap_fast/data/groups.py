@@ -12,6 +12,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.common.results import table
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.labels import Names, class_labels, shared_codes
+from gengap_fast.ecosystems.pandas import index_of, require_one_order
 
 _MOST_PRINTED = 12
 
@@ -60,6 +61,7 @@ def read_groups(examples: Examples, groups: Any, side: str, argument: str) -> Gr
                 f"Pass (inputs, targets), and {argument}= if the targets are not class labels."
             )
         groups = targets.flatten().long()
+    require_one_order({side: examples.origin.axes.rows, argument: index_of(groups)})
     names, (members,) = shared_codes({argument: groups})
     if len(members) != len(examples):
         raise Refusal(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.common.tensors import require_unmasked
+from gengap_fast.ecosystems.pandas import index_of, is_interval, require_one_order
 
 # An integer or a text for each example. A pandas column is an iterable too.
 Labels = Tensor | NDArray[Any] | Iterable[object]
@@ -120,14 +121,7 @@ def require_paired(columns: Mapping[str, Any]) -> None:
                 f"{first} has {len(head)} entries and {name} has {len(column)}. Each needs one for "
                 "every example."
             )
-    indexed = {name: c.index for name, c in columns.items() if hasattr(c, "iloc")}
-    for name, index in indexed.items():
-        first, head = next(iter(indexed.items()))
-        if not index.equals(head) and index.isin(head).all():
-            raise Refusal(
-                f"{first} and {name} have the same pandas index in different orders. To pair them "
-                "by index, reindex one. To pair them by position, pass .to_numpy()."
-            )
+    require_one_order({name: index_of(column) for name, column in columns.items()})
 
 
 def class_labels(names: Names) -> list[str]:
@@ -166,8 +160,7 @@ def _hashed(entries: list[Any], name: str) -> Column:
 def _plain(value: Any, name: str) -> int | str:
     if isinstance(value, Tensor | np.generic):
         value = value.item()
-    # The intervals are those of pandas.cut.
-    if isinstance(value, str | bytes) or type(value).__name__ == "Interval":
+    if isinstance(value, str | bytes) or is_interval(value):
         value = value.decode() if isinstance(value, bytes) else str(value)
         if value.strip() in _MISSING_AS_TEXT:
             raise Refusal(

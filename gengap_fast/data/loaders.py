@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions
 from gengap_fast.data.collating import ByIndex, Collation, batches_in
+from gengap_fast.data.draws import Draws
 from gengap_fast.data.parts import whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_it_is, by_index
 
@@ -17,7 +18,7 @@ from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential, as_
 _COLLATED_TOGETHER = 32
 
 
-def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource | Batch:
+def loader_source(loader: "DataLoader[Any]", name: str, draws: Draws) -> DataSource | Batch:
     of_batches = functools.partial(batches_in, name=name)
     if type(loader).__iter__ is not DataLoader.__iter__:
         if loader.drop_last or type(loader.sampler) is not torch_data.SequentialSampler:
@@ -25,7 +26,7 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
                 f"{name} is a {type(loader).__name__} with an __iter__ of its own, so it cannot be "
                 "put in order. Turn off its shuffle and drop_last, or pass list(loader)."
             )
-        return Sequential(loader, of_batches, seed)
+        return Sequential(loader, of_batches, draws)
     dataset, collate = loader.dataset, loader.collate_fn
     workers = {
         k: getattr(loader, k) for k in ("num_workers", "worker_init_fn", "multiprocessing_context")
@@ -34,16 +35,16 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
     if is_stream and by_item:
         each = Collation(collate, name)
         return Sequential(
-            DataLoader(dataset, loader.batch_size, collate_fn=each, **workers), as_it_is, seed
+            DataLoader(dataset, loader.batch_size, collate_fn=each, **workers), as_it_is, draws
         )
     if not by_item and not isinstance(loader.sampler, torch_data.BatchSampler):
         # The data set's items are whole batches.
         sampler = None if is_stream else _sampled_indices(loader, name).tolist()
         in_order = DataLoader(dataset, None, sampler=sampler, collate_fn=collate, **workers)
-        return Sequential(in_order, of_batches, seed)
+        return Sequential(in_order, of_batches, draws, may_shuffle=is_stream)
     indices = _sampled_indices(loader, name)
     fetch = _fetched_item if by_item else by_index
-    items = Items(dataset, indices, Collation(collate, name), name, seed, fetch)
+    items = Items(dataset, indices, Collation(collate, name), name, draws, fetch)
     is_plain = collate is torch_data.default_collate
     if is_plain and type(dataset) is torch_data.TensorDataset and len(indices) == len(dataset):
         return whole_batch(dataset.tensors, name)
@@ -51,7 +52,7 @@ def loader_source(loader: "DataLoader[Any]", name: str, seed: int) -> DataSource
         return Indexed(items, workers)
     size = getattr(loader.batch_sampler, "batch_size", None) or _COLLATED_TOGETHER
     own = DataLoader(dataset, size, sampler=indices.tolist(), collate_fn=collate, **workers)
-    return Indexed(items, workers, Sequential(own, of_batches, seed))
+    return Indexed(items, workers, Sequential(own, of_batches, draws, may_shuffle=False))
 
 
 def _fetched_item(dataset: Any, index: int) -> Any:

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.trees import has_rows, is_branch, is_graph, leaves, normalized
-
-# The keys that may hold a mapping's targets, as in the collators of transformers.
-_LABEL_KEYS = ("labels", "label", "label_ids")
+from gengap_fast.data.trees import has_rows, is_branch, leaves, normalized
+from gengap_fast.ecosystems.geometric import is_graph
+from gengap_fast.ecosystems.transformers import LABEL_KEYS, with_positions_by_row
 
 
 class Parts(NamedTuple):
@@ -25,11 +24,13 @@ def split(tree: Any, name: str) -> Parts:
         if len(tree) not in (1, 2):
             raise Refusal(
                 f"{name} has {len(tree)} parts where (inputs, targets) is expected. Several inputs "
-                "go in a tuple of their own, ((x, mask), y), and several batches in a list."
+                "go in a tuple of their own, ((x, mask), y), and several batches in a list. To "
+                "drop a part of each example, such as its index, pass collate_fn=lambda items: "
+                "torch.utils.data.default_collate([item[:2] for item in items])."
             )
         inputs, targets = (*tree, None)[:2]
     if targets is None and isinstance(inputs, dict):
-        for key in filter(inputs.__contains__, _LABEL_KEYS):
+        for key in filter(inputs.__contains__, LABEL_KEYS):
             return Parts({k: v for k, v in inputs.items() if k != key}, inputs[key], key)
     if targets is None and is_graph(inputs):
         targets = getattr(inputs, "y", None)
@@ -39,15 +40,13 @@ def split(tree: Any, name: str) -> Parts:
 def whole_batch(value: Any, name: str) -> Batch:
     """A `Batch` from tensors that the user has joined, with the examples on their first axis."""
     inputs, targets, key = split(normalized(value), name)
-    if isinstance(inputs, dict) and isinstance(inputs.get("position_ids"), Tensor):
-        # Models accept position_ids with one row for the whole batch, so that row is expanded.
-        count = max(len(leaf) for leaf in leaves(inputs) if has_rows(leaf))
-        if inputs["position_ids"].shape[:-1] == (1,):
-            inputs = {**inputs, "position_ids": inputs["position_ids"].expand(count, -1)}
+    if isinstance(inputs, dict):
+        count = max((len(leaf) for leaf in leaves(inputs) if has_rows(leaf)), default=1)
+        inputs = with_positions_by_row(inputs, count)
     counts = [sorted({len(x) for x in leaves(part) if has_rows(x)}) for part in (inputs, targets)]
     way_out = (
-        "If a collate_fn makes its batches so, pass the DataLoader itself, or the examples with "
-        "collate_fn=."
+        "If it is one example, put it in a list. If a collate_fn makes its batches so, pass the "
+        "DataLoader itself, or the examples with collate_fn=."
     )
     if not counts[0] or (targets is not None and not counts[1]):
         part = "targets" if counts[0] else "inputs"

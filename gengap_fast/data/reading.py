@@ -13,11 +13,18 @@ from gengap_fast.common.memory import room_for_data
 from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate, Collation, batches_in
-from gengap_fast.data.examples import Examples
+from gengap_fast.data.draws import Draws, underlying
+from gengap_fast.data.examples import Examples, Origin
 from gengap_fast.data.loaders import loader_source
 from gengap_fast.data.parts import split, whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
-from gengap_fast.data.trees import has_rows, is_array_like, is_graph, leaves, map_leaves, normalized
+from gengap_fast.data.trees import has_rows, is_array_like, leaves, map_leaves, normalized
+from gengap_fast.ecosystems.datasets import has_splits, is_lazy_column
+from gengap_fast.ecosystems.geometric import is_batch_of_graphs, is_graph
+from gengap_fast.ecosystems.pandas import Axes, axes_of, by_position, is_frame, require_same_columns
+from gengap_fast.ecosystems.scipy import DenseRows, is_sparse
+from gengap_fast.ecosystems.transformers import is_one_text, is_tokenized
+from gengap_fast.ecosystems.wrappers import unwrapped_data
 
 # The accepted forms of data, as docs/data.md lists them. An object that is only `Sized` is read by
 # index, as a `Dataset` is.
@@ -33,6 +40,8 @@ Data = (
 )
 
 _LOOKED_AT = 16
+# The arguments that hold training data. Any other gets random draws of its own.
+_TRAINING = ("train", "data")
 
 
 def read_examples(
@@ -41,35 +50,69 @@ def read_examples(
     collate_fn: Collate | None = None,
     max_memory: float | str | None = None,
     seed: int = 0,
+    beside: Iterable[Examples] = (),
 ) -> Examples:
-    """Wraps a user's data as `Examples`, in its own order. `seed` is for random augmentation."""
+    """Wraps a user's data as `Examples`, in its own order.
+
+    `seed` is for random augmentation, and `beside` is the data that the call has opened so far.
+    """
     if isinstance(data, Examples):
         return data
     if collate_fn is not None and not callable(collate_fn):
         raise Refusal("collate_fn must be a function from a list of examples to a batch.")
-    if isinstance(data, DataLoader):
-        # Accelerate's loaders wrap the user's.
-        found = loader_source(getattr(data, "base_dataloader", data), name, seed)
-    else:
-        found = _source(data, name, collate_fn, seed)
-    if isinstance(found, Batch):
-        return Examples.of(found)
-    return Examples.from_source(found, name, room_for_data(max_memory, isinstance(data, Iterator)))
+    data = unwrapped_data(data)
+    root, form = underlying(data), _plain_form(data)
+    axes = axes_of(_columns_of(form), name) if _is_columns(form) else Axes()
+    is_apart = name not in _TRAINING
+    for other in beside:
+        require_same_columns({other.source: other.origin.axes, name: axes})
+        is_apart &= other.origin.underlying is not root
+
+    def opened(draws: Draws) -> DataSource | Batch:
+        if isinstance(form, DataLoader):
+            return loader_source(form, name, draws)
+        return _source(form, name, collate_fn, draws)
+
+    source, is_one_shot = opened(Draws(seed, is_apart)), isinstance(data, Iterator)
+    has_other_draws = (is_apart or root is not data) and not (
+        is_one_shot or isinstance(source, Batch)
+    )
+    is_list_of_batches = isinstance(source, Sequential) and isinstance(form, Sequence)
+    origin = Origin(
+        root,
+        axes,
+        _doubtful_entry(form, name) if is_list_of_batches else None,
+        (lambda: opened(Draws(seed, ignores_subsets=True))) if has_other_draws else None,
+    )
+    return Examples.from_source(source, name, room_for_data(max_memory, is_one_shot), origin)
 
 
-def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSource | Batch:
-    collation = Collation(collate, name)
+def examples_or_batches(name: str, kind: str) -> Refusal:
+    return Refusal(
+        f"{name} is a list whose entries could be examples, or batches {kind}. For examples, pass "
+        f"collate_fn=torch.utils.data.default_collate. For batches, pass DataLoader({name}, "
+        "batch_size=None)."
+    )
+
+
+def _plain_form(data: Any) -> Any:
     data = data.tensors if type(data) is TensorDataset else data
     # A loader yields its pairs as lists.
     if isinstance(data, list) and len(data) == 2 and hasattr(data[1], "__array__"):
-        data = tuple(data)
-    if type(data).__name__ == "DataFrame" and any(map(is_array_like, data.head(1).values.flat)):
-        data = dict(data)  # Its columns are not the features of one input.
-    if type(data).__name__ in ("DatasetDict", "IterableDatasetDict"):
+        return tuple(data)
+    if is_frame(data) and any(map(is_array_like, data.head(1).values.flat)):
+        return dict(data)  # Its columns are not the features of one input.
+    return data
+
+
+def _source(data: Any, name: str, collate: Collate | None, draws: Draws) -> DataSource | Batch:
+    collation, of_batches = Collation(collate, name), functools.partial(batches_in, name=name)
+    if has_splits(data):
         raise Refusal(f"{name} has the splits {listed(data)}. Pass one of them.")
     if is_graph(data):
-        data = data if hasattr(data, "to_data_list") else [data]
+        data = data if is_batch_of_graphs(data) else [data]
     elif _is_columns(data):
+        data = map_leaves(lambda x: DenseRows(x) if is_sparse(x) else x, _with_dicts(data))
         if collate is None and (batch := _as_one_batch(data, name)) is not None:
             return batch
         data = _Rows(data, name)
@@ -85,11 +128,11 @@ def _source(data: Any, name: str, collate: Collate | None, seed: int) -> DataSou
         hasattr(data, "__getitem__") and hasattr(data, "__len__")
     ):
         if collate is None and not isinstance(data, IterableDataset):
-            return Sequential(data, functools.partial(batches_in, name=name), seed)
-        return Sequential(data, lambda item: collation([item]), seed)
+            return Sequential(data, of_batches, draws)
+        return Sequential(data, lambda item: collation([item]), draws)
     elif isinstance(data, Sequence) and collate is None and not _holds_examples(data, name):
-        return Sequential(data, functools.partial(batches_in, name=name), seed)
-    return Indexed(Items(data, range(len(data)), collation, name, seed), {})
+        return Sequential(data, of_batches, draws, may_shuffle=False)
+    return Indexed(Items(data, range(len(data)), collation, name, draws), {})
 
 
 def _is_columns(data: Data) -> bool:
@@ -106,7 +149,7 @@ def _as_one_batch(data: Data, name: str) -> Batch | None:
         isinstance(c, list) and not is_array_like(c) for c in columns
     )
     is_even = len(set(map(len, columns))) == 1
-    if any(map(_is_on_disk, columns)) or (is_listed and is_even):
+    if any(map(_is_read_by_row, columns)) or (is_listed and is_even):
         return None
     try:
         batch = whole_batch(data, name)
@@ -124,17 +167,17 @@ def _as_one_batch(data: Data, name: str) -> Batch | None:
     return None if any(map(is_array_like, firsts)) else batch
 
 
-def _is_on_disk(column: Any) -> bool:
-    """Whether `column` is a memory map, HDF5 or Zarr data, or a Hugging Face datasets column."""
-    is_lazy_list = isinstance(column, Sequence) and type(column).__module__.startswith("datasets.")
-    return isinstance(column, np.memmap) or hasattr(type(column), "chunks") or is_lazy_list
+def _is_read_by_row(column: Any) -> bool:
+    """Whether `column` is read by row: a memory map, HDF5, Zarr, a lazy or a sparse column."""
+    is_stored = isinstance(column, np.memmap | DenseRows) or hasattr(type(column), "chunks")
+    return is_stored or is_lazy_column(column)
 
 
 class _Rows:
     """Presents columnar data as a data set that is indexed by row."""
 
     def __init__(self, columns: Any, name: str) -> None:
-        self._tree = _with_dicts(columns)
+        self._tree = columns
         if len(lengths := sorted(set(map(len, _columns_of(columns))))) != 1:
             raise Refusal(
                 f"{name} has columns of the lengths {lengths}. Each needs one row for each example."
@@ -146,7 +189,7 @@ class _Rows:
 
     def __getitem__(self, index: int) -> Any:
         def row(column: Any) -> Any:
-            return getattr(column, "iloc", column)[index] if _is_column(column) else column
+            return by_position(column)[index] if _is_column(column) else column
 
         return map_leaves(row, self._tree)
 
@@ -160,7 +203,9 @@ def _with_dicts(data: Any) -> Any:
 
 
 def _is_column(value: Any) -> bool:
-    return isinstance(value, list | range) or _is_on_disk(value) or getattr(value, "ndim", 0) > 0
+    return (
+        isinstance(value, list | range) or _is_read_by_row(value) or getattr(value, "ndim", 0) > 0
+    )
 
 
 def _holds_examples(values: Sequence[Any], name: str) -> bool:
@@ -171,7 +216,7 @@ def _holds_examples(values: Sequence[Any], name: str) -> bool:
     are_numbers, has_misfit = bool(values), False
     for value in itertools.islice(values, _LOOKED_AT):
         if is_graph(value):
-            return not hasattr(value, "to_data_list")
+            return not is_batch_of_graphs(value)
         try:
             inputs = whole_batch(value, name).inputs
         except (ValueError, TypeError):
@@ -179,19 +224,24 @@ def _holds_examples(values: Sequence[Any], name: str) -> bool:
                 return True
             has_misfit = True
             continue
-        ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
-        if isinstance(ids, Tensor) and ids.ndim == 1:
+        if is_one_text(inputs):
             return True
         are_numbers &= all(x.ndim == 1 for x in leaves(inputs) if isinstance(x, Tensor))
         are_numbers &= not any(isinstance(x, np.ndarray) for x in leaves(inputs))
     if are_numbers or has_misfit:
         other = "with a tensor that has no row for each" if has_misfit else "of single numbers"
-        raise Refusal(
-            f"{name} is a list whose entries could be examples, or batches {other}. For "
-            "examples, pass collate_fn=torch.utils.data.default_collate. For batches, pass "
-            f"DataLoader({name}, batch_size=None)."
-        )
+        raise examples_or_batches(name, other)
     return False
+
+
+def _doubtful_entry(batches: Sequence[Any], name: str) -> Batch | None:
+    """The first entry as one example, if the entries differ in length as no loader's batches do."""
+    if len(batches) < 3 or is_graph(batches[0]):
+        return None
+    first, *others = (whole_batch(batches[k], name) for k in range(len(batches) - 1))
+    if is_tokenized(first.inputs) or all(len(other) == len(first) for other in others):
+        return None
+    return Collation(None, name)([batches[0]])[0]
 
 
 def _starts_like_a_batch(value: Any) -> bool:

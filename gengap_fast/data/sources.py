@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,7 +17,9 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.common.randomness import drawing_from, keeping_random_state, seed_all
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.collating import ByIndex
+from gengap_fast.data.draws import Draws
 from gengap_fast.data.trees import leaves
+from gengap_fast.ecosystems.datasets import is_plain_table
 
 _LARGEST_CHUNK = 32
 
@@ -41,22 +43,20 @@ class DataSource(Protocol):
         """Stops any worker processes. The source can still be read afterwards."""
 
 
-def _seed_for(position: int, seed: int) -> int:
-    # Scrambled, or the draws would repeat those that users make after seeding with a small number.
-    return (position * 0x9E3779B1 + seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32
-
-
 @dataclass
 class Items(Dataset[Any]):
     """A data set that maps a chunk of positions to collated batches. Each worker has a copy."""
 
     dataset: Any
-    indices: Sequence[int] | Positions  # of the data set, by position
+    indices: range | Positions  # of the data set, by position
     collation: Callable[[list[Any]], list[Batch]]
     name: str
-    seed: int
+    draws: Draws
     fetch: Callable[[Any, int], Any] = operator.getitem
     _is_random: bool = False
+
+    def __post_init__(self) -> None:
+        self._places = self.draws.places(self.dataset, self.indices)
 
     def __getitem__(self, positions: Positions) -> list[Batch] | bytes:
         with keeping_random_state():
@@ -83,13 +83,13 @@ class Items(Dataset[Any]):
         with contextlib.suppress(Exception):
             if not self._is_random:
                 batches, self._is_random = drawing_from(
-                    _seed_for(positions[0], self.seed), lambda: self._collated(positions)
+                    self._seed_for(positions[0]), lambda: self._collated(positions)
                 )
                 if not self._is_random or len(positions) == 1:
                     return batches
         batches = []
         for position in positions:
-            seed_all(_seed_for(position, self.seed))
+            seed_all(self._seed_for(position))
             try:
                 batches += self._collated([position])
             except Exception as error:
@@ -97,24 +97,20 @@ class Items(Dataset[Any]):
                 raise
         return batches
 
+    def _seed_for(self, position: int) -> int:
+        return self.draws.seed_for(
+            position if self._places is None else int(self._places[position])
+        )
+
     def _collated(self, positions: list[int]) -> list[Batch]:
         indices = [int(self.indices[position]) for position in positions]
-        if self.fetch is not by_index and _is_plain_table(self.dataset):
+        if self.fetch is not by_index and is_plain_table(self.dataset):
             return self.collation(self.dataset.__getitems__(indices))
         return self.collation([self.fetch(self.dataset, index) for index in indices])
 
 
 def by_index(dataset: Any, index: int) -> ByIndex:
     return ByIndex(dataset.__getitem__, index)
-
-
-def _is_plain_table(dataset: Any) -> bool:
-    """Whether this is a Hugging Face data set with no transform, which never pads rows.
-
-    Its rows are then fetched together, as one at a time is slow.
-    """
-    is_table = type(dataset).__module__ == "datasets.arrow_dataset"
-    return is_table and dataset.format["type"] in (None, "torch", "numpy")
 
 
 def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
@@ -202,20 +198,25 @@ class Sequential:
     count = padded = None
 
     def __init__(
-        self, data: Iterable[Any], split: Callable[[Any], Iterable[Batch]], seed: int
+        self,
+        data: Iterable[Any],
+        split: Callable[[Any], Iterable[Batch]],
+        draws: Draws,
+        may_shuffle: bool = True,
     ) -> None:
-        self._data, self._split, self._seed = data, split, seed
+        self._data, self._split, self._draws = data, split, draws
         self.is_one_shot = isinstance(data, Iterator)
+        self.may_shuffle = may_shuffle and not self.is_one_shot
         self._paused: tuple[Iterator[Batch], Batch] | None = None
 
     def read(self, positions: Positions | None, room: int) -> Iterator[Batch]:
         if positions is None:
-            yield from self._from_the_start()
+            yield from self._from_the_start(self._draws)
             return
         (rest, batch), self._paused = self._paused or (iter(()), None), None
         while len(positions):
             if batch is None or positions[0] < batch.rows[0]:
-                rest = self._from_the_start()
+                rest = self._from_the_start(self._draws)
             if batch is None or not batch.rows[0] <= positions[0] <= batch.rows[-1]:
                 batch = next((later for later in rest if positions[0] <= later.rows[-1]), None)
             if batch is None:
@@ -230,14 +231,18 @@ class Sequential:
     def close(self) -> None:
         self._paused = None
 
-    def _from_the_start(self) -> Iterator[Batch]:
+    def under_other_seeds(self) -> Iterator[Iterator[Batch]]:
+        for seed in itertools.count(self._draws.seed + 1):
+            yield self._from_the_start(self._draws._replace(seed=seed))
+
+    def _from_the_start(self, draws: Draws) -> Iterator[Batch]:
         count, values, end = 0, None, object()
         while True:
             with contextlib.ExitStack() as stack:
                 # A one-shot iterator is never read again, so it keeps the caller's seeding.
                 if not self.is_one_shot:
                     stack.enter_context(keeping_random_state())
-                    seed_all(_seed_for(count, self._seed))
+                    seed_all(draws.seed_for(count))
                 values = iter(self._data) if values is None else values
                 if (value := next(values, end)) is end:
                     return

@@ -14,6 +14,7 @@ from gengap_fast.common.memory import Tidier, size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
+from gengap_fast.data.shuffling import Opening, require_fixed_order
 from gengap_fast.data.sources import DataSource, Sequential
 
 # What a tensor takes beside its values, which counts for small examples that come one by one.
@@ -24,6 +25,7 @@ _TRIED_AGAIN = 8
 class Shape(NamedTuple):
     example_bytes: int
     runs_alone: bool
+    columns: frozenset[str]  # the names of its inputs, if they have any
 
 
 class Survey:
@@ -47,12 +49,17 @@ class Survey:
         sums: list[NDArray[np.uint32]] = []
         waiting: list[Batch] = []
         size, whole = 0, None
+        stream = self.source if isinstance(self.source, Sequential) else None
+        opening = Opening() if stream and stream.may_shuffle else None
         for batch in self.source.read(None, self._room):
             numbers.append(number := known[batch.layout()])
             counts.append(len(batch))
+            if opening:
+                opening.add(batch)
             size += (own := batch.nbytes()) + _BATCH_OVERHEAD
             if number == len(self.shapes):
-                self.shapes.append(Shape(own // len(batch), batch.runs_alone))
+                columns = frozenset(batch.inputs if isinstance(batch.inputs, dict) else ())
+                self.shapes.append(Shape(own // len(batch), batch.runs_alone, columns))
             if isinstance(batch.targets, Tensor) and batch.targets.numel() == len(batch):
                 labels.append(batch.targets.to("cpu", copy=True))
             waiting.append(batch)
@@ -70,6 +77,8 @@ class Survey:
                 self._require_replayable(np.concatenate(sums))
         if not counts:
             raise Refusal(f"{self._name} is empty. It needs at least one example.")
+        if stream and opening:
+            require_fixed_order(opening, stream.under_other_seeds(), self._name)
         self.shape_numbers = np.repeat(numbers, counts)
         if len(labels) == len(counts):
             shape = (-1,) if all(part.ndim == 1 for part in labels) else (-1, 1)

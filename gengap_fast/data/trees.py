@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.tensors import from_array, require_unmasked
+from gengap_fast.common.tensors import from_array, is_wrapper, require_unmasked
+from gengap_fast.ecosystems.geometric import is_graph
+from gengap_fast.ecosystems.pandas import to_array
+from gengap_fast.ecosystems.scipy import is_sparse
 
 
 @dataclass
@@ -90,11 +93,6 @@ def like(sequence: Any, items: list[Any]) -> tuple[Any, ...]:
     return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
 
 
-def is_graph(value: Any) -> bool:
-    """Whether `value` is a torch_geometric graph, or a batch of them."""
-    return hasattr(type(value), "edge_stores")
-
-
 def has_rows(leaf: Any) -> bool:
     """Whether a leaf holds one entry an example. The others, such as flags, hold for all."""
     return isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim > 0
@@ -126,11 +124,16 @@ def normalized(value: Any) -> Any:
     if type(value) is not Tensor:
         require_unmasked(value, "The data")
     if isinstance(value, Tensor):
-        return value.detach()
+        # A subclass would intercept every function that the model calls.
+        is_plain = type(value) is Tensor or is_wrapper(value)
+        return (value if is_plain else value.as_subclass(Tensor)).detach()
     if isinstance(value, Mapping):
         return {key: normalized(item) for key, item in value.items()}
     if is_array_like(value):
-        array = np.asarray(value)
+        array = value.toarray() if is_sparse(value) else to_array(value)
+        # As are the values of a table with several dtypes, and each of its rows.
+        if array.dtype == object and array.size and all(map(_is_number, array.flat)):
+            array = np.array(array.tolist())
         return from_array(array) if array.dtype.kind in "biufc" else array.astype(object)
     return like(value, list(map(normalized, value))) if is_branch(value) else value
 
@@ -142,7 +145,11 @@ def is_array_like(value: Any) -> bool:
         while isinstance(first, list | range) and len(first):
             first = first[0]
         return isinstance(first, numbers.Number | np.generic | str | list | range)
-    return hasattr(value, "__array__")
+    return hasattr(value, "__array__") or is_sparse(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.bool_)
 
 
 def layout_of(tree: Any, identify: Callable[[Any], Hashable] = id) -> Hashable:

@@ -17,8 +17,10 @@ from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.classes import checked_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.trees import map_leaves, tensors_in, unpacked
+from gengap_fast.ecosystems.transformers import turn_cache_off
 from gengap_fast.experiments.binary import as_classes
 from gengap_fast.experiments.steps import require_no_batch_norm, step_loss
+from gengap_fast.gradients.checks.intent import require_as_meant
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss, as_plain_loss, example_losses
 from gengap_fast.gradients.model.copies import copy_of, require_independent
@@ -70,6 +72,7 @@ def starting_point(recipe: Recipe) -> Iterator[nn.Module]:
             start.train()
         stack.enter_context(evaluating(recipe.original, ()))
         use_plain_torch(stack, list(start.modules()), devices)
+        turn_cache_off(stack, start.modules())
         yield start
 
 
@@ -198,6 +201,8 @@ class Run:
 
         NaN or infinity alone is no fault, as a mask may hold it. On a GPU, all batches are scored.
         """
+        with self.in_eval_mode():
+            require_as_meant(self._runner, examples, Scalar("loss", self._recipe.loss))
         for batch in examples.by_shape().batches(
             max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         ):

@@ -23,7 +23,8 @@ from gengap_fast.gradients.model.runner import Prediction
 def reading(
     train: Data, other: Data, name: str, collate_fn: Collate | None
 ) -> Iterator[tuple[Examples, Examples]]:
-    sides = read_examples(train, "train", collate_fn), read_examples(other, name, collate_fn)
+    first = read_examples(train, "train", collate_fn)
+    sides = first, read_examples(other, name, collate_fn, beside=[first])
     with contextlib.closing(sides[0]), contextlib.closing(sides[1]):
         require_any_order(sides[0])
         yield sides

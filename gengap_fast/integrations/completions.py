@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tokenizers import Tokenizer
 from gengap_fast.data.classes import IGNORED_LABEL
+from gengap_fast.ecosystems.transformers import chat_test
 
 __all__ = ["completions"]
 
@@ -23,7 +24,8 @@ def completions(
 
     Args:
         tokenizer: The model's tokenizer.
-        prompts: The texts that are given.
+        prompts: The texts that are given. One from `apply_chat_template(..., tokenize=False)`, or
+            that begins with the start token, gets no further special tokens.
         answers: The text that follows each. The two are joined as they stand, so an answer usually
             starts with a space. A token that spans both belongs to the answer.
 
@@ -39,9 +41,11 @@ def completions(
     prompts, answers = _texts("prompts", prompts), _texts("answers", answers)
     if len(prompts) != len(answers):
         raise Refusal(f"There are {len(prompts)} prompts and {len(answers)} answers.")
-    examples = []
+    examples, is_chat = [], chat_test(tokenizer)
     for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-        alone, ids = (list(tokenizer(text)["input_ids"]) for text in (prompt, prompt + answer))
+        options = {"add_special_tokens": False} if is_chat(prompt) else {}
+        texts = prompt, prompt + answer
+        alone, ids = (list(tokenizer(text, **options)["input_ids"]) for text in texts)
         if ids == alone:
             raise Refusal(f"Answer {number} is {answer!r}, which adds no token to its prompt.")
         if len(ids) < 2:

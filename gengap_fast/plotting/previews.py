@@ -13,6 +13,7 @@ from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.data.trees import leaves
+from gengap_fast.ecosystems.pandas import by_position, is_series
 
 _LARGEST_SIDE = 128
 _CONTENTS = ("input_ids", "pixel_values")
@@ -35,7 +36,7 @@ def previews(data: Data, name: str, rows: list[int], tokenizer: Any) -> dict[int
         column: Any = data
         if wanted[-1] >= len(column):
             raise Refusal(f"{name} has {len(column)} examples, and no example {wanted[-1]}.")
-        texts = getattr(column, "iloc", column)
+        texts = by_position(column)
         return {row: Preview(str(texts[row])) for row in wanted.tolist()}
     examples = read_examples(data, name)
     try:
@@ -59,7 +60,7 @@ def _pixels_of(image: Tensor) -> NDArray[np.float64] | None:
 
 
 def _holds_text(data: Any) -> bool:
-    is_column = isinstance(data, Sequence | np.ndarray) or type(data).__name__ == "Series"
+    is_column = isinstance(data, Sequence | np.ndarray) or is_series(data)
     return is_column and not isinstance(data, str) and isinstance(next(iter(data), None), str)
 
 

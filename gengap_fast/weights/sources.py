@@ -142,7 +142,7 @@ def _read_named(items: Iterable[tuple[Any, Any]], label: str) -> Source:
         raw = str(key)
         if isinstance(value, Tensor | np.ndarray):
             name = raw
-            if "_orig_mod" in raw or "_wrapped_module" in raw:
+            if "_orig_mod" in raw or "_module." in raw:
                 name = ".".join([part for part in raw.split(".") if part not in WRAPPER_NAMES])
             source.add(name, raw, value if isinstance(value, Tensor) else from_array(value))
         elif "_packed_params" in raw:

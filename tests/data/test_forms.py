@@ -220,3 +220,34 @@ class Shifting(td.Sampler):
 def test_bad_data(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gradient_gram(zoo.mlp(), build(*zoo.labelled(7, 6)))
+
+
+@pytest.mark.parametrize("lengths", [(4, 9, 7), (2, 3, 3, 3)])
+def test_a_list_that_could_be_sequences_or_batches(lengths):
+    model, entries = zoo.mlp().double(), [zoo.labelled(length, 6) for length in lengths]
+    with pytest.raises(ValueError, match=r"collate_fn=.*DataLoader\(data, batch_size=None\)"):
+        gradient_gram(model, entries)
+    by_row = loop_gram(model, *map(torch.cat, zip(*entries, strict=True)))
+    for batches in (td.DataLoader(entries, batch_size=None), iter(entries)):
+        assert_close(gradient_gram(model, batches), by_row, 1e-12)
+    means = torch.block_diag(*(torch.full((1, n), 1 / n, dtype=torch.float64) for n in lengths))
+    found = gradient_gram(model, entries, collate_fn=td.default_collate)
+    assert_close(found, means @ by_row @ means.T, 1e-12)
+
+
+def test_uneven_batches_that_cannot_be_examples():
+    model = nn.Sequential(nn.Flatten(), zoo.mlp()).double()
+    entries = [zoo.labelled(length, 2, 3) for length in (4, 9, 7)]
+    expected = loop_gram(model, *map(torch.cat, zip(*entries, strict=True)))
+    assert_close(gradient_gram(model, entries), expected, 1e-12)
+
+
+def test_the_advice_for_an_index_in_each_example():
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(7, 6)
+    data = Items(7, lambda k: (x[k], y[k], k))
+    with pytest.raises(ValueError, match=r"item\[:2\]"):
+        gradient_gram(model, data)
+    found = gradient_gram(
+        model, data, collate_fn=lambda items: td.default_collate([item[:2] for item in items])
+    )
+    assert_close(found, loop_gram(model, x, y), 1e-12)

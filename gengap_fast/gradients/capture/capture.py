@@ -99,11 +99,9 @@ class Capture:
         try:
             with recorder:
                 result = self.runner.call(inputs, with_labels, batch)
-        except TypeError as error:
-            if not (with_labels and "unexpected keyword argument 'labels'" in str(error)):
+        except TypeError:
+            if not (with_labels and batch.label_key and self.runner.refuses_labels):
                 raise
-            # A wrapper's **kwargs promised more than the model inside it takes.
-            self.runner.refuses_labels = True
             return self.trace(batch, objective)
         except IndexError as error:
             if not (with_labels and str(error).startswith("Target")):

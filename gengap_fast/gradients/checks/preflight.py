@@ -17,6 +17,7 @@ from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.channels_last import may_gain_from_channels_last
 from gengap_fast.gradients.checks.coupling import is_torchs_own, require_separable
 from gengap_fast.gradients.checks.freezing import with_others_frozen
+from gengap_fast.gradients.checks.intent import require_as_meant
 from gengap_fast.gradients.checks.loss_trials import ModelsOwnLoss, UsersLoss, varied_batch
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.losses.per_example import split_own_loss
@@ -44,6 +45,7 @@ def preflight(
     """Plans the capture on the largest examples, which bound the memory that the others need."""
     runner, largest = capture.runner, next(examples.shapes())
     runner.caches.note(runner.model)
+    require_as_meant(runner, examples, objective)
     trace = _first_trace(capture, largest, objective, batch_size)
     _require_same_parameters(capture)
     if runner.caches.search(

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gengap_fast.common.memory import Tidier, memory_budget
 from gengap_fast.common.messages import Refusal, require_integer, warn
@@ -19,6 +18,7 @@ from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.checks.preflight import Plan, preflight
@@ -163,7 +163,9 @@ class CallContext:
         """Like `read`, but without comparing the data across ranks, which reads all of it."""
         read, options = self.attempts.examples, self.options
         if name not in read:
-            read[name] = read_examples(data, name, options.collate_fn, options.max_memory, seed)
+            read[name] = read_examples(
+                data, name, options.collate_fn, options.max_memory, seed, read.values()
+            )
         return read[name]
 
     def plan(self, examples: Examples, objective: Objective) -> Plan:
@@ -241,9 +243,8 @@ def open_context(
         if ranks.size > 1:
             budget = _common_budget(ranks, budget, runner.device, options.max_memory is None)
             ranks.require_same("params", list(parameters))
-            wrapper = model if original is None else original
-            wrapper = getattr(wrapper, "_orig_mod", wrapper)
-            if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
+            wrapper = ddp_wrapper(model if original is None else original)
+            if wrapper is not None and wrapper.broadcast_buffers:
                 _take_first_buffers(ranks, model)
             _require_one_model(ranks, model)
         verifier = _verifier(model, parameters, attempts, budget)

@@ -196,7 +196,7 @@ def _difference(mark: Record, call: CallIdentity, model_dtype: torch.dtype) -> s
         return f"other weights: {difference}"
     for name, data in call.fingerprints.items():
         before = mark.fields["data"].get(name, data)
-        if before != data and not call.data[name].has_fingerprint(before):
+        if before != data and not call.data[name].as_stored(before):
             return (
                 f"other data: {name} was ({before}), and is now ({data}). Order and padding count"
             )

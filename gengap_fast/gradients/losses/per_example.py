@@ -120,6 +120,11 @@ def as_plain_loss(own: OwnLoss, batch: Batch) -> tuple[Loss | None, Prediction] 
 def default_classes(prediction: Prediction, batch: Batch) -> Classified:
     if prediction.targets is None:
         raise Refusal(f"{batch.source} has no targets. A loss needs (inputs, targets).")
+    if isinstance(first := prediction.targets, list) and isinstance(first[0], str):
+        raise Refusal(
+            f"The targets of {batch.source} are text, such as {first[0]!r:.40}. Pass each class as "
+            "its number in the model's output, as in training."
+        )
     if not is_labels(prediction.targets):
         raise Refusal(
             f"The targets of {batch.source} are not integer labels, so there is no default loss. "

@@ -8,17 +8,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.naming import PARALLEL_WRAPPERS
+from gengap_fast.ecosystems.wrappers import unwrapped_model
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.gradients.model.protection import TURN
 
 
 def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy without DDP and compile wrappers. `memo` is filled as by `copy.deepcopy`."""
+    """A deep copy of the user's own module. `memo` is filled as by `copy.deepcopy`."""
     require_module(model)
-    while isinstance(model, PARALLEL_WRAPPERS) or "_orig_mod" in model._modules:
-        (model,) = model.children()
+    model = unwrapped_model(model)
     memo = {} if memo is None else memo
     # A computed weight or a kept activation cannot be copied with its graph.
     memo |= {

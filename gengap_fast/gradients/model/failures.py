@@ -14,6 +14,11 @@ _MISFIT = re.compile(r"forward\(\) (takes|missing|got an unexpected keyword argu
 def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> None:
     """Raises a better error, or adds a note to this one."""
     given = f"From {batch.source}, the model was given {_outline(inputs):.300}."
+    if isinstance(error, NotImplementedError) and 'required "forward"' in str(error):
+        raise Refusal(
+            f"{error}. Give it one, or say how to call it, as in forward=lambda model, inputs: "
+            "model.net(inputs)."
+        ) from error
     if is_spread and isinstance(error, TypeError) and _MISFIT.search(str(error)):
         raise Refusal(
             f"{error}. {given} A tuple or a list is spread as its arguments, and a mapping as its "

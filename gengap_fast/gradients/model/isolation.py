@@ -1,11 +1,11 @@
 """Lets a probe use a model in mid-step, and undoes whatever it did to it."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 from torch import nn
 
+from gengap_fast.ecosystems.wrappers import accumulation_state
 from gengap_fast.gradients.model.protection import keep_entries, protected
 from gengap_fast.gradients.model.state import use_plain_torch
 from gengap_fast.weights.shards import fsdp_modules, reshard
@@ -24,9 +24,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
                 # DDP's own forward talks to the other ranks, where the probe may have failed.
                 stack.callback(vars(module).pop, "forward", None)
                 vars(module)["forward"] = module.module
-        # Accelerate's loaders record their end in shared state, which would cut accumulation short.
-        accelerate = sys.modules.get("accelerate.state")
-        if accelerate and (shared := accelerate.GradientState._shared_state):
+        if shared := accumulation_state():
             keep_entries(stack, shared)
         stack.enter_context(_leaving_fsdp_idle(modules))
         with guard:

@@ -92,7 +92,8 @@ def protected(model: nn.Module, *, from_anything: bool = False) -> Iterator[Writ
     guard = WriteGuard(to_host=from_anything)
     with contextlib.ExitStack() as stack:
         stack.callback(guard.restore)
-        for module in model.modules():
+        # Wrappers are restored first, as Fabric's passes its flag on to the model inside.
+        for module in reversed(list(model.modules())):
             _keep_module(stack, module, from_anything)
             for buffer in module._buffers.values():
                 if buffer is not None:

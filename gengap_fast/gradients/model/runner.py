@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.naming import PARALLEL_WRAPPERS
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import class_axes, is_labels
 from gengap_fast.data.trees import bundle_in, map_leaves, map_tensors, tensors_in, unpacked
+from gengap_fast.ecosystems.transformers import feed_decoder, is_model, seq2seq_models
+from gengap_fast.ecosystems.wrappers import unwrapped_model
 from gengap_fast.gradients.model.caches import Caches
 from gengap_fast.gradients.model.failures import explain
 from gengap_fast.gradients.model.graph import follows_by_shape
@@ -33,6 +34,7 @@ Result = TypeVar("Result")
 
 # What a model or a loss raises for a batch whose size or dtype it cannot take.
 USER_CODE_ERRORS = (ValueError, RuntimeError, IndexError, AssertionError)
+_NO_LABELS = "unexpected keyword argument 'labels'"
 
 
 class Prediction(NamedTuple):
@@ -87,12 +89,12 @@ class ModelRunner:
         self._squeezes: SqueezeGuard | None = None
         self._unrounded: dict[Hashable, list[int]] = {}
         # DDP's own forward would make its reducer wait for a backward pass that never comes.
-        inner: Any = getattr(model, "_orig_mod", model)
-        self.model = inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
+        self.model = unwrapped_model(model)
+        self._seq2seq = seq2seq_models(self.model)
 
     @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(getattr(self.model, "_orig_mod", self.model).forward)
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.model.forward)
 
     def takes_labels(self, batch: Batch) -> bool:
         """Whether the model can be given the batch's `labels`, to compute a loss of its own."""
@@ -102,7 +104,7 @@ class ModelRunner:
             return isinstance(inputs, dict) and self.forward is None
         if self.refuses_labels or not batch.label_key:
             return False
-        arguments = self._signature.parameters
+        arguments = self.signature.parameters
         if self.forward is None:
             is_named = "labels" in arguments or batch.label_key in arguments
             return is_named or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
@@ -143,9 +145,14 @@ class ModelRunner:
             for mode in modes:
                 if isinstance(mode, TorchFunctionMode):
                     stack.enter_context(mode)
+            for model in self._seq2seq if self._is_for_a_decoder(batch) else ():
+                labels = sent(map_leaves(unpacked, batch.targets), self.device, copy=True)
+                feed_decoder(stack, model, labels)
             try:
                 result = self._run(inputs)
             except (*USER_CODE_ERRORS, TypeError, AttributeError, KeyError) as error:
+                # A wrapper's **kwargs may promise more than the model inside it takes.
+                self.refuses_labels |= with_labels and _NO_LABELS in str(error)
                 explain(error, inputs, batch, is_spread=self.forward is None)
                 raise
         if not with_labels or (loss := _field(result, "loss")) is None:
@@ -215,7 +222,12 @@ class ModelRunner:
             inputs = self.inputs(batch, with_labels, is_channels_last)
             return self.call(inputs, with_labels, batch)
 
-        return self.interpret(self.despite_squeeze(len(batch), run), batch)
+        try:
+            return self.interpret(self.despite_squeeze(len(batch), run), batch)
+        except TypeError:
+            if not (with_labels and batch.label_key and self.refuses_labels):
+                raise
+        return self.predict(batch, False, is_channels_last)
 
     def _taken_as_they_are(
         self, batch: Batch, with_labels: bool, wide: Collection[int]
@@ -240,11 +252,22 @@ class ModelRunner:
             kept += [place] if runs([*kept, place]) else []
         return kept
 
+    def _is_for_a_decoder(self, batch: Batch) -> bool:
+        """Whether the targets are the texts that an encoder-decoder is to write.
+
+        With a pair, a user's own call or module runs as it does in their training.
+        """
+        if not self._seq2seq or not (
+            batch.label_key or (is_model(self.model) and not self.forward)
+        ):
+            return False
+        return is_labels(labels := map_leaves(unpacked, batch.targets)) and labels.ndim == 2
+
     def _arguments(self, batch: Batch, with_labels: bool) -> Any:
         inputs = map_leaves(unpacked, batch.inputs)
         if not (with_labels and batch.label_key):
             return inputs
-        key = batch.label_key if batch.label_key in self._signature.parameters else "labels"
+        key = batch.label_key if batch.label_key in self.signature.parameters else "labels"
         return {**inputs, key: map_leaves(unpacked, batch.targets)}
 
     def _run(self, inputs: Any) -> Any:

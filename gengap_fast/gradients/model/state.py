@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from gengap_fast.common.randomness import keeping_random_state
-from gengap_fast.gradients.model.checkpointing import keep_checkpointing
+from gengap_fast.ecosystems.transformers import keep_checkpointing, turn_cache_off
+from gengap_fast.ecosystems.wrappers import turn_autocast_off
 from gengap_fast.gradients.model.precision import full_precision
 from gengap_fast.gradients.model.protection import TURN, WriteGuard, protected
 
@@ -29,6 +30,7 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
         if any(getattr(module, "training", False) for module in modules):
             with guard:
                 model.eval()
+        turn_cache_off(stack, modules)
         keep_checkpointing(stack, modules)
         for parameter in parameters:
             parameter.requires_grad = True
@@ -51,10 +53,7 @@ def use_plain_torch(
     stack.enter_context(keeping_random_state(devices))
     for device_type in {device.type for device in devices}:
         stack.enter_context(torch.autocast(device_type, enabled=False))
-    for module in modules:
-        # For mixed precision, accelerate turns autocast on inside the model's forward.
-        if "_original_forward" in vars(module):
-            _set(stack, module, "forward", module._original_forward)
+    turn_autocast_off(stack, modules)
     # Loading dynamo takes seconds, and no model is compiled without it.
     if "torch._dynamo" in sys.modules:
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -44,3 +44,19 @@ def test_only_the_answer_has_labels(prompt, answer, template, ids, masked):
 def test_mistakes(prompts, answers, error, message):
     with pytest.raises(error, match=message):
         completions(tokenizer(), prompts, answers)
+
+
+@pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", "", "Italy"])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Italy"}]])
+def test_a_chat_has_the_tokens_of_its_template(template, opening, system):
+    own = tokenizer(template)
+    own.bos_token = "<s>"
+    turns = "{% for m in messages %} {{ 'in' if m.role == 'user' else 'is' }} {{ m.content }}"
+    own.chat_template = opening + turns + "{% endfor %}{{ ' is' if add_generation_prompt }}"
+    chat = [*system, {"role": "user", "content": "Rome"}, {"role": "assistant", "content": "Italy"}]
+    prompt = own.apply_chat_template(chat[:-1], tokenize=False, add_generation_prompt=True)
+    ids = own.apply_chat_template(chat, return_dict=True)["input_ids"]
+    chatted, plain = completions(own, [prompt, "Rome is"], [" Italy", " in"])
+    assert (chatted["input_ids"], chatted["labels"]) == (ids, [-100] * (len(ids) - 1) + ids[-1:])
+    assert plain["input_ids"] == own("Rome is in")["input_ids"]

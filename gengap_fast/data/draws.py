@@ -1,0 +1,39 @@
+"""The seed that fixes each example's random augmentation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, Subset
+
+from gengap_fast.data.batches import Positions
+
+
+class Draws(NamedTuple):
+    """Stored files depend on these seeds."""
+
+    seed: int = 0
+    # For test data. With the seeds of the training data, it would get the same noise.
+    is_apart: bool = False
+    # As release 0.2 did: a Subset's examples are seeded by their positions in the Subset.
+    ignores_subsets: bool = False
+
+    def seed_for(self, place: int) -> int:
+        # Scrambled, or the draws would repeat those that users make with a small seed.
+        place += self.is_apart << 31
+        return (place * 0x9E3779B1 + self.seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32
+
+    def places(self, dataset: Any, indices: range | Positions) -> range | Positions | None:
+        """Where the `indices` of `dataset` lie in the data set under it."""
+        if self.ignores_subsets:
+            return None
+        while isinstance(dataset, Subset):
+            indices = np.asarray(dataset.indices, np.int64)[indices]
+            indices, dataset = indices % len(dataset.dataset), dataset.dataset  # type: ignore[arg-type]
+        return indices
+
+
+def underlying(data: Any) -> Any:
+    """The data set under any loader and Subsets."""
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
+    return data
