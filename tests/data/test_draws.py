@@ -46,6 +46,6 @@ class Endless(Stream):
 
 @pytest.mark.parametrize("build", [noise, lambda n: Endless(None, torch.arange(n) % 3)])
 def test_other_data_gets_other_draws(build):
-    model = zoo.mlp().double()
+    model = torch.nn.Linear(6, 3).double()
     own, crossed = gradient_gram(model, build(9)), gradient_gram(model, build(9), build(9))
     assert not torch.isclose(own, crossed).any()
