@@ -251,7 +251,7 @@ def run_request(
             # Another model is refused below, with a better message than that of params=.
             if names.issubset(parameter_names(model)):
                 options = options._replace(params=lambda name, _: name in names)
-        elif isinstance(curvature, os.PathLike) or str(curvature).endswith(".safetensors"):
+        elif isinstance(curvature, os.PathLike) or str(curvature).lower().endswith(".safetensors"):
             raise Refusal("curvature is a path. Open it with load_curvature(path, model).")
         else:
             require_choice("curvature", curvature, kinds.KINDS)

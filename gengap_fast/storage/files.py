@@ -67,6 +67,8 @@ def _copy_permissions(old: Path, new: Path) -> None:
     status = old.stat()
     shutil.copystat(old, new)
     os.utime(new)
+    if not hasattr(os, "chown"):  # Windows
+        return
     for owners in ((-1, status.st_gid), (status.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.chown(new, *owners)

@@ -13,7 +13,7 @@ from torch import Tensor
 from gengap_fast.common.messages import Refusal
 from gengap_fast.weights.files.archives import Archive, NotInPlace
 from gengap_fast.weights.files.disk import File, unreadable
-from gengap_fast.weights.files.folders import ADAPTER_CONFIG, weights_file
+from gengap_fast.weights.files.folders import adapter_config_of, is_index, weights_file
 from gengap_fast.weights.files.nesting import find_weights
 from gengap_fast.weights.files.pickles import load_pickled
 from gengap_fast.weights.files.safetensors_files import safetensors_in
@@ -32,9 +32,8 @@ def read_checkpoint(path: Path, label: str) -> Checkpoint:
     """The weights in a file, in the weights file of a folder, or in all the shards of an index."""
     if path.is_dir():
         path = weights_file(path)
-    weights = _weights_in_shards(path) if path.suffix == ".json" else _weights_in(path, label)
-    config = path.with_name(ADAPTER_CONFIG)
-    if not (path.name.startswith("adapter_model") and config.exists()):
+    weights = _weights_in_shards(path) if is_index(path) else _weights_in(path, label)
+    if not (config := adapter_config_of(path)):
         return Checkpoint(weights, None)
     return Checkpoint(weights, _json_object(config, "peft_type", "adapter's configuration"))
 
@@ -47,8 +46,8 @@ def checkpoint_files(weights: object) -> list[Path]:
     ):
         return []
     path = weights_file(path) if path.is_dir() else path
-    shards = _shards_of(path).values() if path.suffix == ".json" else ()
-    return [path, path.with_name(ADAPTER_CONFIG), *map(path.parent.joinpath, shards)]
+    shards = _shards_of(path).values() if is_index(path) else ()
+    return [path, *filter(None, [adapter_config_of(path)]), *map(path.parent.joinpath, shards)]
 
 
 def load_whole(path: Path) -> Any:
