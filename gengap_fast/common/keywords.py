@@ -36,8 +36,7 @@ GENERAL = {
 WEIGHTS = {
     "a": """One network: a module, a state dict, a sequence of tensors, one tensor, or the path of a
         checkpoint or of an adapter's folder.""",
-    "b": """The other, in any of those forms. Layers pair by name, or by position if they have none.
-        Two adapters with no base are compared by their changes to it alone.""",
+    "b": "The other, in any of those forms. Layers pair by name, or by position if they have none.",
     "layers": """Which tensors are layers: glob patterns on their names, or a predicate
         `(name, tensor) -> bool`. By default, the floating-point weights with two or more axes.""",
     "tau": """τ, each layer's weight in the sum: one number, a sequence with one for each layer, or

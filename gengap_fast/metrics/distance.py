@@ -129,17 +129,6 @@ def layer_geometry(a: Weights, b: Weights, *, layers: Selector | None = None) ->
     """
     paired = paired_layers([read_source(a, "a"), read_source(b, "b")], layers)
     distance, *others = _compare(paired)
-    if unscaled := [
-        index
-        for index, layer in enumerate(paired)
-        if not all(getattr(tensor, "has_scale", True) for tensor in layer.tensors)
-    ]:
-        warn(
-            "A state dict does not hold LoRA's scaling, so the norms and Euclidean distances of "
-            "its products are NaN. Pass the folders that save_pretrained wrote to get them."
-        )
-        for values in others:
-            values[unscaled] = np.nan
     fields = (distance, 2 * np.arcsin(distance / 2), *others)
     names = tuple(layer.name for layer in paired)
     return LayerGeometry(names, *(_result(values, paired) for values in fields))

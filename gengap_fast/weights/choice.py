@@ -1,12 +1,13 @@
 """Which weights are layers, and whether one that is stored in parts counts as a whole."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selection
+from gengap_fast.ecosystems import peft
 from gengap_fast.weights.deferred import refused
 from gengap_fast.weights.parts.adapters import WAY_OUT
 from gengap_fast.weights.parts.wholes import weight_of
@@ -72,11 +73,8 @@ def refuse_other_adapters(sides: Sequence[Side]) -> None:
     for source in (side.source for side in sides):
         kind = source.adapter_config and source.adapter_config.other_kind
         if not kind and ("prompt_encoder." in (names := " ".join(source.tensors))):
-            owners = (vars(module) for _, _, module in source.modules)
-            configs: dict[str, Any] = next(
-                (own["_peft_config"] for own in owners if own.get("_peft_config")), {}
-            )
-            kind = ", ".join(config.peft_type.value for config in configs.values())
+            configs = peft.configs_of(module for _, _, module in source.modules)
+            kind = ", ".join(config.kind for config in configs)
             kind = kind or ("a learned prompt" if "prompt_encoder.default." in names else "")
         if kind:
             raise Refusal(
@@ -119,7 +117,10 @@ def choose(sides: Sequence[Side], selection: Selection, naming: Naming) -> Choic
                 pair for pair in zip(sides, stored, strict=True) if key in pair[0].wholes
             )
             if not set(wholes[0].used()) <= side.buffers.keys():
-                offer(side, key, weight_of(wholes[0], own, side.source.label))
+                weight = weight_of(wholes[0], own, side.source.label)
+                if not (isinstance(weight, nn.Parameter) or is_weight(key, weight)):
+                    continue
+                offer(side, key, weight)
         if is_matched or any(parts.issuperset(whole.used()) for whole in wholes):
             joined.add(key)
         elif parts and parts <= {base for base in map(base_of, wholes) if isinstance(base, str)}:

@@ -31,7 +31,6 @@ class Deferred(Tensor):
     open: Callable[[], Rows]
     origin: Hashable = None  # equal for tensors that are known to be one
     refusal: str | None = None  # why there are no values
-    has_scale = True  # False if the values are right only up to a positive factor
     form: Form | None = None
     parts: Mapping[str, Tensor] = {}
 

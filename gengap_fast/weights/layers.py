@@ -9,11 +9,11 @@ from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.common.naming import Selection, Selector
 from gengap_fast.weights.choice import Naming, choose, choose_by_default, refuse_other_adapters
 from gengap_fast.weights.copies import with_one_copy
-from gengap_fast.weights.lending import lend_bases, lend_formulas
+from gengap_fast.weights.lending import whole_sides
 from gengap_fast.weights.readable import require_readable
 from gengap_fast.weights.sides import keyed_sides
 from gengap_fast.weights.sources import Source
-from gengap_fast.weights.ties import restore_ties, split_if_untied, tied_groups
+from gengap_fast.weights.ties import restore_ties, split_if_untied, tied_groups, with_tied_adapters
 
 
 class Layer(NamedTuple):
@@ -100,15 +100,19 @@ def _pair_by_name(
     sources: Sequence[Source], selector: Selector | None, as_stored: bool
 ) -> list[Layer]:
     selection = None if selector is None else Selection(selector, "layers")
-    sides = keyed_sides(with_one_copy(sources, selection), as_stored=as_stored)
-    if not as_stored:
-        lend_formulas(sides)
-    restore_ties(sides)
-    lend_bases(sides)
-    naming = Naming(sides)
-    if selection is None and not as_stored:
+    copies = with_one_copy(sources, selection)
+    sides = keyed_sides(copies, as_stored=True) if as_stored else whole_sides(copies)
+    if as_stored:
+        restore_ties(sides)
+    elif selection is None:
         refuse_other_adapters(sides)
+        if sides[0].base_fault:
+            raise Refusal(sides[0].base_fault)
+    naming = Naming(sides)
     chosen, weights = choose(sides, selection, naming) if selection else choose_by_default(sides)
+    weights = [
+        with_tied_adapters(w) if s.wholes else w for s, w in zip(sides, weights, strict=True)
+    ]
 
     order = sorted(
         range(len(sides)), key=lambda i: (sides[i].is_adapter, not sources[i].is_ordered)

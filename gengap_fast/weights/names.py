@@ -1,18 +1,12 @@
 """Finds which names on different sides mean the same layer."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from gengap_fast.ecosystems import peft
 from gengap_fast.weights.deferred import identity
 from gengap_fast.weights.parts.wholes import Whole
 from gengap_fast.weights.sources import Source
-
-_DEFAULT_ADAPTER = re.compile(r"(\blora_\w+)\.default\b")
-_ADAPTER_NAME = re.compile(
-    r"(?:(?<=lora_[AB]\.)|(?<=lora_embedding_[AB]\.)|(?<=_vector\.))(?!weight|bias)[^.\s]+"
-)
-_PEFT_PREFIX = "base_model.model."
 
 Keys = dict[str, str]
 
@@ -32,19 +26,19 @@ def common_keys(sources: Sequence[Source], wholes: Sequence[Mapping[str, Whole]]
         return [dict(zip(own, own, strict=True)) for own in names]
     # In a state dict, DDP's "module" cannot be told from a submodule of that name, so drop both.
     keys = [{name: without_wrappers(name) for name in own} for own in names]
-    adapters = [set(_ADAPTER_NAME.findall(" ".join(own))) for own in names]
+    adapters = list(map(peft.lora_names, names))
     if any(own != adapters[0] for own in adapters):
         # A saved adapter has no name, so one that is alone in its model pairs with it.
         keys = [
-            {name: without_wrappers(_ADAPTER_NAME.sub("default", name)) for name in own}
+            {name: without_wrappers(peft.as_default(name)) for name in own}
             if len(alone) == 1
             else own
             for own, alone in zip(keys, adapters, strict=True)
         ]
     if not all(map(_are_distinct, keys)):
         keys = [{name: name for name in own} for own in names]
-    if not all(any(_PEFT_PREFIX in name for name in own) for own in names):
-        plain = [{name: key.replace(_PEFT_PREFIX, "", 1) for name, key in k.items()} for k in keys]
+    if not all(any(peft.PREFIX in name for name in own) for own in names):
+        plain = [{name: key.replace(peft.PREFIX, "", 1) for name, key in k.items()} for k in keys]
         keys = plain if all(map(_are_distinct, plain)) else keys
 
     held = [{own[name] for name in listed} for own, listed in zip(keys, weights, strict=True)]
@@ -64,16 +58,13 @@ def _are_distinct(keys: Keys) -> bool:
 
 
 def _may_be_wrapped(name: str) -> bool:
-    return "module." in name or ".default" in name or "lora_magnitude_vector" in name
+    return "module." in name or ".default" in name or "_vector" in name or peft.TOKENS in name
 
 
 def without_wrappers(name: str) -> str:
     if not _may_be_wrapped(name):
         return name
-    # peft leaves the name of its default adapter out of the files that it saves.
-    *path, last = _DEFAULT_ADAPTER.sub(r"\1", name).split(".")
-    if last == "lora_magnitude_vector":
-        path, last = [*path, last], "weight"
+    *path, last = peft.saved_or_not(name).split(".")
     return ".".join([*(part for part in path if part != "module"), last])
 
 

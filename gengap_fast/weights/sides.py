@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from gengap_fast.ecosystems import peft
 from gengap_fast.weights.names import Keys, common_keys
 from gengap_fast.weights.parts import adapters, forms, reparametrized
 from gengap_fast.weights.parts.wholes import Joining, Part, Whole, weight_of
@@ -19,9 +20,16 @@ class Side:
     buffers: dict[str, Tensor]  # what a module on any side holds as buffers
     wholes: dict[str, Whole]
     is_adapter: bool = False  # it holds only what was trained, and needs a base
+    base_fault: str | None = None  # why it has found none
 
     def stored(self) -> dict[str, Tensor]:
         return self.buffers | self.tensors
+
+    def layer(self, prefix: str) -> nn.Module | None:
+        """The module whose weights' keys start with `prefix`, if this side is a module."""
+        lasts = ((n, k.removeprefix(prefix)) for n, k in self.keys.items() if k.startswith(prefix))
+        homes = {name.removesuffix(last) for name, last in lasts if "." not in last}
+        return next((module for own, _, module in self.source.modules if own in homes), None)
 
     def weights(self, joined: Collection[str]) -> dict[str, Tensor]:
         """The tensors, with each whole in `joined` in the place of its parts."""
@@ -99,7 +107,7 @@ def find_wholes(source: Source) -> dict[str, Whole]:
     """The weights that are stored in parts, by the names that they would have as plain weights."""
     text = f"{' '.join(source.tensors)} "
     is_reparametrized = any(hint in text for hint in reparametrized.HINTS)
-    is_adapted = any(hint in text for hint in adapters.HINTS)
+    is_adapted = any(hint in text for hint in peft.HINTS)
     if not (is_reparametrized or is_adapted):
         return {}
     modules = {prefix: module for prefix, _, module in source.modules}

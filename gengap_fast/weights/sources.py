@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import WRAPPER_NAMES, walk_modules
 from gengap_fast.common.tensors import from_array
+from gengap_fast.ecosystems.peft import AdapterConfig, saved_twice
 from gengap_fast.weights.deferred import identity, refused
 from gengap_fast.weights.files.checkpoints import Unordered, read_checkpoint
 from gengap_fast.weights.files.nesting import find_weights
 from gengap_fast.weights.files.pickles import UnreadArray
-from gengap_fast.weights.parts.adapter_config import AdapterConfig
 from gengap_fast.weights.readable import fault_of, is_weight, packed_names, quantized_message
 from gengap_fast.weights.shards import SHARDS_FILE, is_sharded, refuse_flat_shards, reshard
 
@@ -152,6 +152,8 @@ def _read_named(items: Iterable[tuple[Any, Any]], label: str) -> Source:
                 f"The entry {key!r} of {label} is a NumPy array, and those are not unpickled. "
                 "If you trust the file, load it yourself and pass the mapping."
             )
+    for name in saved_twice(source.tensors):
+        del source.tensors[name]
     for name in packed_names(source.tensors):
         _mark_quantized(source, name)
     return source

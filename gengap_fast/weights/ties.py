@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from gengap_fast.common.tensors import FLOATS
-from gengap_fast.weights.deferred import identity, rows_of, same_values
+from gengap_fast.weights.deferred import Deferred, identity, rows_of, same_values, values_of
+from gengap_fast.weights.parts.forms import LowRank, ReplacedRows
 from gengap_fast.weights.readable import fault_of
 from gengap_fast.weights.sides import Side
 
@@ -66,6 +67,33 @@ def _equal_copies(
             is_clone = _NUMBER.sub("", key) == _NUMBER.sub("", twin)
             if key in suspects and not is_clone and same_values(tensors[key], tensors[twin]):
                 yield key, twin
+
+
+def with_tied_adapters(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Makes one weight of an embedding and a head that share their base and their adapter."""
+    adapted = {
+        key: weight
+        for key, weight in weights.items()
+        if isinstance(weight, Deferred) and isinstance(weight.form, LowRank | ReplacedRows)
+    }
+    tied = dict(weights)
+    for embedding in adapted.values():
+        if getattr(embedding.form, "is_embedding", True):
+            tied |= {key: embedding for key, other in adapted.items() if _match(embedding, other)}
+    return tied
+
+
+def _match(embedding: Deferred, other: Deferred) -> bool:
+    form, parts = other.form, dict(other.parts)
+    if other.shape != embedding.shape or parts.keys() != embedding.parts.keys():
+        return False
+    if isinstance(form, LowRank) and not form.is_embedding and "magnitude" not in parts:
+        # ensure_weight_tying gives a head the transposes of the embedding's factors.
+        form = LowRank(form.scaling, is_embedding=True)
+        parts |= {"A": values_of(parts["B"]).T, "B": values_of(parts["A"]).T}
+    # The base comes last, as it is the largest.
+    roles = sorted(parts, key=lambda role: role == "base")
+    return form == embedding.form and all(same_values(embedding.parts[r], parts[r]) for r in roles)
 
 
 def tied_groups(sides: Iterable[Mapping[str, Tensor]]) -> list[list[str]]:

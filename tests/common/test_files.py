@@ -4,7 +4,7 @@ import stat
 import pytest
 from torch import nn
 
-from gengap_fast import fit_curvature, report
+from gengap_fast import fit_curvature, load_curvature, report
 from tests import zoo
 
 MODEL, DATA = nn.Linear(4, 3), zoo.labelled(9, 4)
@@ -36,3 +36,11 @@ def test_only_a_regular_file_is_replaced(tmp_path, writer):
         with pytest.raises(ValueError, match=message):
             WRITERS[writer](path)
     assert pipe.is_fifo()
+
+
+def test_a_file_is_replaced_without_the_calls_that_windows_lacks(tmp_path, monkeypatch):
+    (path := tmp_path / "file").touch()
+    for name in ("chown", "fchown", "lchown", "fchmod", "getuid", "getgid", "fdatasync"):
+        monkeypatch.delattr(os, name, raising=False)
+    WRITERS["curvature"](path)
+    assert load_curvature(path, MODEL).kind == "ekfac"

@@ -6,6 +6,7 @@ import shutil
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from peft import LoraConfig
@@ -36,6 +37,13 @@ def gpt2():
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 11, "n_positions": 5}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config).double()
+
+
+def experts(is_transposed=False, up=(3, 10, 4), down=(3, 4, 5)):
+    stack = nn.Module()
+    stack.up, stack.down = nn.Parameter(torch.randn(up)), nn.Parameter(torch.randn(down))
+    stack.is_transposed = is_transposed
+    return zoo.Net(None, experts=stack, head=nn.Linear(4, 3)).double()
 
 
 def lora(*targets, **options):
@@ -77,7 +85,15 @@ SAVED = {
         lora("wide", "square", rank_pattern={"wide": 3}, alpha_pattern={"square": 1}),
     ),
     "convolution and embedding": (layers, lora("conv", "embed")),
-    "attention": (layers, lora("attention")),
+    "attention": (layers, lora("attention", alpha_pattern={"attention": 1})),
+    "trainable tokens": (layers, lora("wide", trainable_token_indices={"embed": [4, 1]})),
+    "parameters": (layers, lora(target_parameters=["wide.weight", "attention.in_proj_weight"])),
+    "experts": (
+        experts,
+        lora(target_parameters=["up", "down"], rank_pattern={"up": 3}, alpha_pattern={"down": 1}),
+    ),
+    "one of the experts' weights": (experts, lora(target_parameters=["down"], use_rslora=True)),
+    "transposed experts": (lambda: experts(True), lora(target_parameters=["up", "down"])),
     "saved head and embedding": (layers, lora("wide", modules_to_save=["head", "embed"])),
     "DoRA": (layers, lora("wide", "square", "conv", use_dora=True)),
     "with biases": (layers, lora("wide", bias="all", lora_bias=True)),
@@ -90,8 +106,6 @@ ONLY_AS_MODULES = {
     "LoKr": peft.LoKrConfig(r=2, target_modules=["square"]),
     "OFT": peft.OFTConfig(oft_block_size=4, target_modules=["square"]),
     "AdaLoRA": peft.AdaLoraConfig(init_r=2, target_modules=["wide"], total_step=9),
-    "trainable tokens": lora("wide", trainable_token_indices={"embed": [1, 4]}),
-    "parameters": LoraConfig(r=2, target_modules=[], target_parameters=["wide.weight"]),
 }
 
 
@@ -110,6 +124,9 @@ def test_lora_equals_the_merged_model_in_every_form(tmp_path, kind):
     # A state dict has no scaling, and borrows the module's.
     later = moved(copy.deepcopy(model))
     assert_geometry(layer_geometry(later, model.state_dict()), merged(later), plain)
+    for state in (model.state_dict(), peft.get_peft_model_state_dict(model)):
+        assert layer_angle_distance(model, state) < 1e-9
+    assert layer_angle_distance(folder, model.state_dict()) < 1e-9
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -142,22 +159,6 @@ def test_factors_that_give_one_product_are_one_network():
 
 def trained(model):
     return [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-
-
-def test_two_adapters_with_no_base_compare_their_products(tmp_path):
-    models = [adapted(base := layers(), lora("wide")), None]
-    models[1] = adapted(base, lora("wide", r=3, use_rslora=True))
-    folders = tmp_path / "a", tmp_path / "b"
-    for model, folder in zip(models, folders, strict=True):
-        model.save_pretrained(folder)
-    products = [merged(model).wide.weight - base.wide.weight for model in models]
-    found = layer_geometry(*folders)
-    assert found.distance.tolist() == pytest.approx([layer_distance(*products)])
-    assert found.euclidean.item() == pytest.approx((products[0] - products[1]).norm().item())
-    matrix = pairwise_angle_distance([base, *folders])
-    torch.testing.assert_close(matrix, pairwise_angle_distance([base, *map(merged, models)]))
-    dicts = [peft.get_peft_model_state_dict(model) for model in models]
-    assert layer_angle_distance(*dicts).item() == pytest.approx(layer_distance(*products))
 
 
 def test_it_follows_what_the_module_uses_now():
@@ -218,6 +219,116 @@ def test_trainable_tokens_keep_a_head_tied():
     config = lora("c_attn", trainable_token_indices=[1, 2])
     models = [adapted(gpt2(), config) for _ in range(2)]
     assert_geometry(layer_geometry(*models), *map(merged, models))
+
+
+def llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 11}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config).double()
+
+
+TIED = {
+    "factors": lora("embed_tokens", ensure_weight_tying=True),
+    "copies": lora("q_proj", modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "tokens": lora("q_proj", trainable_token_indices=[3, 1]),
+}
+
+
+@pytest.mark.parametrize("with_embeddings", [False, True])
+@pytest.mark.parametrize("kind", TIED)
+def test_a_tied_weight_with_a_tied_adapter_counts_once(tmp_path, kind, with_embeddings):
+    (base := llama()).save_pretrained(base_folder := tmp_path / "base")
+    base.name_or_path, sides, weights = str(base_folder), [], []
+    for name in "ab":
+        model = adapted(base, TIED[kind])
+        model.save_pretrained(tmp_path / name, save_embedding_layers=with_embeddings)
+        sides.append((model, tmp_path / name))
+        # peft's merge would add tied factors twice, so these are the weights as the model runs.
+        query = model.model.model.layers[0].self_attn.q_proj
+        outputs = model.get_input_embeddings()(torch.arange(11)), query(torch.eye(8).double()).T
+        weights.append([output.detach() for output in outputs])
+    start = base.lm_head.weight, base.model.layers[0].self_attn.q_proj.weight
+    apart, moved_by = (sum(map(layer_distance, weights[0], to)) for to in (weights[1], start))
+    for first in sides[0]:
+        for second in (*sides[1], base, base.state_dict(), base_folder):
+            expected = apart if any(second is side for side in sides[1]) else moved_by
+            assert layer_angle_distance(first, second).item() == pytest.approx(expected)
+    for state in (model.state_dict(), peft.get_peft_model_state_dict(model)):
+        assert layer_angle_distance(model, state) == 0
+
+
+def test_what_only_the_bases_module_shows_is_asked_for(tmp_path):
+    def refused_then_right(base, models, message):
+        safetensors.torch.save_model(base, file := tmp_path / "base.safetensors")
+        if hasattr(base, "save_pretrained"):
+            base.save_pretrained(file := tmp_path / "base")
+        folders = [tmp_path / str(index) for index in range(len(models))]
+        for model, folder in zip(models, folders, strict=True):
+            model.save_pretrained(folder)
+        with pytest.raises(ValueError, match=f"{message}.* Pass the base as a module"):
+            pairwise_angle_distance([file, *folders])
+        expected = pairwise_angle_distance([base, *models])
+        torch.testing.assert_close(pairwise_angle_distance([base, *folders]), expected)
+
+    config = lora(target_parameters=["up", "down"])
+    for base, message in (
+        (experts(up=(3, 4, 5)), "their order"),
+        (experts(up=(3, 4, 4), down=(3, 5, 5)), "their axes"),
+        (experts(True, up=(3, 4, 4), down=(3, 5, 5)), "their axes"),
+    ):
+        refused_then_right(base, [adapted(base, config)], message)
+    configs = TIED["tokens"], lora("embed_tokens")
+    refused_then_right(base := llama(), [adapted(base, c) for c in configs], "a head is tied")
+
+
+def test_a_state_dict_takes_the_axes_that_its_folders_base_shows(tmp_path):
+    model = adapted(gpt2(), lora("c_proj", "lm_head"))
+    model.save_pretrained(tmp_path)
+    assert layer_angle_distance(model.state_dict(), tmp_path) == 0
+
+
+def test_a_state_dict_with_no_name_does_not_guess_among_adapters():
+    model = adapted(layers(), lora("wide"))
+    model.add_adapter("other", lora("wide", lora_alpha=1))
+    with pytest.raises(ValueError, match="with that adapter and no other"):
+        layer_angle_distance(model, peft.get_peft_model_state_dict(model, adapter_name="other"))
+    assert layer_angle_distance(model, model.state_dict()) == 0
+
+
+def test_an_idle_adapter_on_experts_is_no_layer():
+    model = adapted(base := experts(), lora(target_parameters=["up", "down"]))
+    model.add_adapter("other", lora(target_parameters=["up", "down"]))
+    assert_geometry(layer_geometry(base, model), base, merged(model))
+    assert layer_angle_distance(model, model.state_dict()) == 0
+
+
+def test_a_base_that_another_adapter_has_changed_is_not_lent(tmp_path):
+    adapted(base := layers(), lora("square")).save_pretrained(tmp_path)
+    other = adapted(base, lora("wide", bias="all"))
+    with pytest.raises(ValueError, match="trained the biases"):
+        layer_angle_distance(other, tmp_path, layers="*")
+    expected = layer_angle_distance(other, tmp_path).item()
+    other.merge_adapter()
+    with pytest.raises(ValueError, match="unmerge_adapter"):
+        layer_angle_distance(other, tmp_path)
+    other.unmerge_adapter()
+    assert layer_angle_distance(other, tmp_path).item() == pytest.approx(expected)
+
+
+def test_lora_on_a_grouped_convolution_is_refused_by_its_cause(tmp_path):
+    base = zoo.Net(None, conv=nn.Conv2d(4, 4, 3, groups=2), wide=nn.Linear(3, 4)).double()
+    (model := adapted(base, lora("conv", "wide"))).save_pretrained(tmp_path)
+    expected = layer_angle_distance(base, model, layers="wide.weight")
+    for side in (model, tmp_path):
+        with pytest.raises(ValueError, match="grouped convolution"):
+            layer_angle_distance(base, side)
+        assert layer_angle_distance(base, side, layers="wide.weight") == expected > 0
+    assert layer_angle_distance(model, tmp_path, layers="*lora_*") == 0
+
+
+def test_a_lora_bias_on_a_layer_with_none_does_not_stop_its_folder(tmp_path):
+    (model := adapted(base := llama(), lora("q_proj", lora_bias=True))).save_pretrained(tmp_path)
+    assert layer_angle_distance(base, tmp_path) == layer_angle_distance(base, model) > 0
 
 
 def test_an_adapter_with_a_name_pairs_with_what_it_saves(tmp_path):

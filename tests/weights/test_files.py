@@ -130,6 +130,15 @@ def test_every_layout_is_the_same_as_the_model(tmp_path, name):
     assert layer_angle_distance(saved, str(path)) == layer_angle_distance(path, path) == 0
 
 
+@pytest.mark.parametrize("name", ["safetensors shards", "trainer's folder", "folder of one file"])
+def test_the_case_of_a_suffix_does_not_matter(tmp_path, name):
+    LAYOUTS[name](saved := zoo.cnn(), folder := tmp_path / "saved")
+    whole = [file for file in folder.iterdir() if "-of-" not in file.name]
+    files = [file.rename(file.with_suffix(file.suffix.upper())) for file in whole]
+    for path in (folder, min(files)):
+        assert layer_angle_distance(saved, path) == 0
+
+
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_files_are_widened_exactly(tmp_path, save, dtype):

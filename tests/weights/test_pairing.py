@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from gengap_fast import layer_angle_distance, layer_geometry
+from gengap_fast import layer_angle_distance, layer_geometry, pairwise_angle_distance
 from tests import zoo
 from tests.oracles import layer_distance
 
@@ -115,6 +115,17 @@ def test_a_weight_tied_on_one_side_only_is_two_layers():
     untied = copy.deepcopy(tied)
     untied.head.weight = nn.Parameter(-tied.head.weight.detach())
     assert layer_geometry(tied, untied).distance.tolist() == pytest.approx([0, 2])
+
+
+def test_a_buffer_between_state_dicts_adds_nothing_unless_it_changes():
+    models = [nn.Linear(3, 3) for _ in range(2)]
+    for model in models:
+        model.register_buffer("table", torch.arange(6.0).view(2, 3))
+    expected = layer_angle_distance(*models)
+    assert layer_angle_distance(*(model.state_dict() for model in models)) == expected
+    models[0].table.neg_()
+    states = [model.state_dict() for model in models]
+    assert pairwise_angle_distance([models[0], *states])[1, 2] == expected
 
 
 def test_buffers_are_no_layers_where_a_module_tells_them_apart():

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.messages import Refusal, listed
+from gengap_fast.ecosystems.peft import merged_parameters
 from gengap_fast.gradients.model.state import evaluating
 
 # Unrelated tensors of this size correlate so well once in several thousand times.
@@ -53,8 +54,7 @@ def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Re
     """Raises if an `unread` parameter affects the output. `read` is what a pass did read."""
     if not unread:
         return
-    merged = (module for module in model.modules() if getattr(module, "merged", None) is True)
-    adapters = {id(parameter) for module in merged for parameter in module.parameters()}
+    adapters = merged_parameters(model)
     if names := [name for name, parameter in unread.items() if id(parameter) in adapters]:
         raise refusal(names, "a merged weight")
     if any(type(module).train is not nn.Module.train for module in model.modules()):

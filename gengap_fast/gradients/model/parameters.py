@@ -5,6 +5,7 @@ from torch import nn
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selection, Selector, walk_modules
 from gengap_fast.common.tensors import FLOATS, require_own_values, require_values
+from gengap_fast.ecosystems.peft import advice_on_params
 
 
 def require_module(model: object) -> None:
@@ -40,31 +41,9 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
     if selection is not None:
         selection.require_matches(first_names.values())
     if not chosen:
-        raise Refusal(
-            f"The model has no parameter that requires a gradient. {_way_to_choose(model)}"
-        )
+        advice = advice_on_params(model) or "Choose frozen ones with params=, such as params='*'."
+        raise Refusal(f"The model has no parameter that requires a gradient. {advice}")
     return {name: parameter for parameter, name in first_names.items() if parameter in chosen}
-
-
-def _way_to_choose(model: nn.Module) -> str:
-    """Advice on `params=` for a frozen model, which names the peft adapter if there is one.
-
-    peft freezes an adapter as it loads it, and '*' would choose the whole base too.
-    """
-    held = {
-        name
-        for module in model.modules()
-        for name in getattr(type(module), "adapter_layer_names", ())
-    }
-    parts = {part for name in parameter_names(model) for part in name.split(".")}
-    found = parts & {*held, "prompt_encoder"}
-    patterns = sorted({"*lora_*" if name.startswith("lora_") else f"*{name}*" for name in found})
-    if not patterns:
-        return "Choose frozen ones with params=, such as params='*'."
-    return (
-        f"Choose its adapter with params={patterns if patterns[1:] else patterns[0]!r}, or load "
-        "that with is_trainable=True."
-    )
 
 
 def _require_differentiable(name: str, parameter: nn.Parameter) -> None:

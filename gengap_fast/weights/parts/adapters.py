@@ -1,7 +1,6 @@
 """Finds the weights that an adapter changes, in peft's modules, state dicts and folders."""
 
 import functools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,35 +8,31 @@ from typing import Any
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal, listed
+from gengap_fast.ecosystems import peft
+from gengap_fast.ecosystems.peft import AdapterConfig
 from gengap_fast.weights.deferred import Form
 from gengap_fast.weights.parts import forms
-from gengap_fast.weights.parts.adapter_config import AdapterConfig
 from gengap_fast.weights.parts.wholes import Joining, Part, Whole, stored_names
 
-HINTS = ("base_layer.", "modules_to_save.", "lora", "ia3_l", "hada_w", "lokr_w", "vera_lambda")
 WAY_OUT = (
     "Pass the merged model (merge_and_unload), or choose the adapter's own tensors with "
     "layers=, as '*lora_*' does for LoRA."
 )
-# An adapter's tensor, after the prefix of the layer that it changes.
-_ADAPTER = re.compile(
-    r"((?:.*?\.)?)(?:lora_(?:embedding_)?[Bb]|lora[._]up|ia3_l|hada_w1_a|lokr_w1|vera_lambda_b)\b"
-)
-_BESIDE_A_BASE = re.compile(r"((?:.*\.)?)\w+\.default(?:\.\w+)?")
-_SAVED_COPY = re.compile(r"((?:.*\.)?)modules_to_save\.([^.]+)\.(.+)")
-_LORA_PART = re.compile(
-    r"lora_(?P<embedding>embedding_)?(?P<role>A|B|magnitude)(?:_vector)?"
-    r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<last>\.weight|\.bias)?"
+_PASS_MORE = (
+    "Pass the folder that save_pretrained wrote in its place or, on another side, a peft model "
+    "with that adapter and no other."
 )
 
 
 def join_adapters(joining: Joining, config: AdapterConfig | None) -> None:
     _join_saved_copies(joining)
-    prefixes = {prefix for prefix, module in joining.modules.items() if _is_peft_layer(module)}
-    prefixes |= {match[1] for match in map(_ADAPTER.match, joining.weights) if match}
+    prefixes = {
+        prefix for prefix, module in joining.modules.items() if peft.is_adapter_layer(module)
+    }
+    prefixes |= {match[1] for match in map(peft.ADAPTER_TENSOR.match, joining.weights) if match}
     if not joining.modules:
         bases = {name.rpartition("base_layer.")[0] for name in joining.weights if "base_l" in name}
-        named = map(_BESIDE_A_BASE.fullmatch, joining.weights)
+        named = map(peft.DEFAULT_ADAPTERS_TENSOR.fullmatch, joining.weights)
         prefixes |= bases.intersection(match[1] for match in named if match)
     # An adapted layer may be the base of another, so the innermost go first.
     for depth in sorted({prefix.count(".") for prefix in prefixes}, reverse=True):
@@ -46,14 +41,10 @@ def join_adapters(joining: Joining, config: AdapterConfig | None) -> None:
             _AdaptedLayer(joining, prefix, paths, config).join()
 
 
-def _is_peft_layer(module: Any) -> bool:
-    return hasattr(type(module), "adapter_layer_names") and "base_layer" in module._modules
-
-
 def _join_saved_copies(joining: Joining) -> None:
     """Joins peft's `modules_to_save`: trained copies of a head, kept beside the original."""
     copies: dict[tuple[str, str], dict[str, Part]] = {}
-    for match in filter(None, map(_SAVED_COPY.fullmatch, list(joining.weights))):
+    for match in filter(None, map(peft.SAVED_COPY.fullmatch, list(joining.weights))):
         copies.setdefault((match[1], match[3]), {})[match[2]] = joining.weights.pop(match[0])
     for (prefix, path), by_adapter in copies.items():
         original = joining.weights.pop(f"{prefix}original_module.{path}", None)
@@ -78,7 +69,7 @@ def _join_saved_copies(joining: Joining) -> None:
 def _several_adapters(prefix: str, label: str, names: list[str]) -> str:
     return (
         f"{prefix[:-1]!r} of {label} has the adapters {listed(names)}, and a state dict does not "
-        "say which are active. Pass the module on one side, or one adapter's folder."
+        "say which are active. Pass the module on another side, or one adapter's folder instead."
     )
 
 
@@ -88,7 +79,7 @@ class _AdaptedLayer:
     ) -> None:
         self._joining, self._prefix, self._config = joining, prefix, config
         module = joining.modules.get(prefix)
-        self._module: Any = module if _is_peft_layer(module) else None
+        self._module: Any = module if peft.is_adapter_layer(module) else None
         # Outside peft, an adapter may lie beside the weight itself.
         self._bases = {
             path.removeprefix("base_layer."): path
@@ -106,9 +97,9 @@ class _AdaptedLayer:
         own = [name for path in self._own for name in stored_names(weights[self._prefix + path])]
         used = {name for whole in wholes.values() for name in whole.used()}
         if wholes:
-            first = self._target if self._target in wholes else next(iter(wholes))
+            first = max(wholes, key=lambda name: (wholes[name].is_certain, name == self._target))
             idle = tuple(name for name in own if name not in used)
-            wholes[first] = replace(wholes[first], idle=idle)
+            wholes[first] = replace(wholes[first], idle=wholes[first].idle + idle)
         for path in (*self._own, *self._bases.values()):
             del weights[self._prefix + path]
         outer = self._prefix.removesuffix("token_adapter.")
@@ -123,6 +114,8 @@ class _AdaptedLayer:
         active = [name for name in module.active_adapters if name in held]
         if module.disable_adapters or not active:
             return {}
+        if any(self._is_grouped(one) for name, one in self._paths().items() if name in active):
+            return self._grouped()
         factors = self._factors().get(active[0])
         # Other kinds of adapter derive from LoRA's classes, and may store the same parts.
         is_lora = type(module).__module__.startswith("peft.tuners.lora.")
@@ -130,20 +123,29 @@ class _AdaptedLayer:
             variant = type(module.lora_variant.get(active[0])).__name__
             if variant.startswith(("None", "Dora")):
                 is_transposed = bool(getattr(module, "fan_in_fan_out", False))
-                return self._low_rank(factors, float(module.scaling[active[0]]), is_transposed)
+                scaling, rank = module.scaling[active[0]], module.r[active[0]]
+                wholes = self._low_rank(factors, float(scaling), is_transposed)
+                rivals = {s for name, s in module.scaling.items() if module.r[name] == rank}
+                return {n: replace(w, has_rivals=len(rivals) > 1) for n, w in wholes.items()}
         inactive = held.intersection(module._all_available_adapter_names()).difference(active)
         own = {path: path for path in self._own if inactive.isdisjoint(path.split("."))}
         base = module.get_base_layer()
         changed = [name for name in self._bases if "." not in name and name not in base._buffers]
         if hasattr(module, "parameter_name"):
             changed = [module.parameter_name]
+        elif peft.TOKENS in held:
+            changed = ["weight"]
         if not changed or not all(name in base._parameters for name in changed):
             return self._refused()
         return {name: self._merged_by_peft(name, own) for name in changed}
 
     def _by_names(self) -> dict[str, Whole]:
         factors, label = self._factors(), self._joining.label
-        is_lora = bool(factors) and all(map(_LORA_PART.fullmatch, self._own))
+        if self._own and all(path.startswith(peft.TOKENS) for path in self._own):
+            return self._trained_tokens()
+        if any(map(self._is_grouped, self._paths().values())):
+            return self._grouped()
+        is_lora = bool(factors) and all(map(peft.LORA_PART.fullmatch, self._own))
         if self._joining.modules or not is_lora or (self._config and self._config.other_kind):
             return self._refused()
         if len(factors) > 1:
@@ -154,14 +156,42 @@ class _AdaptedLayer:
         scaling = self._config.scaling(self._prefix[:-1], len(self._tensor(only.paths["A"])))
         return self._low_rank(only, scaling, self._config.is_transposed)
 
+    def _trained_tokens(self) -> dict[str, Whole]:
+        layer = self._prefix.removesuffix("token_adapter.")[:-1]
+        if self._config is None:
+            return self._refused(
+                f"{layer!r} of {self._joining.label} has trained tokens, and a state dict does not "
+                f"say which. {_PASS_MORE}"
+            )
+        if self._config.other_kind:
+            return self._refused()
+        form = forms.ReplacedRows(self._config.tokens(layer))
+        return {"weight": self._whole("weight", form, {"rows": self._own[0]}, True)}
+
+    def _grouped(self) -> dict[str, Whole]:
+        return self._refused(
+            f"{self._prefix[:-1]!r} of {self._joining.label} has LoRA on a grouped convolution, "
+            "which mixes the groups, and so makes no weight of that layer's shape. Leave it out "
+            "with layers=, or choose the factors with layers='*lora_*'."
+        )
+
+    def _is_grouped(self, factors: "_Factors") -> bool:
+        if not {"A", "B"} <= factors.paths.keys():
+            return False
+        a, b = (self._tensor(factors.paths[role]) for role in "AB")
+        return a.ndim == b.ndim > 2 and len(a) > b.shape[1]
+
     def _factors(self) -> dict[str, "_Factors"]:
+        return {name: one for name, one in self._paths().items() if self._multiply(one.paths)}
+
+    def _paths(self) -> dict[str, "_Factors"]:
         """The LoRA factors by adapter name, which is "" in a saved folder."""
         found: dict[str, _Factors] = {}
-        for match in filter(None, map(_LORA_PART.fullmatch, self._own)):
+        for match in filter(None, map(peft.LORA_PART.fullmatch, self._own)):
             factors = found.setdefault(match["adapter"] or "", _Factors({}))
             factors.paths["bias" if match["last"] == ".bias" else match["role"]] = match[0]
             factors.is_embedding |= bool(match["embedding"])
-        return {name: one for name, one in found.items() if self._multiply(one.paths)}
+        return found
 
     def _multiply(self, paths: Mapping[str, str]) -> bool:
         if not {"A", "B"} <= paths.keys():
@@ -174,14 +204,15 @@ class _AdaptedLayer:
     ) -> dict[str, Whole]:
         paths = dict(factors.paths)
         bias = paths.pop("bias", None)
-        form: Form = forms.Unscaled(
+        form: Form = forms.Refusal(
             f"{self._prefix[:-1]!r} of {self._joining.label} has a LoRA adapter, whose scaling a "
-            "state dict does not hold. Pass the peft model on one side, or the folder that "
-            "save_pretrained wrote. For the factors alone, choose layers='*lora_*'.",
-            factors.is_embedding,
+            f"state dict does not hold. {_PASS_MORE} For the factors alone, choose "
+            "layers='*lora_*'."
         )
         if scaling is not None:
-            form = forms.LowRank(scaling, is_transposed, factors.is_embedding)
+            form = forms.LowRank(
+                scaling, is_transposed and not factors.is_embedding, factors.is_embedding
+            )
         wholes = {self._target: self._whole(self._target, form, paths, scaling is not None)}
         if bias is not None:
             form = form if scaling is None else forms.AddedBias(scaling)

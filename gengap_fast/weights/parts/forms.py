@@ -93,7 +93,7 @@ def spectral_normed(parts: Parts) -> Tensor:
 
 @dataclass(frozen=True)
 class LowRank:
-    """W + s·B·A, which DoRA then scales to a given magnitude for each output. W may be absent."""
+    """W + s·B·A, which DoRA then scales to a given magnitude for each output."""
 
     scaling: float
     # Whether a square W is [inputs, outputs], as in GPT-2. Any other shows it by its shape.
@@ -101,28 +101,20 @@ class LowRank:
     is_embedding: bool = False
 
     def __call__(self, parts: Parts) -> Tensor:
-        a, b, base = parts["A"], parts["B"], parts.get("base")
+        a, b, base = parts["A"], parts["B"], parts["base"]
         shape, is_transposed = (len(b), *a.shape[1:]), self.is_embedding
-        if base is not None and base.ndim == 2 and not self.is_embedding:
+        if base.ndim == 2 and not self.is_embedding:
             is_transposed = (
                 self.is_transposed if len(base) == base.shape[1] else base.shape != shape
             )
         if is_transposed:
             shape = shape[::-1]
-        if base is None and "magnitude" in parts:
-            raise Misfit("is DoRA, which has no product apart from its base. Pass the base too.")
-        if base is not None and base.shape != shape:
-            raise Misfit(
-                f"changes a weight of shape {shape}, and its base has {tuple(base.shape)}. "
-                "Pass the base that it was trained on."
-            )
+        _require_base_of(shape, base)
 
         def open() -> Rows:
             left, right = (_wide(values_of(part), a).flatten(1) for part in (b, a))
             if is_transposed:
                 left, right = right.T, left.T
-            if base is None:
-                return lambda rows: (self.scaling * left[rows] @ right).view(-1, *shape[1:])
             read = rows_of(base)
 
             def merged(rows: slice) -> Tensor:
@@ -140,6 +132,65 @@ class LowRank:
         return _rescaled(weight, parts["magnitude"], gains)
 
 
+def _require_base_of(shape: tuple[int, ...], base: Tensor) -> None:
+    if base.shape != shape:
+        raise Misfit(
+            f"changes a weight of shape {shape}, and its base has {tuple(base.shape)}. "
+            "Pass the base that it was trained on."
+        )
+
+
+@dataclass(frozen=True)
+class OnParameter:
+    """LoRA on a bare matrix, or on a stack of experts, each with its own part of A and B."""
+
+    scaling: float
+    is_transposed: bool  # whether an expert is [inputs, outputs]
+
+    def __call__(self, parts: Parts) -> Tensor:
+        a, b, base = parts["A"], parts["B"], parts["base"]
+        if base.ndim == 2:
+            return LowRank(self.scaling)(parts)
+        count, sizes = len(base), (len(b), a.shape[1])
+        if len(a) % count:
+            raise Misfit(f"is not for {count} experts. Pass the base that it was trained on.")
+        _require_base_of((count, *(sizes[::-1] if self.is_transposed else sizes)), base)
+
+        def open() -> Rows:
+            # A goes expert by expert, and B rank by rank.
+            left = _wide(values_of(b), a).unflatten(1, (-1, count)).permute(2, 0, 1)
+            right = _wide(values_of(a), a).unflatten(0, (count, -1))
+            if self.is_transposed:
+                left, right = right.mT, left.mT
+            read = rows_of(base)
+            return lambda rows: _wide(read(rows), a) + self.scaling * left[rows] @ right[rows]
+
+        return Deferred(base.shape, open, device=a.device)
+
+
+@dataclass(frozen=True)
+class ReplacedRows:
+    """An embedding or a head with trained tokens."""
+
+    tokens: tuple[int, ...]
+
+    def __call__(self, parts: Parts) -> Tensor:
+        new, base = parts["rows"], parts["base"]
+        if len(new) != len(self.tokens):
+            raise Misfit(f"has {len(new)} tokens, and its configuration {len(self.tokens)}.")
+        _require_base_of((max(len(base), max(self.tokens, default=0) + 1), new.shape[1]), base)
+
+        def open() -> Rows:
+            read, values = rows_of(base), _wide(values_of(new), new)
+            homes = torch.full([len(base)], -1, device=new.device)
+            homes[list(self.tokens)] = torch.arange(len(new), device=new.device)
+            return lambda rows: values[homes[rows]].where(
+                homes[rows, None] >= 0, _wide(read(rows), new)
+            )
+
+        return Deferred(base.shape, open, device=new.device)
+
+
 @dataclass(frozen=True)
 class AddedBias:
     """What LoRA with `lora_bias` makes of a bias."""
@@ -154,21 +205,6 @@ class AddedBias:
             return base + self.scaling * _wide(values_of(own), own)
 
         return _made_whole(own.shape, make, own)
-
-
-@dataclass(frozen=True)
-class Unscaled:
-    """LoRA whose scaling is not known. With no base, the direction of B·A is still right."""
-
-    reason: str
-    is_embedding: bool
-
-    def __call__(self, parts: Parts) -> Tensor:
-        if parts.keys() != {"A", "B"}:
-            return Refusal(self.reason)(parts)
-        weight = LowRank(1.0, is_embedding=self.is_embedding)(parts)
-        vars(weight)["has_scale"] = False
-        return weight
 
 
 @dataclass(frozen=True)
@@ -197,8 +233,11 @@ class OnCopy:
             held = dict(self.module.named_parameters(remove_duplicate=False))
             held |= dict(self.module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
             copies = {id(held[path]): _copy(parts[role], held[path]) for role, path in self.paths}
+            # peft keeps a layer's arguments, and those may be views that cannot be copied.
+            arguments = getattr(self.module, "kwargs", None)
+            memo = {**copies, id(arguments): arguments}
             with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-                return self.make(copy.deepcopy(self.module, copies).double().eval())
+                return self.make(copy.deepcopy(self.module, memo).double().eval())
 
         return _made_whole(make().shape if self.shape is None else self.shape, make, like)
 

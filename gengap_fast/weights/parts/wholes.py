@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from gengap_fast.weights.deferred import Form, formed, refused
-from gengap_fast.weights.parts.forms import Misfit, as_stored
+from gengap_fast.weights.parts.forms import Misfit, Refusal, as_stored
 from gengap_fast.weights.readable import fault_of, is_weight
 
 
@@ -20,6 +20,7 @@ class Whole:
     # The weight with no adapter. Its name is kept even where it is not stored, or has been lost.
     base: "Part | None" = None
     base_fault: str | None = None  # why this base is not the one that a saved adapter needs
+    has_rivals: bool = False  # another adapter of the layer has these shapes, and another formula
 
     def used(self) -> list[str]:
         return [name for part in self.parts.values() for name in _of(part, Whole.used)]
@@ -27,6 +28,12 @@ class Whole:
     def stored(self) -> list[str]:
         inner = [name for part in self.parts.values() for name in _of(part, Whole.stored)]
         return [*inner, *self.idle]
+
+    def refused(self, reason: str) -> Self:
+        """The same weight with no formula, not even for a part that is itself in parts."""
+        used = self.used()
+        idle = tuple(name for name in self.stored() if name not in used)
+        return replace(self, form=Refusal(reason), parts={name: name for name in used}, idle=idle)
 
     def renamed(self, rename: Callable[[str], str]) -> Self:
         def part_of(part: Part) -> Part:
