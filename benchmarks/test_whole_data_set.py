@@ -1,4 +1,4 @@
-"""Class sensitivity for all of Fashion-MNIST, and how its cost grows with the training set."""
+"""The report and class sensitivity on all of Fashion-MNIST."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch import nn
 from benchmarks.report import Bytes, Seconds
 from benchmarks.timing import timed, with_peak_memory
 from examples import datasets
-from gengap_fast import class_sensitivity
+from gengap_fast import class_sensitivity, report
 
 
 def _trained(x, y):
@@ -24,12 +24,27 @@ def _trained(x, y):
     return model
 
 
-def test_fashion_mnist(board, slow):
+@pytest.fixture
+def fashion(board, slow):
     try:
         (x, y), test = ([t.to(board.device) for t in split] for split in datasets.fashion_mnist())
     except FileNotFoundError as error:
         pytest.skip(str(error))
-    model, test = _trained(x, y), tuple(test)
+    return _trained(x, y), (x, y), tuple(test)
+
+
+def test_the_default_report(board, fashion, tmp_path):
+    def call():
+        return report(*fashion, path=tmp_path / "report.html")
+
+    memory, (seconds, page) = with_peak_memory(lambda: timed(call, board.device), board.device)
+    assert list(page.left_out) == ["Distance by layer", "Training history"]
+    cells = {"time": Seconds(seconds), "memory": Bytes.of(memory)}
+    board.add("Report", "Fashion-MNIST", cells)
+
+
+def test_class_sensitivity_as_the_training_set_grows(board, fashion):
+    model, (x, y), test = fashion
     for count in (6_000, 20_000, 60_000):
 
         def call(count=count):

@@ -19,6 +19,7 @@ __all__ = [
 ]
 
 _SAMPLED = "A largest influence over a sample only estimates the supremum of real retraining."
+_LEFT_OUT = "Not every pair of examples was scored, so the value may be too low."
 
 
 class SensitivityBounds(NamedTuple):
@@ -97,7 +98,7 @@ def sensitivity_bounds(
     elastic = locally_elastic_bound(
         sup_mean_beta=float(sensitivity.sup_mean_beta), max_loss=largest, n=n, delta=delta, eta=eta
     )
-    unmet = ["per_class left examples out."] * sensitivity.suprema_are_underestimates
+    unmet = [_LEFT_OUT] * sensitivity.suprema_are_underestimates
     unmet += ["A score is above max_loss, which no change in the loss can be."] * (beta > largest)
     deviation = (4 * n * beta + largest) * math.sqrt(-math.log(delta) / (2 * n))
     terms = {"mean": 2 * beta, "deviation": deviation}

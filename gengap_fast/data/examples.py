@@ -117,6 +117,10 @@ class Examples:
         index = np.asarray(positions)
         return replace(self, _chosen=self._positions[index if len(index) else slice(0)])
 
+    def positions_of(self, batch: Batch) -> Tensor:
+        """Where a batch's examples lie among these. Its `rows` count in the whole data set."""
+        return batch.rows if self._chosen is None else self._places[batch.rows]
+
     def part(self, positions: Positions) -> "Examples":
         """As `select` with positions that ascend, but the other examples are never read.
 
@@ -255,6 +259,12 @@ class Examples:
     @functools.cached_property
     def _positions(self) -> Positions:
         return np.arange(len(self)) if self._chosen is None else self._chosen
+
+    @functools.cached_property
+    def _places(self) -> Tensor:
+        places = np.full(len(self.whole), -1)
+        places[self._positions] = np.arange(len(self))
+        return torch.from_numpy(places)
 
     def _runs(self, positions: Positions) -> list[Positions]:
         numbers = self._data.survey.shape_numbers[self._positions[positions]]

@@ -57,7 +57,8 @@ def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Class
 def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bool:
     """Whether the loss of a one-output model reads that output as a logit.
 
-    A regression's loss rises again beyond the target, and a classifier's never does.
+    A regression's loss rises again beyond the target, and a classifier's never does. Under label
+    smoothing it does, but an output of 0 still favours neither label.
     """
     if loss is None:
         return True
@@ -68,6 +69,8 @@ def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bo
         return example_losses(loss, made, batch.take([0]))
 
     try:
-        return bool(at(10, 1) <= at(2, 1) and at(-10, 0) <= at(-2, 0))
+        if at(10, 1) <= at(2, 1) and at(-10, 0) <= at(-2, 0):
+            return True
+        return bool(at(0, 1).isclose(at(0, 0)) and at(1, 1) < at(1, 0))
     except (RuntimeError, ValueError):
         return False

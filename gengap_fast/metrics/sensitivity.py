@@ -52,7 +52,8 @@ class ClassSensitivity(Result):
             stability goes by.
         ratio: `sup_beta / sup_mean_beta`. It is high if each example sways only a few others.
         n_train: n, the size of the training set.
-        suprema_are_underestimates: Whether `per_class` left examples out.
+        suprema_are_underestimates: Whether `per_class` or `n_train` says that examples were left
+            out. Then `sup_beta` is at most that of all the data, and `sup_mean_beta` an estimate.
         diagonal: The parameters whose curvature has a diagonal factor.
     """
 
@@ -192,7 +193,7 @@ def class_sensitivity(
             sup_mean_beta=scaled(largest_mean),
             ratio=ratio.to(context.device, context.dtype),
             n_train=scorer.n_train,
-            suprema_are_underestimates=sampled,
+            suprema_are_underestimates=sampled or len(train_examples) < scorer.n_train,
             diagonal=scorer.diagonal,
         )
 

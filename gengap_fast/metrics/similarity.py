@@ -14,6 +14,7 @@ from gengap_fast.common.keywords import ELASTICITY
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.curvature.exact.flat import parameter_count
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import Groups, class_table
 from gengap_fast.data.labels import Labels, Names
@@ -122,11 +123,15 @@ def _from_sums(live: LiveGradients, classes: Groups) -> Tensor:
     sizes = [parameter.numel() for parameter in context.parameters.values()]
     sums = torch.zeros(count, sum(sizes), dtype=torch.float64, device=context.device)
     squares = sums.new_zeros(count)
+
+    def groups(batch: Batch) -> Tensor:
+        return classes.members[live.examples.positions_of(batch)]
+
     batches = context.share(live.examples, live.batch_size, _LABEL)
-    in_order = (b.take(classes.members[b.rows].argsort(stable=True).numpy()) for b in batches)
+    in_order = (b.take(groups(b).argsort(stable=True).numpy()) for b in batches)
     for batch, (gradients,) in live.of(in_order):
         own, first = own_products(gradients, {}, context.scratch_bytes).to(squares), 0
-        present, counts = classes.members[batch.rows].unique(return_counts=True)
+        present, counts = groups(batch).unique(return_counts=True)
         for group, size in zip(present.tolist(), counts.tolist(), strict=True):
             part, first = slice(first, first + size), first + size
             by_name = dict(zip(context.parameters, sums[group].split(sizes), strict=True))

@@ -66,9 +66,6 @@ def bounds(subject: Subject) -> list[Block]:
             verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
             rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])
     header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]
-    notes = ["Bounds on the gap take the largest loss that was seen as the most that one can be."]
-    if subject.is_sampled:
-        notes.append("They rest on the sample's largest scores, and may be too low.")
     mute = [row for row in rows if row[2] in ("vacuous", "left out")]
     rest = [row for row in rows if row[2] not in ("vacuous", "left out")]
     blocks: list[Block] = [
@@ -76,7 +73,7 @@ def bounds(subject: Subject) -> list[Block]:
     ]
     if mute:
         blocks.append(Table("The bounds that are vacuous or do not apply", header, mute, True))
-    return [*blocks, " ".join(notes)]
+    return [*blocks, "Bounds on the gap take the largest loss seen as the most that one can be."]
 
 
 def _monitored(subject: Subject) -> Bound:

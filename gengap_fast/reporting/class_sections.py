@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gengap_fast.metrics.distributional import feature_calibration
+from gengap_fast.metrics.sensitivity import ClassSensitivity
 from gengap_fast.metrics.similarity import class_similarity
 from gengap_fast.plotting.axes import shortened
 from gengap_fast.reporting.page import Block, Table, drawn
@@ -64,12 +65,25 @@ def sensitivity(subject: Subject) -> list[Block]:
     header = ["test class", "examples", "error", "from itself", "strongest other", "from that"]
     return [
         picture,
-        f"The largest score, sup β, is {found.sup_beta:.3g}. The largest mean of one training "
-        f"example's, sup E β, is {found.ratio:.3g} times smaller.",
+        _suprema(found),
         Table("Each class", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
         subject.caveat(),
         *_sampling_notes(subject, train=subject.train_sample, test=subject.test_sample),
     ]
+
+
+def _suprema(found: ClassSensitivity) -> str:
+    largest, mean = f"{found.sup_beta:.3g}", f"{found.sup_mean_beta:.3g}"
+    if found.suprema_are_underestimates:
+        return (
+            f"In the sample, the largest size of a score is {largest}. Over all the data, sup β is "
+            "at least that, and may be far more. The sample's largest mean size for one training "
+            f"example, which estimates sup E β, is {mean}."
+        )
+    return (
+        f"The largest size of a score, sup β, is {largest}. The largest mean size for one training "
+        f"example, sup E β, is {mean}."
+    )
 
 
 def calibration(subject: Subject) -> list[Block]:
@@ -84,17 +98,25 @@ def calibration(subject: Subject) -> list[Block]:
     size = max(6, _square(ticks)[0]), 3.2 + _tick_inches(ticks)
     return [
         drawn(draw, "Each class's share of the training labels and of the test predictions", size),
-        f"The total variation is {found.tv:.3g}. Sampling alone gives {found.null_tv:.3g}.",
+        f"The total variation is {found.tv:.3g}. Sampling alone gives {found.null_tv:.3g}, on "
+        "average.",
     ]
 
 
 def _sampling_notes(subject: Subject, **samples: MeasuredData) -> list[Block]:
-    return [
-        f"Pairs take a random sample of {len(sample.examples):,} of the {total:,} examples of "
-        f"{name}, drawn with seed {subject.settings.seed}. Raise max_examples to use more."
-        for name, sample in samples.items()
-        if len(sample.examples) < (total := len(getattr(subject, name).examples))
-    ]
+    notes: list[Block] = []
+    for name, sample in samples.items():
+        whole: MeasuredData = getattr(subject, name)
+        if sample is whole:
+            continue
+        had, kept = (len(side.require_classes()[0].unique()) for side in (whole, sample))
+        lack = f" It has only {kept:,} of the {had:,} classes." if kept < had else ""
+        notes.append(
+            f"Pairs take a random sample of {len(sample.examples):,} of the "
+            f"{len(whole.examples):,} examples of {name}, drawn with seed "
+            f"{subject.settings.seed}.{lack} Raise max_examples to use more."
+        )
+    return notes
 
 
 def _ticks(subject: Subject, classes: Any) -> tuple[str, ...]:

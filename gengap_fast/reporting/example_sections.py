@@ -20,10 +20,20 @@ _LONGEST_TEXT = 240
 def doubtful_labels(subject: Subject) -> list[Block]:
     rows, cosines = subject.doubtful()
     if not len(rows):
-        return ["No example stands out."]
+        return ["No example stands out.", *_label_notes(subject)]
     caption = "Examples that work against the others"
     caption += f", the first {_LISTED_LABELS} of {len(rows):,}" * (len(rows) > _LISTED_LABELS)
-    return [_table(subject, caption, rows[:_LISTED_LABELS], {"mean cosine": cosines})]
+    table = _table(subject, caption, rows[:_LISTED_LABELS], {"mean cosine": cosines})
+    return [table, *_label_notes(subject)]
+
+
+def _label_notes(subject: Subject) -> list[Block]:
+    if subject.train.as_cross_entropy is None:
+        return []
+    return [
+        "These cosines are those of plain cross-entropy, whose gradient always pulls an example "
+        "towards its label. That of the model's loss may not."
+    ]
 
 
 def worst_errors(subject: Subject) -> list[Block]:
@@ -32,7 +42,7 @@ def worst_errors(subject: Subject) -> list[Block]:
     worst = (worst if test.labels is None else worst[test.errors()[worst] > 0])[:_ERRORS]
     if not len(worst):
         return ["The model gets every test example right."]
-    options = subject.influence_options()
+    options = subject.cosine_options()
     cosines = influence_scores(
         subject.model, train.examples, test.examples.select(worst), normalize=True, **options
     )
@@ -46,7 +56,7 @@ def worst_errors(subject: Subject) -> list[Block]:
         blocks.append(Cards({title: cards for title, cards in groups.items() if cards}))
     if subject.settings.show_inputs and _content(subject, test, int(worst[0])) is None:
         blocks.append("The inputs are neither images nor text. For token ids, pass tokenizer=.")
-    return blocks
+    return [*blocks, *_label_notes(subject)]
 
 
 def influential_examples(subject: Subject) -> list[Block]:
@@ -63,15 +73,14 @@ def influential_examples(subject: Subject) -> list[Block]:
             )
         else:
             blocks.append(f"{caption}: no example has such a score.")
-    damping = subject.settings.damping
-    empirical = subject.curvature().fisher == "empirical"
+    note, damping, curvature = subject.caveat(), subject.settings.damping, subject.curvature()
+    if curvature.kind != "identity":
+        default = "a tenth of each block's mean eigenvalue"
+        note += f" The damping is {default if damping is None else damping}."
     blocks.append(
-        f"{subject.caveat()} The damping is "
-        f"{'a tenth of each mean eigenvalue' if damping is None else damping}."
-        + " The Fisher matrix is the empirical one."
-        * empirical
+        note + " The Fisher matrix is the empirical one." * (curvature.fisher == "empirical")
     )
-    if diagonal := subject.curvature().diagonal:
+    if diagonal := curvature.diagonal:
         blocks.append(f"The curvature is diagonal for {listed(diagonal, 3)}.")
     return blocks
 

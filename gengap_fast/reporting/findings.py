@@ -1,9 +1,12 @@
 """What a report opens with: its results in plain sentences."""
 
 import functools
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.reporting.attempts import Missing
@@ -25,7 +28,7 @@ def findings(subject: Subject) -> list[Block]:
     found = (subject.attempt(functools.partial(kind, subject)) for kind in kinds)
     sentences: list[Block] = [text for text in found if text and not isinstance(text, Missing)]
     if not sentences:
-        raise Refusal("There is no loss to draw findings from. The section Summary says why.")
+        raise Refusal(f"There is no loss to draw findings from. {subject.train.losses}")
     return sentences
 
 
@@ -33,51 +36,54 @@ def _gap(subject: Subject) -> str:
     sides = subject.train, subject.test
     if faults := [side.losses for side in sides if isinstance(side.losses, Refusal)]:
         return f"The gap cannot be measured. {faults[0]}" if len(faults) == 1 else ""
+    shown: Callable[[Any], str]
     if any(side.labels is None for side in sides):
         train, test = (side.require_losses() for side in sides)
-        interval, unit, form = gap_in_means(train, test), "", ".3g"
+        interval, unit, shown = gap_in_means(train, test), "", "{:.3g}".format
         opening = f"The mean loss is {test.mean():.3g} on test and {train.mean():.3g} on train"
     else:
-        train, test = (100 * side.errors() for side in sides)
-        low, high = gap_in_shares(train / 100, test / 100)
-        interval, unit, form = (100 * low, 100 * high), " points", ".1f"
+        train, test = (side.errors() for side in sides)
+        interval, unit, shown = gap_in_shares(train, test), " points", _percent
         opening = (
-            f"The model gets {test.mean():.1f}% of test wrong and {train.mean():.1f}% of train"
+            f"The model gets {shown(test.mean())}% of test wrong and {shown(train.mean())}% of "
+            "train"
         )
-    text = f"{opening}: a gap of {test.mean() - train.mean():{form}}{unit}"
+    text = f"{opening}: a gap of {shown(test.mean() - train.mean())}{unit}"
     if interval is None:
         return f"{text}."
-    text += f", with a 95% interval from {interval[0]:{form}} to {interval[1]:{form}}."
+    text += f", with a 95% interval from {shown(interval[0])} to {shown(interval[1])}."
     return text + " That includes zero, so it may be chance." * (interval[0] <= 0 <= interval[1])
 
 
 def _classes_with_the_gap(subject: Subject) -> str:
-    """A sentence on the classes that carry the generalization gap.
+    """A sentence on the classes that carry the gap, or the test errors if the gap may be chance.
 
-    A class's part is its test errors beyond those that its training error would give.
+    A class's part of the gap is its errors as a share of all of test, less the same on train, so
+    the parts add up to the gap.
     """
-    labels = [side.require_classes()[0] for side in (subject.train, subject.test)]
+    sides = subject.train, subject.test
+    labels, errors = [side.require_classes()[0] for side in sides], [s.errors() for s in sides]
     count = max(int(own.max()) for own in labels) + 1
-    sizes = [own.bincount(minlength=count).double() for own in labels]
-    train, test = (
-        own.bincount(side.errors(), count)
-        for own, side in zip(labels, (subject.train, subject.test), strict=True)
-    )
-    excess, what = (test - sizes[1] * train / sizes[0].clamp_min(1)), "gap"
-    if excess.sum() <= 0:
-        excess, what = test, "test errors"
-    if not excess.any():
-        return ""
-    parts, shares = excess.clamp_min(0) / excess.clamp_min(0).sum(), sizes[1] / sizes[1].sum()
-    stands_out = (parts >= _CLASS_STANDS_OUT * shares) & (excess >= 2) & (parts >= parts.max() / 3)
+    train, test = (own.bincount(wrong, count) for own, wrong in zip(labels, errors, strict=True))
+    excess, what = test, "test errors"
+    if gap_in_shares(*errors)[0] > 0:
+        excess, what = test - train * len(labels[1]) / len(labels[0]), "gap"
+    sizes = labels[1].bincount(minlength=count)
+    parts, shares = excess / excess.sum(), sizes.double() / sizes.sum()
+    is_high = (parts > 0) & (parts >= _CLASS_STANDS_OUT * shares)
+    if excess.any() and not is_high.any():
+        return f"No class carries {_CLASS_STANDS_OUT} times its share of the {what}."
+    stands_out = is_high & (excess >= 2) & (parts >= parts.max() / 3)
     best = parts.argsort(descending=True, stable=True)
     if not len(best := best[stands_out[best]][:_MOST_CLASSES]):
-        return f"No class carries much more than its share of the {what}."
-    counts = (f"{test[c]:,.0f} of {sizes[1][c]:,.0f}" for c in best)
+        return ""
+    counts = (f"{test[c]:,.0f} of {sizes[c]:,}" for c in best)
+    part = float(excess[best].sum() / excess.sum())
     return (
         f"{'Classes' if len(best) > 1 else 'Class'} {_quoted(subject.names(best))} "
-        f"{'carry' if len(best) > 1 else 'carries'} {parts[best].sum():.0%} of the {what}, with "
-        f"{shares[best].sum():.0%} of the test examples. Of those, {_joined(counts)} are wrong."
+        f"{'carry' if len(best) > 1 else 'carries'} {_percent(part, 0)}% of the {what}, with "
+        f"{_percent(shares[best].sum(), 0)}% of the test examples. Of those, {_joined(counts)} "
+        "are wrong." + " The other classes together narrow the gap." * (round(part, 9) > 1)
     )
 
 
@@ -92,21 +98,27 @@ def _interfering_classes(subject: Subject) -> str:
     matrix = found.matrix.cpu()[torch.isin(rows, classes)][:, torch.isin(columns, classes)].double()
     first, second = torch.triu_indices(len(classes), len(classes), 1, device="cpu")
     strengths = matrix[first, second] + matrix[second, first]
-    best = strengths.argsort(descending=True, stable=True)[:_MOST_PAIRS]
-    least = max(_PAIR_STANDS_OUT * strengths.mean(), strengths.max() / 2)
-    sentences = []
-    for pair in best[strengths[best] > least]:
-        a, b = classes[first[pair]], classes[second[pair]]
-        confused = ((labels == a) & (predictions == b)) | ((labels == b) & (predictions == a))
-        if not confused.any():
-            continue
-        sentences.append(
-            f"Classes {_quoted(subject.names([a, b]))} interfere: each one's training examples "
-            f"sway the other's test examples {strengths[pair] / strengths.mean():.1f} times as "
-            f"much as in the mean pair, and {int(confused.sum())} of the "
-            f"{int((labels != predictions).sum())} test errors take one for the other."
-        )
-    return " ".join(sentences) or "No two classes that are confused interfere much more than most."
+    ratios, pairs = strengths / strengths.mean(), torch.stack([classes[first], classes[second]], 1)
+    mistakes = torch.stack([labels, predictions], 1)[labels != predictions]
+    confusions = Counter(map(tuple, mistakes.sort(1).values.tolist()))
+    order = ratios.argsort(descending=True, stable=True)
+    order = order[ratios[order] > _PAIR_STANDS_OUT]
+    confused = [
+        (pair, ratio)
+        for pair, ratio in zip(map(tuple, pairs[order].tolist()), ratios[order], strict=True)
+        if pair in confusions
+    ]
+    sentences = [
+        f"Classes {_quoted(subject.names(pair))} interfere: averaged over both directions, "
+        f"training examples of one sway test examples of the other {ratio:.1f} times as much as in "
+        f"the mean pair. They are taken for each other in {confusions[pair]:,} of the "
+        f"{len(mistakes):,} test errors."
+        for pair, ratio in confused[:_MOST_PAIRS]
+        if ratio > confused[0][1] / 2
+    ]
+    none = "No two classes that are confused interfere over twice as much as the mean pair."
+    sample = " Interference is measured on a sample of the examples." * subject.is_sampled
+    return (" ".join(sentences) or none) + sample
 
 
 def _doubtful_labels(subject: Subject) -> str:
@@ -124,6 +136,14 @@ def _doubtful_labels(subject: Subject) -> str:
         f"or they may be unusual. {'Most of all, check' if len(rows) > _MOST_LABELS else 'Check'} "
         f"examples {shown}."
     )
+
+
+def _percent(share: float | Tensor, decimals: int = 1) -> str:
+    """A share in percent, with more decimals where it would else be rounded to none or to all."""
+    value = round(100 * float(share), 9) + 0.0
+    while round(value, decimals) in {0, 100} - {value}:
+        decimals += 1
+    return f"{value:.{decimals}f}"
 
 
 def _quoted(names: Iterable[str]) -> str:

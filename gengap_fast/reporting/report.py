@@ -123,7 +123,7 @@ def report(
         ['Distance by layer', 'Training history']
     """
     from gengap_fast.reporting.page import render
-    from gengap_fast.reporting.sections import chosen_titles, measured_sections
+    from gengap_fast.reporting.sections import WITH_CURVATURE, chosen_titles, measured_sections
 
     require_replaceable(path := checked_path("path", path))
     arrays = (leaf for leaf in tree_leaves((train, test)) if isinstance(leaf, np.memmap))
@@ -154,7 +154,8 @@ def report(
         options=Options(forward, params, batch_size, max_memory, progress, False, collate_fn),
     )
     with TURN:
-        (subject := Subject(model, settings)).measure(train, test)
+        subject = Subject(model, settings)
+        subject.measure(train, test, not WITH_CURVATURE.isdisjoint(titles))
         # Make the folder now, so that a failure comes before the slow sections.
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

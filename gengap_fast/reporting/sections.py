@@ -55,8 +55,8 @@ def summary(subject: Subject) -> list[Block]:
 
 def _loss_note(loss: Loss | None) -> str:
     name = getattr(loss, "__name__", type(loss).__name__)
-    name = "the model's own, or else cross-entropy" if loss is None else name
-    return f"The loss is {name}."
+    name = "the model's own, or else cross-entropy" if loss is None else f"the given {name}"
+    return f"The loss is {name}. It is taken on each example alone, and then averaged."
 
 
 def distances(subject: Subject) -> list[Block]:
@@ -67,7 +67,9 @@ def distances(subject: Subject) -> list[Block]:
     columns = found.names, bars, found.angle.rad2deg(), found.norm_b, found.norm_a
     header = ["layer", "distance", "degrees", "norm at the start", "norm now"]
     rows = list(zip(*columns, strict=True))
-    blocks: list[Block] = [f"d(f, g) from the start is {found.distance.sum():.4g}."]
+    blocks: list[Block] = [
+        f"d(f, g), the sum of these layers' distances, is {found.distance.sum():.4g}."
+    ]
     if len(rows) <= _MOST_UNFOLDED_LAYERS:
         return [*blocks, Table("Each layer", header, rows)]
 
@@ -106,15 +108,17 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Worst test errors",
         example_sections.worst_errors,
-        "The test errors with the highest loss, beside their nearest training examples. A cosine "
-        "below 0 means that training on that example raises the error's loss: it looks alike but "
-        "has another label, and one of the two may be wrong. Numbers count from 0 on each side.",
+        "A classifier's test errors with the highest loss, or another model's test examples, "
+        "beside the training examples whose gradients are most like or against theirs. A cosine "
+        "below 0 suggests that training on that example raises the error's loss. Often it looks "
+        "alike but has another label, and one of the two may be wrong. Numbers count from 0 on "
+        "each side.",
     ),
     (
         "Doubtful labels",
         example_sections.doubtful_labels,
         "The mean cosine compares an example's gradient with those of the whole training set. One "
-        "that is far below the others has a wrong label, or is unlike the rest of its class.",
+        "that is far below the others may have a wrong label, or be unlike the rest of its class.",
     ),
     (
         "Distance by layer",
@@ -125,26 +129,31 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Training history",
         history,
-        "ζ adds up each layer's gradient norm over its weight norm. Times the learning rate, it "
-        "bounds how far a step of SGD turns the network, so lower means more stable. Below it are "
-        "the monitor's probes, if it has any.",
+        "ζ adds up each layer's gradient norm over its weight norm, times the monitor's τ. Under "
+        "plain SGD, a step turns the network by at most about ζ times the learning rate. That "
+        "does not hold for Adam, or with momentum or weight decay. ζ is read after any clipping, "
+        "which caps it, and it falls as the weights grow, so it can fall in a run that diverges. "
+        "A low ζ alone does not show that training was stable. The monitor's distance and probes "
+        "are drawn too, if it has any.",
     ),
     (
         "Local elasticity",
         class_sections.elasticity,
-        "S_ker is how far a step on one test example moves the margin of another, and a cell is "
-        "its mean. A strong diagonal means that what is learned stays in its class.",
+        "S_ker is how far a small step that raises one test example's margin moves that of "
+        "another, and a cell is its mean. A strong diagonal means that what is learned "
+        "stays in its class.",
     ),
     (
         "Class sensitivity",
         class_sections.sensitivity,
         "A cell is the mean size of the influence score of one class's training examples on "
-        "another's test examples. Bright cells off the diagonal are classes that interfere.",
+        "another's test examples. A bright cell between two different classes means that they "
+        "interfere.",
     ),
     (
         "Most influential examples",
         example_sections.influential_examples,
-        "A high mean score says that the test loss would rise without that training example. "
+        "A high mean score suggests that the test loss would rise without that training example. "
         "Harmful ones, and those that sway their own loss most, may have wrong labels. "
         "Numbers count from 0 within train: for a subset, they are not the whole set's indices.",
     ),
@@ -162,6 +171,19 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
         "are unmet. A vacuous one says nothing against the model, and is usual for a network.",
     ),
 ]
+
+
+# The sections that take influence scores.
+WITH_CURVATURE = frozenset(
+    {
+        "Findings",
+        "Worst test errors",
+        "Doubtful labels",
+        "Class sensitivity",
+        "Most influential examples",
+        "Bounds",
+    }
+)
 
 
 def chosen_titles(names: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.starts import read_start
+from gengap_fast.common.memory import size_text
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.common.naming import Selector
+from gengap_fast.curvature.exact.dense import bytes_if_over_budget
 from gengap_fast.curvature.fitted import (
     Curvature,
     chosen_part,
@@ -18,6 +21,7 @@ from gengap_fast.curvature.fitted import (
     model_difference,
     part_of,
 )
+from gengap_fast.curvature.kinds import EXACT
 from gengap_fast.curvature.likelihoods import NoLikelihoodError
 from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
@@ -27,12 +31,13 @@ from gengap_fast.experiments.binary import as_classes, with_integer_labels
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
-from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.losses.per_example import Loss, as_read_by
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.influence import mean_influence
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
 from gengap_fast.reporting.attempts import Missing, attempted
+from gengap_fast.reporting.label_gradients import cross_entropy_options, is_cross_entropy_of
 from gengap_fast.training.monitor import Monitor, require_watching
 from gengap_fast.weights.sources import Weights
 
@@ -44,6 +49,8 @@ _OUTLYING = 1 / 3
 # With no curvature, negative ones are usual, so it must also lie this many median deviations
 # below the median.
 _OUTLYING_DEVIATIONS = 4
+# About how many products with the curvature its iterative solves take for each training example.
+_PRODUCTS_AN_EXAMPLE = 50
 _NAMES = {"ekfac": "EK-FAC", "kfac": "K-FAC", "identity": "plain gradient products"}
 
 
@@ -70,6 +77,8 @@ class MeasuredData(NamedTuple):
     losses: Tensor | Refusal  # or why there are none
     labels: Tensor | None = None
     predictions: Tensor | None = None
+    # For a classifier with another loss: the keywords that give it cross-entropy.
+    as_cross_entropy: dict[str, Any] | None = None
 
     def sample(self, most: int, seed: Sequence[int]) -> "MeasuredData":
         count = len(self.examples)
@@ -142,7 +151,7 @@ class Subject:
         self.faults: list[Exception] = []
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
 
-    def measure(self, train: Data, test: Data) -> None:
+    def measure(self, train: Data, test: Data, needs_curvature: bool) -> None:
         """Reads the data and takes the shared measurements.
 
         Raises for a mistake in the call, but not for what only stops a section from applying.
@@ -160,12 +169,28 @@ class Subject:
             self.differentiated = sum(p.numel() for p in context.parameters.values())
             self.train = _read_side(context, train, "train", settings)
             self.test = _read_side(context, test, "test", settings)
+            if needs_curvature and settings.curvature in EXACT:
+                self._require_room_for_matrix(context)
         # Samples, for the sections that compare pairs of examples.
         self.train_sample = self.train.sample(settings.max_examples, (settings.seed, 0))
         self.test_sample = self.test.sample(settings.max_examples, (settings.seed, 1))
         for side in (self.train, self.test):
             for labels in (side.labels, side.predictions):
                 self.names([] if labels is None else labels.unique())
+
+    def _require_room_for_matrix(self, context: CallContext) -> None:
+        """Raises if `max_memory` would turn one fit into several solves for each example."""
+        kind, count = self.settings.curvature, len(self.train.examples)
+        needed = bytes_if_over_budget(context)
+        if needed and _PRODUCTS_AN_EXAMPLE * count > self.differentiated:
+            raise Refusal(
+                f"The {kind!r} of {self.differentiated:,} parameters needs {size_text(needed)} as "
+                f"a matrix, and max_memory allows {size_text(context.budget)}. Without the matrix, "
+                f"the report takes several iterative solves for each of the {count:,} training "
+                f'examples, which is far slower. Pass max_memory="{-(-needed // 10**6)}MB" or '
+                'curvature="ekfac". To wait for the solves, pass curvature=fit_curvature(model, '
+                f'train, kind="{kind}", solver="iterative"), with the same loss.'
+            )
 
     def names(self, classes: Any) -> tuple[str, ...]:
         """The class names for a tensor or a list of labels."""
@@ -187,8 +212,11 @@ class Subject:
         self.train.require_losses()
         if isinstance(kind := self.settings.curvature, Curvature):
             return kind
+        return self._fitted(kind, self.shared)
+
+    def _fitted(self, kind: str, options: dict[str, Any]) -> Curvature:
         fit = functools.partial(
-            fit_curvature, self.model, self.train.examples, kind=kind, **self.shared
+            fit_curvature, self.model, self.train.examples, kind=kind, **options
         )
         try:
             return fit(seed=self.settings.seed)
@@ -211,16 +239,26 @@ class Subject:
         """
         # A regression's wrong target shows in the size of its gradient, and not in the direction.
         self.train.require_classes()
-        options, examples = self.influence_options(), self.train.examples
+        options, examples = self.cosine_options(), self.train.examples
         cosines = mean_influence(self.model, examples, examples, normalize=True, **options).cpu()
         middle, order = cosines.median(), cosines.argsort(stable=True)
         limit = -_OUTLYING * middle.abs()
-        if self.curvature().kind == "identity":
+        if options["curvature"].kind == "identity":
             limit = limit.minimum(middle - _OUTLYING_DEVIATIONS * (cosines - middle).abs().median())
         return Doubts(order[cosines[order] < limit], cosines)
 
     def influence_options(self) -> dict[str, Any]:
         return self.shared | {"curvature": self.curvature(), "damping": self.settings.damping}
+
+    @_once
+    def cosine_options(self) -> dict[str, Any]:
+        """As `influence_options`, but with a classifier's loss replaced by cross-entropy."""
+        if (replaced := self.train.as_cross_entropy) is None:
+            return self.influence_options()
+        # A curvature and its damping serve one loss, so this one gets its own.
+        given, options = self.settings.curvature, self.shared | replaced
+        kind = "identity" if getattr(given, "kind", given) == "identity" else "ekfac"
+        return options | {"curvature": self._fitted(kind, options)}
 
     @property
     def is_sampled(self) -> bool:
@@ -232,7 +270,8 @@ class Subject:
             side.require_classes()
         sides = self.train_sample.examples, self.test_sample.examples
         count, options = len(self.train.examples), self.influence_options()
-        return class_sensitivity(self.model, *sides, n_train=count, **options)
+        found = class_sensitivity(self.model, *sides, n_train=count, **options)
+        return replace(found, suprema_are_underestimates=self.is_sampled)
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
@@ -248,7 +287,8 @@ def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:
 def _read_side(context: CallContext, data: Data, name: str, settings: Settings) -> MeasuredData:
     examples, objective = context.read(data, name, settings.seed), Scalar("loss", settings.loss)
     examples.first(1)  # Data that cannot be read is a mistake in the call.
-    losses, parts, rows = [], [], []
+    losses, parts, gaps, rows = [], [], [], []
+    is_cross_entropy = are_probabilities = True
     try:
         live = live_gradients(context, examples, objective)
         for batch in live.verified(examples.by_shape().batches(live.batch_size)):
@@ -256,18 +296,27 @@ def _read_side(context: CallContext, data: Data, name: str, settings: Settings) 
             rows.append(batch.rows)
             losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
-            parts.append(_labels_and_predictions(as_classes(prediction, batch, settings.loss)))
+            if (found := as_classes(prediction, batch, settings.loss)) is not None:
+                parts.append(_labels_and_predictions(found))
+                gaps.append(found.gaps().cpu())
+                is_binary = found.logits.shape[2] == 1
+                is_cross_entropy &= is_cross_entropy_of(losses[-1], found)
+                is_squashed = as_read_by(settings.loss, prediction).probabilities is not None
+                are_probabilities &= is_squashed and bool((prediction.output >= 0).all())
     except Refusal as error:
         warn(f"The report has no loss on {name}, and leaves out what needs one. {error}")
         return MeasuredData(examples, error)
     side = MeasuredData(examples, torch.cat(losses)[order := torch.cat(rows).argsort()])
-    if len(classes := [part for part in parts if part is not None]) < len(parts):
+    if len(parts) < len(rows):
         return side
-    labels, predictions = torch.cat(classes, 1)[:, order]
-    return side._replace(labels=labels, predictions=predictions)
+    labels, predictions = torch.cat(parts, 1)[:, order]
+    side = side._replace(labels=labels, predictions=predictions)
+    if is_cross_entropy:
+        return side
+    forward = settings.options.forward
+    options = cross_entropy_options(forward, are_probabilities, is_binary, torch.cat(gaps))
+    return side._replace(as_cross_entropy=options)
 
 
-def _labels_and_predictions(classes: Classified | None) -> Tensor | None:
-    if classes is None:
-        return None
+def _labels_and_predictions(classes: Classified) -> Tensor:
     return torch.stack([classes.labels[:, 0], predicted_labels(classes.logits[:, 0])]).cpu()

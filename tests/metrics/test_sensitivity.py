@@ -75,6 +75,13 @@ def test_tiles_loaders_and_classes_that_are_missing(sizes):
     assert_fields(result, identity_scores(model, train, test), train[1], test[1])
 
 
+@pytest.mark.parametrize("n_train", [9, 10])
+def test_a_part_of_the_training_set_does_not_give_the_whole_supremum(n_train):
+    data = zoo.labelled(9, 6)
+    result = class_sensitivity(zoo.mlp(), data, data, curvature="identity", n_train=n_train)
+    assert result.suprema_are_underestimates == ("from a sample" in repr(result)) == (n_train > 9)
+
+
 def test_groups_may_be_text():
     model, data = zoo.mlp(), zoo.labelled(9, 6)
     by_class = class_sensitivity(model, data, data)

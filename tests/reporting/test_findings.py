@@ -12,7 +12,6 @@ import gengap_fast as gf
 from tests import zoo
 from tests.curvature.test_language_models import tiny_gpt2
 from tests.integrations.test_completions import tokenizer
-from tests.reporting.pages import Page
 
 NAMES = ["ant", "bee", "cat", "dog", "wasp", "fox"]
 WRONG = [3, 50, 101, 222, 317, 404, 455, 590]
@@ -34,11 +33,6 @@ def planted(steps, has_faults=True):
         F.cross_entropy(model(x[:600]), y[:600]).backward()
         optimizer.step()
     return model, (x[:600], y[:600]), (x[600:], y[600:])
-
-
-@pytest.fixture
-def written(tmp_path):
-    return lambda *args, **options: Page(gf.report(*args, path=tmp_path / "r.html", **options).path)
 
 
 @pytest.mark.parametrize("steps", [40, 600], ids=["half fitted", "memorized"])

@@ -36,11 +36,6 @@ def network():
     return nn.Sequential(nn.Flatten(), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
 
 
-@pytest.fixture
-def written(tmp_path):
-    return lambda *args, **options: Page(gf.report(*args, path=tmp_path / "r.html", **options).path)
-
-
 def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written):
     model, train, test = network(), zoo.labelled(40, 1, 2, 2), zoo.labelled(21, 1, 2, 2)
     run = trained(model, train)

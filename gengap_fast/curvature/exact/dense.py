@@ -55,6 +55,13 @@ def suits_dense(context: CallContext) -> bool:
     return parameter_count(context) <= _MOST_PARAMETERS and _is_within_budget(context)
 
 
+def bytes_if_over_budget(context: CallContext) -> int | None:
+    """What a dense curvature needs, if `max_memory` is the only reason not to form it."""
+    count = parameter_count(context)
+    is_over = count <= _MOST_PARAMETERS and not _is_within_budget(context)
+    return _BYTES_AN_ENTRY * count**2 if is_over else None
+
+
 def require_room_for_dense(context: CallContext) -> None:
     count = parameter_count(context)
     what, size = f"A dense curvature of {count:,} parameters", _BYTES_AN_ENTRY * count**2

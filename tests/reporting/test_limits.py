@@ -1,0 +1,121 @@
+"""Both sides of each limit in the report."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gengap_fast as gf
+from tests import zoo
+
+PAIRS = ["Local elasticity", "Class sensitivity"]
+
+
+@pytest.mark.parametrize("sizes", [(1000, 1000), (1001, 30), (30, 1001)])
+def test_over_1000_examples_are_sampled_and_the_page_says_so(written, sizes):
+    model, (train, test) = nn.Linear(4, 3), (zoo.labelled(size, 4) for size in sizes)
+    page = written(model, train, test, sections=[*PAIRS, "Findings", "Bounds"])
+    largest = float(gf.influence_scores(model, train, test).abs().max())
+    text, is_sampled = page.sections["Class sensitivity"], max(sizes) > 1000
+    assert not page.left_out
+    assert (f"sup β, is {largest:.3g}." in text) != is_sampled
+    assert ("sup β is at least that" in text) == is_sampled
+    assert ("sample of 1,000 of the 1,001" in text) == is_sampled
+    assert ("on a sample" in page.sections["Findings"]) == is_sampled
+    assert ("may be too low" in page.bounds["Uniform"][-1]) == is_sampled
+    assert ("sample" in page.sections["Local elasticity"]) == (sizes[1] > 1000)
+
+
+@pytest.mark.parametrize("most", [12, 200], ids=["by pairs", "by class sums"])
+def test_sampled_examples_keep_their_classes(written, most):
+    # A class's examples are all alike, so any sample has the same mean within classes.
+    labels = torch.randint(2, (600,))
+    model, data = nn.Linear(2, 2, bias=False), (3 * torch.eye(2)[labels], labels)
+    page = written(model, data, data, max_examples=most, sections="Local elasticity")
+    assert page.column("Pairs", "mean S_ker") == pytest.approx([2 * 3**2, 0])
+
+
+def test_a_sample_that_lacks_classes_says_so(written):
+    data = torch.randn(12, 4), torch.arange(12)
+    page = written(nn.Linear(4, 12), data, data, max_examples=5, sections=PAIRS)
+    assert all("only 5 of the 12 classes" in page.sections[title] for title in PAIRS)
+
+
+@pytest.mark.parametrize("count", [30, 31])
+def test_over_30_layers_are_folded(written, count):
+    model, data = nn.Sequential(*(nn.Linear(3, 3) for _ in range(count))), zoo.labelled(3, 3)
+    page = written(model, data, data, start=copy.deepcopy(model), sections="Distance by layer")
+    assert page.folded == ["All 31 layers"] * (count > 30)
+    assert len(page.column("All" if page.folded else "Each", "distance")) == count
+
+
+@pytest.mark.parametrize("count", [20, 21, pytest.param(101, marks=pytest.mark.slow)])
+def test_over_20_classes_are_folded(written, count):
+    data = torch.randn(count, 2), torch.arange(count)
+    page = written(nn.Linear(2, count), data, data, sections="Class sensitivity")
+    assert page.folded == ["Each class"] * (count > 20)
+    assert page.column("Each class", "test class", int) == list(range(count))
+
+
+@pytest.mark.parametrize("count", [9, 10])
+def test_pac_bayes_is_left_out_above_its_work(written, monkeypatch, count):
+    monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_WORK", 15 * 9)
+    page = written(nn.Linear(4, 3), *[zoo.labelled(count, 4)] * 2, sections="Bounds")
+    assert (page.bounds["PAC-Bayes"][1] == "left out") == (count > 9)
+
+
+@pytest.mark.parametrize("count", [1, 10, 11, 20, 21])
+def test_10_doubtful_labels_are_named_and_20_listed(written, monkeypatch, count):
+    cosines = torch.cat([torch.ones(30), -1 - torch.arange(count)])
+    monkeypatch.setattr("gengap_fast.reporting.subject.mean_influence", lambda *_, **__: cosines)
+    data, worst = zoo.labelled(len(cosines), 4), list(range(29 + count, 29, -1))
+    page = written(nn.Linear(4, 3), data, data, sections=["Findings", "Doubtful labels"])
+    sentence = re.search(r"(Training example|heck examples) .*", page.sections["Findings"])[0]
+    assert list(map(int, re.findall(r"\d+", sentence))) == worst[:10]
+    assert ("Most of all" in page.sections["Findings"]) == (count > 10)
+    assert page.column("work against", "example", int) == worst[:20]
+    assert any(f"first 20 of {count}" in caption for caption in page.tables) == (count > 20)
+
+
+@pytest.mark.parametrize("count", [0, 6, 7])
+def test_six_errors_are_shown(written, count):
+    model, x = nn.Linear(4, 2), torch.randn(12, 4)
+    data = x, (model(x).argmax(1) + (torch.arange(12) < count)) % 2
+    page = written(model, data, data, sections="Worst test errors")
+    assert sum(card.startswith("test") for card in page.cards) == min(count, 6)
+    assert ("every test example right" in page.sections["Worst test errors"]) == (not count)
+
+
+@pytest.mark.parametrize("count", [7, 8, 9])
+def test_eight_influential_examples_are_listed(written, count):
+    data = zoo.labelled(count, 4)
+    page = written(nn.Linear(4, 3), data, data, sections="Most influential examples")
+    assert len(page.column("Highest", "example")) == min(count, 8)
+
+
+@pytest.mark.parametrize("kind", ["hessian", "ggn"])
+def test_an_exact_curvature_that_max_memory_cannot_hold_is_refused_with_advice(written, kind):
+    model, data = nn.Linear(205, 5), (torch.randn(21, 205), torch.arange(21) % 5)
+    options = {"damping": 5.0, "sections": "Most influential examples", "max_memory": "2MB"}
+    with pytest.raises(ValueError, match=r"1,030 parameters.*max_memory") as error:
+        written(model, data, data, curvature=kind, **options)
+    enough = {"max_memory": re.search('max_memory="(.*?)"', str(error.value))[1]}
+    dense = written(model, data, data, curvature=kind, **options | enough)
+    curvature = gf.fit_curvature(model, data, kind=kind, solver="iterative")
+    iterative = written(model, data, data, curvature=curvature, **options)
+    expected = pytest.approx(dense.column("Highest", "self-influence"), rel=2e-3)
+    assert iterative.column("Highest", "self-influence") == expected
+
+
+@pytest.mark.parametrize(
+    ("features", "count", "section"),
+    [(255, 21, "Doubtful labels"), (256, 20, "Doubtful labels"), (256, 21, "Summary")],
+    ids=["1,024 parameters", "few solves", "no solves"],
+)
+def test_a_small_max_memory_serves_where_it_is_quick(written, features, count, section):
+    data = torch.randn(count, features), torch.arange(count) % 4
+    options = {"curvature": "ggn", "damping": 5.0, "max_memory": "2MB", "loss": F.cross_entropy}
+    assert not written(nn.Linear(features, 4), data, data, sections=section, **options).left_out
