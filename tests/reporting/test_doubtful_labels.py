@@ -51,9 +51,9 @@ def assert_finds_the_wrong(page):
     ],
     ids=["smoothed", "squared", "hinge", "softmax", "one logit", "sigmoid"],
 )
-def test_under_another_loss(written, device, loss, shape):
+def test_under_another_loss(written, loss, shape):
     model, data = trained(loss, *shape)
-    page = written(model.to(device), data, data, loss=loss, sections="Doubtful labels")
+    page = written(model, data, data, loss=loss, sections="Doubtful labels")
     assert_finds_the_wrong(page)
     assert "plain cross-entropy" in page.sections["Doubtful labels"]
 
