@@ -312,7 +312,10 @@ def saving(value):
         (folder_with("config.json"), "holds no file that ends in"),
         (folder_with("1.pt", "2.pt"), "several checkpoints: '1.pt', '2.pt'"),
         (shards_but(lambda shard, index: index.unlink()), "index .* is missing"),
-        (shards_but(lambda shard, index: index.write_text('{"weight_')), "no index of shards"),
+        (
+            shards_but(lambda shard, index: index.write_text('{"weight_')),
+            "cut off, or is not valid JSON",
+        ),
         (shards_but(lambda shard, index: shard.unlink()), "00002-of-00002.bin.*no such file"),
         (shards_but(lambda shard, index: torch.save({}, shard)), "lacks '0.weight'"),
     ],

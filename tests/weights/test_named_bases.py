@@ -12,7 +12,15 @@ from huggingface_hub import try_to_load_from_cache
 from gengap_fast import layer_angle_distance, layer_geometry, pairwise_angle_distance
 from gengap_fast.cli.main import main
 from tests.oracles import layer_distance
-from tests.weights.test_adapters import adapted, assert_geometry, layers, lora, merged, trained
+from tests.weights.test_adapters import (
+    adapted,
+    assert_geometry,
+    gpt2,
+    layers,
+    lora,
+    merged,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft.*")
 
@@ -58,6 +66,15 @@ def test_every_call_takes_the_folder_that_the_configuration_names(tmp_path, caps
     assert main(["distance", *map(str, folders), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["distance"] == pytest.approx(expected)
     assert layer_angle_distance(folders[0], peft.get_peft_model_state_dict(models[0])) == 0
+
+
+def test_a_base_that_was_saved_without_its_head_and_prefix(tmp_path):
+    (base := gpt2()).transformer.save_pretrained(tmp_path / "base")
+    configs = [lora("c_attn", "c_proj", fan_in_fan_out=True)] * 2
+    models, folders = pair(base, tmp_path, tmp_path / "base", configs)
+    for choice in (None, "*lora_*", "*.c_attn.weight"):
+        expected = layer_angle_distance(*models, layers=choice).item()
+        assert layer_angle_distance(*folders, layers=choice).item() == pytest.approx(expected)
 
 
 def test_each_adapter_takes_its_own_base(tmp_path):

@@ -141,10 +141,11 @@ def _start_of(file: File, count: int = 64) -> bytes:
 def _json_object(path: Path, key: str, what: str) -> dict[str, Any]:
     text = _start_of(File(path), -1)
     try:
-        content: dict[str, Any] = json.loads(text)
-        content[key]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise unreadable(path, f"it is cut off, or is no {what} ({error!r:.200}).") from None
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise unreadable(path, f"it is cut off, or is not valid JSON ({error!s:.200}).") from None
+    if not isinstance(content, dict) or key not in content:
+        raise unreadable(path, f"it is no {what}, as it lacks {key!r}.")
     return content
 
 
