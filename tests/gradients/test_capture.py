@@ -203,10 +203,9 @@ def test_a_model_with_nothing_to_differentiate():
     assert_close(gradient_gram(model, data, params="*"), expected, 1e-12)
 
 
-def test_compiled_and_distributed_wrappers(looped, tmp_path):
+def test_a_distributed_wrapper(looped, tmp_path):
     model, data = zoo.mlp().double(), zoo.labelled(5, 6)
     expected = loop_gradients(model, *data)
-    assert_close(gradient_gram(torch.compile(model), data), gram_of(expected), 1e-12)
     torch.distributed.init_process_group(
         "gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1
     )

@@ -100,7 +100,9 @@ def test_a_model_that_views_its_images_keeps_their_layout():
 def test_a_chain_that_was_compiled_in_place():
     model, x, y = nn.Sequential(nn.Linear(5, 3)), torch.randn(8, 5), torch.arange(8) % 3
     expected = loop_gram(model, x, y)
-    model.compile()
+    # torch makes no graph of its own modules, but it does replace their call.
+    model.compile(backend="eager")
+    model(x)
     assert_close(gradient_gram(model, (x, y)), expected, 1e-5)
 
 

@@ -15,6 +15,7 @@ from gengap_fast import (
     stiffness,
 )
 from tests import zoo
+from tests.compiling import CountingBackend
 from tests.oracles import (
     as_float64,
     assert_close,
@@ -149,8 +150,11 @@ def test_real_steps_stay_in_float64_where_the_model_asks_for_float32():
 
     inner, data = zoo.mlp(), zoo.labelled(5, 6)
     model = zoo.Net(forward, inner=inner, mix=torch.eye(3))
+    model = torch.compile(model, backend=(backend := CountingBackend()))
     with torch.inference_mode():
-        result = kernelized_similarity(torch.compile(model), data, lr=1e-7)
+        model(data[0])
+        result = kernelized_similarity(model, data, lr=1e-7)
+    assert (backend.graphs, backend.runs) == (1, 1)
     assert_close(result, loop_gram(inner, *data, scalar=margin), 1e-5)
 
 

@@ -67,12 +67,14 @@ def scaled(model, optimizer):
 
 def compiled(model, optimizer):
     torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
     model = torch.compile(model, backend="aot_eager")
     for index in range(4):
         optimizer.zero_grad()
         loss_at(model, index, IMAGE).backward()
         step()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
 
 
 def accelerated(model, optimizer):
