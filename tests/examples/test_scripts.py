@@ -12,6 +12,7 @@ import torch
 from scipy import stats
 
 from examples import datasets, facts, ranking, torus, training
+from tests.examples import claims
 
 SOURCES = {
     path.stem: path.read_text("utf-8") for path in Path(datasets.__file__).parent.glob("*.py")
@@ -21,17 +22,25 @@ EXPERIMENTS = [
     for name, text in sorted(SOURCES.items())
     if "= Experiment(" in text
 ]
+# These claims are about networks that fit their data.
+LONGER = {
+    "agreement": "--epochs 150 --width 64",
+    "calibration": "--epochs 150 --width 64 --size 200",
+    "random_labels": "--epochs 100 --width 32 --lr 0.01",
+}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_the_quick_mode_prints_a_table_and_draws(name, tmp_path, capsys):
-    results = importlib.import_module(f"examples.{name}").main(["--quick", "--out", str(tmp_path)])
+def test_the_quick_mode_prints_draws_and_shows_its_claim(name, tmp_path, capsys):
+    arguments = ["--quick", "--out", str(tmp_path), *LONGER.get(name, "").split()]
+    results = importlib.import_module(f"examples.{name}").main(arguments)
     printed = capsys.readouterr().out
-    assert results
-    for row, cells in results.items():
+    table = {row: {k: cell[0] for k, cell in cells.items()} for row, cells in results.items()}
+    for row, cells in table.items():
         assert f"| {row}" in printed
-        assert any(math.isfinite(cell[0]) for cell in cells.values())
+        assert all(map(math.isfinite, cells.values()))
+    getattr(claims, name)(table)
     assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0.05
 
 
