@@ -146,7 +146,7 @@ def kronecker_scores(
             values = (fitted @ basis).square().sum(0) / len(y)
             if kind == "kfac":
                 whole = len(a) / len(y) * torch.kron(s.T @ s / len(a), a.T @ a / len(a))
-                values = (basis.T @ whole @ basis).diagonal()
+                values = (basis * (whole @ basis)).sum(0)
             values = values.reshape(len(q_s), len(q_a)).clone()
             for table in (values, values.T) if rank else ():
                 table[:-rank] = table[:-rank].mean(0)

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import subprocess
 import sys
@@ -39,6 +40,14 @@ def test_the_doctor_as_a_module():
         assert re.search(rf"{kernel}( +ok)+\n", printed)
 
 
+@pytest.fixture
+def without_the_interpreter(monkeypatch):
+    """The doctor checks Triton's kernels in it, which is slow, and which the test above does."""
+    if importlib.util.find_spec("triton"):
+        monkeypatch.setattr("gengap_fast.kernels.triton.INTERPRETED", False)
+
+
+@pytest.mark.usefixtures("without_the_interpreter")
 def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "dense_gram", lambda *args: None)
     assert main(["doctor"]) == 1
@@ -46,6 +55,7 @@ def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_the_interpreter")
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(
     monkeypatch, capsys, is_sound

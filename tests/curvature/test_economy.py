@@ -35,12 +35,11 @@ WIDE = {
 }
 
 
-@pytest.fixture(params=["rotating both sides", "preconditioning one"])
-def either_way(request, monkeypatch):
-    def choose(blocks, pairs, itemsize):
-        return {block.weight for block in blocks if request.param == "preconditioning one"}
-
-    monkeypatch.setattr(inverse, "one_sided", choose)
+def both_ways(monkeypatch):
+    """Rotating both sides, and preconditioning one. A loop over them shares one slow oracle."""
+    for choose in (lambda *_: set(), lambda blocks, *_: {block.weight for block in blocks}):
+        monkeypatch.setattr(inverse, "one_sided", choose)
+        yield
 
 
 def assert_all_calls(model, train, test, curvature, expected, tolerance=1e-9):
@@ -52,23 +51,24 @@ def assert_all_calls(model, train, test, curvature, expected, tolerance=1e-9):
         assert_close(means, expected.mean(1), tolerance)
 
 
-@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("name", MODELS | WIDE)
-def test_both_ways_give_the_dense_scores(name):
+def test_both_ways_give_the_dense_scores(name, monkeypatch):
     build, shape = (MODELS | WIDE)[name]
     model, train, test = build().double(), zoo.labelled(14, *shape), zoo.labelled(5, *shape)
     curvature = fit_curvature(model, train, fisher="empirical")
-    assert_all_calls(model, train, test, curvature, kronecker_scores(model, train, test, EMPIRICAL))
+    expected = kronecker_scores(model, train, test, EMPIRICAL)
+    for _ in both_ways(monkeypatch):
+        assert_all_calls(model, train, test, curvature, expected)
 
 
-@pytest.mark.usefixtures("either_way")
-def test_in_float32_a_training_example_as_the_question_keeps_its_digits():
+def test_in_float32_a_training_example_as_the_question_keeps_its_digits(monkeypatch):
     """Nothing of it lies outside the thin bases, where the weights are by far the largest."""
     model = nn.Sequential(nn.Linear(600, 500), nn.Tanh(), nn.Linear(500, 3))
     x, y = zoo.labelled(30, 600)
     train, test = (x + 3, y), (x[:2] + 3, y[:2])
-    found = influence_scores(model, train, test)
-    assert_close(found, influence_scores(model.double(), train, test), 1e-4)
+    for _ in both_ways(monkeypatch):
+        found = influence_scores(model.float(), train, test)
+        assert_close(found, influence_scores(model.double(), train, test), 1e-4)
 
 
 def test_few_questions_leave_the_training_gradients_unrotated(monkeypatch):
@@ -89,20 +89,20 @@ def test_few_examples_make_a_small_file_however_wide_the_outputs(tmp_path):
     assert path.stat().st_size < 1.2 * 4 * 18 * (300 + 2000)
 
 
-@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["mlp", "cnn", "groups", "short sequences", *WIDE])
-def test_a_limited_rank_makes_the_rest_isotropic(name, kind, tmp_path):
+def test_a_limited_rank_makes_the_rest_isotropic(name, kind, tmp_path, monkeypatch):
     build, shape = (MODELS | WIDE)[name]
     model, train, test = build().double(), zoo.labelled(14, *shape), zoo.labelled(5, *shape)
     fit_curvature(model, train, kind=kind, fisher="empirical", rank=2).save(tmp_path / "file")
     curvature = load_curvature(tmp_path / "file", model)
     assert curvature.rank == curvature.to_dict()["rank"] == 2
     expected = kronecker_scores(model, train, test, EMPIRICAL, kind=kind, rank=2)
-    assert_all_calls(model, train, test, curvature, expected)
     own = kronecker_scores(model, train, train, EMPIRICAL, damping=1e-2, kind=kind, rank=2)
-    found = self_influence(model, train, curvature=curvature, damping=1e-2)
-    assert_close(found, own.diagonal(), 1e-9)
+    for _ in both_ways(monkeypatch):
+        assert_all_calls(model, train, test, curvature, expected)
+        found = self_influence(model, train, curvature=curvature, damping=1e-2)
+        assert_close(found, own.diagonal(), 1e-9)
 
 
 @pytest.mark.parametrize("name", ["mlp", *WIDE])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gengap_fast import gradient_gram, kernelized_similarity
+from gengap_fast import active_backend, gradient_gram, kernelized_similarity
 from tests import zoo
 from tests.gradients.exactness import parameter_grams
 from tests.oracles import as_float64, assert_close, gram_of, loop_gradients, loop_gram, margin
@@ -34,6 +34,11 @@ def test_resnet18_parameter_by_parameter(device):
     from torchvision.models import resnet18
 
     model = zoo.with_statistics(resnet18(num_classes=3)).double()
+    if active_backend(device) == "triton" and device == "cpu":
+        # The interpreter pays for each weight, so it gets one layer of each geometry.
+        blocks = "layer1.0.conv1", "layer2.0.conv1", "layer2.0.downsample", "layer4.0.downsample"
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = name.startswith(("conv1", "bn1", *blocks, "fc"))
     assert_matches_the_loop(model, *zoo.labelled(3, 3, 24, 24), device, 1e-11)
 
 
