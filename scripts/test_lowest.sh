@@ -1,9 +1,26 @@
 #!/usr/bin/env bash
-# Runs the quick tier on the lowest versions that pyproject.toml allows, as the library uses private
-# names of torch, Lightning and transformers. Arguments go to pytest, and --install only installs.
+# Runs some quick tests on the lowest versions that pyproject.toml allows. Arguments go to pytest, so
+# `tests` runs the whole quick tier. --install only installs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 env=build/lowest
+
+# Whatever uses another library's private names, or behaviour that differs between its versions.
+tests=(
+  # transformers, peft, Lightning, accelerate, pandas and torch's loaders
+  tests/{data,ecosystems,integrations}
+  # autograd's nodes, function modes, torch.compile and torch's global settings
+  tests/gradients/test_{adapted_models,capture,chains,compiled,expansions,losses,real_models,state}.py
+  tests/{bounds/test_networks,curvature/test_exact,devices/test_settings}.py
+  # the insides of optimizers, schedulers and vmap
+  tests/{experiments/test_recipes,retraining/test_derivative,training/test_{loops,state}}.py
+  # the formats of torch.save and safetensors
+  tests/weights
+  # Triton's language, NumPy, SciPy and Matplotlib, and one example of each public call
+  tests/{kernels/test_gpu_builds,metrics/test_distributional,reporting/test_plots,test_docs}.py
+)
+# pytest would pass over a path that is gone.
+ls "${tests[@]}" >/dev/null
 
 sources=$(cat pyproject.toml CMakeLists.txt csrc/*.* csrc/kernels/* | cksum)
 if ! grep -sqx "$sources" $env/installed; then
@@ -25,4 +42,5 @@ PY
   echo "$sources" >$env/installed
 fi
 [ "${1:-}" = --install ] && exit
-OMP_NUM_THREADS=1 $env/bin/python -m pytest --numprocesses 2 --dist loadgroup -m "not slow" "$@"
+OMP_NUM_THREADS=1 $env/bin/python -m pytest --numprocesses 2 --dist loadgroup -m "not slow" \
+  --override-ini "testpaths=${tests[*]}" "$@"
