@@ -15,7 +15,6 @@ Numbers = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
 FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _LARGE = 1 << 18
-_SAFE_TO_SQUARE = 1e-9
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -90,10 +89,11 @@ def row_peaks(values: Tensor) -> Tensor:
 def norms(values: Tensor, axis: int | None = None) -> Tensor:
     """Euclidean norms, also of values whose squares would underflow."""
     found: Tensor = torch.linalg.vector_norm(values, dim=axis)
+    limits = torch.finfo(values.dtype)
     # On a GPU, asking whether that is needed would cost a wait.
-    if not values.numel() or (values.is_cpu and found.min() > _SAFE_TO_SQUARE):
+    if not values.numel() or (values.is_cpu and found.min() > limits.tiny**0.5 / limits.eps):
         return found
-    peaks = torch.linalg.vector_norm(values, torch.inf, axis, keepdim=True)
+    peaks = values.abs().amax(() if axis is None else axis, keepdim=True)
     peaks = peaks.where(peaks.isfinite() & (peaks > 0), 1)
     found = torch.linalg.vector_norm(values / peaks, dim=axis) * peaks.view(found.shape)
     return found

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.likelihoods import Likelihood, NoLikelihoodError, default_likelihood
@@ -171,7 +172,8 @@ def _hessian_roots(times: Callable[[Tensor], Tensor], output: Tensor, batch: Bat
     hessians = torch.stack(rows, 1).double()
     faulty = ~hessians.isfinite().flatten(1).all(1)
     values, vectors = torch.linalg.eigh(hessians.nan_to_num(0, 0, 0))
-    faulty |= values[:, 0] < -1e-4 * values[:, -1].abs() - 10 * torch.finfo(output.dtype).eps
+    share, constant = tolerances.CONVEXITY
+    faulty |= values[:, 0] < -share * values[:, -1].abs() - constant.of(output.dtype)
     if faulty.any():
         raise Refusal(
             f"The loss of {batch.name(int(faulty.nonzero()[0]))} is not smooth and convex in the "

@@ -1,11 +1,11 @@
 """Recognizes a user's loss by its Hessian, whatever it is called and however it is written."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.tensors import row_peaks
 from gengap_fast.curvature.likelihoods import (
     Bernoulli,
@@ -34,8 +34,7 @@ def find_likelihood(losses: Losses, output: Tensor) -> Likelihood | None:
     # step, which can be taken again without changing the function.
     if axes := [axis for axis in _class_axes(output) if (output.logsumexp(axis).abs() < 0.1).all()]:
         return _with_same_hessian(lambda z: losses(z.log_softmax(axes[0])), output)
-    point = output.clone().requires_grad_()
-    if torch.autograd.grad(losses(point).sum(), point)[0].any():
+    if _slopes(losses, output.clone().requires_grad_()).any():
         raise NoLikelihoodError(
             "The loss is linear in the model's output, so its sampled and exact Fisher matrices "
             'are zero. Use fit_curvature with fisher="empirical".'
@@ -47,10 +46,17 @@ def _class_axes(output: Tensor) -> list[int]:
     return [axis for axis in reversed(range(1, output.ndim)) if output.shape[axis] > 1]
 
 
+def _slopes(losses: Losses, point: Tensor) -> Tensor:
+    if not (total := losses(point).sum()).requires_grad:
+        return torch.zeros_like(point)
+    (slopes,) = torch.autograd.grad(total, point, create_graph=True, allow_unused=True)
+    return torch.zeros_like(point) if slopes is None else slopes
+
+
 def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor]:
     """Multiplies by each example's Hessian of its loss in its outputs."""
     point = output.detach().clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(losses(point).sum(), point, create_graph=True)
+    gradient = _slopes(losses, point)
 
     def times(vector: Tensor) -> Tensor:
         if not gradient.requires_grad:
@@ -98,7 +104,7 @@ def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical
         corner = by_position(at_zero(first), axis)[..., 0]
         candidates.append(Categorical(corner * classes**2 / (classes - 1), axis))
 
-    tolerance = math.sqrt(torch.finfo(output.dtype).eps) / 10
+    tolerance = tolerances.half_the_digits(output.dtype) / 10
     for candidate in candidates:
         scale = candidate.weights.reshape(len(output), -1).amax(1)
         errors = (row_peaks(candidate.hessian_times(x, direction) - true) for x, true in checks)

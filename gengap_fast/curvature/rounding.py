@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse
 from gengap_fast.data.examples import Examples
@@ -20,7 +21,6 @@ from gengap_fast.gradients.losses.objectives import Objective
 
 _EXAMPLES = 16
 _HARMLESS = 1e-2  # skip the check if the condition number times the rounding is below this
-_MOST_ERROR = 2e-3
 
 
 def require_above_rounding(
@@ -62,7 +62,10 @@ def require_above_rounding(
     scores = torch.zeros(left.count, right.count, dtype=torch.float64, device=context.device)
     Products(context.scratch_bytes, inverse.weights).add(scores, left, right, lambda share: None)
     plain, other = scores[~rows][:, ~columns], scores[rows][:, columns]
-    if not (error := (other - plain).norm()) <= max(_MOST_ERROR, 16 * rounding) * plain.norm():
+    if (
+        not (error := (other - plain).norm())
+        <= max(tolerances.SCORES, 16 * rounding) * plain.norm()
+    ):
         precision = "" if dtype == torch.float64 else ", or use model.double()"
         raise Refusal(
             f"At this damping the curvature is singular to rounding: in {dtype}, rounding alone "

@@ -56,6 +56,12 @@ def is_labels(targets: Any) -> TypeGuard[Tensor]:
     return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
 
 
+def with_ignored(labels: Tensor, ignored: int) -> Tensor:
+    """`labels` with −100 in place of a loss's own `ignore_index`."""
+    wide = labels.long()
+    return labels if ignored == IGNORED_LABEL else wide.masked_fill(wide == ignored, IGNORED_LABEL)
+
+
 def class_axes(output: Tensor, labels: Tensor) -> list[int]:
     """The output's possible class axes: the last or axis 1, if the others match the labels."""
     axes = [

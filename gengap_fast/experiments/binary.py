@@ -40,7 +40,10 @@ def with_integer_labels(batch: Batch, loss: Loss | None) -> Batch:
 
 
 def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Classified | None:
-    """The prediction as logits and class labels. None unless each example has one class label."""
+    """The prediction as logits and class labels. None unless each example has one class label.
+
+    An example whose label the loss ignores has a weight of 0.
+    """
     prediction = as_read_by(loss, prediction)
     output, known = prediction.logits.detach(), prediction.probabilities
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
@@ -51,7 +54,7 @@ def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Class
         and (known.kind != DERIVED if known else _takes_logits(loss, prediction, batch))
     ):
         return None
-    return classified(output, labels, batch)
+    return classified(output, labels, batch, needs_labels=False)
 
 
 def _takes_logits(loss: Loss | None, prediction: Prediction, batch: Batch) -> bool:

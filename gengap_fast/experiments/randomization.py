@@ -19,7 +19,7 @@ from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.common.results import Result, table
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.classes import is_labels
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
@@ -28,7 +28,7 @@ from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.pixels import PIXELS, with_pixels
 from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
 from gengap_fast.experiments.steps import read_steps, reading
-from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.losses.per_example import Loss, ignored_label
 from gengap_fast.gradients.model.runner import Forward
 
 if TYPE_CHECKING:
@@ -137,13 +137,17 @@ def randomization_test(
     batch_size = require_integer("batch_size", batch_size, 1)
     recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
     with starting_point(recipe) as start, reading(train, test, "test", collate_fn) as (rows, spare):
-        labels, _ = _labels(rows, loss), _labels(spare, loss)
+        given, _ = _labels(rows, loss), _labels(spare, loss)
         checked_batch_size(batch_size, len(rows))
+        trial, first = Run(recipe, start), rows.first(1)
+        # Try the test data now, so that a fault in it costs no training.
+        _error(trial, spare)
+        with trial.in_eval_mode():
+            ignored = ignored_label(loss, trial.predict(first, loss is None))
+        labels = _Labels(given, given.long() == ignored)
         cases = _cases(rows, spare, labels, rates, pixels, seed)
         if not cases and not draws:
             raise Refusal("There is nothing to train: give rates, pixels or rademacher_draws.")
-        # Try the test data now, so that a fault in it costs no training.
-        _error(trial := Run(recipe, start), spare)
         trial.require_usable(rows)
         curves, test_errors = [], []
         with progress_bar("Randomization test", (len(cases) + draws) * epochs, progress) as advance:
@@ -172,6 +176,14 @@ def randomization_test(
     )
 
 
+class _Labels(NamedTuple):
+    values: Tensor
+    is_ignored: Tensor  # by the loss. Those stay as they are, and are no class to draw.
+
+    def replaced(self, others: Tensor) -> Tensor:
+        return self.values.where(self.is_ignored, others.to(self.values.dtype))
+
+
 def _labels(examples: Examples, loss: Loss | None) -> Tensor:
     labels = examples.labels()
     whole = Batch(None, labels, torch.arange(len(examples), device="cpu"), examples.source)
@@ -193,13 +205,14 @@ def _relabelled(examples: Examples, labels: Tensor) -> Examples:
 def _cases(
     train: Examples,
     test: Examples,
-    labels: Tensor,
+    labels: _Labels,
     rates: Sequence[float],
     pixels: str | Sequence[str],
     seed: int,
 ) -> list[_Case]:
     def noisy(rate: float) -> _Case:
-        noise = corrupt_labels(labels, rate, seed=seed)
+        counted = labels.values.long().masked_fill(labels.is_ignored, IGNORED_LABEL)
+        noise = labels.replaced(corrupt_labels(counted, rate, seed=seed))
         return _Case(f"label noise {rate:g}", lambda: (_relabelled(train, noise), test))
 
     def spoilt(kind: str) -> _Case:
@@ -218,9 +231,9 @@ def _cases(
     return [*map(noisy, np.ravel(rates).tolist()), *map(spoilt, kinds)]
 
 
-def _coin_flips(train: Examples, labels: Tensor, seed: int, draw: int) -> Examples:
-    flips = np.random.default_rng([seed, 1, draw]).integers(2, size=labels.shape)
-    return _relabelled(train, torch.from_numpy(flips))
+def _coin_flips(train: Examples, labels: _Labels, seed: int, draw: int) -> Examples:
+    flips = np.random.default_rng([seed, 1, draw]).integers(2, size=labels.values.shape)
+    return _relabelled(train, labels.replaced(torch.from_numpy(flips)))
 
 
 def _fit(

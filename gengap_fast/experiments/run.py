@@ -23,7 +23,7 @@ from gengap_fast.experiments.steps import require_no_batch_norm, step_loss
 from gengap_fast.gradients.checks.intent import require_as_meant
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss, as_plain_loss, example_losses
-from gengap_fast.gradients.model.copies import copy_of, require_independent
+from gengap_fast.gradients.model.copies import copy_of, require_independent, require_own_parameters
 from gengap_fast.gradients.model.parameters import choose_parameters
 from gengap_fast.gradients.model.protection import TURN
 from gengap_fast.gradients.model.runner import Forward, ModelRunner, Prediction
@@ -192,8 +192,9 @@ class Run:
         size = max(self._recipe.batch_size, _LEAST_EVALUATED_TOGETHER)
         with self.in_eval_mode():
             sums = [self._sums(batch) for batch in examples.by_shape().batches(size)]
-        errors = [error for _, error in sums if error is not None]
-        error = sum(errors) / len(examples) if len(errors) == len(sums) else None
+        counts = [own for _, own in sums if own is not None]
+        labelled = sum(count for _, count in counts) if len(counts) == len(sums) else 0
+        error = sum(wrong for wrong, _ in counts) / labelled if labelled else None
         return Score(sum(loss for loss, _ in sums) / len(examples), error)
 
     def require_usable(self, examples: Examples) -> None:
@@ -295,12 +296,14 @@ class Run:
             loss = self._loss(predictions, parts)
         if self._steps == 1:
             require_independent(loss, self._recipe.original)
+            require_own_parameters(loss, self.model)
         return predictions, loss
 
     def _loss(self, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
         return step_loss(self._recipe.loss, predictions, parts)
 
-    def _sums(self, batch: Batch) -> tuple[float, float | None]:
+    def _sums(self, batch: Batch) -> tuple[float, tuple[int, int] | None]:
+        """The total loss, and for a classifier the numbers of errors and of labels that count."""
         loss, with_labels = self._recipe.loss, self._takes_labels(batch)
         # The graph shows how the model's own loss splits, and what its output is.
         with torch.set_grad_enabled(with_labels or not self._has_scored):
@@ -314,9 +317,13 @@ class Run:
                 losses = example_losses(loss, prediction, batch)
         require_finite([("loss", losses := losses.detach().double())], "{}", batch)
         self._has_scored = True
-        classes = as_classes(prediction, batch, loss)
-        wrong = None if classes is None else float((~(classes.gaps() > 0)).sum())
-        return float(losses.sum()), wrong
+        if (classes := as_classes(prediction, batch, loss)) is None:
+            return float(losses.sum()), None
+        counted = classes.weights != 0
+        return float(losses.sum()), (
+            int((counted & ~(classes.gaps() > 0)).sum()),
+            int(counted.sum()),
+        )
 
 
 def schedulers_in(scheduler: Any) -> list[Any]:

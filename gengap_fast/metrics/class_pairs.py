@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import Refusal
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, read_groups
 from gengap_fast.data.reading import Data
@@ -14,14 +16,33 @@ from gengap_fast.gradients.engine.cells import Place
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.tiling import reduce_tiles
+from gengap_fast.gradients.losses.per_example import Loss, ignored_label
 from gengap_fast.storage.records import Tensors
 
 # From a tile of products to what is summed.
 Measure = Callable[[Place, Tensor], Tensor]
 
 
-def read_classes(context: CallContext, data: Data, groups: Any) -> tuple[Examples, Groups]:
-    examples = context.read(data, "data")
+def with_a_class(
+    context: CallContext, examples: Examples, groups: Any, loss: Loss | None
+) -> Examples:
+    """The examples but for those whose label the loss ignores, unless `groups` gives them one."""
+    if groups is not None or not is_labels(labels := examples.labels()):
+        return examples
+    runner, first, ignored = context.runner, examples.first(1), IGNORED_LABEL
+    with_labels = loss is None and runner.takes_labels(first)
+    if with_labels or loss is not None:
+        runner.caches.note(runner.model)
+        ignored = ignored_label(loss, runner.predict(first, with_labels))
+    if not (counted := labels.flatten().long() != ignored).any():
+        raise Refusal(f"The loss ignores every label of {examples.source}, so it has no classes.")
+    return examples if counted.all() else examples.select(counted)
+
+
+def read_classes(
+    context: CallContext, data: Data, groups: Any, loss: Loss | None
+) -> tuple[Examples, Groups]:
+    examples = with_a_class(context, context.read(data, "data"), groups, loss)
     classes = read_groups(examples, groups, "data", "groups")
     context.ranks.require_same("groups", classes.fingerprint())
     count, cpu = len(classes.names), torch.device("cpu")

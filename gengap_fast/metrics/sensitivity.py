@@ -27,6 +27,7 @@ from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.metrics.class_pairs import with_a_class
 from gengap_fast.metrics.class_sums import ClassSums
 
 if TYPE_CHECKING:
@@ -151,8 +152,10 @@ def class_sensitivity(
         # A standard error needs two examples of each class.
         most = None if per_class is None else require_integer("per_class", per_class, 2)
         train_examples, test_examples = context.read(train, "train"), context.read(test, "test")
-        train_classes = read_groups(train_examples, train_groups, "train", "train_groups")
-        test_classes = read_groups(test_examples, test_groups, "test", "test_groups")
+        all_rows = with_a_class(context, train_examples, train_groups, loss)
+        all_columns = with_a_class(context, test_examples, test_groups, loss)
+        train_classes = read_groups(all_rows, train_groups, "train", "train_groups")
+        test_classes = read_groups(all_columns, test_groups, "test", "test_groups")
         names = {"train_groups": train_classes.names, "test_groups": test_classes.names}
         require_one_spelling(names)
         shape = len(train_classes.names), len(test_classes.names)
@@ -160,9 +163,9 @@ def class_sensitivity(
         require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
 
         generator = np.random.default_rng(request.seed)
-        rows, row_classes = _sample(train_examples, train_classes, most, generator)
-        columns, column_classes = _sample(test_examples, test_classes, most, generator)
-        sampled = len(rows) < len(train_examples) or len(columns) < len(test_examples)
+        rows, row_classes = _sample(all_rows, train_classes, most, generator)
+        columns, column_classes = _sample(all_columns, test_classes, most, generator)
+        sampled = len(rows) < len(all_rows) or len(columns) < len(all_columns)
         sums = ClassSums(row_classes, column_classes, with_spread=sampled)
         scorer = request.scorer(
             "class_sensitivity",

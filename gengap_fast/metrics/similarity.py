@@ -103,10 +103,10 @@ def class_similarity(
 
     def work(context: CallContext) -> ClassSimilarity:
         objective = Scalar(of, loss)
-        examples, classes = read_classes(context, data, groups)
+        examples, classes = read_classes(context, data, groups, loss)
         live, count = live_gradients(context, examples, objective), len(classes.names)
         fits = 8 * count * parameter_count(context) <= context.budget // 3
-        if fits and len(examples) >= _LARGE_CLASS * count:
+        if fits and len(examples.whole) == len(examples) >= _LARGE_CLASS * count:
             totals = _from_sums(live, classes)
         else:
             totals = pair_totals(_LABEL, live, classes)

@@ -156,7 +156,7 @@ def class_stiffness(
     def work(context: CallContext) -> ClassStiffness:
         context.ranks.require_same("kind", require_choice("kind", kind, _KINDS))
         objective = LossDirection(loss)
-        examples, classes = read_classes(context, data, groups)
+        examples, classes = read_classes(context, data, groups, loss)
         live = live_gradients(context, examples, objective)
         squares = squared_norms(live) if kind == "cosine" else None
 

@@ -30,7 +30,7 @@ from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
 from gengap_fast.gradients.engine.reductions import WholeMatrix
 from gengap_fast.gradients.engine.tiling import Solver, run_tiles
-from gengap_fast.gradients.losses.by_label import label_count, label_losses
+from gengap_fast.gradients.losses.by_label import label_losses, most_labels
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
@@ -70,7 +70,7 @@ def token_influence(
 
     Returns:
         `[n_train, n_test, T]`, with T the longest example's length. An entry is 0 where the label
-        is −100 or the example has ended.
+        is ignored, as −100 is, or the example has ended.
 
     Example:
         >>> tagger = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 5))
@@ -83,7 +83,7 @@ def token_influence(
     def work(request: Request) -> Tensor:
         context = request.context
         rows, columns = context.read(train, "train"), context.read(test, "test")
-        length = max(label_count(alike.first(1).targets, "train") for alike in rows.shapes())
+        length = most_labels(rows)
         shape = [len(rows), len(columns), length]
         size, advice = math.prod(shape) * context.dtype.itemsize, "Pass fewer examples."
         require_room(f"The {shape} result", size, context.device, advice)

@@ -104,7 +104,8 @@ class MeasuredData(NamedTuple):
         self.require_losses()
         if self.labels is None or self.predictions is None:
             raise Refusal(
-                "This needs a classifier, with one integer label from 0 for each example."
+                "This needs a classifier, with one integer label from 0 for each example. Leave "
+                "out any example whose label the loss ignores."
             )
         return self.labels, self.predictions
 
@@ -296,7 +297,7 @@ def _read_side(context: CallContext, data: Data, name: str, settings: Settings) 
             rows.append(batch.rows)
             losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)
-            if (found := as_classes(prediction, batch, settings.loss)) is not None:
+            if (found := as_classes(prediction, batch, settings.loss)) and found.weights.all():
                 parts.append(_labels_and_predictions(found))
                 gaps.append(found.gaps().cpu())
                 is_binary = found.logits.shape[2] == 1

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 from gengap_fast import gradient_gram
+from gengap_fast.curvature.exact.twice import twice_differentiable
 from tests import zoo
 from tests.gradients.exactness import assert_matches, captured, own_loss_gradients
 from tests.gradients.test_rules import check, weight
@@ -248,3 +249,13 @@ def test_a_stack_whose_rows_crowd_on_one_member_is_not_padded():
     model = zoo.Net(function, w=weight(40, 4, 3))
     assert captured(model, zoo.labelled(5, 30, 4)).dense["w"].shape == (5, 480)
     check(function, torch.randn(5, 30, 4), w=weight(40, 4, 3))
+
+
+@pytest.mark.parametrize("offsets", [None, torch.tensor([0, 3])])
+def test_a_bag_breaks_ties_as_torch_does_under_second_derivatives(offsets):
+    bag, ids = nn.EmbeddingBag(4, 2, mode="max"), torch.tensor([[2, 1, 0], [3, 3, 1]])
+    nn.init.ones_(bag.weight)
+    given = (ids,) if offsets is None else (ids.flatten(), offsets)
+    expected = torch.autograd.grad(bag(*given).sum(), bag.weight)
+    with twice_differentiable():
+        assert torch.equal(*torch.autograd.grad(bag(*given).sum(), bag.weight), *expected)

@@ -1,5 +1,6 @@
 """Losses as people write them. Each is right, or its error has a way out that works."""
 
+import types
 from dataclasses import dataclass
 
 import pytest
@@ -10,8 +11,9 @@ from torch import nn
 
 from gengap_fast import fit_curvature, gradient_gram, influence_scores, stiffness
 from tests import zoo
+from tests.gradients.exactness import own_loss_gradients
 from tests.gradients.test_real_models import SMALL, TEXT, shaken
-from tests.oracles import assert_close, dense_ggn, dense_scores, flat_gradients, loop_gram
+from tests.oracles import assert_close, dense_ggn, dense_scores, flat_gradients, gram_of, loop_gram
 
 WEIGHTS = torch.tensor([1.0, 9.0, 0.2], dtype=torch.float64)
 
@@ -350,3 +352,24 @@ def test_ctc_as_the_users_loss():
         influence_scores(model, data, data, loss=loss)
     curvature = fit_curvature(model, data, loss=loss, fisher="empirical")
     assert_scores_tend_to(rows @ rows.T, model, data, loss=loss, curvature=curvature)
+
+
+@pytest.mark.parametrize("void", [-100, 1])
+@pytest.mark.parametrize("is_weighted", [True, False])
+def test_an_own_loss_over_several_labels_must_divide_by_their_number(void, is_weighted):
+    def forward(net, x, labels):
+        logits, labels = net.a(x), labels[:, 1:]
+        counted = labels != void
+        weights = counted * (1 + 4 * (labels == 2))
+        losses = F.cross_entropy(logits[:, :-1].mT, labels * counted, reduction="none")
+        total = (weights if is_weighted else counted).sum()
+        return types.SimpleNamespace(logits=logits, loss=(losses * weights).sum() / total)
+
+    model, y = zoo.Net(forward, a=nn.Linear(3, 4)).double(), torch.randint(2, 4, (8, 6))
+    y[torch.arange(6) > torch.arange(8)[:, None] % 5 + 1] = void
+    data = {"x": torch.randn(8, 6, 3).double(), "labels": y}
+    if is_weighted:
+        with pytest.raises(ValueError, match="weighs the examples of a batch against each other"):
+            gradient_gram(model, data)
+    else:
+        assert_close(gradient_gram(model, data), gram_of(own_loss_gradients(model, [data])), 1e-12)

@@ -40,6 +40,18 @@ def by_autograd(model, train, test, shares, inverse=None, forward=call):
     return torch.stack([left @ right for left in lefts], 2) / len(train[1])
 
 
+@pytest.mark.parametrize("loss", [None, shifted])
+def test_examples_that_a_collator_packs_into_one_row(loss):
+    model = tiny_gpt2().double()
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([1, 2, 3], [2, 2, 2, 2], [3, 1])]
+    packing = transformers.DataCollatorWithFlattening()
+    options = {"curvature": "identity", "loss": loss}
+    found = token_influence(model, rows, rows, collate_fn=packing, **options)
+    plain = [{key: torch.tensor([value]) for key, value in row.items()} for row in rows]
+    assert found.shape == (3, 3, 4)
+    assert_close(found, token_influence(model, iter(plain), iter(plain), **options), 1e-5)
+
+
 def test_each_entry_is_autograds_under_a_dense_inverse():
     model, train, test = tagger(), tagged(6), tagged(3)
     curvature = dense_ggn(model, train, tagging)

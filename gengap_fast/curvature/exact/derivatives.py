@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.curvature.fisher import output_hessian
@@ -78,7 +79,10 @@ class SecondDerivatives:
         (pushed,) = derivatives(pulled, [u], self._split(v))
         first = self._joined(pulled).detach()
         second = 0 if pushed is None else (u.detach().double() * pushed).sum()
-        if is_cut(pulled) or abs(first.dot(v) - second) > 1e-4 * first.norm():
+        if (
+            is_cut(pulled)
+            or abs(first.dot(v) - second) > tolerances.TRANSPOSED_PRODUCT * first.norm()
+        ):
             return "those of this model's backward pass are incomplete"
         return None
 
@@ -93,14 +97,16 @@ class SecondDerivatives:
         hv, hw = (
             self._joined(derivatives(slopes, self._parameters, self._split(x))) for x in (v, w)
         )
-        if is_cut(slopes) or abs(w.dot(hv) - v.dot(hw)) > 1e-3 * (hv.norm() + hw.norm()):
+        if is_cut(slopes) or abs(w.dot(hv) - v.dot(hw)) > tolerances.SYMMETRY * (
+            hv.norm() + hw.norm()
+        ):
             return fault
         if not custom:
             return None
         # Try several steps: a long one crosses kinks, and a short one is lost in rounding.
-        exponents, tolerance = (
-            (range(2, 8), 1e-5) if total.dtype == torch.float64 else (range(2, 6), 1e-2)
-        )
+        is_double = total.dtype == torch.float64
+        exponents = range(2, 8 if is_double else 6)
+        tolerance = tolerances.FINITE_DIFFERENCES[torch.float64 if is_double else torch.float32]
         scale = float(self._joined(self._parameters).detach().square().mean().sqrt()) or 1.0
         for step in (scale * 10.0**-exponent for exponent in exponents):
             ahead, behind = (self._slopes_at(batch, sign * step * v) for sign in (1, -1))

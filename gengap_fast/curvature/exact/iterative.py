@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.memory import size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse, exact_default_damping
@@ -22,8 +23,6 @@ MOST_STEPS = 3000
 # The most right-hand sides in one solve. More would save no further time on a pass, and lose more
 # work to an interruption.
 _MOST_TOGETHER = 32
-# The residual to aim for, and the largest true one that rounding in the model's passes may leave.
-_RESIDUALS = {torch.float64: (1e-12, 1e-6), torch.float32: (1e-6, 1e-4)}
 _MOST_PASSES_FOR_A_TRACE = 8192
 
 
@@ -64,7 +63,7 @@ class Iterative:
         agreed = context.ranks.copy_first_
         targets = agreed(as_rows(gradients).to(torch.float64, copy=True))
         solutions = torch.zeros_like(targets)
-        goal, allowed = _RESIDUALS[context.dtype]
+        goal, allowed = tolerances.RESIDUALS[context.dtype]
         steps, shown = 0, 0.0
         with context.progress_bar("Solving", 1) as advance:
             for left in itertools.islice(

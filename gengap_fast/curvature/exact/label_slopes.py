@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.common import tolerances
 from gengap_fast.curvature.exact.derivatives import Parts, derivatives, is_cut
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.data.batches import Batch
@@ -54,7 +55,7 @@ class LabelSlopes:
         errors = (slopes.sum((0, 2)) - self._products(pulled)).abs()
         # A float64 model may compute partly in float32.
         dtypes = self._live.context.runner.model_dtype, torch.float32
-        rounding = max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
+        rounding = max(map(tolerances.half_the_digits, dtypes))
         is_sound = not is_cut(pulled) and (errors <= rounding * slopes.abs().sum((0, 2))).all()
         return slopes if is_sound else None
 

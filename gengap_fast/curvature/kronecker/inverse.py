@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.base import Inverse, Pairs, default_damping
 from gengap_fast.curvature.kronecker.blocks import Block, Weights, blocks_of
@@ -133,5 +134,7 @@ class Kronecker:
 
 
 def _require_invertible(name: str, eigenvalues: Tensor, has_zeros: bool) -> None:
-    if has_zeros or (eigenvalues.numel() and eigenvalues.min() <= 1e-10 * eigenvalues.max()):
+    if has_zeros or (
+        eigenvalues.numel() and eigenvalues.min() <= tolerances.INVERTIBLE * eigenvalues.max()
+    ):
         raise Refusal(f"The curvature of {name!r} is singular, so damping must be above 0.")

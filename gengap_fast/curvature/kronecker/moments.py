@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.common import tolerances
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.tensors import random_directions, row_peaks
 from gengap_fast.curvature.kronecker import spectra
@@ -27,8 +28,6 @@ _THIN_SHARE = 0.75
 # Compute capabilities that run float64 at half their float32 speed. Other cards take 32 or 64 times
 # as long.
 _FAST_IN_FLOAT64 = frozenset([(7, 0), (8, 0), (9, 0), (10, 0)])
-# A gradient below this share of the largest at any of its example's positions counts as zero.
-_ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 
 def factor_dtype(device: torch.device, own: torch.dtype, damping: float | None) -> torch.dtype:
@@ -291,7 +290,7 @@ def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
     """A mask of where the output gradient is above rounding anywhere along `axes`."""
     peaks = torch.maximum(term.gradients.amax(axes), -term.gradients.amin(axes))
     # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
-    floors = _ROUNDING[peaks.dtype] * row_peaks(peaks)
+    floors = tolerances.NO_GRADIENT[peaks.dtype] * row_peaks(peaks)
     return peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
 
 

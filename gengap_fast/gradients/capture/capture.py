@@ -74,6 +74,7 @@ class Capture:
 
     def trace(self, batch: Batch, objective: Objective) -> Trace:
         self.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
+        self.runner.length_axis = self.lessons.length_axis
         return self.runner.despite_squeeze(len(batch), lambda: self._trace(batch, objective))
 
     def _trace(self, batch: Batch, objective: Objective) -> Trace:
@@ -114,7 +115,9 @@ class Capture:
             return self.trace(batch, objective)
         flow.end([x for x in tree_leaves(result.result) if isinstance(x, Tensor)])
         prediction = self.runner.interpret(result, batch)
-        return Trace(batch, prediction, recorder, with_labels, self.runner, is_channels_last)
+        return Trace(
+            batch, prediction, recorder, with_labels, self.runner, is_channels_last, self.lessons
+        )
 
     def gradients(
         self, trace: Trace, objective: Objective
@@ -142,11 +145,6 @@ class Capture:
         ):
             scalars = component(trace.prediction, slice(None))
             require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
-            if not scalars.requires_grad:
-                raise Refusal(
-                    "The output has no gradient with respect to the chosen parameters. Look for "
-                    "torch.no_grad() or .detach() in the model or the loss, and check params=."
-                )
             coverage.walk(scalars)
             for name in coverage.missed:
                 function = trace.recorder.unruled.get(name)
@@ -155,6 +153,7 @@ class Capture:
             uses = [
                 u for u in trace.recorder.uses if u in coverage.reached and u.output_shape.numel()
             ]
+            uses = uses if scalars.requires_grad else []
             gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:

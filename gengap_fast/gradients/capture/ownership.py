@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.tensors import row_peaks, sent
 
 _SIGNS = 2  # the base in which a digit is a sign
@@ -148,7 +149,6 @@ class _Owners:
         self._plain = gradients.reshape(len(gradients), -1)
         self._peaks, self._peak_at = self._plain.abs().max(1)
         self._floor = floor
-        self._rounding = torch.finfo(gradients.dtype).eps
         self._numbers = torch.zeros_like(self._peak_at)
         self._errors = torch.zeros_like(self._peaks)  # as shares of each row's peak
         self._readings: list[_Reading] = []
@@ -165,11 +165,12 @@ class _Owners:
         self._errors = self._errors.maximum((errors.double() / self._peaks).nan_to_num(0))
 
     def ownership(self, count: int) -> RowOwnership:
-        # The tolerance is not zero, as a GPU's backward pass may sum in any order.
-        is_noisy = self._errors > max(1e-4, 8 * self._rounding)
+        dtype = self._plain.dtype
+        is_noisy = self._errors > tolerances.ROW_IN_LAYOUT.of(dtype)
         is_clear = (self._peaks > self._floor) & self._peaks.isfinite() & ~is_noisy
         clear, worst = is_clear.nonzero()[:, 0], float(self._errors.max())
-        noise = 1e-5 + 2 * self._rounding if worst > max(1e-4, 8 * self._rounding) else 0
+        noise = tolerances.ROW_NOISE + 2 * torch.finfo(dtype).eps
+        noise = noise if worst > tolerances.ROW_IN_LAYOUT.of(dtype) else 0
         numbers = self._numbers[clear]
         layouts = [
             layout
@@ -183,7 +184,7 @@ class _Owners:
             return RowOwnership(layouts[0], is_certain, untested if untested.any() else None, noise)
         # No regular layout fits, so each row must match its owner's weight to within rounding.
         if (
-            worst > 8 * self._rounding
+            worst > tolerances.ROUTED_ROW.of(dtype)
             or (numbers >= count).any()
             or not self._peaks.isfinite().all()
         ):

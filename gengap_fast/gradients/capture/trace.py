@@ -5,11 +5,15 @@ import functools
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
-from gengap_fast.common.tensors import FLOATS
+from gengap_fast.common.tensors import FLOATS, norms
 from gengap_fast.data.batches import Batch
+from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.capture.recorder import Recorder
+from gengap_fast.gradients.model.lengths import differing_axis
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, ModelRunner, Prediction
 
 
@@ -21,6 +25,7 @@ class Trace:
     with_labels: bool  # whether the model was given the batch's labels
     runner: ModelRunner
     is_channels_last: bool
+    lessons: Lessons
 
     @property
     def precision(self) -> torch.dtype:
@@ -30,6 +35,26 @@ class Trace:
 
     def again(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
         """A plain pass over some of the batch's examples, which records nothing."""
+        prediction = self._predict(positions, is_channels_last)
+        if axis := self.length_axis(positions, prediction.output.detach()):
+            self.lessons.length_axis = axis
+            raise Restart
+        return prediction
+
+    def length_axis(self, positions: list[int], output: Tensor) -> int:
+        """The axis on which `output` is only the start of what these examples had in the batch."""
+        whole = self.prediction.output.detach()
+        axis = differing_axis(output, whole)
+        if not axis or output.shape[axis] > whole.shape[axis]:
+            return 0
+        start = whole[positions].narrow(axis, 0, output.shape[axis]).nan_to_num(0, 0, 0)
+        error = norms(output.nan_to_num(0, 0, 0) - start)
+        is_start = error <= tolerances.OUTPUTS[self.precision].far * norms(start)
+        # An axis that grows with the number of examples pairs them, and is no length.
+        is_length = is_start and not differing_axis(output, self._predict(2 * positions).output)
+        return axis if is_length else 0
+
+    def _predict(self, positions: list[int], is_channels_last: bool = False) -> Prediction:
         part = self.batch.take(positions)
         try:
             with _saving_copies() if self.recorder.copies_inputs else contextlib.nullcontext():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import norms, row_peaks
 from gengap_fast.gradients.checks.loss_trials import LossTrial
@@ -27,7 +28,7 @@ def is_torchs_own(function: Loss) -> bool:
 
 
 def require_separable(trial: LossTrial, precision: torch.dtype) -> None:
-    tolerance = max(1e-7, min(1000 * torch.finfo(precision).eps, 0.1))
+    tolerance = tolerances.COUPLING.of(precision)
     everyone = list(range(len(trial.batch)))
     whole = _attempt(trial.value, everyone)
     # A loss that fails here is written for one example. A random one is reported elsewhere.
@@ -35,7 +36,7 @@ def require_separable(trial: LossTrial, precision: torch.dtype) -> None:
         return
     slopes = _attempt(trial.slopes, torch.zeros(len(everyone), dtype=torch.bool))
     alone = _attempt(trial.slopes_alone)
-    if _bends_with_copies(trial, max(tolerance, 1e-3)) or (
+    if _bends_with_copies(trial, max(tolerance, tolerances.COPIES)) or (
         slopes is not None and _follows_others(trial, slopes, alone, tolerance)
     ):
         raise Refusal(
@@ -81,13 +82,12 @@ def _follows_others(
 
 def _is_reweighted(trial: LossTrial, slopes: Tensor, alone: Tensor, tolerance: float) -> bool:
     """Whether the batch rescales examples' gradients by factors that no label count explains."""
-    tolerance = max(tolerance, 1e-2)
+    tolerance = max(tolerance, tolerances.WEIGHTS)
     together, alone = (side.reshape(len(side), -1).double().cpu() for side in (slopes, alone))
     factors = (together * alone).sum(1) / alone.square().sum(1)
     is_multiple = row_peaks(together - factors[:, None] * alone) < tolerance * row_peaks(together)
-    # A confident example's gradient is mostly rounding.
     peaks = row_peaks(alone).nan_to_num(0, 0)
-    clear = is_multiple & (peaks > 1e-3 * peaks.max())
+    clear = is_multiple & (peaks > tolerances.CLEAR_GRADIENT * peaks.max())
     shares = [(factors / count.cpu().clamp_min(1))[clear] for count in trial.counts(slopes)]
     return bool(shares and clear.any()) and all(
         share.max() - share.min() > tolerance * share.abs().max() for share in shares

@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from gengap_fast.common import tolerances
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Objective
@@ -25,7 +26,7 @@ def with_others_frozen(capture: Capture, trace: Trace, objective: Objective) -> 
         frozen = capture.trace(trace.batch, objective)
         own, found = (one.prediction.output.detach() for one in (trace, frozen))
         # torch may choose other kernels where it needs no gradient.
-        rounding, scale = 100 * torch.finfo(trace.precision).eps, float(own.abs().median())
+        rounding, scale = tolerances.RERUN.of(trace.precision), float(own.abs().median())
         if torch.allclose(found, own, rounding, rounding * scale):
             return frozen
     for parameter in others:

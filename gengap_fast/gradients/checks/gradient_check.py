@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import norms, random_directions
 from gengap_fast.gradients.algebra.terms import Gradients
@@ -14,25 +15,6 @@ from gengap_fast.gradients.losses.objectives import Component
 from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.runner import Prediction
 
-
-class _Tolerance(NamedTuple):
-    """The allowed error, as shares of one parameter's gradient norm and of the whole one's.
-
-    Some, such as the bias of attention's keys, are zero but for rounding.
-    """
-
-    own: float
-    whole: float
-
-
-# For each dtype: the error that is surely rounding, and the most that rounding can explain when it
-# takes a unit across a kink, such as ReLU's.
-_TOLERANCES = {
-    torch.float64: (_Tolerance(1e-6, 1e-8), _Tolerance(1e-3, 1e-6)),
-    torch.float32: (_Tolerance(3e-4, 3e-6), _Tolerance(0.1, 1e-3)),
-    torch.float16: (_Tolerance(1e-2, 1e-3), _Tolerance(0.25, 1e-2)),
-    torch.bfloat16: (_Tolerance(5e-2, 5e-3), _Tolerance(0.5, 5e-2)),
-}
 _DIRECTIONS = 8
 
 
@@ -46,7 +28,7 @@ class _Errors(NamedTuple):
     errors: Tensor
     sizes: Tensor  # of autograd's gradients
 
-    def beyond(self, tolerance: _Tolerance) -> set[str]:
+    def beyond(self, tolerance: tolerances.GradientError) -> set[str]:
         allowed = tolerance.own * self.sizes + tolerance.whole * norms(self.sizes)
         within = (self.errors <= allowed).tolist()
         return {name for name, is_within in zip(self.names, within, strict=True) if not is_within}
@@ -70,7 +52,7 @@ class GradientCheck:
         `spares` replace an example with no gradient, and give second opinions. `looped` parameters
         come from autograd already, so they only have to be repeatable.
         """
-        close, far = _TOLERANCES[trace.precision]
+        close, far = tolerances.GRADIENTS[trace.precision]
         outputs, others = [], iter(spares)
 
         def measured(rows: list[int], at: int = 0) -> _Errors:

@@ -79,13 +79,7 @@ class UsersLoss:
         return _gradient(self._alone(point.clone(), self.batch), point)
 
     def counts(self, slopes: Tensor) -> Iterator[Tensor]:
-        yield torch.ones(len(slopes))
-        masks = [slopes != 0]
-        for leaf in _tensors(self.batch):
-            masks += [leaf > 0, leaf >= 0, leaf != 255]
-        for mask in masks:
-            count = mask.reshape(len(mask), -1).sum(1)
-            yield from (count, count + 1) if mask[0].numel() > 1 else ()
+        return _counts([slopes != 0], _tensors(self.batch), len(slopes))
 
     def _together(self, outputs: Tensor, batch: Batch) -> Tensor:
         with StandardLosses():
@@ -118,8 +112,18 @@ class ModelsOwnLoss:
         return torch.cat([self._slopes(self.batch.take([row]), unchanged) for row in rows])
 
     def counts(self, slopes: Tensor) -> Iterator[Tensor]:
+        targets = _tensors(self.batch)
         if _class_labels(self.batch) is not None:
-            yield torch.ones(len(slopes))
+            return _counts([], [], len(slopes))
+        if not targets or not all(map(is_labels, targets)):
+            return iter(())
+        inputs = [x for x in leaves(self.batch.inputs) if isinstance(x, Tensor) and x.ndim > 1]
+        # The loss may shift its labels, and skip one that is negative or that pads an example.
+        tables = [x.flatten(1) for x in (*targets, *inputs) if x.ndim > 1]
+        tables += [table[:, 1:] for table in tables if table.shape[1] > 1]
+        labels = [table for table in tables if is_labels(table)]
+        masks = [table != edge for table in labels for edge in table[:, [0, -1]].unique()]
+        return _counts(masks, tables, len(slopes))
 
     def _loss(self, batch: Batch) -> Tensor:
         own = self._runner.predict(batch, True).own_loss
@@ -152,6 +156,14 @@ class _FirstLayer(TorchFunctionMode):
             return output
         self.offset = torch.zeros_like(output, requires_grad=True)
         return _changed(output, self._changed) + self.offset
+
+
+def _counts(masks: list[Tensor], tensors: list[Tensor], examples: int) -> Iterator[Tensor]:
+    """What a mean may divide by: examples, or the entries that count in a mask or a tensor."""
+    yield torch.ones(examples)
+    for mask in (*masks, *(found for x in tensors for found in (x > 0, x >= 0, x != 255))):
+        count = mask.reshape(examples, -1).sum(1)
+        yield from (count, count + 1) if mask[0].numel() > 1 else ()
 
 
 def _gradient(loss: Tensor, point: Tensor) -> Tensor:

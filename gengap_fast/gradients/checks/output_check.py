@@ -11,17 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import norms
 from gengap_fast.gradients.capture.trace import Trace
 
-# As shares of an output's norm: what is surely rounding, and the most that rounding can explain.
-_TOLERANCES = {
-    torch.float64: (1e-9, 1e-4),
-    torch.float32: (2e-5, 1e-2),
-    torch.float16: (4e-3, 0.1),
-    torch.bfloat16: (3e-2, 0.25),
-}
 # A masked logit, such as -1e9, would hide every difference.
 _MASKED = -1e3
 
@@ -38,7 +32,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Ref
 
     `reruns` are lists of positions in the batch, each with the output for a batch of those alone.
     """
-    close, far = _TOLERANCES[trace.precision]
+    close, far = tolerances.OUTPUTS[trace.precision]
     whole = trace.prediction.output.detach()
     worst, compared, distant = None, 0, 0
     for company, output in reruns:
@@ -81,7 +75,7 @@ def _needs_company(
 ) -> bool:
     if len(company) == 1:
         return False
-    close, far = _TOLERANCES[trace.precision]
+    close, far = tolerances.OUTPUTS[trace.precision]
     copies = trace.again([position] * len(company), is_channels_last).output.detach()
     expected = output.expand(len(company), *output.shape)
     is_other = _gaps(copies, expected)[company.index(position)] > close
@@ -96,7 +90,7 @@ def _way_out(trace: Trace, position: int) -> str:
 
 def _floor(trace: Trace) -> float:
     """The least scale to judge errors by, as an output like f(x) − f₀(x) can be all rounding."""
-    return 1e-3 * trace.largest_input
+    return tolerances.LEAST_OUTPUT * trace.largest_input
 
 
 def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.classes import class_axes, is_labels
 from gengap_fast.data.examples import Examples
@@ -18,6 +19,7 @@ from gengap_fast.gradients.checks.channels_last import may_gain_from_channels_la
 from gengap_fast.gradients.checks.coupling import is_torchs_own, require_separable
 from gengap_fast.gradients.checks.freezing import with_others_frozen
 from gengap_fast.gradients.checks.intent import require_as_meant
+from gengap_fast.gradients.checks.lengths import find_length_axis
 from gengap_fast.gradients.checks.loss_trials import ModelsOwnLoss, UsersLoss, varied_batch
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.losses.per_example import split_own_loss
@@ -48,6 +50,9 @@ def preflight(
     require_as_meant(runner, examples, objective)
     trace = _first_trace(capture, largest, objective, batch_size)
     _require_same_parameters(capture)
+    if axis := capture.lessons.length_axis or find_length_axis(capture, trace, largest, objective):
+        capture.lessons.length_axis = axis
+        trace, batch_size = capture.trace(trace.batch.take([0]), objective), 1
     if runner.caches.search(
         runner.model, capture.parameters, trace.prediction.output, lambda: trace.again([0]).output
     ):
@@ -165,7 +170,7 @@ def _in_channels_last(capture: Capture, trace: Trace, objective: Objective) -> G
     with contextlib.suppress(*USER_CODE_ERRORS):
         other = capture.trace(trace.batch, objective)
         own, found = trace.prediction.output.detach(), other.prediction.output.detach()
-        if (found - own).abs().max() < 1e-4 * own.abs().max():
+        if (found - own).abs().max() < tolerances.OTHER_LAYOUT * own.abs().max():
             return _first(capture, other, objective)
     capture.channels_last.remove(shape)
     return None
@@ -198,7 +203,7 @@ def _splits_by_example(trace: Trace) -> bool:
         (slopes,) = torch.autograd.grad(rows, source, torch.ones_like(rows), retain_graph=True)
     except USER_CODE_ERRORS:
         return False
-    tolerance = max(1e-4, 16 * torch.finfo(trace.precision).eps)
+    tolerance = tolerances.SPLIT_LOSS.of(trace.precision)
     return not slopes[0].any() and torch.allclose(
         losses[1], single.value.to(losses), tolerance, tolerance
     )

@@ -22,6 +22,7 @@ from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.checks.preflight import Plan, preflight
+from gengap_fast.gradients.checks.reach import require_reach
 from gengap_fast.gradients.checks.verification import Verifier
 from gengap_fast.gradients.engine.ranks import Ranks, joined
 from gengap_fast.gradients.engine.resume import ResumeStore
@@ -173,7 +174,10 @@ class CallContext:
         if (key := (examples.identity, objective.key)) not in self._plans:
             capture = Capture(self.runner, self.parameters, self.attempts.lessons)
             size, memory = self.options.batch_size, self.budget // 4
-            self._plans[key] = preflight(capture, examples.whole, objective, size, memory)
+            plan = preflight(capture, examples.whole, objective, size, memory)
+            others = (x for x in self.attempts.examples.values() if x.source != examples.source)
+            require_reach(plan, objective, examples.whole, others, size, memory)
+            self._plans[key] = plan
         return self._plans[key]
 
     def share(self, examples: Examples, size: int, label: str | None = None) -> Iterator[Batch]:

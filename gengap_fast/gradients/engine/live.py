@@ -176,7 +176,7 @@ def live_gradients(
     panel = min(budget // 6 // held, widest_tile, _LARGEST_PANEL)
     if halvings := context.attempts.lessons.halvings:
         size, panel = (min(count, len(examples.whole)) >> halvings for count in (size, panel))
-    size, panel = max(1, size), max(1, panel)
+    size, panel = 1 if context.attempts.lessons.length_axis else max(1, size), max(1, panel)
     live = LiveGradients(context, examples, objective, plan, prepare, size, panel, crossed)
     if context.ranks.size > 1:
         _agree_with_ranks(live)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.classes import IGNORED_LABEL, is_labels
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels, with_ignored
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.trees import Bundle, bundle_in, objects
 from gengap_fast.gradients.losses.per_example import (
     Loss,
     as_plain_loss,
@@ -24,19 +26,28 @@ from gengap_fast.gradients.model.squeezing import SqueezeGuard
 from gengap_fast.gradients.model.standard_losses import LossCall, StandardLosses, label_shares
 
 
-def label_count(targets: object, source: str) -> int:
-    """The number of labels that each example has."""
-    if not is_labels(targets):
+def most_labels(examples: Examples) -> int:
+    """The largest number of labels that an example has."""
+    # Examples that run alone count as one shape, whatever their lengths.
+    firsts = [(alike, alike.first(1)) for alike in examples.shapes()]
+    batches = (b for alike, b1 in firsts for b in (alike.batches(1) if b1.runs_alone else [b1]))
+    return max(_labels(batch)[0].numel() for batch in batches)
+
+
+def _labels(batch: Batch) -> Tensor:
+    """The batch's labels, with the examples on the first axis."""
+    bundle = bundle_in(batch.targets)
+    if not is_labels(labels := bundle.value if bundle else batch.targets):
         raise Refusal(
-            f"{source} has no integer labels to split a score over. Pass (inputs, labels), or a "
-            'mapping with "labels".'
+            f"{batch.source} has no integer labels to split a score over. Pass (inputs, labels), "
+            'or a mapping with "labels".'
         )
-    return targets[0].numel()
+    return labels[None] if bundle else labels
 
 
 def label_losses(loss: Loss | None, predict: Callable[[Batch], Prediction], batch: Batch) -> Tensor:
     """Each label's share of its example's loss, as `[n, labels]` in the targets' order."""
-    count = label_count(batch.targets, batch.source)
+    count = _labels(batch)[0].numel()
     shares, read = _shares(loss, predict(batch), batch)
 
     def read_alone(example: Batch) -> NDArray[np.int64]:
@@ -77,7 +88,7 @@ def _shares_alone(loss: Loss, what: str, output: Tensor, labels: Tensor) -> tupl
     call: LossCall | None = seen.call_behind(value)
     if call is None or (shares := label_shares(call)) is None:
         raise _not_by_label(what)
-    return shares.flatten(), call.target.flatten()
+    return shares.flatten(), with_ignored(call.target.long(), seen.ignored).flatten()
 
 
 def _offset(
@@ -88,7 +99,7 @@ def _offset(
     A causal model shifts labels, and a learned prompt pads them.
     """
     labels, counted = (
-        example.targets.flatten().cpu().long().numpy(),
+        _labels(example).flatten().cpu().long().numpy(),
         np.flatnonzero(read != IGNORED_LABEL),
     )
     if not len(counted):
@@ -103,9 +114,10 @@ def _offset(
         return fitting[0]
     # Equal labels fit in several places, so each place is given another label in turn.
     for offset in fitting:
-        changed = example.targets.clone(memory_format=torch.contiguous_format)
+        changed = _labels(example).clone(memory_format=torch.contiguous_format)
         changed.view(-1)[counted[0] + offset] = int(read[counted[0]] == 0)
-        others = read_alone(replace(example, targets=changed))
+        targets = objects([Bundle(changed[0])]) if bundle_in(example.targets) else changed
+        others = read_alone(replace(example, targets=targets))
         if len(others) <= counted[0] or others[counted[0]] != read[counted[0]]:
             return offset
     raise Refusal(

@@ -107,11 +107,11 @@ class Scalar:
         if of == "loss":
             return example_losses(self._loss, prediction, batch)
         if of in ("logit", "margin"):
-            labels = targets if predicted is None else predicted[rows]
+            read = as_read_by(self._loss, prediction)
+            logits, labels = read.logits, read.targets if predicted is None else predicted[rows]
             if not is_labels(labels):
                 raise Refusal(f"of={of!r} needs integer labels, or no targets at all.")
-            require_logits((read := as_read_by(self._loss, prediction)).probabilities)
-            logits = read.logits
+            require_logits(read.probabilities)
             classes = classified(logits, labels, batch, prediction.class_axis, needs_labels=False)
             return classes.mean(classes.margins() if of == "margin" else classes.label_logits())
         outputs = output.reshape(len(output), -1)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import (
@@ -19,6 +20,7 @@ from gengap_fast.data.classes import (
     classified,
     is_labels,
     require_labels_in_range,
+    with_ignored,
 )
 from gengap_fast.data.trees import has_rows, leaves, map_leaves
 from gengap_fast.gradients.model.probabilities import (
@@ -63,8 +65,33 @@ def takes_probabilities(loss: Loss | None) -> bool:
     return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy
 
 
+def ignored_label(loss: Loss | None, prediction: Prediction) -> int:
+    """The `ignore_index` of `loss`, or else of the model's own loss, however deep its call lies."""
+    if loss is None:
+        return prediction.own_loss.ignored if prediction.own_loss else IGNORED_LABEL
+    if isinstance(ignored := getattr(loss, "ignore_index", None), int):
+        return ignored
+    if not is_labels(prediction.targets):
+        return IGNORED_LABEL
+    output, labels = prediction.output.detach()[:1].clone(), prediction.targets[:1].clone()
+    # A loss that fails is reported where it is used, and a margin does not use it.
+    with (
+        StandardLosses() as seen,
+        contextlib.suppress(*USER_CODE_ERRORS, TypeError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        prediction.as_called(loss)(output, labels)
+    return seen.ignored
+
+
 def as_read_by(loss: Loss | None, prediction: Prediction) -> Prediction:
-    """`prediction`, with its output marked as probabilities if `loss` is binary cross-entropy."""
+    """`prediction` with −100 for the labels that `loss` ignores.
+
+    Its output is marked as probabilities if `loss` is binary cross-entropy.
+    """
+    if is_labels(labels := prediction.targets):
+        labels = with_ignored(labels, ignored_label(loss, prediction))
+        prediction = prediction._replace(targets=labels)
     known = prediction.probabilities
     if (known and known.kind != DERIVED) or not takes_probabilities(loss):
         return prediction
@@ -132,7 +159,8 @@ def default_classes(prediction: Prediction, batch: Batch) -> Classified:
         )
     require_logits(prediction.probabilities)
     logits, axis = prediction.logits, prediction.class_axis
-    classes = classified(logits, prediction.targets, batch, axis, needs_labels=False)
+    labels = with_ignored(prediction.targets, ignored_label(None, prediction))
+    classes = classified(logits, labels, batch, axis, needs_labels=False)
     if not _has_default_loss(prediction, classes.logits.shape[2]):
         raise Refusal(
             "The model's output comes from a softmax, or from a sigmoid for each of several "
@@ -191,7 +219,7 @@ class _WideCrossEntropy(torch.autograd.Function):
 
 def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
     """Whether the model's own loss is the cross-entropy over all the labels of the batch."""
-    output, labels, own_loss, *_ = prediction
+    output, labels, own_loss, *_ = as_read_by(None, prediction)
     if own_loss is None or own_loss.is_output or (own := own_loss.value).numel() != 1:
         return False
     if not is_labels(labels) or not class_axes(output, labels):
@@ -201,7 +229,7 @@ def is_default_loss(prediction: Prediction, batch: Batch) -> bool:
         classes = classified(prediction.logits, labels, batch, axis, needs_labels=False)
         counts = classes.weights.count_nonzero(1)
         default = (cross_entropy(classes) * counts).sum() / counts.sum().clamp_min(1)
-    tolerance = max(1e-5, 4 * torch.finfo(own.dtype).eps)
+    tolerance = tolerances.DEFAULT_LOSS.of(own.dtype)
     return torch.allclose(default, own.detach().to(default), rtol=tolerance, atol=tolerance)
 
 
@@ -245,7 +273,7 @@ def for_each_example(
             values: Tensor = torch.vmap(mapped, (0, None if targets is None else 0))(
                 output, targets
             )
-            if torch.isclose(values[0], first, rtol=1e-4):
+            if torch.isclose(values[0], first, rtol=tolerances.SAME_LOSS):
                 return values
     return torch.stack([first, *(alone(form, position) for position in range(1, len(output)))])
 
@@ -290,7 +318,7 @@ def _first_that_runs(function: Loss, trial: Callable[[Loss], Tensor]) -> tuple[L
             _, written = tried(None)
     except USER_CODE_ERRORS:
         return kept
-    if not torch.isclose(written, kept[1], rtol=1e-4, equal_nan=True):
+    if not torch.isclose(written, kept[1], rtol=tolerances.SAME_LOSS, equal_nan=True):
         raise Refusal(
             "The loss calls squeeze(), which on one example also drops the axis of examples, and "
             "that changes its value. Name the axis: squeeze(1), or squeeze(0) if that is meant."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gengap_fast.common import tolerances
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.hidden_weights import Reads, refusal, require_none_hidden
 from gengap_fast.gradients.model.protection import MODULE_ATTRIBUTES
@@ -132,7 +133,7 @@ class Caches:
         shown = [name for name, parameter in unread.items() if parameter in after]
         output, expected = (side.nan_to_num(0, 0, 0) for side in (output, expected))
         # Other outputs mean that the weights have moved since it was filled.
-        tolerance = 100 * torch.finfo(output.dtype).eps * expected.norm()
+        tolerance = tolerances.RERUN.of(output.dtype) * expected.norm()
         if has_graph and output.shape == expected.shape and output.dist(expected) <= tolerance:
             self._slots += group
             return shown

@@ -38,6 +38,19 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     return copied
 
 
+def require_own_parameters(loss: Tensor, model: nn.Module) -> None:
+    """Raises if a step on `loss` could change nothing in `model`, as when it ran another one."""
+    own = set(map(id, model.parameters()))
+    leaves = (node.variable for node in nodes_under([loss]) if hasattr(node, "variable"))
+    # Runs that train together put plain tensors in the parameters' places.
+    if all(isinstance(leaf, nn.Parameter) and id(leaf) not in own for leaf in leaves):
+        raise Refusal(
+            "The loss has no gradient with respect to the model's parameters. Check that forward= "
+            "runs the model that it is given, that the loss does not skip all labels, and that "
+            "neither has torch.no_grad() or .detach()."
+        )
+
+
 def require_independent(output: Tensor, original: nn.Module) -> None:
     """Raises if a copy's `output` still uses the original's parameters, as through a closure."""
     names = {id(parameter): name for name, parameter in original.named_parameters()}

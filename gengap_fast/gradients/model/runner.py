@@ -23,6 +23,7 @@ from gengap_fast.ecosystems.wrappers import unwrapped_model
 from gengap_fast.gradients.model.caches import Caches
 from gengap_fast.gradients.model.failures import explain
 from gengap_fast.gradients.model.graph import follows_by_shape
+from gengap_fast.gradients.model.lengths import without_padding
 from gengap_fast.gradients.model.probabilities import LogitKeeper, Probabilities, kind_in_graph
 from gengap_fast.gradients.model.protection import WriteGuard
 from gengap_fast.gradients.model.squeezing import SqueezeGuard
@@ -84,6 +85,7 @@ class ModelRunner:
         self.forward = forward
         self._guard, self.caches = guard, Caches()
         self._class_axis: int | None = None
+        self.length_axis = 0  # of the output, if it ends with the batch's longest example
         self._has_seen_output = False
         self._last_step: str | None = None  # which made the output probabilities
         self._squeezes: SqueezeGuard | None = None
@@ -133,6 +135,9 @@ class ModelRunner:
         targets = map_leaves(unpacked, batch.targets)
         wide = [k for k, leaf in enumerate(tensors_in(targets)) if _would_round(leaf, output.dtype)]
         targets = _moved_to(targets, output.device, output.dtype, wide)
+        if 0 < self.length_axis < output.ndim:
+            length = output.shape[self.length_axis]
+            targets = map_tensors(lambda t: without_padding(t, batch, length), targets)
         return map_tensors(lambda t: t[None], targets) if bundle_in(batch.targets) else targets
 
     def call(self, inputs: Any, with_labels: bool, batch: Batch) -> Called:
@@ -157,7 +162,7 @@ class ModelRunner:
                 raise
         if not with_labels or (loss := _field(result, "loss")) is None:
             return Called(result, None, keeper)
-        return Called(result, OwnLoss(loss, losses.call_behind(loss)), keeper)
+        return Called(result, losses.own_loss(loss), keeper)
 
     def despite_squeeze(self, count: int, run: Callable[[], Result]) -> Result:
         """Calls `run`, retrying under a `SqueezeGuard` if it fails on a batch of one.
@@ -205,6 +210,7 @@ class ModelRunner:
         output = output.to(torch.promote_types(output.dtype, self.dtype))
         targets = self.targets(batch, output)
         axes = class_axes(output, targets) if is_labels(targets) and targets.ndim > 1 else []
+        axes = [axis for axis in axes if axis != self.length_axis]
         self._class_axis = axes[0] if len(axes) == 1 else self._class_axis
         probabilities = keeper.behind(returned, output) if keeper else None
         # The graph shows what no mode sees, as in TorchScript. With no graph, trust the last pass.

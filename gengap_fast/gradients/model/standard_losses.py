@@ -38,6 +38,7 @@ class OwnLoss(NamedTuple):
     value: Tensor  # for the whole batch
     call: LossCall | None  # if the value is simply its result, and so can be split by example
     is_output: bool = False  # whether it stands in for the output, as the model has no logits
+    ignored: int = IGNORED_LABEL  # the label that it skips
 
 
 class StandardLosses(TorchFunctionMode):
@@ -51,6 +52,10 @@ class StandardLosses(TorchFunctionMode):
         super().__init__()
         self._by_count = by_count
         self._last: tuple[Tensor, LossCall] | None = None
+        self.ignored = IGNORED_LABEL  # unless a call has had another `ignore_index`
+
+    def own_loss(self, value: Tensor) -> OwnLoss:
+        return OwnLoss(value, self.call_behind(value), ignored=self.ignored)
 
     def call_behind(self, value: Any) -> LossCall | None:
         if self._last is None or self._last[0] is not value or value._version:
@@ -59,6 +64,8 @@ class StandardLosses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("ignore_index", IGNORED_LABEL) != IGNORED_LABEL and func in STANDARD_LOSSES:
+            self.ignored = kwargs["ignore_index"]
         require_indices_in_range(func, args, kwargs)
         if func not in STANDARD_LOSSES or len(args) != 2:
             return func(*args, **kwargs)

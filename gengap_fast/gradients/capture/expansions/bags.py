@@ -1,5 +1,7 @@
 """`EmbeddingBag`: an embedding, and then a sum, mean or maximum over each bag."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,14 @@ from gengap_fast.gradients.capture.expansions.host import Host
 
 
 def embedding_bag(
-    host: Host,
+    host: Host, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    if kwargs.get("scale_grad_by_freq") or not host.is_weight(weight) or not input.numel():
+        return None
+    return plain_embedding_bag(input, weight, *args, **kwargs)
+
+
+def plain_embedding_bag(
     input: Tensor,
     weight: Tensor,
     offsets: Tensor | None = None,
@@ -20,10 +29,9 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Tensor | None:
-    if scale_grad_by_freq or not host.is_weight(weight) or not input.numel():
-        return None
-    rows = F.embedding(input, weight, None, max_norm, norm_type)
+) -> Tensor:
+    """`F.embedding_bag` in operations that have a rule, and a second derivative."""
+    rows = F.embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[..., None]
     counted = input != (-1 if padding_idx is None else padding_idx % len(weight))

@@ -1,0 +1,44 @@
+"""Finds an output that follows its examples' lengths, before a loss meets longer targets."""
+
+from gengap_fast.data.classes import IGNORED_LABEL, class_axes, is_labels
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.trees import leaves
+from gengap_fast.gradients.capture.capture import Capture
+from gengap_fast.gradients.capture.mixing.flow import Mixing
+from gengap_fast.gradients.capture.trace import Trace
+from gengap_fast.gradients.checks.output_check import interaction
+from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.model.lengths import differing_axis, ends, is_by_position
+
+_TRIED = 64
+
+
+def find_length_axis(
+    capture: Capture, trace: Trace, examples: Examples, objective: Objective
+) -> int:
+    """The output's axis that is as long as the batch's longest example, or 0."""
+    output, targets, own_loss, *_ = trace.prediction
+    is_fixed = len(trace.batch) > 1 and trace.recorder.flow.mixing == Mixing.NONE
+    fitting = [k for k, leaf in enumerate(leaves(targets)) if is_by_position(leaf, trace.batch)]
+    if is_fixed or own_loss or not fitting:
+        return 0
+    batch = examples.first(_TRIED)
+    lengths = ends(target := leaves(batch.targets)[fitting[0]])
+    rows = [int(lengths.argmin()), int(lengths.argmax())]
+    shortest, longest = (trace.runner.predict(batch.take([row])).output.detach() for row in rows)
+    if axis := differing_axis(shortest, longest):
+        if len(trace.batch) == 1:
+            return axis
+        # Examples that also interact must not run alone unasked.
+        pair = capture.trace(batch.take(rows), objective)
+        reruns = [([0], shortest), ([1], longest)]
+        if not any(pair.length_axis(*rerun) for rerun in reruns) and (
+            fault := interaction(pair, reruns)
+        ):
+            raise fault
+        return axis
+    # All are of one length. If the labels end there, the rest is padding.
+    if is_labels(target) and (target[:, -1] == IGNORED_LABEL).all():
+        axes = [k for k in range(1, output.ndim) if longest.shape[k] == lengths.max()]
+        return axes[0] if axes and not class_axes(longest, target[:1]) else 0
+    return 0
