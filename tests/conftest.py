@@ -16,6 +16,7 @@ os.environ["MPLBACKEND"] = "Agg"
 from gengap_fast import use_backend
 from gengap_fast.kernels import _native, cpu
 from tests.devices import placing
+from tests.kernels import interpreter
 
 settings.register_profile(
     "seeded",
@@ -46,6 +47,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if HAS_TRITON and not torch.cuda.is_available():
+        interpreter.hasten()
     if device := config.getoption("--device"):
         if device == "standin":
             importlib.import_module("tests.devices.standin")

@@ -1,4 +1,3 @@
-import importlib.util
 import re
 import subprocess
 import sys
@@ -33,29 +32,23 @@ def test_the_demo_runs_all_three_kernels_on_real_digits(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_doctor_as_a_module():
+def test_the_doctor_as_a_module(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     printed = subprocess.check_output([sys.executable, "-m", "gengap_fast", "doctor"], text=True)
     assert re.search(rf"instruction set: +{cpu.instruction_set()}\n", printed)
     for kernel in selfcheck.KERNELS:
         assert re.search(rf"{kernel}( +ok)+\n", printed)
 
 
-@pytest.fixture
-def without_the_interpreter(monkeypatch):
-    """The doctor checks Triton's kernels in it, which is slow, and which the test above does."""
-    if importlib.util.find_spec("triton"):
-        monkeypatch.setattr("gengap_fast.kernels.triton.INTERPRETED", False)
-
-
-@pytest.mark.usefixtures("without_the_interpreter")
 def test_the_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "dense_gram", lambda *args: None)
     assert main(["doctor"]) == 1
-    assert re.search(r"dense_gram +FAILED", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"dense_gram +FAILED", printed)
+    assert printed.count("FAILED") == 1
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("without_the_interpreter")
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(
     monkeypatch, capsys, is_sound
@@ -65,6 +58,8 @@ def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(
         out *= 1 if is_sound or len(out) < 100 else 1.001
 
     monkeypatch.setattr(cpu, "factored_gram", drifting)
+    # The test above checks each kernel alone.
+    monkeypatch.setattr(selfcheck, "KERNELS", ())
     monkeypatch.setattr("gengap_fast.cli.trial._ROUNDS", 1)
     assert main(["doctor", "--full"]) == (0 if is_sound else 1)
     printed = capsys.readouterr().out
