@@ -11,7 +11,7 @@ from torch import nn
 import gengap_fast as gf
 from tests import zoo
 from tests.curvature.test_language_models import tiny_gpt2
-from tests.integrations.test_completions import tokenizer
+from tests.ecosystems.test_completions import tokenizer
 
 NAMES = ["ant", "bee", "cat", "dog", "wasp", "fox"]
 WRONG = [3, 50, 101, 222, 317, 404, 455, 590]

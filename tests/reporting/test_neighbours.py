@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gengap_fast import TopInfluences
-from tests.integrations.test_completions import tokenizer
+from tests.ecosystems.test_completions import tokenizer
 
 TOP = TopInfluences(torch.tensor([[2, 0], [1, 2]]), torch.tensor([[0.5, 0.25], [3.0, -1.0]]))
 
