@@ -19,7 +19,7 @@ from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.model.copies import copy_of, require_independent
+from gengap_fast.gradients.model.copies import copy_of, require_independent, require_own_parameters
 from gengap_fast.gradients.model.runner import Forward, Prediction
 from gengap_fast.networks.classifier import read_logits
 from gengap_fast.networks.network import whole_model_context
@@ -84,7 +84,9 @@ def pac_bayes_bound(
     with whole_model_context(noisy, forward, collate_fn, batch_size, progress) as context:
         examples = context.read(data, "data")
         count = require_integer("The size of data", len(examples), 2)
-        require_independent(context.runner.predict(examples.first(2)).output, model)
+        require_independent(output := context.runner.predict(examples.first(2)).output, model)
+        if output.requires_grad:
+            require_own_parameters(output, context.runner.model)
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:

@@ -104,8 +104,8 @@ class MeasuredData(NamedTuple):
         self.require_losses()
         if self.labels is None or self.predictions is None:
             raise Refusal(
-                "This needs a classifier, with one integer label from 0 for each example. Leave "
-                "out any example whose label the loss ignores."
+                "This needs a classifier, with one integer label from 0 for each example, and "
+                "none that the loss ignores."
             )
         return self.labels, self.predictions
 

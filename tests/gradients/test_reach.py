@@ -15,6 +15,7 @@ RUN = {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "epochs": 1, "batch_size"
 CALLS = {
     "gram": g.gradient_gram,
     "trace": lambda *given, **options: g.gradient_gram(*given, of="trace", **options),
+    "noise": g.bounds.pac_bayes_bound,
     "stiffness": g.class_stiffness,
     "real steps": lambda *given, **options: g.kernelized_similarity(*given, lr=0.1, **options),
     "ekfac": g.fit_curvature,

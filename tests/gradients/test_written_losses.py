@@ -373,3 +373,16 @@ def test_an_own_loss_over_several_labels_must_divide_by_their_number(void, is_we
             gradient_gram(model, data)
     else:
         assert_close(gradient_gram(model, data), gram_of(own_loss_gradients(model, [data])), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_own_loss_may_average_over_positions_that_it_picks(dtype):
+    def forward(net, x, labels):
+        logits, picked = net.a(x), (x[..., 0] > 0) | (torch.arange(6, device=x.device) == 0)
+        loss = F.cross_entropy(logits[picked], labels[picked])
+        return types.SimpleNamespace(logits=logits, loss=loss)
+
+    model = zoo.Net(forward, a=nn.Linear(3, 4)).to(dtype)
+    data = {"x": torch.randn(8, 6, 3).to(dtype), "labels": torch.randint(4, (8, 6))}
+    expected = gram_of(own_loss_gradients(model, [data]))
+    assert_close(gradient_gram(model, data), expected, 10 * torch.finfo(dtype).eps)

@@ -117,13 +117,18 @@ class ModelsOwnLoss:
             return _counts([], [], len(slopes))
         if not targets or not all(map(is_labels, targets)):
             return iter(())
+        output, _, own, *_ = self._runner.predict(self.batch, True)
+        if own is None or own.is_output or not output.requires_grad:
+            return iter(())
         inputs = [x for x in leaves(self.batch.inputs) if isinstance(x, Tensor) and x.ndim > 1]
         # The loss may shift its labels, and skip one that is negative or that pads an example.
         tables = [x.flatten(1) for x in (*targets, *inputs) if x.ndim > 1]
         tables += [table[:, 1:] for table in tables if table.shape[1] > 1]
         labels = [table for table in tables if is_labels(table)]
         masks = [table != edge for table in labels for edge in table[:, [0, -1]].unique()]
-        return _counts(masks, tables, len(slopes))
+        if not (is_read := _gradient(own.value, output) != 0).any():
+            return iter(())  # The output is a wider copy of what the loss read.
+        return _counts([is_read, *masks], tables, len(slopes))
 
     def _loss(self, batch: Batch) -> Tensor:
         own = self._runner.predict(batch, True).own_loss

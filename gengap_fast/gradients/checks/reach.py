@@ -30,8 +30,10 @@ def require_reach(
 
     A few questions may all be routed elsewhere, so the call's `others` can vouch for the model.
     """
-    terms = *plan.sample.outer.values(), *plan.sample.lookups.values()
-    if any(x.any() for x in (*(term.gradients for term in terms), *plan.sample.dense.values())):
+    sample = plan.sample
+    found = [term.gradients for term in sample.outer.values()]
+    found += [term.gradients for term in sample.lookups.values()]
+    if any(gradients.any() for gradients in (*found, *sample.dense.values())):
         return
     capture, fitting = plan.capture, memory // max(1, plan.pass_bytes + plan.data_bytes)
     is_alone = plan.one_at_a_time or capture.lessons.length_axis

@@ -81,7 +81,7 @@ def ignored_label(loss: Loss | None, prediction: Prediction) -> int:
         warnings.catch_warnings(action="ignore"),
     ):
         prediction.as_called(loss)(output, labels)
-    return seen.ignored
+    return int(seen.ignored)
 
 
 def as_read_by(loss: Loss | None, prediction: Prediction) -> Prediction:

@@ -45,7 +45,7 @@ def require_own_parameters(loss: Tensor, model: nn.Module) -> None:
     # Runs that train together put plain tensors in the parameters' places.
     if all(isinstance(leaf, nn.Parameter) and id(leaf) not in own for leaf in leaves):
         raise Refusal(
-            "The loss has no gradient with respect to the model's parameters. Check that forward= "
+            "The result does not depend on the model's parameters. Check that forward= "
             "runs the model that it is given, that the loss does not skip all labels, and that "
             "neither has torch.no_grad() or .detach()."
         )

@@ -84,7 +84,9 @@ class Flow:
         else:
             # transformers reduces every mask to one number, but only to skip work.
             is_flag = place is Pooled.COUNT and torch.bool in (source.dtype, output.dtype)
-            is_routed = bool(place) and isinstance(origin, Rows) and (output.ndim or not is_flag)
+            is_routed = (
+                bool(place) and isinstance(origin, Rows) and (output.ndim > 0 or not is_flag)
+            )
         if is_routed:
             self.mixing = max(self.mixing, Mixing.ROUTING)
 
