@@ -88,6 +88,8 @@ def _require_columns_used(
     runner: ModelRunner, objective: Objective, one: Batch, inputs: Any
 ) -> None:
     """A column in `**kwargs` is used if the pass reads it, or gives another result without it."""
+    if isinstance(runner.model, torch.jit.ScriptModule):
+        return  # TorchScript has no **kwargs, and its methods may have no signature.
     arguments = runner.signature.parameters
     if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
         return
