@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 import resource
@@ -53,6 +54,17 @@ def pytest_configure(config):
         if device == "standin":
             importlib.import_module("tests.devices.standin")
         placing.install(device)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of lasting objects, which each garbage collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):
