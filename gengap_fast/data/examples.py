@@ -102,7 +102,9 @@ class Examples:
     @property
     def takes_any_order(self) -> bool:
         """Whether any order can be read without going back to the start again and again."""
-        return self._data.survey.kept is not None or not isinstance(self._data.source, Sequential)
+        source = self._data.source
+        source = source.source if isinstance(source, Subset) else source
+        return self._data.survey.kept is not None or not isinstance(source, Sequential)
 
     def name(self, position: int) -> str:
         return self.batch([position]).name(0)
@@ -169,6 +171,17 @@ class Examples:
             if shape.columns not in seen:
                 seen.add(shape.columns)
                 yield self.batch([first])
+
+    def one_of_each_shape(self) -> "Examples":
+        """The first example of each shape, in order, so that one pass over a stream reads them.
+
+        Examples that run alone count as one shape whatever their sizes, so they are all taken.
+        """
+        survey = self._data.survey
+        numbers = survey.shape_numbers[self._positions]
+        chosen = np.array([shape.runs_alone for shape in survey.shapes])[numbers]
+        chosen[np.unique(numbers, return_index=True)[1]] = True
+        return self.select(chosen)
 
     def changed(self, change: Callable[[Batch], Batch], keep: bool = False) -> "Examples":
         """The examples with `change` applied to each batch as it is read.

@@ -151,8 +151,8 @@ def _settle_class_axis(trace: Trace, examples: Examples) -> bool:
     if len(class_axes(output, labels)) < 2:
         return False
     # Graphs count as one shape, whatever their sizes.
-    most = _TRIED_FOR_A_LENGTH if trace.prediction.added_axes else 1
-    others = (alike.batch([k]) for alike in examples.shapes() for k in range(min(len(alike), most)))
+    first = examples.select(range(min(len(examples), _TRIED_FOR_A_LENGTH)))
+    others = (first if trace.prediction.added_axes else examples.one_of_each_shape()).batches(1)
     shape = labels.shape[1:]
     other = next((b for b in others if trace.runner.targets(b, output).shape[1:] != shape), None)
     return other is not None and trace.runner.predict(other).class_axis is not None

@@ -28,10 +28,7 @@ from gengap_fast.gradients.model.standard_losses import LossCall, StandardLosses
 
 def most_labels(examples: Examples) -> int:
     """The largest number of labels that an example has."""
-    # Examples that run alone count as one shape, whatever their lengths.
-    firsts = [(alike, alike.first(1)) for alike in examples.shapes()]
-    batches = (b for alike, b1 in firsts for b in (alike.batches(1) if b1.runs_alone else [b1]))
-    return max(_labels(batch)[0].numel() for batch in batches)
+    return max(_labels(batch)[0].numel() for batch in examples.one_of_each_shape().batches(1))
 
 
 def _labels(batch: Batch) -> Tensor:
