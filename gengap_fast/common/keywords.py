@@ -62,7 +62,8 @@ INFLUENCE = {
         `"output"`, the output with some index, or a function `(output, target) -> [n]`.""",
     "normalize": """Whether to give s(i, z) / sqrt(s(i, i) · s(z, z)), a cosine from −1 to 1. Use it
         to find neighbours: raw scores favour examples with large gradients, whatever is asked.""",
-    "n_train": "n, the size of the whole training set, if `train` is only a part of it.",
+    "n_train": """n, the size of the whole training set, if `train` is only a part of it. A part
+        needs both this and a fitted `curvature`.""",
     "k": "How many training examples to find for each test example.",
     "largest": """Whether to find the highest scores. `False` finds the lowest, which on the loss
         are the most harmful examples.""",

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.messages import Refusal, listed, require_choice, require_integer, warn
@@ -18,30 +16,31 @@ from gengap_fast.common.naming import Selector, walk_modules
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.fisher import FISHERS
-from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.ecosystems.wrappers import ddp_wrapper
-from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.loss_samples import begins_alike, loss_sample
-from gengap_fast.gradients.engine.resume import WEIGHTS_CANCELLED
+from gengap_fast.gradients.engine.signing import difference, own_sample, signed
+from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.gradients.model.parameters import choose_parameters, require_module
+from gengap_fast.gradients.model.parameters import (
+    choose_parameters,
+    parameter_names,
+    require_module,
+)
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage.files import checked_path
-from gengap_fast.storage.fingerprints import (
-    are_same_loss_samples,
-    weights_difference,
-    weights_fingerprint,
-)
-from gengap_fast.storage.records import Format, Record, Tensors
+from gengap_fast.storage.fingerprints import matching_names, weights_difference, weights_fingerprint
+from gengap_fast.storage.records import Format, Record
+from gengap_fast.storage.signatures import GRADIENTS, MADE_UP_GRADIENTS, Signature
+from gengap_fast.storage.versions import WEIGHTS_CANCELLED, current_curvature, current_operator
 
 __all__ = ["Curvature", "fit_curvature", "load_curvature"]
 
-FORMAT = Format("gengap_fast curvature", 2, "Copy it again, or fit it again.")
+FORMAT = Format("gengap_fast curvature", 3, "Copy it again, or fit it again.")
 
 _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 
@@ -51,7 +50,7 @@ class Curvature:
     """A fitted curvature, to reuse in the influence calls and to save.
 
     It comes from `fit_curvature` or `load_curvature`. It serves any damping and any training set,
-    but only the weights that it was fitted on.
+    but only the weights, loss and forward that it was fitted with.
 
     Attributes:
         kind: `"ekfac"`, `"kfac"`, `"ggn"`, `"hessian"` or `"identity"`.
@@ -69,8 +68,7 @@ class Curvature:
     _record: Record = field(kw_only=True)
     _weights: dict[str, str] = field(kw_only=True)
     _data: str = field(kw_only=True)
-    _losses: Tensor = field(kw_only=True)
-    _is_default_loss: bool = field(kw_only=True)  # whether the fit had no `loss` and no `forward`
+    _signature: Signature = field(kw_only=True)
     _examples: Examples | None = field(kw_only=True, default=None)
 
     @property
@@ -167,7 +165,7 @@ def fit_curvature(
         recipe = _checked_recipe(kind, fisher, seed, rank, solver)
         weights, examples = weights_fingerprint(model), context.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
-        context = resumable(context, resume_dir, weights, {"train": examples}, settings, loss)
+        context = resumable(context, resume_dir, Call(weights, {"train": examples}, settings, loss))
         return fitted(context, examples, recipe, loss, weights)
 
     return run_call(model, options, work)
@@ -185,9 +183,9 @@ def fitted(
     if kinds.needs_data(record):
         # There is nothing to fit, but what cannot be solved is refused now.
         kinds.operator(context, record, recipe.kind, examples, loss)
-    losses = torch.zeros(3, 0, dtype=torch.float64, device="cpu")
+    signature = Signature({})
     if recipe.kind != "identity":
-        losses = loss_sample(context, examples, loss)
+        signature = signed(context, examples, Scalar("loss", loss))
     return Curvature(
         recipe.kind,
         recipe.fisher,
@@ -197,8 +195,7 @@ def fitted(
         _record=record,
         _weights=dict(weights),
         _data=examples.fingerprint(),
-        _losses=losses,
-        _is_default_loss=loss is None and context.options.forward is None,
+        _signature=signature,
         _examples=examples if kinds.needs_data(record) else None,
     )
 
@@ -251,23 +248,19 @@ def write_curvature(path: Path, curvature: Curvature, **more: str) -> None:
         "operator": curvature._record.fields,
     }
     fields |= {"estimator": curvature._record.fields.get("estimator"), "rank": curvature.rank}
-    fields["default_loss"] = curvature._is_default_loss
-    tensors = {**curvature._record.tensors, "losses": curvature._losses}
-    FORMAT.write(path, Record(fields | more, tensors))
+    fields["signature"] = curvature._signature._asdict()
+    FORMAT.write(path, Record(fields | more, curvature._record.tensors))
 
 
 def read_curvature(path: Path, remedy: str = FORMAT.remedy) -> Curvature:
-    fields, tensors, version = FORMAT._replace(remedy=remedy).read(path)
-    losses, fields["params"] = tensors.pop("losses"), tuple(fields["params"])
+    fields, tensors, version = current_curvature(FORMAT._replace(remedy=remedy).read(path))
+    fields["params"], record = tuple(fields["params"]), Record(fields["operator"], tensors, version)
     return Curvature(
         **{name: fields[name] for name in _PLAIN_FIELDS},
-        _record=upgraded(
-            Record(fields["operator"], tensors), fields["fisher"], version, "Fit it again."
-        ),
+        _record=current_operator(record, fields["fisher"], "Fit it again."),
         _weights=fields["weights"],
         _data=fields["data"],
-        _losses=losses,
-        _is_default_loss=fields.get("default_loss", False),
+        _signature=Signature(**fields["signature"]),
     )
 
 
@@ -279,34 +272,44 @@ def require_own_model(curvature: Curvature, weights: dict[str, str]) -> None:
         )
 
 
+def names_in(curvature: Curvature, model: nn.Module) -> dict[str, str]:
+    """What `model` calls each of the curvature's parameters, as far as it has them."""
+    return matching_names(curvature.params, curvature._weights, parameter_names(model))
+
+
 def chosen_part(curvature: Curvature, model: nn.Module, params: Selector | None) -> list[str]:
     """The curvature's parameters that `params` chooses, or an empty list if it chooses all."""
-    chosen = curvature.params if params is None else choose_parameters(model, params)
-    if not set(chosen).issubset(curvature.params):
+    if params is None:
+        return []
+    names = {own: stored for stored, own in names_in(curvature, model).items()}
+    if not set(chosen := choose_parameters(model, params)).issubset(names):
         raise Refusal(
-            f"The curvature was fitted on the parameters {listed(curvature.params)}, and params= "
+            f"The curvature was fitted on the parameters {listed(names)}, and params= "
             "chooses others. Leave params= out, or fit again."
         )
-    return list(chosen) if len(chosen) < len(curvature.params) else []
+    return [names[name] for name in chosen] if len(chosen) < len(names) else []
 
 
 def part_of(curvature: Curvature, names: list[str]) -> Curvature:
-    """The curvature restricted to the parameters `names`, or all of it if there are none.
-
-    A part's loss sample still has the whole gradients' norms, so it is never compared.
-    """
+    """The curvature restricted to the parameters `names`, or all of it if there are none."""
     if not names:
         return curvature
     record = kinds.restricted(curvature._record, names)
-    return replace(curvature, params=tuple(names), _record=record, _data="a part")
+    signature = curvature._signature.without([GRADIENTS, MADE_UP_GRADIENTS])
+    return replace(curvature, params=tuple(names), _record=record, _signature=signature)
 
 
 def fitted_examples(
-    curvature: Curvature, context: CallContext, train: Examples, loss: Loss | None
+    curvature: Curvature,
+    context: CallContext,
+    train: Examples,
+    objective: Objective,
+    loss: Loss | None,
 ) -> Examples:
     """The examples that the curvature was fitted on, or `train` if those are not needed.
 
-    If they are at hand, this also checks that the loss is that of the fit.
+    This also checks that the model, loss and forward are those of the fit. `objective` is what
+    the call differentiates on `train`.
     """
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if e.as_stored(curvature._data)), None)
@@ -316,44 +319,40 @@ def fitted_examples(
             "and train is other data. Its own is not saved with it, and must not be changed in "
             "place. Pass that as train, or call fit_curvature again, which costs little."
         )
-    is_own = functools.partial(
-        are_same_loss_samples, curvature._losses, model_dtype=context.runner.model_dtype
-    )
-    # With no user's `loss` or `forward`, only the model's settings can differ, and a few examples
-    # show that.
-    is_default = curvature._is_default_loss and loss is None and context.options.forward is None
-    if not (
-        found is None
-        or curvature.kind == "identity"
-        or (is_default and begins_alike(curvature._losses, context, found))
-        or is_own(loss_sample(context, found, loss))
+    stored, dtype = curvature._signature, context.runner.model_dtype
+    if any(stored.differing(other, dtype) for other in context.ranks.gather(stored)):
+        raise Refusal("With distributed=True, every rank must pass the same curvature.")
+    sample = None if found is None else own_sample(stored, found)
+    if stored.values and (
+        fault := difference(stored, context, (train, objective), Scalar("loss", loss), sample)
     ):
         note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
         raise Refusal(
-            "The curvature was fitted with another loss or forward pass: the losses or gradients "
-            f"of its examples differ. Pass the loss= and forward= of the fit, or fit again.{note}"
+            f"The curvature was fitted with another loss or forward pass: {fault}. Use the "
+            f"loss=, forward= and model's settings of the fit, or fit again.{note}"
         )
-    if not all(map(is_own, context.ranks.gather(curvature._losses))):
-        raise Refusal("With distributed=True, every rank must pass the same curvature.")
     return train if found is None else found
 
 
-class Contents(NamedTuple):
-    record: Record
-    # These two fields identify the curvature, regardless of rounding.
-    settings: dict[str, Any]
-    losses: Tensors
-
-
-def contents(curvature: Curvature) -> Contents:
-    settings: dict[str, Any] = {"curvature": f"fitted {curvature.kind}"}
+def with_curvature(call: Call, curvature: Curvature) -> Call:
+    """`call`, with what identifies its fitted curvature regardless of rounding."""
+    settings = {**call.settings, "curvature": f"fitted {curvature.kind}"}
     settings["curvature data"] = curvature._data
     settings |= {
         f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "rank", "solver")
     }
     fields = curvature._record.fields
     settings |= {f"curvature {k}": fields.get(k) or None for k in ("estimator", "selective")}
-    return Contents(curvature._record, settings, {"the curvature's data": curvature._losses})
+    return call._replace(settings=settings, curvature=curvature._signature)
+
+
+def record_of(curvature: Curvature) -> Record:
+    return curvature._record
+
+
+def unsigned(curvature: Curvature) -> Curvature:
+    """The curvature for an owner that checks a signature of its own."""
+    return replace(curvature, _signature=Signature({}))
 
 
 def _checked_recipe(

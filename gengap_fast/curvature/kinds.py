@@ -12,12 +12,12 @@ from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker.fit import Fisher, fit_kronecker
 from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.curvature.kronecker.moments import Detail, factor_dtype
-from gengap_fast.curvature.version_1 import upgraded
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record
+from gengap_fast.storage.versions import current_operator
 
 FACTORED = ("kfac", "ekfac")
 EXACT = ("ggn", "hessian")
@@ -67,7 +67,7 @@ def fit(
         if bases is None or bases.version == 1:
             context.attempts.start_over()
     record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping, rider))
-    return upgraded(record, recipe.fisher, record.version, "Use a new resume_dir to fit again.")
+    return current_operator(record, recipe.fisher, "Use a new resume_dir to fit again.")
 
 
 def _fit(

@@ -21,22 +21,23 @@ from gengap_fast.curvature.base import Inverse, Pairs
 from gengap_fast.curvature.fitted import (
     Curvature,
     chosen_part,
-    contents,
     fitted_examples,
+    names_in,
     part_of,
+    record_of,
     require_own_model,
+    with_curvature,
 )
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted
-from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.tiling import Reduction, reduce_tiles
 from gengap_fast.gradients.losses.objectives import LossDirection, Objective, Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.gradients.model.parameters import parameter_names
 from gengap_fast.storage.fingerprints import weights_fingerprint
 
 Folder = str | os.PathLike[str]
@@ -62,13 +63,27 @@ class Asked(NamedTuple):
     def is_loss(self) -> bool:
         return isinstance(self.of, str) and self.of == "loss"
 
-    def size(self, train: Examples) -> int:
+    def size(self, train: Examples, curvature: str | Curvature) -> int:
         """The training set size n that a score is divided by."""
         count = len(train) if self.n_train is None else require_integer("n_train", self.n_train, 1)
         if count < len(train):
             raise Refusal(
                 f"n_train is {count}, and train has {len(train)} examples. It is the size of the "
                 "training set that train is a part of."
+            )
+        if getattr(curvature, "kind", curvature) == "identity":
+            return count
+        if not isinstance(curvature, Curvature) and count > len(train):
+            raise Refusal(
+                f"n_train is {count}, so train's {len(train)} examples are only a part of the "
+                "training set, and the call would fit its curvature on that part. Pass "
+                "curvature=fit_curvature(model, whole), with the whole set or a large sample of it."
+            )
+        if isinstance(curvature, Curvature) and self.n_train is None and count < curvature.n_train:
+            raise Refusal(
+                f"train has {count} examples, and the curvature was fitted on {curvature.n_train}. "
+                "Scores are divided by the size of the whole training set, so pass that as "
+                f"n_train: n_train={curvature.n_train} if the fit had all of it."
             )
         return count
 
@@ -151,38 +166,34 @@ class Request:
         asked: Asked = Asked(),  # noqa: B008
         *,
         scores_all_train: bool = True,
+        result_bytes: int = 0,
         **settings: Any,
     ) -> Scorer:
         """Fits or checks the curvature, and returns its `Scorer`.
 
-        `settings` are the call's own arguments that decide its result.
+        `settings` are the call's own arguments that decide its result. `result_bytes` is the size
+        of a result that a resume folder holds whole.
         """
-        context, count = self.context, asked.size(train)
+        context, count = self.context, asked.size(train, self.curvature)
         objective = Asked(normalize=asked.normalize).objective(self.loss)
         questions = train if test is None else test, asked.objective(self.loss)
         sides = {"train": train} if test is None else {"train": train, "test": test}
-        settings = {"call": call, "curvature": None, "damping": self.damping, **settings}
-        settings |= asked.settings()
-        rider = None
+        settings = {"call": call, "curvature": self.curvature, "damping": self.damping, **settings}
+        own, rider = (
+            Call(self.weights, sides, settings | asked.settings(), self.loss, asked.of),
+            None,
+        )
         if isinstance(self.curvature, Curvature):
-            kind = self.curvature.kind
-            examples = fitted_examples(self.curvature, context, train, self.loss)
-            context = context.narrowed(self.part)
-            _, origin, more = contents(self.curvature)
-            record = contents(part_of(self.curvature, self.part)).record
-            settings |= origin
-            context = resumable(
-                context, self.resume_dir, self.weights, sides, settings, self.loss, more, asked.of
-            )
+            kind, own = self.curvature.kind, with_curvature(own, self.curvature)
+            examples = fitted_examples(self.curvature, context, train, objective, self.loss)
+            record = record_of(part_of(self.curvature, self.part))
+            context = resumable(context.narrowed(self.part), self.resume_dir, own, result_bytes)
         else:
             kind, examples = self.curvature, train
             if test is not None:
                 # Bad test data should not wait for the fit to end.
                 live_gradients(context.alone(), *questions)
-            settings["curvature"] = kind
-            context = resumable(
-                context, self.resume_dir, self.weights, sides, settings, self.loss, of=asked.of
-            )
+            context = resumable(context, self.resume_dir, own, result_bytes)
             recipe = kinds.FitSettings.of(kind, seed=self.seed)
             if scores_all_train and kind in kinds.FACTORED:
                 fisher = recipe.fisher_of(self.loss).gradients(context, train)
@@ -247,10 +258,11 @@ def run_request(
         seed = require_integer("seed", seed, 0)
         params, is_fitted = options.params, isinstance(curvature, Curvature)
         if isinstance(curvature, Curvature):
-            names = set(curvature.params)
+            names = names_in(curvature, model)
             # Another model is refused below, with a better message than that of params=.
-            if names.issubset(parameter_names(model)):
-                options = options._replace(params=lambda name, _: name in names)
+            own = set(names.values())
+            chosen = (lambda name, _: name in own) if own else "*"
+            options = options._replace(params=chosen)
         elif isinstance(curvature, os.PathLike) or str(curvature).lower().endswith(".safetensors"):
             raise Refusal("curvature is a path. Open it with load_curvature(path, model).")
         else:
@@ -265,6 +277,7 @@ def run_request(
                     require_own_model(curvature, weights)
                     part = chosen_part(curvature, model, params)
                     context.ranks.require_same("params", part)
+                    context = context.renamed(names)
                 settings = curvature, damping, seed, loss, resume_dir, weights, part
                 return work(Request(context, *settings))
 

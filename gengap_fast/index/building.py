@@ -22,28 +22,30 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.fingerprints import checksums
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.terms import Gradients
-from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
+from gengap_fast.gradients.engine.signing import signed
 from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
-from gengap_fast.gradients.losses.objectives import LossDirection
+from gengap_fast.gradients.losses.objectives import LossDirection, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.index.contents import IndexContents, IndexSettings
 from gengap_fast.index.folder import IndexFolder, require_index_or_empty
-from gengap_fast.index.probe import take_probe
 from gengap_fast.index.questions import GradientIndex
 from gengap_fast.index.shards import Stored
 from gengap_fast.index.sketch import Sketcher
-from gengap_fast.storage.files import checked_path
+from gengap_fast.storage.files import checked_path, require_disk
 from gengap_fast.storage.records import Tensors
 
 __all__ = ["build_index"]
 
 _KINDS = (*kinds.FACTORED, "identity")
 _MOST_BYTES, _MOST_EXAMPLES = 1 << 20, (1 << 31) - 1
+# What a shard holds for an example beside its signs.
+_OTHER_BYTES = 20
 # Small shards lose less work to a kill, but each has a header to store and a file to open for a
 # question.
 _WANTED_SHARDS, _LEAST_IN_A_SHARD, _LARGEST_SHARD_BYTES = 32, 64, 32 << 20
@@ -100,9 +102,11 @@ def build_index(
         folder, size = checked_path("path", path).absolute(), _checked_size(example_bytes)
         require_choice("curvature", getattr(curvature, "kind", curvature), _KINDS)
         request.context.ranks.from_first(lambda: require_index_or_empty(folder))
-        examples = request.context.read(train, "train")
-        if len(examples) > _MOST_EXAMPLES:
+        # Its length may be known without reading it.
+        if (count := len(request.context.opened(train, "train"))) > _MOST_EXAMPLES:
             raise Refusal(f"An index holds at most {_MOST_EXAMPLES:,} examples.")
+        _require_disk(request, folder, count, size, request.curvature)
+        examples = request.context.read(train, "train")
         own = IndexSettings(
             size, request.seed, request.damping, loss is not None, forward is not None
         )
@@ -119,30 +123,38 @@ def _checked_size(example_bytes: int) -> int:
     return size
 
 
+def _require_disk(
+    request: Request, folder: Path, count: int, example_bytes: int, curvature: str | Curvature
+) -> None:
+    size = count * (example_bytes + _OTHER_BYTES)
+    if isinstance(curvature, Curvature):
+        record = fitted.record_of(fitted.part_of(curvature, request.part))
+        size += sum(tensor.nbytes for tensor in record.tensors.values())
+    what = f"An index of {count:,} examples"
+    advice = "Make room, or give path a new folder: on a larger disk, or with fewer example_bytes."
+    request.context.ranks.from_first(lambda: require_disk(what, size, folder, advice))
+
+
 def _built(request: Request, examples: Examples, folder: Path, own: IndexSettings) -> IndexContents:
-    context, given, more = request.context, request.curvature, None
+    context, given, loss = request.context, request.curvature, request.loss
     settings = {"call": "build_index", "curvature": given, **own._asdict()}
+    call = Call(request.weights, {"train": examples}, settings, loss)
     if isinstance(given, Curvature):
-        fitted.fitted_examples(given, context, examples, request.loss)
-        _, origin, more = fitted.contents(given)
-        settings |= origin
-    context = resumable(
-        context.narrowed(request.part),
-        folder,
-        request.weights,
-        {"train": examples},
-        settings,
-        request.loss,
-        more,
-        folder_type=IndexFolder,
-    )
+        fitted.fitted_examples(given, context, examples, Scalar("loss", loss), loss)
+        call = fitted.with_curvature(call, given)
+    context = resumable(context.narrowed(request.part), folder, call, folder_type=IndexFolder)
     store = context.store
     assert isinstance(store, IndexFolder)
     curvature = _stored_curvature(request, context, store, examples)
     if spans := unfinished(_shards(len(examples), own, context.budget), store.finished()):
+        # Only now is the size of the call's own fit known.
+        _require_disk(request, folder, len(examples), own.example_bytes, curvature)
         sketcher = own.sketcher(context, curvature)
         _write_shards(context, examples, request.loss, sketcher, spans)
-    store.finish({**own._asdict(), "probe": take_probe(context.runner, examples)})
+    objective = Scalar("loss", loss)
+    store.finish(
+        lambda: {**own._asdict(), "signature": signed(context, examples, objective)._asdict()}
+    )
     return IndexContents.of(folder, curvature)
 
 

@@ -1,5 +1,6 @@
 """The few training examples that an index scores exactly."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,9 @@ def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
     part, stored = train.part(rows.numpy()), shards.looked_up(rows, "checks").numpy()
     for cut, batch in zip(cuts := part.cuts(_CHECKED_TOGETHER), part.read(cuts), strict=True):
         if len(others := np.flatnonzero(checksums(batch).view(np.int32) != stored[cut])):
+            if (old := train.with_old_draws()) is not None:
+                with contextlib.closing(old):
+                    return indexed_part(old, rows, shards)
             raise Refusal(
                 f"The index was built from other data: {batch.name(others[0])} is not the one that "
                 f"it holds. {_WHOLE} Order, dtypes and padding count."
@@ -39,10 +43,10 @@ def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
     return part
 
 
-def require_same_loss(
+def require_stored_lengths(
     scorer: Scorer, part: Examples, rows: Tensor, shards: Shards, loss: Loss | None
 ) -> None:
-    """Checks that the loss is the index's, by comparing a few gradients' lengths with the stored.
+    """For version 1, whose signature has no loss: compares a few gradients' lengths with its.
 
     It takes the median error, as rounding can take one gradient across a kink.
     """

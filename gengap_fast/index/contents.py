@@ -1,7 +1,7 @@
 """Opens a finished index, and refuses any other folder with the cause."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,11 +11,12 @@ from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.resume import CALL_FILE
-from gengap_fast.gradients.engine.resume import FORMAT as RESUME_FORMAT
+from gengap_fast.gradients.engine.resume import CALL_FILE, read_mark
 from gengap_fast.index.folder import CURVATURE, FORMAT, MANIFEST, foreign, mapped_file
 from gengap_fast.index.shards import Shards
 from gengap_fast.index.sketch import Sketcher
+from gengap_fast.storage.signatures import Signature
+from gengap_fast.storage.versions import current_manifest
 
 
 class IndexSettings(NamedTuple):
@@ -31,7 +32,7 @@ class IndexSettings(NamedTuple):
         operator: Identity | Kronecker = Identity()
         sizes = {name: parameter.numel() for name, parameter in context.parameters.items()}
         if curvature.kind != "identity":
-            record = fitted.contents(curvature).record.to(context.device)
+            record = fitted.record_of(curvature).to(context.device)
             sizes = (operator := Kronecker(record, context.dtype)).prepared_sizes
         like = torch.empty(0, dtype=context.dtype, device=context.device)
         return Sketcher(operator.inverse(self.damping), sizes, self.example_bytes, self.seed, like)
@@ -42,7 +43,7 @@ class IndexContents(NamedTuple):
     settings: IndexSettings
     curvature: Curvature
     shards: Shards
-    probe: dict[str, Any] | None
+    signature: Signature
 
     @staticmethod
     def of(folder: Path, curvature: Curvature | None = None) -> "IndexContents":
@@ -60,22 +61,21 @@ class IndexContents(NamedTuple):
         return IndexContents(
             folder,
             IndexSettings(*(fields[name] for name in IndexSettings._fields)),
-            curvature or fitted.read_curvature(file, FORMAT.remedy),
+            fitted.unsigned(curvature or fitted.read_curvature(file, FORMAT.remedy)),
             Shards(folder, fields["shards"]),
-            fields["probe"],
+            Signature(**current_manifest(fields)["signature"]),
         )
 
 
 def _without_manifest(folder: Path) -> Refusal:
     if not folder.exists():
         return MissingFileError(f"There is no index at {folder}.")
-    if (folder / CALL_FILE).exists():
-        settings = RESUME_FORMAT.read(folder / CALL_FILE).fields["settings"]
-        if settings.get("call") == "build_index":
-            return Refusal(
-                f"The index in {folder} is unfinished: it has no {MANIFEST}. Call build_index as "
-                "before, and it goes on."
-            )
+    mark = read_mark("path", folder) if (folder / CALL_FILE).exists() else None
+    if mark and mark.fields["settings"].get("call") == "build_index":
+        return Refusal(
+            f"The index in {folder} is unfinished: it has no {MANIFEST}. Call build_index as "
+            "before, and it goes on."
+        )
     return Refusal(
         f"{folder} is not an index: it is no folder with a {MANIFEST}. Pass the path that "
         "build_index was given."

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from gengap_fast.gradients.engine.tiling import ONE_COLUMN
 from gengap_fast.storage.records import Format, Mapped, Record, Tensors
 
 FORMAT = Format(
-    "gengap_fast index", 1, "Copy it again, or delete it and call build_index as before."
+    "gengap_fast index", 2, "Copy it again, or delete that file and call build_index as before."
 )
 MANIFEST, CURVATURE = "manifest.safetensors", "curvature.safetensors"
 
@@ -49,7 +50,7 @@ def require_index_or_empty(folder: Path) -> None:
     if not is_ours and any(not name.startswith(".") for name in names):
         raise Refusal(
             f"{folder} holds other files, or an index without its {CALL_FILE}. Give build_index "
-            "a new or empty folder."
+            "a new or empty folder, or delete the whole folder if it is such an index."
         )
 
 
@@ -91,10 +92,11 @@ class IndexFolder(ResumeFolder):
             file = shard_file(self._path, cell.rows)
             FORMAT.write(file, Record({"call": self._owner, "name": file.name}, tensors))
 
-    def finish(self, fields: dict[str, Any]) -> None:
+    def finish(self, fields: Callable[[], dict[str, Any]]) -> None:
         """Writes the manifest, which names each file by its checksum."""
         spans = [cell.rows for cell in self.finished()]
-        self._ranks.from_first(lambda: self._write_manifest(fields, spans))
+        own = {} if self._ranks.from_first((self._path / MANIFEST).exists) else fields()
+        self._ranks.from_first(lambda: self._write_manifest(own, spans))
 
     def _discard_shards(self) -> None:
         self._delete(MANIFEST)

@@ -22,18 +22,19 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
+from gengap_fast.gradients.engine.signing import difference
 from gengap_fast.gradients.engine.tiling import Reduction
-from gengap_fast.gradients.losses.objectives import Of
+from gengap_fast.gradients.losses.objectives import Objective, Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.index import candidates
 from gengap_fast.index.contents import IndexContents
-from gengap_fast.index.probe import require_same_function
 from gengap_fast.index.scan import scan
 from gengap_fast.index.sketch import Sketcher
 from gengap_fast.metrics.neighbours import TopInfluences, checked_count
 from gengap_fast.storage.files import checked_path
+from gengap_fast.storage.signatures import Signature
 
 __all__ = ["Fidelity", "GradientIndex", "load_index"]
 
@@ -41,6 +42,8 @@ Answer = TypeVar("Answer")
 
 _SHORTLIST_FACTOR = 10
 _FIDELITY_SAMPLE = 4096
+# How many examples of the signature are read with the candidates.
+_SIGNED_EXAMPLES = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,7 +171,7 @@ class GradientIndex:
             context.ranks.require_same("k and shortlist", (count, length, most, train is None))
             whole = None if train is None else self._opened(context, train)
             top = TopOfColumns(len(questions), length, most, context.device)
-            self._scan(request, questions, asked, top)
+            self._scan(request, questions, asked, top, whole is not None)
             if whole is None:
                 return TopInfluences(top.rows, top.values.to(context.dtype))
             rows, listed = top.rows.sort(1).values.unique(return_inverse=True)
@@ -223,7 +226,8 @@ class GradientIndex:
             )
             exact, estimates = (_zeros(context, size, len(questions)) for _ in range(2))
             part, scorer = self._exact(request, whole, rows, questions, asked)
-            self._scan(request, questions, asked, candidates.OnRows(WholeMatrix(estimates), rows))
+            on_rows = candidates.OnRows(WholeMatrix(estimates), rows)
+            self._scan(request, questions, asked, on_rows, has_train=True)
             scorer.reduce_pairs("Exact scores", part, questions, WholeMatrix(exact, scorer.divisor))
             return _compared(exact, estimates, count, length)
 
@@ -248,12 +252,20 @@ class GradientIndex:
                 )
         return run_request(work, self._model, options, curvature, settings.damping, loss, None)
 
-    def _scan(self, request: Request, test: Examples, asked: Asked, into: Reduction) -> None:
+    def _scan(
+        self,
+        request: Request,
+        test: Examples,
+        asked: Asked,
+        into: Reduction,
+        has_train: bool = False,
+    ) -> None:
         context, (_, settings, curvature, *_) = request.context, self._contents
         objective = asked.objective(request.loss)
         context.ranks.require_same("of and normalize", asked.settings())
         context.ranks.require_same("index", self._contents.shards.checksums)
-        require_same_function(context.runner, self._contents.probe)
+        loss = Scalar("loss", request.loss) if asked.is_loss or has_train else None
+        _require_same(self._contents.signature, context, (test, objective), loss)
         if context.device not in self._sketchers:
             self._sketchers = {context.device: settings.sketcher(context, curvature)}
         sketcher = self._sketchers[context.device]
@@ -266,9 +278,20 @@ class GradientIndex:
     def _exact(
         self, request: Request, whole: Examples, rows: Tensor, test: Examples, asked: Asked
     ) -> tuple[Examples, Scorer]:
-        part = candidates.indexed_part(whole, rows, self._contents.shards)
+        context, (*_, shards, signature) = request.context, self._contents
+        if signature.rows is None:
+            part = candidates.indexed_part(whole, rows, shards)
+            scorer = request.scorer("index", part, test, asked)
+            candidates.require_stored_lengths(scorer, part, rows, shards, request.loss)
+            return part, scorer
+        # The scan tries the made-up examples.
+        signature = signature.hardest(_SIGNED_EXAMPLES)._replace(example=None)
+        read = torch.cat([rows, own := rows.new_tensor(signature.rows)]).unique()
+        both = candidates.indexed_part(whole, read, shards)
+        part, sample = (both.select(torch.isin(read, some)) for some in (rows, own))
         scorer = request.scorer("index", part, test, asked)
-        candidates.require_same_loss(scorer, part, rows, self._contents.shards, request.loss)
+        at_hand = both, scorer.objective
+        _require_same(signature, context, at_hand, Scalar("loss", request.loss), sample)
         return part, scorer
 
 
@@ -311,6 +334,21 @@ def load_index(
         )
     options = Options(forward, None, batch_size, max_memory, collate_fn=collate_fn)
     return GradientIndex(contents, model, loss, options)
+
+
+def _require_same(
+    signature: Signature,
+    context: CallContext,
+    at_hand: tuple[Examples, Objective],
+    loss: Objective | None,
+    sample: Examples | None = None,
+) -> None:
+    if found := difference(signature, context, at_hand, loss, sample):
+        raise Refusal(
+            f"The index was built with another loss or forward pass: {found}. Use the loss=, "
+            "forward= and model's settings of the build, with the same activations and scaling of "
+            "an adapter. To ask about another function of the output, pass it as of=."
+        )
 
 
 def _zeros(context: CallContext, rows: int, columns: int) -> Tensor:

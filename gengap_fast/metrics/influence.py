@@ -84,7 +84,8 @@ def influence_scores(
         advice = "top_influences, mean_influence and class_sensitivity never hold all the scores."
         size = len(rows) * len(columns) * context.dtype.itemsize
         require_room(f"The {shape} result", size, context.device, advice)
-        scorer = request.scorer("influence_scores", rows, columns, Asked(of, normalize, n_train))
+        asked = Asked(of, normalize, n_train)
+        scorer = request.scorer("influence_scores", rows, columns, asked, result_bytes=size)
         scores = torch.zeros(shape, dtype=context.dtype, device=context.device)
         scorer.reduce_pairs("Influence scores", rows, columns, WholeMatrix(scores, scorer.divisor))
         return scorer.finished(scores) if normalize else scores

@@ -93,7 +93,9 @@ def token_influence(
         )
 
         asked = Asked(of, n_train=n_train)
-        scorer = request.scorer("token_influence", rows, columns, asked, scores_all_train=False)
+        scorer = request.scorer(
+            "token_influence", rows, columns, asked, scores_all_train=False, result_bytes=size
+        )
         context, solver = scorer.context, _solver(scorer)
         live = live_gradients(context, rows, scorer.objective)
         questions = LivePanels.of(live_gradients(context, columns, scorer.test_objective))

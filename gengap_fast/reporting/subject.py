@@ -19,6 +19,7 @@ from gengap_fast.curvature.fitted import (
     chosen_part,
     fit_curvature,
     model_difference,
+    names_in,
     part_of,
 )
 from gengap_fast.curvature.kinds import EXACT
@@ -139,7 +140,8 @@ class Subject:
         if isinstance(given := settings.curvature, Curvature):
             if difference := model_difference(given, model):
                 raise Refusal(f"curvature was fitted on other weights: {difference}.")
-            names = part_of(given, chosen_part(given, model, settings.options.params)).params
+            part = part_of(given, chosen_part(given, model, settings.options.params))
+            names = set(names_in(part, model).values())
             own = settings.options._replace(params=lambda name, _: name in names)
             settings = settings._replace(options=own)
         elif settings.options.params is None and not any(
@@ -172,6 +174,12 @@ class Subject:
             self.test = _read_side(context, test, "test", settings)
             if needs_curvature and settings.curvature in EXACT:
                 self._require_room_for_matrix(context)
+        given, count = settings.curvature, len(self.train.examples)
+        if isinstance(given, Curvature) and given.kind != "identity" and count < given.n_train:
+            raise Refusal(
+                f"train has {count} examples, and the curvature was fitted on {given.n_train}. "
+                "Pass the whole training set, or leave curvature= out."
+            )
         # Samples, for the sections that compare pairs of examples.
         self.train_sample = self.train.sample(settings.max_examples, (settings.seed, 0))
         self.test_sample = self.test.sample(settings.max_examples, (settings.seed, 1))

@@ -1,5 +1,6 @@
 """What `retrain` and `training_influence` share: the recipe, the batches and the test scalar."""
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,14 +18,16 @@ from gengap_fast.curvature.scoring import Asked, Folder
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
+from gengap_fast.ecosystems.peft import plain_name
 from gengap_fast.experiments.determinism import deterministically
 from gengap_fast.experiments.run import Recipe, Run, starting_point
 from gengap_fast.experiments.steps import read_steps, require_any_order
-from gengap_fast.gradients.engine.calls import resumable
+from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.storage.fingerprints import weights_fingerprint
+from gengap_fast.storage.versions import former_recipe
 
 Result = TypeVar("Result")
 
@@ -97,17 +100,19 @@ class Course:
             raise Refusal(f"The value of {name} is not finite. Check it for NaN or infinity.")
         return values
 
-    def kept_in(self, resume_dir: Folder | None, **settings: Any) -> CallContext:
-        """The context, with a store that belongs to this recipe and these `settings`."""
+    def kept_in(self, resume_dir: Folder | None, size: int, **settings: Any) -> CallContext:
+        """The context, with a store for `size` bytes that belongs to this recipe and `settings`."""
         context, sides = self.context, {"train": self.train, "test": self.questions.examples}
         if resume_dir is None and context.ranks.size == 1:
             return context
+        run = Run(self.recipe, self.start)
+        names = {parameter: name for name, parameter in run.model.named_parameters()}
+        held = [[names[p] for p in group["params"]] for group in run.optimizer.param_groups]
         settings |= {"epochs": self.epochs, "batch_size": self.recipe.batch_size, "seed": self.seed}
-        settings |= Asked(self.of).settings() | _described(self)
-        weights = weights_fingerprint(self.start)
-        return resumable(
-            context, resume_dir, weights, sides, settings, self.recipe.loss, of=self.of
-        )
+        settings |= Asked(self.of).settings() | _described(self, run, held)
+        call = Call(weights_fingerprint(self.start), sides, settings, self.recipe.loss, self.of)
+        former = functools.partial(former_recipe, self.start, held)
+        return resumable(context, resume_dir, call._replace(former_recipe=former), size)
 
 
 def run_course(
@@ -146,14 +151,12 @@ def run_course(
         return run_call(recipe.original, alone, checked)
 
 
-def _described(course: Course) -> dict[str, str]:
+def _described(course: Course, run: Run, held: list[list[str]]) -> dict[str, str]:
     """Digests of the optimizer, schedule and modules, to recognize a recipe when resuming.
 
     The user's factories cannot be compared, so the settings that they give at each step are.
     """
-    run, settings = Run(course.recipe, course.start), []
-    names = {parameter: name for name, parameter in run.model.named_parameters()}
-    held = [[names[p] for p in group["params"]] for group in run.optimizer.param_groups]
+    settings = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*lr_scheduler.step")
         for _ in range(course.epochs):
@@ -163,14 +166,10 @@ def _described(course: Course) -> dict[str, str]:
                 own = [{**group, "params": len(group["params"])} for group in groups]
                 settings.append(digest([repr(own)]))
             run.schedule_epoch(0.0)
-    plain = [
-        {k: v for k, v in vars(module).items() if isinstance(v, float | bool) and k[0] != "_"}
-        for module in course.start.modules()
-    ]
-    modules = re.sub(r"0x\w+", "", repr(course.start)), repr(plain)
+    layers = [repr(module) for module in course.start.modules() if not module._modules]
     return {
         "optimizer": type(run.optimizer).__name__ + " with hooks" * run.has_hooks,
-        "the optimizer's parameters": digest([repr(held)]),
+        "the optimizer's parameters": digest([list(map(plain_name, group)) for group in held]),
         "the optimizer's settings and schedule": digest(settings),
-        "the modules' settings": digest(modules),
+        "the modules' settings": digest([re.sub(r"0x\w+", "", repr(layers))]),
     }

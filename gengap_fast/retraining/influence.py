@@ -107,7 +107,8 @@ def training_influence(
         _require_second_derivatives(course)
         require_repeatable(course)
         settings = {"call": "training_influence", "test_groups": groups and groups.fingerprint()}
-        context, shares = course.kept_in(resume_dir, **settings), _shares(course)
+        context = course.kept_in(resume_dir, 8 * shape[0] * shape[1], **settings)
+        shares = _shares(course)
         slopes, finished = (
             torch.zeros(shape, dtype=torch.float64, device=cpu),
             context.store.finished(),

@@ -93,7 +93,8 @@ def retrain(
             "Use fewer test examples.",
         )
         # The stored settings leave out `repeats`, so a later call may add more.
-        context = course.kept_in(resume_dir, call="retrain", keep=digest([weights.double()]))
+        size = 8 * count * shape[0] * shape[1]
+        context = course.kept_in(resume_dir, size, call="retrain", keep=digest([weights.double()]))
         context.ranks.require_same("repeats", count)
         totals, finished = (
             torch.zeros(shape, dtype=torch.float64, device="cpu"),

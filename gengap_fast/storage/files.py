@@ -9,10 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gengap_fast.common.memory import size_text
 from gengap_fast.common.messages import Refusal
 
 # The name prefix of the folder in which a file is written before it is moved into place.
 PARTIAL_PREFIX = ".gengap-partial-"
+
+
+class FullDiskError(OSError, Refusal):
+    """A refusal that can also be caught as OSError, as a failed write is."""
 
 
 def checked_path(name: str, path: Any) -> Path:
@@ -34,6 +39,23 @@ def require_not_among(inputs: Iterable[Path], path: Path, name: str, input_name:
         raise Refusal(
             f"{name} is {str(path)!r}, which holds {input_name}. Writing there would destroy it, "
             "so give another path."
+        )
+
+
+def require_disk(what: str, size: int, folder: Path, advice: str, has_part: bool = True) -> None:
+    """Refuses `size` bytes that cannot fit in `folder`, before any work is spent on them.
+
+    With `has_part`, the files that an earlier call has written there are a part of them.
+    """
+    if has_part:
+        size -= sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    folder = folder.resolve()
+    disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    # Some network file systems state no size at all.
+    if disk.total and size > disk.free:
+        raise FullDiskError(
+            f"{what} needs {size_text(size)}, and the disk of {folder} has {size_text(disk.free)} "
+            f"free. {advice}"
         )
 
 

@@ -1,14 +1,14 @@
-"""Tells whether weights and losses are those of another call, or of another rank."""
+"""Tells whether weights are those of another call, or of another rank."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import listed
 from gengap_fast.common.naming import walk_modules
 from gengap_fast.common.tensors import is_wrapper
+from gengap_fast.ecosystems.peft import plain_names
 
 
 def weights_fingerprint(model: nn.Module) -> dict[str, str]:
@@ -31,6 +31,8 @@ def _contents(tensor: Tensor) -> list[Tensor]:
 
 
 def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    names = matching_names(before, before, now)
+    before = {names.get(name, name): value for name, value in before.items()}
     if lone := sorted(before.keys() ^ now.keys()):
         return f"only one of the two models has {listed(lone, 3)}"
     changed = [name for name in now if now[name] != before[name]]
@@ -41,29 +43,14 @@ def weights_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str
     return f"the values of {listed(changed, 3)} are not the same" if changed else None
 
 
-def are_same_values(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
-    """Whether two results agree, up to the rounding of another device, batch size or threads."""
-    return first.shape == second.shape and _are_close(first, second, _rounding(model_dtype))
+def matching_names(
+    names: Iterable[str], before: Collection[str], now: Collection[str]
+) -> dict[str, str]:
+    """What each of `names` is called `now`, where `before` has all the names of its model.
 
-
-def are_same_loss_samples(first: Tensor, second: Tensor, model_dtype: torch.dtype) -> bool:
-    if first.shape != second.shape:
-        return False
-    rounding = _rounding(model_dtype)
-    # Rounding can take a gradient across a kink.
-    tolerances = {0: rounding, 2: max(rounding, 1e-2)}
-    # Row 1 is the loss at a fixed output, which a model's own loss cannot be given.
-    if first[1].any() and second[1].any():
-        tolerances[1] = _rounding(torch.float32)
-    return all(_are_close(first[row], second[row], most) for row, most in tolerances.items())
-
-
-def _rounding(model_dtype: torch.dtype) -> float:
-    # A float64 model may compute partly in float32.
-    return 1e-4 if model_dtype.itemsize >= 4 else 16 * torch.finfo(model_dtype).eps
-
-
-def _are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    first, second = first.cpu().double(), second.cpu().double()
-    floor = torch.finfo(torch.float32).tiny
-    return bool((first - second).norm() <= tolerance * first.norm() + floor)
+    An adapter's names depend on how it was loaded. A name that has no match is left out.
+    """
+    if set(names := list(names)).issubset(now):
+        return {name: name for name in names}
+    plain, own = plain_names(before), {plain: name for name, plain in plain_names(now).items()}
+    return {name: own[plain[name]] for name in names if plain.get(name) in own}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import MissingFileError, Refusal
-from gengap_fast.storage.files import replacing
+from gengap_fast.storage.files import replacing, require_disk
 
 Tensors = dict[str, Tensor]
 
@@ -47,6 +47,9 @@ class Format(NamedTuple):
         """Writes atomically: `path` holds either what it held before, or the whole record."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in record.tensors.items()}
         fields = json.dumps(record.fields)
+        size = len(fields) + sum(tensor.nbytes for tensor in tensors.values())
+        advice = "What was stored before is intact. Make room, and repeat the call."
+        require_disk(path.name, size, path.resolve().parent, advice, has_part=False)
         header = {"format": self.name, "version": str(self.version), "fields": fields}
         header["checksum"] = _checksum(fields, tensors)
         with replacing(path, SafetensorError) as partial:

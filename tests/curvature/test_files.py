@@ -127,7 +127,7 @@ def test_another_model_or_loss_is_refused(saved):
 
 @pytest.mark.host_only("writes to the very tensor that was fitted")
 def test_an_iterative_curvature_needs_its_own_data(tmp_path):
-    model, fit, other = nn.Linear(3, 3).double(), zoo.labelled(9, 3), zoo.labelled(4, 3)
+    model, fit, other = nn.Linear(3, 3).double(), zoo.labelled(9, 3), zoo.labelled(11, 3)
     dense, iterative = (
         fit_curvature(model, fit, kind="ggn", solver=s) for s in ("dense", "iterative")
     )
@@ -162,7 +162,7 @@ def _flip_a_bit(path):
         (lambda path: save_file({"x": torch.ones(1)}, path), "is not a gengap_fast curvature"),
         (_flip_a_bit, "is damaged"),
         (lambda path: _with_header(path, fields="{}"), "is damaged"),
-        (lambda path: _with_header(path, version="3"), "has format version 3, which is newer"),
+        (lambda path: _with_header(path, version="4"), "has format version 4, which is newer"),
         (os.remove, "no file"),
     ],
 )

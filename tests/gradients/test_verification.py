@@ -164,9 +164,6 @@ def test_a_restart_discards_what_was_stored_and_is_remembered(tmp_path, monkeypa
         "choose",
         lambda self, *rest: choose(self, *rest) if len(list(tmp_path.glob("tile*"))) > 1 else None,
     )
-    monkeypatch.setattr(
-        "gengap_fast.gradients.engine.calls.loss_sample", lambda *_: torch.zeros(3, 0)
-    )
     expected = flat_gradients(model, train) @ flat_gradients(model, test).T / 40
     result = influence_scores(model, train, test, **options)
     assert_close(result, expected, 1e-12)

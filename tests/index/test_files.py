@@ -207,7 +207,7 @@ def test_a_folder_that_is_no_index(tmp_path):
 
 def test_a_newer_version_is_refused(tmp_path):
     built(tmp_path)
-    files.FORMAT._replace(version=2).write(tmp_path / files.MANIFEST, Record({}, {}))
+    files.FORMAT._replace(version=3).write(tmp_path / files.MANIFEST, Record({}, {}))
     with pytest.raises(ValueError, match="Upgrade gengap_fast"):
         gf.load_index(tmp_path, problem()[0])
 

@@ -150,7 +150,7 @@ def _faults(rank):
         "weights": lambda: scores(other),
         "data": lambda: scores(train=[part[rank::2] for part in train]),
         "loss": lambda: scores(loss=smoothed),
-        "curvature": lambda: scores(train=test, curvature=fitted),
+        "curvature": lambda: scores(train=test, curvature=fitted, n_train=99),
         "call": lambda: second_call(model, train, test, distributed=True),
         "folder": lambda: scores(resume_dir=Path(__file__)),
     }

@@ -51,7 +51,8 @@ def test_against_a_dense_inverse(of, scalar, normalize):
     left, right = flat_gradients(model, train), flat_gradients(model, test, scalar)
     inverse = torch.linalg.inv(dense_ggn(model, train) + 0.3 * torch.eye(left.shape[1]).double())
     expected = cosines(left, inverse, right) if normalize else left @ inverse @ right.T / 50
-    options = {"curvature": "ggn", "damping": 0.3, "of": of, "n_train": 50}
+    options = {"damping": 0.3, "of": of, "n_train": 50}
+    options["curvature"] = fit_curvature(model, train, kind="ggn")
     assert_all_calls_give(expected, model, train, test, normalize=normalize, **options)
     if not normalize:
         result = class_sensitivity(model, train, test, **options)

@@ -10,6 +10,7 @@ from torch import nn
 
 import gengap_fast as gf
 from gengap_fast.gradients.engine import resume
+from gengap_fast.storage.records import Record
 from tests import stored
 from tests.oracles import assert_close
 
@@ -226,7 +227,7 @@ def test_another_function_or_another_fit_is_refused(tmp_path):
             scores(**options)
 
 
-def test_damaged_and_foreign_files_are_refused(tmp_path, monkeypatch):
+def test_damaged_and_foreign_files_are_refused(tmp_path):
     model, train, test = stored.problem()
 
     def scores(folder, **options):
@@ -248,10 +249,8 @@ def test_damaged_and_foreign_files_are_refused(tmp_path, monkeypatch):
     (tmp_path / "own" / "call.safetensors").unlink()
     with pytest.raises(ValueError, match=r"but not the call\.safetensors"):
         scores("own")
-    with monkeypatch.context() as patch:
-        patch.setattr(resume, "FORMAT", resume.FORMAT._replace(version=3))
-        scores("newer")
-    with pytest.raises(ValueError, match="format version 3, which is newer"):
+    resume.FORMAT._replace(version=4).write(tmp_path / "newer" / resume.CALL_FILE, Record({}, {}))
+    with pytest.raises(ValueError, match="format version 4, which is newer"):
         scores("newer")
 
 

@@ -33,6 +33,7 @@ from gengap_fast.gradients.model.runner import Forward, ModelRunner
 from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage.fingerprints import weights_difference, weights_fingerprint
 from gengap_fast.storage.records import Record
+from gengap_fast.storage.signatures import Signature
 
 Result = TypeVar("Result")
 
@@ -122,6 +123,8 @@ class CallContext:
     attempts: Attempts
     ranks: Ranks
     store: ResumeStore = field(default_factory=ResumeStore)
+    signatures: dict[Hashable, Signature] = field(default_factory=dict)  # those that it has taken
+    agreed: set[Hashable] = field(default_factory=set)  # the plans that all ranks have compared
     _plans: dict[Hashable, Plan] = field(default_factory=dict)
 
     @property
@@ -149,9 +152,17 @@ class CallContext:
         """
         if not names:
             return self
-        chosen = {name: p for name, p in self.parameters.items() if name in names}
+        return self._with({name: p for name, p in self.parameters.items() if name in names})
+
+    def renamed(self, names: Mapping[str, str]) -> "CallContext":
+        """A context that knows each parameter by its key in `names`, as something stored does."""
+        if all(stored == own for stored, own in names.items()):
+            return self
+        return self._with({stored: self.parameters[own] for stored, own in names.items()})
+
+    def _with(self, chosen: Mapping[str, Tensor]) -> "CallContext":
         verifier = _verifier(self.runner.model, chosen, self.attempts, self.budget)
-        return replace(self, parameters=chosen, verifier=verifier, _plans={})
+        return replace(self, parameters=chosen, verifier=verifier, signatures={}, _plans={})
 
     def read(self, data: Data, name: str, seed: int = 0) -> Examples:
         examples = self.opened(data, name, seed)

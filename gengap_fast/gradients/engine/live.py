@@ -12,13 +12,12 @@ from collections import ChainMap, Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gengap_fast.common.memory import size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
-from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.capture.capture import Capture
@@ -27,9 +26,9 @@ from gengap_fast.gradients.checks.preflight import Plan
 from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.kept import KeptGradients
+from gengap_fast.gradients.engine.signing import require_same_on_ranks
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.runner import Prediction
-from gengap_fast.storage.fingerprints import are_same_values
 
 # On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
 _CPU_BATCH_BYTES = 128 << 20
@@ -40,8 +39,6 @@ _LARGEST_GPU_BATCH = 4096
 _LARGEST_PANEL = 4096
 # Bytes for each pair in a tile: its float64 value, and the copies made in reducing it.
 BYTES_A_PAIR = 24
-# How many examples show that all ranks differentiate the same function.
-_COMPARED = 16
 
 Prepare = Callable[[Gradients], Gradients]
 # Batches, each with a gradient for each of the objective's components.
@@ -177,23 +174,8 @@ def live_gradients(
     if halvings := context.attempts.lessons.halvings:
         size, panel = (min(count, len(examples.whole)) >> halvings for count in (size, panel))
     size, panel = 1 if context.attempts.lessons.length_axis else max(1, size), max(1, panel)
-    live = LiveGradients(context, examples, objective, plan, prepare, size, panel, crossed)
     if context.ranks.size > 1:
-        _agree_with_ranks(live)
-    return live
-
-
-def _agree_with_ranks(live: LiveGradients) -> None:
-    values = []
-    for batch in live.examples.sample(_COMPARED).batches(live.batch_size):
-        values.append(live.scalars(live.predict(batch), batch).detach())
-        require_finite([("loss or output", values[-1])], "{}", batch)
-    own = live.batch_size, live.panel_size, torch.cat(values).to("cpu", torch.float64)
-    batch_sizes, panel_sizes, scalars = zip(*live.context.ranks.gather(own), strict=True)
-    live.batch_size, live.panel_size = min(batch_sizes), min(panel_sizes)
-    for rank, other in enumerate(scalars):
-        if not are_same_values(scalars[0], other, live.context.runner.model_dtype):
-            raise Refusal(
-                "With distributed=True, every rank must pass the same loss, forward and of. "
-                f"They give other values on rank {rank} than on rank 0."
-            )
+        sizes, panels = zip(*context.ranks.gather((size, panel)), strict=True)
+        size, panel = min(sizes), min(panels)
+        require_same_on_ranks(context, examples, objective)
+    return LiveGradients(context, examples, objective, plan, prepare, size, panel, crossed)

@@ -3,9 +3,8 @@
 import itertools
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
@@ -15,30 +14,14 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.storage.files import PARTIAL_PREFIX
-from gengap_fast.storage.fingerprints import are_same_loss_samples, weights_difference
 from gengap_fast.storage.records import Format, Record, Tensors
+from gengap_fast.storage.versions import current_call
 
-FORMAT = Format("gengap_fast resume", 2, "Delete that file, and its work is done again.")
-
-# For messages about version 1 files: how they sampled the Fisher, and why their loss may differ.
-DRAWN_LABELS = "drawn labels"
-WEIGHTS_CANCELLED = (
-    "Version 0.1 let class weights cancel under a mean, so what it fitted with them serves the "
-    "unweighted loss."
-)
+FORMAT = Format("gengap_fast resume", 3, "Delete that file, and its work is done again.")
 
 CALL_FILE = "call.safetensors"
+START_AGAIN = "Use another folder, or delete this one to start again."
 _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
-
-
-class CallIdentity(NamedTuple):
-    """Everything that decides a call's result, to match the call with a resume folder."""
-
-    weights: Mapping[str, str]
-    data: Mapping[str, Examples]  # by argument
-    fingerprints: Mapping[str, str]
-    settings: Mapping[str, Any]
-    losses: Tensors  # the `loss_sample` of each data set
 
 
 class ResumeStore:
@@ -73,18 +56,13 @@ class ResumeStore:
 class ResumeFolder(ResumeStore):
     argument = "resume_dir"  # that gave its path
 
-    def __init__(
-        self,
-        path: Path,
-        call: CallIdentity,
-        ranks: Ranks,
-        device: torch.device,
-        model_dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, path: Path, mark: Record, ranks: Ranks, device: torch.device) -> None:
+        """`mark` is the folder's `CALL_FILE`, which must be this call's."""
         self._path, self._ranks, self._device = path, ranks, device
-        self._owner, self.version, self._grouped = ranks.from_first(
-            lambda: _claim(self.argument, path, call, model_dtype)
-        )
+        self._owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
+        self.version, self._grouped = mark.version or FORMAT.version, current_call(mark)["grouped"]
+        for partial in path.glob(f"{PARTIAL_PREFIX}*") if ranks.rank == 0 else ():
+            shutil.rmtree(partial, ignore_errors=True)
 
     def stage(self, name: str, compute: Callable[[], Record]) -> Record:
         if kept := self.kept(name):
@@ -153,61 +131,16 @@ def disjoint(cells: list[Cell]) -> list[Cell]:
     return kept
 
 
-def _claim(
-    argument: str, folder: Path, call: CallIdentity, model_dtype: torch.dtype
-) -> tuple[str, int, list[str]]:
-    """Marks a new folder as this call's, or checks that an old one is.
-
-    Gives the mark's digest, its version, and the data sets that it groups by shape.
-    """
+def read_mark(argument: str, folder: Path) -> Record | None:
+    """The file that says whose the folder is, or None if it is still free."""
     if folder.exists() and not folder.is_dir():
         raise Refusal(f"{argument} must be a folder, and {folder} is a file.")
-    file = folder / CALL_FILE
-    if file.exists():
-        mark = FORMAT._replace(remedy="Delete the folder to start again.").read(file)
-        if difference := _difference(mark, call, model_dtype):
-            raise Refusal(
-                f"{argument} {folder} was left by a call with {difference}. "
-                "Use another folder, or delete this one to start again."
-            )
-    elif any(folder.glob("tile-*.safetensors")) or any(folder.glob("stage-*.safetensors")):
+    if (file := folder / CALL_FILE).exists():
+        # Without that file, nothing else in the folder can be trusted.
+        return FORMAT._replace(remedy="Delete the whole folder to start again.").read(file)
+    if any(folder.glob("tile-*.safetensors")) or any(folder.glob("stage-*.safetensors")):
         raise Refusal(
             f"{argument} {folder} holds results, but not the {CALL_FILE} that says whose they are. "
-            "Use another folder, or delete this one to start again."
+            + START_AGAIN
         )
-    else:
-        fields: dict[str, Any] = {
-            "weights": call.weights,
-            "data": call.fingerprints,
-            "settings": call.settings,
-        }
-        fields["grouped"] = [
-            name for name, examples in call.data.items() if examples.takes_any_order
-        ]
-        FORMAT.write(file, mark := Record(fields, call.losses))
-    for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
-        shutil.rmtree(partial, ignore_errors=True)
-    owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
-    return owner, mark.version or FORMAT.version, mark.fields.get("grouped", [])
-
-
-def _difference(mark: Record, call: CallIdentity, model_dtype: torch.dtype) -> str | None:
-    if difference := weights_difference(mark.fields["weights"], call.weights):
-        return f"other weights: {difference}"
-    for name, data in call.fingerprints.items():
-        before = mark.fields["data"].get(name, data)
-        if before != data and not call.data[name].as_stored(before):
-            return (
-                f"other data: {name} was ({before}), and is now ({data}). Order and padding count"
-            )
-    settings = mark.fields["settings"]
-    if mark.version == 1 and settings.get("curvature fisher") == "sampled":
-        settings = {**settings, "curvature estimator": DRAWN_LABELS}
-    for name in (*call.settings, *settings):
-        if (before := settings.get(name)) != (now := call.settings.get(name)):
-            return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
-    for name, losses in call.losses.items():
-        if not are_same_loss_samples(mark.tensors[name], losses, model_dtype):
-            note = f". {WEIGHTS_CANCELLED[:-1]}" if mark.version == 1 else ""
-            return f"another loss or forward pass: the losses or gradients of {name} differ{note}"
     return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gengap_fast.data.classes import IGNORED_LABEL, are_labels_checked, is_labels
 
@@ -24,6 +25,12 @@ _GATHERS |= {
 }
 _BY_KEYS = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.index_put, Tensor.index_put_])
 _CHECKED = _ON_LABELS | _GATHERS | _BY_KEYS | {F.one_hot, F.embedding, F.binary_cross_entropy}
+
+
+class IndexGuard(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require_indices_in_range(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def require_indices_in_range(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

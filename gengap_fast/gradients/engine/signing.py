@@ -1,0 +1,363 @@
+"""Takes the `Signature` of a model, loss and forward, and checks a call against one.
+
+Made-up examples show another function whatever data a call has. A sample of the data's own shows
+what only real examples do, if they are at hand. A setting that has changed is tried.
+"""
+
+import contextlib
+import copy
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gengap_fast.common.messages import Refusal
+from gengap_fast.data.batches import Batch, Positions, require_finite
+from gengap_fast.data.classes import is_labels
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.made_up import described, made_up, made_up_targets
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.losses.per_example import is_plain_cross_entropy
+from gengap_fast.gradients.model.graph import prepare_backward
+from gengap_fast.gradients.model.indices import IndexGuard
+from gengap_fast.gradients.model.runner import ModelRunner, Prediction
+from gengap_fast.gradients.model.settings import (
+    Settings,
+    changed_settings,
+    model_settings,
+    overridden,
+)
+from gengap_fast.gradients.model.state import evaluating
+from gengap_fast.storage import signatures as parts
+from gengap_fast.storage.signatures import Signature
+
+Values = dict[str, list[float]]
+
+_RANDOM_EXAMPLES, _MOST_CLASSES, _RANGED_EXAMPLES = 32, 1024, 4096
+_LARGEST_BATCH, _KEPT_VALUES, _MOST_FIXED_OUTPUTS = 64, 256, 1 << 20
+_FUNCTIONS = ["loss", "forward"]
+
+
+def signed(context: CallContext, examples: Examples, objective: Objective) -> Signature:
+    """The signature to store with what is computed from `examples`."""
+    if (key := (examples, objective.key)) in context.signatures:
+        return context.signatures[key]
+    context.plan(examples, objective)
+    sample = examples.select(rows := _chosen(examples, _RANDOM_EXAMPLES))
+    # Each alone, as nothing has shown yet that a batch's examples leave each other be.
+    values = _on_sample(context, sample, objective, 1, with_fixed=True)
+    values[parts.GRADIENTS] = _gradient_norm(context, sample, objective, values)
+    example = described(examples.select(_chosen(examples, _RANGED_EXAMPLES)))
+    made = _MadeUp(context, example, objective, sample)
+    values |= made.of_the_model(with_gradients=True)
+    example["output"] = list(made.prediction().output.shape[1:])
+    values |= made.of_the_loss()
+    context.signatures[key] = Signature(
+        {name: found for name, found in values.items() if found},
+        rows.tolist(),
+        example,
+        model_settings(context.runner.model),
+        [_given(context, objective)],
+    )
+    return context.signatures[key]
+
+
+def difference(
+    stored: Signature,
+    context: CallContext,
+    at_hand: tuple[Examples, Objective],
+    objective: Objective | None,
+    sample: Examples | None = None,
+) -> str | None:
+    """How the call's model, loss and forward differ from those of `stored`, if they do.
+
+    `at_hand` is any data of the call, with what it differentiates there. `objective` is the
+    signature's, or None if the call has no use for that. `sample` is the signature's own examples.
+    """
+    model, dtype = context.runner.model, context.runner.model_dtype
+    # The plan finds the weights that the model caches, which would hide a gradient.
+    context.plan(*at_hand)
+    changed = changed_settings(model, stored.settings or {})
+    if changed and (name := _setting_that_counts(context, stored, changed, *at_hand)):
+        return f"the model's {name} was {changed[name]}, and is now {model_settings(model)[name]}"
+    given = _given(context, objective or at_hand[1])
+    # Where neither call has a user's function, that cannot be what differs.
+    doubtful = {name for names in (given, *(stored.given or [_FUNCTIONS])) for name in names}
+    found: Values = {}
+    if stored.example is not None:
+        made = _MadeUp(context, stored.example, objective, at_hand[0])
+        with_gradients = parts.MADE_UP_GRADIENTS in stored.values and "forward" in doubtful
+        found = made.of_the_model(with_gradients or bool(changed))
+        if objective and "loss" in doubtful and parts.TARGET_LOSSES in stored.values:
+            found |= made.of_the_loss()
+    if differing := stored.differing(Signature(found), dtype):
+        if differing <= parts.OF_THE_LOSS:
+            return "the loss gives other values or gradients"
+        return "the model gives other outputs or gradients"
+    if objective and sample is not None and parts.LOSSES in stored.values:
+        is_same = _is_same_on_sample(stored, context, sample, objective, "loss" in doubtful)
+        return None if is_same else "the losses or gradients of its examples differ"
+    tried = set(map(parts.kind, stored.values.keys() & found.keys()))
+    return _untried_difference(stored, tried, given, objective)
+
+
+def own_sample(stored: Signature, examples: Examples) -> Examples:
+    """The examples of `stored`, out of the data set that it was taken on."""
+    rows = _chosen(examples, _RANDOM_EXAMPLES) if stored.rows is None else stored.rows
+    return examples.select(rows)
+
+
+def require_same_on_ranks(context: CallContext, examples: Examples, objective: Objective) -> None:
+    if (key := (examples.identity, objective.key)) in context.agreed:
+        return
+    sample = examples.select(_chosen(examples, _RANDOM_EXAMPLES))
+    size = _batch_size(context, examples, objective)
+    own = Signature(_on_sample(context, sample, objective, size, with_fixed=False))
+    first, *others = context.ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        if first.differing(other, context.runner.model_dtype):
+            raise Refusal(
+                "With distributed=True, every rank must pass the same loss, forward and of. "
+                f"They give other values on rank {rank} than on rank 0."
+            )
+    context.agreed.add(key)
+
+
+def _given(context: CallContext, objective: Objective) -> list[str]:
+    functions = {"loss": objective.users_function, "forward": context.options.forward}
+    return [name for name, function in functions.items() if function is not None]
+
+
+def _untried_difference(
+    stored: Signature, tried: set[str], given: list[str], objective: Objective | None
+) -> str | None:
+    """Of a function that no value shows, it is known only whether the calls were given one."""
+    untried = set() if parts.OUTPUTS in tried else {"forward"}
+    if objective and not tried & parts.OF_THE_LOSS:
+        loss = objective.users_function and objective.users_function[0]
+        untried |= set() if is_plain_cross_entropy(loss) else {"loss"}
+    lone = [untried & ({*then} ^ {*given}) for then in stored.given or ()]
+    return f"only one of the two calls has {min(lone[0])}=" if lone and all(lone) else None
+
+
+def _setting_that_counts(
+    context: CallContext,
+    stored: Signature,
+    changed: Settings,
+    examples: Examples,
+    objective: Objective,
+) -> str | None:
+    """One of the `changed` settings that the outputs depend on, as they do not on dropout's rate.
+
+    The data that it matters for may be elsewhere. So a made-up example is tried with a value far
+    from the usual, under which a threshold or a window is likely to act.
+    """
+    runner = copy.copy(context.runner)
+
+    def counts(batch: Batch, settings: Settings) -> bool:
+        def outputs() -> Tensor:
+            return _with_any_labels(runner, batch).output.detach().nan_to_num(0, 0, 0)
+
+        with _trying(runner), overridden(runner.model, settings):
+            before = outputs()
+            with overridden(runner.model, {name: now[name] for name in settings}):
+                return not parts.are_same_outputs(before, outputs(), runner.model_dtype)
+        return False
+
+    now, size = model_settings(runner.model), _batch_size(context, examples, objective)
+    made = made_up(stored.example) if stored.example else []
+    with evaluating(runner.model, ()):
+        for batch in itertools.chain(made, examples.by_shape().batches(size)):
+            if counts(batch, changed):
+                return next((k for k in changed if counts(batch, {k: changed[k]})), min(changed))
+        for name, batch in itertools.product(changed, made):
+            if counts(batch, {name: type(now[name] or changed[name])(1 + (now[name] == 1))}):
+                return name
+    return None
+
+
+def _chosen(examples: Examples, count: int) -> Positions:
+    """`count` random positions and the first of each class, as classes may be weighted."""
+    chosen = np.random.RandomState(0).permutation(len(examples)) < count
+    if is_labels(labels := examples.labels()) and labels.ndim == 1:
+        _, firsts = np.unique(labels.numpy(), return_index=True)
+        chosen[firsts[:_MOST_CLASSES]] = True
+    return np.flatnonzero(chosen)
+
+
+def _batch_size(context: CallContext, examples: Examples, objective: Objective) -> int:
+    plan = context.plan(examples, objective)
+    fitting = context.budget // 4 // (plan.pass_bytes + 3 * plan.data_bytes + 1)
+    size = min(fitting, context.options.batch_size or _LARGEST_BATCH)
+    return 1 if plan.one_at_a_time else max(1, size >> context.attempts.lessons.halvings)
+
+
+def _is_same_on_sample(
+    stored: Signature, context: CallContext, sample: Examples, objective: Objective, fixed: bool
+) -> bool:
+    if len(sample) != len(stored.values[parts.LOSSES]):
+        return False
+    found = {parts.GRADIENTS: _gradient_norm(context, sample, objective, stored.values)}
+    for size in sorted({_batch_size(context, sample, objective), 1}, reverse=True):
+        found |= _on_sample(context, sample, objective, size, fixed)
+        if not stored.differing(Signature(found), context.runner.model_dtype):
+            return True
+    return False
+
+
+def _on_sample(
+    context: CallContext, sample: Examples, objective: Objective, size: int, with_fixed: bool
+) -> Values:
+    """The losses, and those at a fixed output, which are free of the model's rounding."""
+    values: Values = defaultdict(list)
+    for batch in sample.batches(size):
+        context.attempts.at_once = len(batch)
+        prediction = _predicted(context.runner, batch, objective)
+        component = next(iter(objective.components(prediction, batch)))
+        losses = component(prediction, slice(None)).detach()
+        require_finite([("loss or output", losses)], "{}", batch)
+        values[parts.LOSSES] += _listed(losses)
+        if with_fixed and prediction.own_loss is None:
+            fixed = prediction.with_output(_fixed(prediction.output, prediction.output.shape))
+            values[parts.FIXED_LOSSES] += _listed(component(fixed, slice(None)))
+    return dict(values)
+
+
+def _gradient_norm(
+    context: CallContext, sample: Examples, objective: Objective, values: Values
+) -> list[float]:
+    """That of the example with the largest loss, which is least a matter of rounding."""
+    batch = sample.batch([int(np.argmax(values[parts.LOSSES]))])
+    loss = _scalars(objective, _predicted(context.runner, batch, objective), batch).sum()
+    return [math.hypot(*_norms(loss, context.parameters))]
+
+
+class _MadeUp:
+    """Values on the examples that `example` describes. One that cannot be had is an empty list."""
+
+    def __init__(
+        self,
+        context: CallContext,
+        example: dict[str, Any],
+        objective: Objective | None,
+        real: Examples,
+    ) -> None:
+        # A copy, as a runner adapts to the inputs that it has seen.
+        self._runner, self._parameters = copy.copy(context.runner), context.parameters
+        self._example, self._objective, self._real = example, objective, real
+        self._first: Prediction | None = None
+
+    def of_the_model(self, with_gradients: bool) -> Values:
+        values: Values = {}
+        with evaluating(self._runner.model, ()):
+            for number, batch in enumerate(made_up(self._example)):
+                values |= self._on(
+                    batch, f"/{number}" * bool(number), with_gradients and not number
+                )
+        return values
+
+    def prediction(self) -> Prediction:
+        """One that shows what kind of output the model has, and whether it has its own loss."""
+        if self._first is None:
+            assert self._objective is not None
+            self._first = _predicted(self._runner, self._real.first(1), self._objective)
+        return self._first
+
+    def of_the_loss(self) -> Values:
+        """The loss alone, at a fixed output. A model's own loss cannot be given one."""
+        shape, like = self._example["output"], self.prediction()
+        most = max(1, _MOST_FIXED_OUTPUTS // max(1, math.prod(shape)))
+        batch = made_up_targets(self._example, most)
+        if batch is None or self._objective is None or like.own_loss is not None:
+            return {}
+        with _trying(self._runner):
+            output = _fixed(like.output, (len(batch), *shape)).requires_grad_()
+            fixed = like._replace(targets=self._runner.targets(batch, output)).with_output(output)
+            losses = _scalars(self._objective, fixed, batch)
+            (slopes,) = torch.autograd.grad(losses.sum(), output, materialize_grads=True)
+            return {
+                parts.TARGET_LOSSES: _listed(losses),
+                parts.TARGET_SLOPES: _listed(_thinned(slopes)),
+            }
+        return {parts.TARGET_LOSSES: []}
+
+    def _on(self, batch: Batch, suffix: str, with_gradients: bool) -> Values:
+        objective, outputs, losses = (
+            self._objective,
+            parts.OUTPUTS + suffix,
+            parts.MADE_UP_LOSSES + suffix,
+        )
+        values: Values = {outputs: [], losses: []} if objective else {outputs: []}
+        with _trying(self._runner):
+            prediction = _with_any_labels(self._runner, batch)
+            values[outputs] = _listed(_thinned(output := prediction.output))
+            if with_gradients:
+                total = (output * (_fixed(output, output.shape) - 0.4)).sum()
+                values[parts.MADE_UP_GRADIENTS] = _norms(total, self._parameters)
+            if objective:
+                own_loss = prediction.own_loss if objective.offers_labels else None
+                prediction = prediction._replace(own_loss=own_loss)
+                self._first = self._first or prediction
+                values[losses] = _listed(_scalars(objective, prediction, batch))
+        return values
+
+
+@contextlib.contextmanager
+def _trying(runner: ModelRunner) -> Iterator[None]:
+    """Ends the block at an error, as a user's code can raise any for values it never expects."""
+    try:
+        with contextlib.nullcontext() if runner.device.type == "cpu" else IndexGuard():
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return
+
+
+def _predicted(runner: ModelRunner, batch: Batch, objective: Objective) -> Prediction:
+    return runner.predict(batch, objective.offers_labels and runner.takes_labels(batch))
+
+
+def _with_any_labels(runner: ModelRunner, batch: Batch) -> Prediction:
+    """With the labels if the model can take them, so that the output is the same for any loss."""
+    with _trying(runner):
+        if runner.takes_labels(batch):
+            return runner.predict(batch, True)
+    return runner.predict(batch)
+
+
+def _scalars(objective: Objective, prediction: Prediction, batch: Batch) -> Tensor:
+    return next(iter(objective.components(prediction, batch)))(prediction, slice(None))
+
+
+def _fixed(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An output in (0, 1), where losses on probabilities are defined too."""
+    steps = torch.arange(math.prod(shape[1:]), dtype=torch.float64, device="cpu")
+    return (steps.sin() * 0.45 + 0.5).to(like).view(1, *shape[1:]).expand(shape).clone()
+
+
+def _norms(scalar: Tensor, parameters: Mapping[str, Tensor]) -> list[float]:
+    """The norm of each parameter's gradient."""
+    if not scalar.requires_grad:
+        return [0.0] * len(parameters)
+    prepare_backward(scalar)
+    # The graph is retained, as the model may keep a part of it between passes.
+    found = torch.autograd.grad(
+        scalar, list(parameters.values()), retain_graph=True, materialize_grads=True
+    )
+    return _listed(torch.stack([part.to_dense().float().norm().cpu() for part in found]))
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    values = tensor.flatten()
+    return values[:: -(-len(values) // _KEPT_VALUES)]
+
+
+def _listed(values: Tensor) -> list[float]:
+    return values.detach().cpu().double().nan_to_num(0, 0, 0).tolist()
