@@ -89,7 +89,9 @@ def language(name, device):
 
 def fit(model, train, test):
     def scores(curvature):
-        return gf.mean_influence(model, test, test, curvature=curvature, n_train=curvature.n_train, progress=False)
+        return gf.mean_influence(
+            model, test, test, curvature=curvature, n_train=curvature.n_train, progress=False
+        )
 
     call = functools.partial(gf.fit_curvature, model, train, progress=False)
     return Job(call, training_pass(model, train), scores)

@@ -83,7 +83,7 @@ class Format(NamedTuple):
 
     def _require_known(self, path: Path, header: dict[str, str]) -> None:
         if header.get("format") != self.name:
-            raise Refusal(f"{path} holds tensors, but is not a {self.name} file.")
+            raise Refusal(f"{path} holds tensors, but is not a {self.name} file. {self.remedy}")
         if header.get("version", "") not in map(str, range(1, self.version + 1)):
             raise Refusal(
                 f"{path} has format version {header.get('version')}, which is newer than the "

@@ -44,8 +44,8 @@ def both_ways(monkeypatch):
 
 def assert_all_calls(model, train, test, curvature, expected, tolerance=1e-9):
     assert_close(influence_scores(model, train, test, curvature=curvature), expected, tolerance)
-    turned = influence_scores(model, test, train, curvature=curvature)
-    assert_close(turned.T * len(test[1]) / len(train[1]), expected, tolerance)
+    turned = influence_scores(model, test, train, curvature=curvature, n_train=1024)
+    assert_close(turned.T * 1024 / len(train[1]), expected, tolerance)
     for batch_size in None, 2:
         means = mean_influence(model, train, test, curvature=curvature, batch_size=batch_size)
         assert_close(means, expected.mean(1), tolerance)

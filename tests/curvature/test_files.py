@@ -49,7 +49,7 @@ def test_a_loaded_curvature_gives_the_same_bits(form, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "form"), [(v, k) for v in (1, 2) for k in FORMS if (v, k) != (1, "ekfac")]
+    ("version", "form"), [(v, k) for v in (1, 2, 3) for k in FORMS if (v, k) != (1, "ekfac")]
 )
 def test_a_stored_file_opens(version, form):
     model, train, test = stored.problem()

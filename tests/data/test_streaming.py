@@ -268,3 +268,34 @@ def test_a_larger_branch_changes_no_result():
     assert_close(
         gf.gradient_gram(model, (x, y), max_memory="1MiB"), gf.gradient_gram(model, (x, y)), 1e-12
     )
+
+
+class CountedStream(torch.utils.data.IterableDataset):
+    """Sequences of 30 lengths, in no order."""
+
+    def __init__(self, has_tags):
+        lengths, self.passes = [2 + 7 * k % 30 for k in range(60)], 0
+        self.items = [(torch.randn(n, 3), torch.randint(3, (n,) * has_tags)) for n in lengths]
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(self.items)
+
+
+@pytest.mark.parametrize("call", ["top", "fidelity", "tokens"])
+def test_a_ragged_stream_is_not_read_again_for_each_length(call, hold_nothing, tmp_path):
+    stream = CountedStream(has_tags=call == "tokens")
+    model, questions = stored.Pooled(nn.Linear(3, 3)), stream.items[:4]
+    options = {"collate_fn": torch.utils.data.default_collate}
+    if call == "tokens":
+        run = lambda train: gf.token_influence(model[0], train, questions[:1], **options)  # noqa: E731
+    else:
+        index = gf.build_index(model, stream.items, tmp_path, example_bytes=16, **options)
+        run = {
+            "top": lambda train: index.top(questions, 5, train=train).scores,
+            "fidelity": lambda train: index.fidelity(train, questions).correlation,
+        }[call]
+    expected = run(stream.items)
+    hold_nothing()
+    assert_close(run(stream), expected, 1e-4)
+    assert stream.passes <= 15

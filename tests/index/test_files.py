@@ -3,13 +3,14 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import gengap_fast as gf
 from gengap_fast.index import folder as files
@@ -136,6 +137,46 @@ def test_damage_is_refused_and_the_advice_mends_it(damage, message, name, tmp_pa
     assert torch.equal(built(folder)[0], scores)
 
 
+def _with_other_tensors(file):
+    save_file({"x": torch.ones(1)}, file)
+
+
+def _follow(advice, folder):
+    if "elete that file" in advice:
+        (folder / re.search(r"[\w-]+\.safetensors", advice)[0]).unlink()
+    elif re.search("elete (the whole folder|this one)", advice):
+        shutil.rmtree(folder)
+    else:
+        assert "all build_index as before" in advice
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+@pytest.mark.parametrize("name", ["call.safetensors", files.MANIFEST, files.CURVATURE, SHARD])
+@pytest.mark.parametrize("damage", [lambda file: os.truncate(file, 90), _with_other_tensors])
+def test_the_first_advice_leads_to_a_whole_index(damage, name, is_finished, tmp_path):
+    scores, _ = built(folder := tmp_path / "index")
+    if not is_finished:
+        (folder / files.MANIFEST).unlink()
+    damage(folder / name)
+    with pytest.raises(ValueError, match=name) as caught:
+        built(folder)
+    if not is_finished and name == "call.safetensors":
+        with pytest.raises(ValueError, match=re.escape(str(caught.value))):
+            gf.load_index(folder, problem()[0])
+    _follow(str(caught.value), folder)
+    assert torch.equal(built(folder)[0], scores)
+
+
+def test_the_advice_for_a_lost_call_file_works(tmp_path):
+    scores, _ = built(folder := tmp_path / "index")
+    (folder / "call.safetensors").unlink()
+    assert_close(gf.load_index(folder, problem()[0]).scores(problem()[2]), scores, 1e-6)
+    with pytest.raises(ValueError, match="without its call") as caught:
+        built(folder)
+    _follow(str(caught.value), folder)
+    assert torch.equal(built(folder)[0], scores)
+
+
 def test_a_build_does_not_go_on_with_a_foreign_curvature(tmp_path):
     built(folder := tmp_path / "index")
     _from_another(folder / files.CURVATURE)
@@ -212,9 +253,9 @@ def test_a_newer_version_is_refused(tmp_path):
         gf.load_index(tmp_path, problem()[0])
 
 
-@pytest.mark.parametrize("kind", ["identity", "ekfac"])
-def test_version_1_opens_and_answers_as_it_did(kind, tmp_path):
-    (model, train, test), folder = stored.problem(), stored.FOLDER / f"index-1-{kind}"
+@pytest.mark.parametrize(("version", "kind"), [(1, "identity"), (1, "ekfac"), (2, "ekfac")])
+def test_a_stored_index_opens_and_answers_as_it_did(version, kind, tmp_path):
+    (model, train, test), folder = stored.problem(), stored.FOLDER / f"index-{version}-{kind}"
     expected = load_file(stored.FOLDER / "index-results-1.safetensors")[kind]
     index = gf.load_index(folder, model)
     assert_close(index.scores(test), expected, 1e-6)

@@ -1,16 +1,21 @@
 """of=, normalize=, n_train= and scores by layer."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from gengap_fast import (
+    build_index,
     class_sensitivity,
     fit_curvature,
     influence_scores,
     mean_influence,
+    report,
     self_influence,
+    token_influence,
     top_influences,
 )
 from tests import stored, zoo
@@ -104,6 +109,45 @@ def test_a_question_needs_no_label_and_a_part_of_train_keeps_its_scores():
     assert_close(found, influence_scores(model, train, test, **options)[3:7], 1e-10)
 
 
+CALLS = {
+    "scores": influence_scores,
+    "top": lambda *a, **k: top_influences(*a, 1, **k).scores,
+    "mean": mean_influence,
+    "self": lambda model, train, _, **k: self_influence(model, train, **k),
+    "tokens": token_influence,
+    "classes": lambda *a, **k: class_sensitivity(*a, **k).matrix,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_part_of_train_needs_both_a_fitted_curvature_and_n_train(name):
+    model, train, test = problem()
+    part, curvature = [x[:13] for x in train], fit_curvature(model, train)
+    call = functools.partial(CALLS[name], model, part, test)
+    with pytest.raises(ValueError, match=r"13 examples.*fitted on 14.*n_train=14"):
+        call(curvature=curvature)
+    with pytest.raises(ValueError, match=r"only a part.*curvature=fit_curvature"):
+        call(n_train=14)
+    assert_close(
+        14 * call(curvature=curvature, n_train=14), 13 * call(curvature=curvature, n_train=13), 1e-9
+    )
+    assert torch.equal(call(n_train=13), call())
+    assert_close(call(curvature=fit_curvature(model, part)), call(), 1e-9)
+    identity = fit_curvature(model, train, kind="identity")
+    assert_close(13 * call(curvature=identity), 14 * call(curvature="identity", n_train=14), 1e-9)
+
+
+def test_an_index_may_be_smaller_than_its_curvatures_fit_and_a_report_may_not(tmp_path):
+    model, train, test = problem()
+    part, options = [x[:9] for x in train], {"curvature": fit_curvature(model, train)}
+    found = build_index(model, part, tmp_path, **options).top(test, 2, train=part)
+    assert_close(
+        found.scores, top_influences(model, part, test, 2, n_train=9, **options).scores, 1e-9
+    )
+    with pytest.raises(ValueError, match="Pass the whole training set"):
+        report(model, part, test, **options)
+
+
 @pytest.mark.parametrize("kind", ["identity", "kfac", "ekfac"])
 def test_the_scores_of_each_layer_are_those_of_its_own_fit_and_add_up(kind):
     model, train, test = problem()
@@ -141,7 +185,7 @@ def test_mistakes(fit, options, error, message):
     ("first", "second"),
     [
         ({}, {"normalize": True}),
-        ({}, {"n_train": 99}),
+        ({"curvature": "identity"}, {"curvature": "identity", "n_train": 99}),
         ({"of": 0}, {"of": 1}),
         ({"of": lambda output, _: output[:, 0]}, {"of": lambda output, _: output[:, 1]}),
     ],

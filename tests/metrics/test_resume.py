@@ -159,9 +159,18 @@ def test_version_1_goes_on_with_its_own_curvature_and_not_with_a_new_one(tmp_pat
     assert_close(scores, stored.results()["curvature-1-ekfac"], 1e-10)
 
 
-@pytest.mark.parametrize("name", STORED)
-def test_version_2_opens(name, tmp_path):
-    folder = shutil.copytree(stored.FOLDER / f"resume-2-{name}", tmp_path / "copy")
+def test_version_2_goes_on_with_a_fitted_curvature(tmp_path):
+    (model, train, test), name = stored.problem(), "resume-2-fitted"
+    folder = shutil.copytree(stored.FOLDER / name, tmp_path / name)
+    old = gf.load_curvature(stored.FOLDER / "curvature-2-ekfac.safetensors", model)
+    for curvature in old, gf.fit_curvature(model, train, seed=3):
+        found = gf.influence_scores(model, train, test, curvature=curvature, resume_dir=folder)
+        assert_close(found, gf.influence_scores(model, train, test, curvature=old), 1e-9)
+
+
+@pytest.mark.parametrize(("version", "name"), [*((2, k) for k in STORED), (3, STORED[0])])
+def test_a_stored_folder_goes_on(version, name, tmp_path):
+    folder = shutil.copytree(stored.FOLDER / f"resume-{version}-{name}", tmp_path / "copy")
     kept = _stamps(folder)
     assert_close(_counted(name, resume_dir=folder)[0], _counted(name)[0], 1e-9)
     assert kept.items() < _stamps(folder).items()

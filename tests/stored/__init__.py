@@ -8,6 +8,9 @@ from torch import nn
 
 FOLDER = Path(__file__).parent
 WEIGHTED = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 8.0], dtype=torch.float64))
+SMOOTHED = nn.CrossEntropyLoss(label_smoothing=0.25)
+RECIPE = {"optimizer": lambda p: torch.optim.SGD(p, 0.25), "epochs": 2, "batch_size": 5}
+KEEP = 1 - torch.eye(10)[:3]
 
 
 def results():

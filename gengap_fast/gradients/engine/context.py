@@ -236,6 +236,10 @@ def attempts_at(model: nn.Module, options: Options) -> Iterator[Attempts]:
         attempts = Attempts(ranks)
         try:
             yield attempts
+        except Refusal:
+            # The call that follows its advice is another one.
+            attempts.store.release()
+            raise
         finally:
             for examples in attempts.examples.values():
                 examples.close()

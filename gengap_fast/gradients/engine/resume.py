@@ -43,6 +43,9 @@ class ResumeStore:
     def discard(self) -> None:
         """Deletes all stored stages and tiles."""
 
+    def release(self) -> None:
+        """Frees the store for another call, if this one has stored nothing."""
+
     def finished(self) -> list[Cell]:
         return []
 
@@ -82,6 +85,10 @@ class ResumeFolder(ResumeStore):
         # Tiles first, so that none outlives the stages that it was made from.
         self._delete("tile-*.safetensors")
         self._delete("stage-*.safetensors")
+
+    def release(self) -> None:
+        if [file.name for file in self._path.glob("*.safetensors")] == [CALL_FILE]:
+            self._delete(CALL_FILE)
 
     def finished(self) -> list[Cell]:
         names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])
