@@ -185,7 +185,7 @@ def fitted(
         kinds.operator(context, record, recipe.kind, examples, loss)
     signature = Signature({})
     if recipe.kind != "identity":
-        signature = signed(context, examples, Scalar("loss", loss))
+        signature = signed(context, examples, Scalar("loss", loss), is_verified=True)
     return Curvature(
         recipe.kind,
         recipe.fisher,
@@ -322,7 +322,7 @@ def fitted_examples(
     stored, dtype = curvature._signature, context.runner.model_dtype
     if any(stored.differing(other, dtype) for other in context.ranks.gather(stored)):
         raise Refusal("With distributed=True, every rank must pass the same curvature.")
-    sample = None if found is None else own_sample(stored, found)
+    sample = None if found is None else own_sample(found)
     if stored.values and (
         fault := difference(stored, context, (train, objective), Scalar("loss", loss), sample)
     ):

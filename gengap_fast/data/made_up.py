@@ -94,7 +94,7 @@ def _described(tree: Any, ranges: Any) -> Any:
     if seen is None or not len(seen):
         return ["tensor", plain]
     if top is None:
-        return ["tensor", [*plain, [-_rounded(-float(seen[0])), _rounded(float(seen[-1]))]]]
+        return ["tensor", [*plain, [0 - _rounded(-float(seen[0])), _rounded(float(seen[-1]))]]]
     # The lowest and the highest may be marks for "ignore", far from the classes.
     return ["tensor", [*plain, [int(seen[0]), int(seen[-2:][0]), int(seen[-1])]]]
 

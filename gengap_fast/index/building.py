@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ from gengap_fast.index.shards import Stored
 from gengap_fast.index.sketch import Sketcher
 from gengap_fast.storage.files import checked_path, require_disk
 from gengap_fast.storage.records import Tensors
+from gengap_fast.storage.signatures import OF_THE_SAMPLE
 
 __all__ = ["build_index"]
 
@@ -151,10 +153,12 @@ def _built(request: Request, examples: Examples, folder: Path, own: IndexSetting
         _require_disk(request, folder, len(examples), own.example_bytes, curvature)
         sketcher = own.sketcher(context, curvature)
         _write_shards(context, examples, request.loss, sketcher, spans)
-    objective = Scalar("loss", loss)
-    store.finish(
-        lambda: {**own._asdict(), "signature": signed(context, examples, objective)._asdict()}
-    )
+
+    def fields() -> dict[str, Any]:
+        signature = signed(context, examples, Scalar("loss", loss), is_verified=True)
+        return {**own._asdict(), "signature": signature.without(OF_THE_SAMPLE)._asdict()}
+
+    store.finish(fields)
     return IndexContents.of(folder, curvature)
 
 

@@ -18,6 +18,7 @@ from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.index.shards import Shards
 from gengap_fast.storage.records import Tensors
+from gengap_fast.storage.signatures import LENGTHS, Signature
 
 _CHECKED_TOGETHER, _COMPARED = 16, 5
 _WHOLE = "Pass the whole training set, as build_index got it."
@@ -43,25 +44,17 @@ def indexed_part(train: Examples, rows: Tensor, shards: Shards) -> Examples:
     return part
 
 
-def require_stored_lengths(
+def has_stored_lengths(
     scorer: Scorer, part: Examples, rows: Tensor, shards: Shards, loss: Loss | None
-) -> None:
-    """For version 1, whose signature has no loss: compares a few gradients' lengths with its.
-
-    It takes the median error, as rounding can take one gradient across a kink.
-    """
+) -> bool:
+    """Whether a few of the candidates' gradients are as long as the shards say."""
     context, inverse = scorer.context.alone(), scorer.inverse
     lengths = shards.looked_up(rows, "lengths")
     few = lengths.topk(min(_COMPARED, len(rows))).indices.sort().values
     live = live_gradients(context, part.select(few), Scalar("loss", loss), inverse.prepare)
     squares = example_values("", live, lambda prepared: inverse.own_products(context, prepared))
-    # The squares of smaller gradients underflow.
-    errors = (squares.cpu().sqrt() - lengths[few]).abs() / (lengths[few] + 1e-12)
-    if errors.median() > max(1e-3, 16 * torch.finfo(context.runner.model_dtype).eps):
-        raise Refusal(
-            "The index was built with another loss or forward pass: the gradients of its examples "
-            "differ. Pass the loss= and forward= that build_index got."
-        )
+    stored, found = (Signature({LENGTHS: x.tolist()}) for x in (lengths[few], squares.sqrt()))
+    return not stored.differing(found, context.runner.model_dtype)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.signing import difference
 from gengap_fast.gradients.engine.tiling import Reduction
-from gengap_fast.gradients.losses.objectives import Objective, Of, Scalar
+from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.gradients.model.runner import Forward
@@ -42,8 +42,6 @@ Answer = TypeVar("Answer")
 
 _SHORTLIST_FACTOR = 10
 _FIDELITY_SAMPLE = 4096
-# How many examples of the signature are read with the candidates.
-_SIGNED_EXAMPLES = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -265,7 +263,7 @@ class GradientIndex:
         context.ranks.require_same("of and normalize", asked.settings())
         context.ranks.require_same("index", self._contents.shards.checksums)
         loss = Scalar("loss", request.loss) if asked.is_loss or has_train else None
-        _require_same(self._contents.signature, context, (test, objective), loss)
+        _require_same(difference(self._contents.signature, context, (test, objective), loss))
         if context.device not in self._sketchers:
             self._sketchers = {context.device: settings.sketcher(context, curvature)}
         sketcher = self._sketchers[context.device]
@@ -279,19 +277,13 @@ class GradientIndex:
         self, request: Request, whole: Examples, rows: Tensor, test: Examples, asked: Asked
     ) -> tuple[Examples, Scorer]:
         context, (*_, shards, signature) = request.context, self._contents
-        if signature.rows is None:
-            part = candidates.indexed_part(whole, rows, shards)
-            scorer = request.scorer("index", part, test, asked)
-            candidates.require_stored_lengths(scorer, part, rows, shards, request.loss)
-            return part, scorer
-        # The scan tries the made-up examples.
-        signature = signature.hardest(_SIGNED_EXAMPLES)._replace(example=None)
-        read = torch.cat([rows, own := rows.new_tensor(signature.rows)]).unique()
-        both = candidates.indexed_part(whole, read, shards)
-        part, sample = (both.select(torch.isin(read, some)) for some in (rows, own))
+        part = candidates.indexed_part(whole, rows, shards)
         scorer = request.scorer("index", part, test, asked)
-        at_hand = both, scorer.objective
-        _require_same(signature, context, at_hand, Scalar("loss", request.loss), sample)
+        # The scan tries the made-up examples. A changed setting is tried on these too.
+        settings = Signature({}, settings=signature.settings)
+        _require_same(difference(settings, context, (part, scorer.objective), None))
+        if not candidates.has_stored_lengths(scorer, part, rows, shards, request.loss):
+            _require_same("the gradients of its examples differ")
         return part, scorer
 
 
@@ -336,14 +328,8 @@ def load_index(
     return GradientIndex(contents, model, loss, options)
 
 
-def _require_same(
-    signature: Signature,
-    context: CallContext,
-    at_hand: tuple[Examples, Objective],
-    loss: Objective | None,
-    sample: Examples | None = None,
-) -> None:
-    if found := difference(signature, context, at_hand, loss, sample):
+def _require_same(found: str | None) -> None:
+    if found:
         raise Refusal(
             f"The index was built with another loss or forward pass: {found}. Use the loss=, "
             "forward= and model's settings of the build, with the same activations and scaling of "

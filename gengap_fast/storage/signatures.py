@@ -12,11 +12,15 @@ LOSSES, FIXED_LOSSES, GRADIENTS = "losses", "losses at a fixed output", "gradien
 OUTPUTS, MADE_UP_LOSSES, MADE_UP_GRADIENTS = "outputs", "made-up losses", "made-up gradient norms"
 # and those of the loss alone, on made-up targets.
 TARGET_LOSSES, TARGET_SLOPES = "losses by target", "slopes by target"
+# An index has each example's whitened length in its shards, in the place of a sample.
+LENGTHS = "lengths"
 
+OF_THE_SAMPLE = frozenset([LOSSES, FIXED_LOSSES, GRADIENTS])
 OF_THE_LOSS = frozenset([MADE_UP_LOSSES, TARGET_LOSSES, TARGET_SLOPES])
 _WITHOUT_THE_MODEL = frozenset([FIXED_LOSSES, TARGET_LOSSES, TARGET_SLOPES])
 # Rounding can take a gradient across a kink.
-_TOLERANCES = {GRADIENTS: 1e-2, MADE_UP_GRADIENTS: 1e-2, OUTPUTS: 1e-3, MADE_UP_LOSSES: 1e-3}
+_TOLERANCES = dict.fromkeys([GRADIENTS, MADE_UP_GRADIENTS], 1e-2)
+_TOLERANCES |= dict.fromkeys([OUTPUTS, MADE_UP_LOSSES, LENGTHS], 1e-3)
 # A float64 model may compute partly in float32.
 _LEAST_TOLERANCE = 1e-4
 
@@ -28,22 +32,12 @@ class Signature(NamedTuple):
     """
 
     values: dict[str, list[float]]  # by the names above
-    rows: list[int] | None = None  # the positions of the data's own examples
     example: dict[str, Any] | None = None  # how to make up an example
     settings: dict[str, float | None] | None = None  # the modules' attributes that are numbers
     given: list[list[str]] | None = None  # which of `loss` and `forward` there may have been
 
     def without(self, kinds: Collection[str]) -> "Signature":
         return self._replace(values={k: v for k, v in self.values.items() if kind(k) not in kinds})
-
-    def hardest(self, count: int) -> "Signature":
-        """With only the `count` own examples whose losses are largest."""
-        assert self.rows is not None
-        losses = self.values[LOSSES]
-        kept = sorted(sorted(range(len(losses)), key=lambda place: -losses[place])[:count])
-        names = self.values.keys() & {LOSSES, FIXED_LOSSES}
-        values = self.values | {name: [self.values[name][k] for k in kept] for name in names}
-        return self._replace(values=values, rows=[self.rows[k] for k in kept])
 
     def differing(self, other: "Signature", model_dtype: torch.dtype) -> set[str]:
         """The kinds of value that both have, and that differ by more than rounding."""
@@ -73,6 +67,9 @@ def _are_close(name: str, first: list[float], second: list[float], dtype: torch.
     rounding = 0 if name in _WITHOUT_THE_MODEL else 16 * torch.finfo(dtype).eps
     tolerance = max(_TOLERANCES.get(name, _LEAST_TOLERANCE), rounding)
     a, b = torch.tensor([first, second], dtype=torch.float64, device="cpu")
+    if name == LENGTHS:
+        # The median, as one may cross a kink. The squares of smaller ones underflow.
+        return bool(((a - b).abs() / (a + 1e-12)).median() <= tolerance)
     # A made-up example may be confident, and then its tiny loss is mostly rounding.
     floor = tolerance if name == MADE_UP_LOSSES else torch.finfo(torch.float32).tiny
     return bool((a - b).norm() <= tolerance * a.norm() + floor)

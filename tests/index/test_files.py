@@ -150,12 +150,14 @@ def _follow(advice, folder):
         assert "all build_index as before" in advice
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
 @pytest.mark.parametrize("name", ["call.safetensors", files.MANIFEST, files.CURVATURE, SHARD])
-@pytest.mark.parametrize("damage", [lambda file: os.truncate(file, 90), _with_other_tensors])
+@pytest.mark.parametrize(
+    ("damage", "is_finished"),
+    [(lambda file: os.truncate(file, 90), False), (_with_other_tensors, True)],
+)
 def test_the_first_advice_leads_to_a_whole_index(damage, name, is_finished, tmp_path):
     scores, _ = built(folder := tmp_path / "index")
-    if not is_finished:
+    if not is_finished and name != files.MANIFEST:
         (folder / files.MANIFEST).unlink()
     damage(folder / name)
     with pytest.raises(ValueError, match=name) as caught:

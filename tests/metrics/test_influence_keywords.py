@@ -145,7 +145,7 @@ def test_an_index_may_be_smaller_than_its_curvatures_fit_and_a_report_may_not(tm
         found.scores, top_influences(model, part, test, 2, n_train=9, **options).scores, 1e-9
     )
     with pytest.raises(ValueError, match="Pass the whole training set"):
-        report(model, part, test, **options)
+        report(model, part, test, path=tmp_path / "report.html", **options)
 
 
 @pytest.mark.parametrize("kind", ["identity", "kfac", "ekfac"])

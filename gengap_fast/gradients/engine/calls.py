@@ -129,10 +129,10 @@ def _other_function(
 ) -> str | None:
     for name, examples in call.sides.items():
         stored, objective = signatures[name], call.objective(name)
-        sample = own_sample(stored, examples)
+        sample = own_sample(examples)
         if found := difference(stored, context, (examples, objective), objective, sample):
             return f"on {name}, {found}"
-        if stored.rows is not None:
+        if stored.example is not None:
             context.signatures[examples, objective.key] = stored
     dtype = context.runner.model_dtype
     is_other = call.curvature and signatures[_CURVATURE].differing(call.curvature, dtype)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.data.batches import Batch, Positions, require_finite
+from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.made_up import described, made_up, made_up_targets
@@ -44,23 +44,25 @@ _LARGEST_BATCH, _KEPT_VALUES, _MOST_FIXED_OUTPUTS = 64, 256, 1 << 20
 _FUNCTIONS = ["loss", "forward"]
 
 
-def signed(context: CallContext, examples: Examples, objective: Objective) -> Signature:
-    """The signature to store with what is computed from `examples`."""
+def signed(
+    context: CallContext, examples: Examples, objective: Objective, is_verified: bool = False
+) -> Signature:
+    """The signature to store with what is computed from `examples`.
+
+    They run alone, unless a pass `is_verified` to leave the examples of a batch independent.
+    """
     if (key := (examples, objective.key)) in context.signatures:
         return context.signatures[key]
-    context.plan(examples, objective)
-    sample = examples.select(rows := _chosen(examples, _RANDOM_EXAMPLES))
-    # Each alone, as nothing has shown yet that a batch's examples leave each other be.
-    values = _on_sample(context, sample, objective, 1, with_fixed=True)
+    sample, size = own_sample(examples), _batch_size(context, examples, objective)
+    values = _on_sample(context, sample, objective, size if is_verified else 1, with_fixed=True)
     values[parts.GRADIENTS] = _gradient_norm(context, sample, objective, values)
-    example = described(examples.select(_chosen(examples, _RANGED_EXAMPLES)))
+    example = described(_sample(examples, _RANGED_EXAMPLES))
     made = _MadeUp(context, example, objective, sample)
     values |= made.of_the_model(with_gradients=True)
     example["output"] = list(made.prediction().output.shape[1:])
     values |= made.of_the_loss()
     context.signatures[key] = Signature(
-        {name: found for name, found in values.items() if found},
-        rows.tolist(),
+        {name: [float(f"{x:.6g}") for x in found] for name, found in values.items() if found},
         example,
         model_settings(context.runner.model),
         [_given(context, objective)],
@@ -107,16 +109,15 @@ def difference(
     return _untried_difference(stored, tried, given, objective)
 
 
-def own_sample(stored: Signature, examples: Examples) -> Examples:
-    """The examples of `stored`, out of the data set that it was taken on."""
-    rows = _chosen(examples, _RANDOM_EXAMPLES) if stored.rows is None else stored.rows
-    return examples.select(rows)
+def own_sample(examples: Examples) -> Examples:
+    """The examples of a data set that its signature has the values of."""
+    return _sample(examples, _RANDOM_EXAMPLES)
 
 
 def require_same_on_ranks(context: CallContext, examples: Examples, objective: Objective) -> None:
     if (key := (examples.identity, objective.key)) in context.agreed:
         return
-    sample = examples.select(_chosen(examples, _RANDOM_EXAMPLES))
+    sample = own_sample(examples)
     size = _batch_size(context, examples, objective)
     own = Signature(_on_sample(context, sample, objective, size, with_fixed=False))
     first, *others = context.ranks.gather(own)
@@ -182,13 +183,13 @@ def _setting_that_counts(
     return None
 
 
-def _chosen(examples: Examples, count: int) -> Positions:
-    """`count` random positions and the first of each class, as classes may be weighted."""
+def _sample(examples: Examples, count: int) -> Examples:
+    """`count` random examples and the first of each class, as classes may be weighted."""
     chosen = np.random.RandomState(0).permutation(len(examples)) < count
     if is_labels(labels := examples.labels()) and labels.ndim == 1:
         _, firsts = np.unique(labels.numpy(), return_index=True)
         chosen[firsts[:_MOST_CLASSES]] = True
-    return np.flatnonzero(chosen)
+    return examples.select(chosen)
 
 
 def _batch_size(context: CallContext, examples: Examples, objective: Objective) -> int:
@@ -281,10 +282,8 @@ class _MadeUp:
             fixed = like._replace(targets=self._runner.targets(batch, output)).with_output(output)
             losses = _scalars(self._objective, fixed, batch)
             (slopes,) = torch.autograd.grad(losses.sum(), output, materialize_grads=True)
-            return {
-                parts.TARGET_LOSSES: _listed(losses),
-                parts.TARGET_SLOPES: _listed(_thinned(slopes)),
-            }
+            sizes = (slopes * output).abs().reshape(len(batch), -1).sum(1)
+            return {parts.TARGET_LOSSES: _listed(losses), parts.TARGET_SLOPES: _listed(sizes)}
         return {parts.TARGET_LOSSES: []}
 
     def _on(self, batch: Batch, suffix: str, with_gradients: bool) -> Values:
