@@ -77,7 +77,8 @@ def _extremes(leaf: Tensor) -> Tensor:
     labels = leaf.long().cpu().reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1)
     tops = labels.amax(0)
     top = tops.masked_fill(tops < 0, tops.max()).min()
-    return labels[labels <= top].unique().double()
+    valid: Tensor = labels[labels <= top].unique()
+    return valid.double()
 
 
 def _described(tree: Any, ranges: Any) -> Any:

@@ -152,6 +152,26 @@ def test_a_threshold_is_refused_where_the_data_that_it_moves_is_not_at_hand(owne
         ask(zoo.labelled(2, 4))
 
 
+class WithTable(nn.Linear):
+    """Keeps a table of positions, which it makes anew for a longer sequence."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.length, self.table = 0, None
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.table = x.shape[1], torch.arange(x.shape[1]).to(x).cos()[:, None]
+        return super().forward(x * self.table[: x.shape[1]]).mean(1)
+
+
+def test_trying_a_setting_leaves_a_models_cache_whole(tmp_path):
+    model, long = WithTable(), zoo.labelled(2, 9, 4)
+    ask = asking("index", model, zoo.labelled(9, 3, 4), tmp_path)
+    assert torch.equal(ask(long), ask(long))
+    assert model.length == len(model.table) == 9
+
+
 def test_a_setting_in_a_config_is_refused(tmp_path):
     model = adapted.causal_model()
     ask = asking("index", model, adapted.DATA, tmp_path)

@@ -31,9 +31,8 @@ from gengap_fast.gradients.model.settings import (
     Settings,
     changed_settings,
     model_settings,
-    overridden,
+    on_trial,
 )
-from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage import signatures as parts
 from gengap_fast.storage.signatures import Signature
 
@@ -161,25 +160,25 @@ def _setting_that_counts(
     """
     runner = copy.copy(context.runner)
 
-    def counts(batch: Batch, settings: Settings) -> bool:
-        def outputs() -> Tensor:
+    def outputs(batch: Batch, settings: Settings) -> Tensor:
+        with on_trial(runner.model, settings):
             return _with_any_labels(runner, batch).output.detach().nan_to_num(0, 0, 0)
 
-        with _trying(runner), overridden(runner.model, settings):
-            before = outputs()
-            with overridden(runner.model, {name: now[name] for name in settings}):
-                return not parts.are_same_outputs(before, outputs(), runner.model_dtype)
+    def counts(batch: Batch, settings: Settings) -> bool:
+        with _trying(runner):
+            sides = outputs(batch, settings), outputs(batch, {})
+            return not parts.are_same_outputs(*sides, runner.model_dtype)
         return False
 
     now, size = model_settings(runner.model), _batch_size(context, examples, objective)
     made = made_up(stored.example) if stored.example else []
-    with evaluating(runner.model, ()):
-        for batch in itertools.chain(made, examples.by_shape().batches(size)):
-            if counts(batch, changed):
-                return next((k for k in changed if counts(batch, {k: changed[k]})), min(changed))
-        for name, batch in itertools.product(changed, made):
-            if counts(batch, {name: type(now[name] or changed[name])(1 + (now[name] == 1))}):
-                return name
+    for batch in itertools.chain(made, examples.by_shape().batches(size)):
+        if counts(batch, changed):
+            return next((k for k in changed if counts(batch, {k: changed[k]})), min(changed))
+    for name, batch in itertools.product(changed, made):
+        unusual = 2 if now[name] == 1 else 1
+        if counts(batch, {name: float(unusual) if isinstance(now[name], float) else unusual}):
+            return name
     return None
 
 
@@ -256,7 +255,7 @@ class _MadeUp:
 
     def of_the_model(self, with_gradients: bool) -> Values:
         values: Values = {}
-        with evaluating(self._runner.model, ()):
+        with on_trial(self._runner.model, {}):
             for number, batch in enumerate(made_up(self._example)):
                 values |= self._on(
                     batch, f"/{number}" * bool(number), with_gradients and not number

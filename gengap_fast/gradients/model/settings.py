@@ -8,6 +8,8 @@ from torch import nn
 
 from gengap_fast.common.naming import walk_modules
 from gengap_fast.ecosystems.peft import plain_name
+from gengap_fast.gradients.model.protection import keep_entries
+from gengap_fast.gradients.model.state import evaluating
 
 Settings = dict[str, float | None]
 
@@ -24,9 +26,13 @@ def changed_settings(model: nn.Module, before: Mapping[str, float | None]) -> Se
 
 
 @contextlib.contextmanager
-def overridden(model: nn.Module, settings: Mapping[str, float | None]) -> Iterator[None]:
-    places = _places(model)
-    with contextlib.ExitStack() as stack:
+def on_trial(model: nn.Module, settings: Mapping[str, float | None]) -> Iterator[None]:
+    """Runs the model with other `settings`, if any, and undoes whatever it stores meanwhile."""
+    places = _places(model) if settings else {}
+    with evaluating(model, ()), contextlib.ExitStack() as stack:
+        # A table and its length may be a buffer and an attribute, which must go back together.
+        for module in model.modules():
+            keep_entries(stack, vars(module))
         for name, value in settings.items():
             holder, key = places[name]
             stack.callback(holder.__setitem__, key, holder[key])
