@@ -93,6 +93,26 @@ def test_the_same_function_in_other_words_is_taken(owner, tmp_path):
     assert_close(ask(other, **now), ask(other), 2e-2)
 
 
+class Tagger(nn.LSTM):
+    """Its output is as long as the batch's longest example."""
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(super().forward(packed)[0], True)[0]
+
+
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_the_same_function_is_taken_whatever_each_data_set_shows_of_its_axes(is_padded, tmp_path):
+    def tagged(lengths):
+        is_padding = torch.arange(6) >= (lengths := torch.tensor(lengths))[:, None]
+        tags = torch.randint(4, is_padding.shape).masked_fill(is_padding, -100)
+        return (torch.randn(len(lengths), 6, 2), lengths), tags
+
+    model, sides = Tagger(2, 4, batch_first=True), [tagged([6, 2, 5, 3]), tagged([6, 6])]
+    train, other = sides if is_padded else reversed(sides)
+    assert asking("curvature", model, train, tmp_path)(other).all()
+
+
 class Named(nn.Linear):
     """Its inputs are words, which cannot be made up."""
 

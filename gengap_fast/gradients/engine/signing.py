@@ -56,6 +56,7 @@ def signed(
     values = _on_sample(context, sample, objective, size if is_verified else 1, with_fixed=True)
     values[parts.GRADIENTS] = _gradient_norm(context, sample, objective, values)
     example = described(_sample(examples, _RANGED_EXAMPLES))
+    example["axes"] = [context.runner.class_axis, context.runner.length_axis]
     made = _MadeUp(context, example, objective, sample)
     values |= made.of_the_model(with_gradients=True)
     example["output"] = list(made.prediction().output.shape[1:])
@@ -195,7 +196,8 @@ def _batch_size(context: CallContext, examples: Examples, objective: Objective) 
     plan = context.plan(examples, objective)
     fitting = context.budget // 4 // (plan.pass_bytes + 3 * plan.data_bytes + 1)
     size = min(fitting, context.options.batch_size or _LARGEST_BATCH)
-    return 1 if plan.one_at_a_time else max(1, size >> context.attempts.lessons.halvings)
+    lessons = context.attempts.lessons
+    return 1 if plan.one_at_a_time or lessons.length_axis else max(1, size >> lessons.halvings)
 
 
 def _is_same_on_sample(
@@ -250,6 +252,9 @@ class _MadeUp:
     ) -> None:
         # A copy, as a runner adapts to the inputs that it has seen.
         self._runner, self._parameters = copy.copy(context.runner), context.parameters
+        if "axes" in example:
+            # What the data of the signature showed, and the call's may not.
+            self._runner.class_axis, self._runner.length_axis = example["axes"]
         self._example, self._objective, self._real = example, objective, real
         self._first: Prediction | None = None
 

@@ -84,7 +84,7 @@ class ModelRunner:
         self.refuses_labels = self.needs_whole_graph = False
         self.forward = forward
         self._guard, self.caches = guard, Caches()
-        self._class_axis: int | None = None
+        self.class_axis: int | None = None
         self.length_axis = 0  # of the output, if it ends with the batch's longest example
         self._has_seen_output = False
         self._last_step: str | None = None  # which made the output probabilities
@@ -211,7 +211,7 @@ class ModelRunner:
         targets = self.targets(batch, output)
         axes = class_axes(output, targets) if is_labels(targets) and targets.ndim > 1 else []
         axes = [axis for axis in axes if axis != self.length_axis]
-        self._class_axis = axes[0] if len(axes) == 1 else self._class_axis
+        self.class_axis = axes[0] if len(axes) == 1 else self.class_axis
         probabilities = keeper.behind(returned, output) if keeper else None
         # The graph shows what no mode sees, as in TorchScript. With no graph, trust the last pass.
         kind = kind_in_graph(output) if output.requires_grad else self._last_step
@@ -219,7 +219,7 @@ class ModelRunner:
             probabilities = Probabilities.from_values(kind, output)
         self._has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
         added = (True, output.ndim > returned.ndim) if bundle_in(batch.targets) else ()
-        return Prediction(output, targets, own_loss, self._class_axis, probabilities, added)
+        return Prediction(output, targets, own_loss, self.class_axis, probabilities, added)
 
     def predict(
         self, batch: Batch, with_labels: bool = False, is_channels_last: bool = False
