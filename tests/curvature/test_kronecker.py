@@ -119,7 +119,9 @@ def test_reuse_with_other_dampings_and_other_data():
         expected = kronecker_scores(
             model, train, test, exact_roots(F.cross_entropy), damping=damping, fit=fit
         )
-        assert_close(scores(model, train, test, curvature, damping=damping), expected, 1e-9)
+        assert_close(
+            scores(model, train, test, curvature, damping=damping, n_train=7), expected, 1e-9
+        )
 
 
 def test_a_layer_that_takes_the_fallback_only_when_scored():
