@@ -90,7 +90,9 @@ def _described(tree: Any, ranges: Any) -> Any:
     if type(tree) is not Tensor or tree.is_complex() or tree.layout != torch.strided:
         return ["none" if tree is None else "other", None]
     # Integers stay in a range that the example shows to be valid, so a mask stays all ones.
-    top = None if tree.is_floating_point() else min(max([0, *tree.unique().tolist()]), _VALUES)
+    top = (
+        None if tree.is_floating_point() else min(max([0, *tree.long().unique().tolist()]), _VALUES)
+    )
     plain = [list(tree.shape), str(tree.dtype).removeprefix("torch."), top]
     if seen is None or not len(seen):
         return ["tensor", plain]

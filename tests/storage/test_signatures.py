@@ -93,6 +93,28 @@ def test_the_same_function_in_other_words_is_taken(owner, tmp_path):
     assert_close(ask(other, **now), ask(other), 2e-2)
 
 
+ODD = {
+    "booleans": torch.arange(12).view(6, 2) % 3 == 0,
+    "unsigned": torch.arange(12).view(6, 2).to(torch.uint16),
+    "negative": -torch.arange(6),
+    "an additive mask": torch.tensor([[0, -torch.inf], [torch.finfo().min, 0]] * 3),
+    "half": torch.linspace(-6e4, 6e4, 6).half(),
+    "empty": torch.zeros(6, 0),
+    "complex": torch.ones(6, 2, dtype=torch.complex64),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_any_tensor_may_be_among_the_inputs_and_targets(name, tmp_path):
+    model, (x, y) = nn.Linear(6, 3), zoo.labelled(6, 6)
+    beside = y if name in ("unsigned", "complex") else ODD[name]
+    data, loss = ((x, ODD[name]), (y, beside)), lambda z, t: F.cross_entropy(z, t[0])
+    ask = asking("index", model, data, tmp_path, loss=loss, forward=lambda m, x: m(x[0]))
+    assert ask(data, loss=loss, forward=lambda m, x: m(x[0])).any()
+    with pytest.raises(ValueError, match=OTHER):
+        ask(data, loss=loss, forward=lambda m, x: 2 * m(x[0]))
+
+
 class Tagger(nn.LSTM):
     """Its output is as long as the batch's longest example."""
 
