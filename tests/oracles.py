@@ -25,9 +25,9 @@ def layer_distance(a, b):
         if largest == 0:
             return values
         values = values / largest
-        return values / math.sqrt(math.fsum(values.square().tolist()))
+        return values / math.sqrt(math.fsum(values.square().numpy().data))
 
-    return math.sqrt(math.fsum((unit(a) - unit(b)).square().tolist()))
+    return math.sqrt(math.fsum((unit(a) - unit(b)).square().numpy().data))
 
 
 def as_float64(model):

@@ -5,6 +5,7 @@ import sys
 import matplotlib.image
 import pytest
 
+from gengap_fast.cli import trial
 from gengap_fast.cli.main import main
 from gengap_fast.kernels import cpu, selfcheck
 
@@ -60,7 +61,11 @@ def test_the_full_doctor_finds_a_kernel_that_is_wrong_only_in_whole_calls(
     monkeypatch.setattr(cpu, "factored_gram", drifting)
     # The test above checks each kernel alone.
     monkeypatch.setattr(selfcheck, "KERNELS", ())
-    monkeypatch.setattr("gengap_fast.cli.trial._ROUNDS", 1)
+    monkeypatch.setattr(trial, "_ROUNDS", 1)
+    if not is_sound:
+        model, (x, y), weights = trial._subject()
+        smaller = trial._Subject(model, (x[:120], y[:120]), weights[:, :1])
+        monkeypatch.setattr(trial, "_subject", lambda: smaller)
     assert main(["doctor", "--full"]) == (0 if is_sound else 1)
     printed = capsys.readouterr().out
     for call in ("layer_angle_distance", "gradient_gram", "class_sensitivity"):

@@ -98,8 +98,9 @@ def test_padding_that_the_model_masks_itself_changes_nothing(name, kind, fisher)
         curvature = fit_curvature(model, data, kind=kind, fisher=fisher)
         return influence_scores(model, data, data, curvature=curvature)
 
+    expected = scores(0, 0)
     for padding in [(0, 1), (4, 0), (1, 7)]:
-        assert_close(scores(*padding), scores(0, 0), 1e-9)
+        assert_close(scores(*padding), expected, 1e-9)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-6)])
