@@ -87,12 +87,11 @@ def _described(tree: Any, ranges: Any) -> Any:
     if type(tree) is tuple:
         return ["tuple", [_described(value, ranges) for value in tree]]
     seen, *_ = (*(next(ranges) for _ in leaves(tree)), None)
-    if type(tree) is not Tensor or tree.is_complex() or tree.layout != torch.strided:
+    if type(tree) is not Tensor or tree.layout != torch.strided:
         return ["none" if tree is None else "other", None]
     # Integers stay in a range that the example shows to be valid, so a mask stays all ones.
-    top = (
-        None if tree.is_floating_point() else min(max([0, *tree.long().unique().tolist()]), _VALUES)
-    )
+    is_whole = not (tree.is_floating_point() or tree.is_complex())
+    top = min(max([0, *tree.long().unique().tolist()]), _VALUES) if is_whole else None
     plain = [list(tree.shape), str(tree.dtype).removeprefix("torch."), top]
     if seen is None or not len(seen):
         return ["tensor", plain]
