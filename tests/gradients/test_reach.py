@@ -33,7 +33,7 @@ def test_a_forward_that_runs_another_model(name):
     model, data = zoo.mlp(), zoo.labelled(6, 6)
     other = copy.deepcopy(model)
     with pytest.raises(ValueError, match="forward= runs the model that it is given"):
-        CALLS[name](model, data, forward=lambda _, x: other(x))
+        CALLS[name](model, data, forward=lambda _, x: other(x.cpu()).to(x.device))
     assert all(parameter.grad is None for parameter in other.parameters())
 
 

@@ -295,8 +295,9 @@ def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
 
 
 def _has_input(term: FactoredGradient) -> Tensor | None:
-    """A mask of the positions whose input is not all zero. None if a bias gives each a 1."""
-    if term.bias:
+    """A mask of the positions whose input is not all zero. None may stand for all."""
+    # A bias gives each position a 1. Else the first channel usually settles it.
+    if term.bias or term.inputs[:, :, 0].all():
         return None
     if term.is_stack:
         return term.inputs.any(2)

@@ -53,6 +53,10 @@ class Flow:
         if not outputs and function.name in functions.EXITS:
             self._note_exit(function.name, *placed[0])
         for number, output in enumerate(outputs):
+            # Most calls leave the rows where they are, and need no more thought.
+            if function.is_pointwise and _keeps_rows(placed, output):
+                self._put(output, placed[0][1])
+                continue
             try:
                 place = self._place(function, call, placed, output, number)
             except (TypeError, ValueError, LookupError, RuntimeError):
@@ -215,6 +219,12 @@ class Flow:
         fitting = (k for k in ends if target.shape[k : k + 1] == (source.shape[rows.axis],))
         found = next((rows._replace(axis=k) for k in fitting), Rows(0, None))
         return self._joined([found, *pooled])
+
+
+def _keeps_rows(placed: list[tuple[Tensor, Place]], output: Tensor) -> bool:
+    rows, shape = placed[0][1], output.shape
+    is_alike = all(place == rows and source.shape == shape for source, place in placed)
+    return is_alike and output._base is None and output.dtype != torch.bool
 
 
 def _axes(function: Known, call: Call, source: Tensor, output: Tensor) -> list[int] | None:
