@@ -73,8 +73,12 @@ TRAINING = {
     "model": "The network before training. Copies of it are trained, and it stays as it is.",
     "optimizer": """A function from the list of parameters to an optimizer, such as
         `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`.""",
-    "scheduler": """A function from the optimizer to a scheduler. It steps after each epoch, or
-        after each batch if it is `OneCycleLR`, `CyclicLR` or a schedule of transformers.""",
+    "scheduler": "A function from the optimizer to a scheduler.",
+    "scheduler_step": """When the scheduler steps: after each `"batch"` or each `"epoch"`. It is
+        needed unless the scheduler's kind or its horizon says which.""",
+    "clip": "The `max_norm` of `clip_grad_norm_`, to clip the gradients before each step.",
+    "stay_in_eval": """Glob patterns on the names of modules that train in eval mode, such as a
+        backbone whose batch norm is frozen.""",
     "epochs": "How many epochs each run takes.",
     "batch_size": "How many examples each training step takes.",
     "loss": """A function `(output, target) -> loss`, as in your own loop. By default it is the

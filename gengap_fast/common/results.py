@@ -15,7 +15,7 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain JSON types. NaN and infinity, which JSON lacks, become None."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return {field.name: plain_json(getattr(self, field.name)) for field in fields}
+        return {f.name: plain_json(getattr(self, f.name)) for f in fields if f.name[0] != "_"}
 
 
 def plain_json(value: Any) -> Any:

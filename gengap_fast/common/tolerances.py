@@ -77,6 +77,16 @@ RESIDUALS = {torch.float64: Band(1e-12, 1e-6), torch.float32: Band(1e-6, 1e-4)}
 # The error that rounding may cause in a score, and the least eigenvalue that needs no damping.
 SCORES, INVERTIBLE = 2e-3, 1e-10
 
+# A batch's loss against its examples' alone.
+BATCH_LOSS = Scaled(16, 1e-5)
+# The steps of a run that trains with others against its steps alone, and those of two ranks.
+BATCHED_STEPS, OTHER_MACHINES_STEPS = {torch.float64: 1e-8, torch.float32: 1e-3}, 1e-2
+# A stored run against its replay, in roundings: where it was taken, and on another machine.
+REPLAYED_RUN, REPLAY_ELSEWHERE = 8, 1000
+REPLAYED_SLOPES = {torch.float64: 1e-9, torch.float32: 1e-4}
+# A run's derivative against a finite difference.
+FLOAT32_DIFFERENCE, FLOAT64_DIFFERENCE = 1e-2, Band(1e-5, 2e-2)
+
 
 def half_the_digits(dtype: torch.dtype) -> float:
     """For what second derivatives give."""

@@ -17,10 +17,11 @@ class Draws(NamedTuple):
     # As release 0.2 did: a Subset's examples are seeded by their positions in the Subset.
     ignores_subsets: bool = False
 
-    def seed_for(self, place: int) -> int:
+    def seed_for(self, place: int, draw: int = 0) -> int:
+        """Training asks for another `draw` in each epoch."""
         # Scrambled, or the draws would repeat those that users make with a small seed.
         place += self.is_apart << 31
-        return (place * 0x9E3779B1 + self.seed * 0x85EBCA77 + 0x7F4A7C15) % 2**32
+        return (place * 0x9E3779B1 + (self.seed + draw) * 0x85EBCA77 + 0x7F4A7C15) % 2**32
 
     def places(self, dataset: Any, indices: range | Positions) -> range | Positions | None:
         """Where the `indices` of `dataset` lie in the data set under it."""

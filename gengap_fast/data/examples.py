@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,12 @@ from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, split_evenly
-from gengap_fast.data.fingerprints import RunDigest, fingerprint
-from gengap_fast.data.sources import DataSource, Sequential, Subset
+from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
+from gengap_fast.data.sources import DataSource, Indexed, Sequential, Subset
 from gengap_fast.data.survey import Survey
 from gengap_fast.ecosystems.pandas import Axes
 
-_DIGESTED_BYTES = 4 << 20
+_DIGESTED_BYTES, _READ_TOGETHER = 4 << 20, 16
 
 
 class Origin(NamedTuple):
@@ -44,6 +45,24 @@ class _DataSet:
     def survey(self) -> Survey:
         (survey := Survey(self.source, self.name, self.room)).run()
         return survey
+
+    def redrawn(self, positions: Positions, draw: int) -> Iterator[Batch]:
+        source = self.source
+        if isinstance(source, Indexed):
+            return source.read(positions + draw * source.count, self.room)
+        is_stream = isinstance(source, Sequential) and not source.is_one_shot
+        batches = list(source.redrawn(draw)) if is_stream else []  # type: ignore[attr-defined]
+        # Other data has one draw, as has an iterable that one pass uses up.
+        examples = Examples.of(*batches) if batches else Examples(self)
+        return examples.select(positions).batches(len(positions))
+
+    @functools.cached_property
+    def is_augmented(self) -> bool:
+        if isinstance(self.source, _Given):
+            return False
+        positions = np.arange(len(examples := Examples(self)))
+        first = itertools.chain.from_iterable(map(checksums, examples.batches(_READ_TOGETHER)))
+        return any(map(operator.ne, first, examples.checksums(positions, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +209,7 @@ class Examples:
         """
         before = self._change
         found = replace(self, _change=change if before is None else lambda b: change(before(b)))
-        is_kept = keep and self._data.survey.kept is not None
+        is_kept = keep and self._data.survey.kept is not None and not self.is_augmented
         return Examples.of(*found.batches(len(self))) if is_kept else found
 
     def cuts(self, size: int, span: range | None = None, parts: int = 1) -> list[Positions]:
@@ -217,6 +236,19 @@ class Examples:
     def read(self, cuts: Iterable[Positions]) -> Iterator[Batch]:
         batches = self._data.survey.read([self._positions[cut] for cut in cuts])
         return batches if self._change is None else map(self._change, batches)
+
+    @property
+    def is_augmented(self) -> bool:
+        """Whether the examples are others under other seeds. The first call reads them again."""
+        return self._data.is_augmented
+
+    def redrawn(self, positions: Positions, draw: int) -> Iterator[Batch]:
+        """The examples at `positions` with another draw of augmentation, in any batches."""
+        batches = self._data.redrawn(self._positions[positions], draw)
+        return batches if self._change is None else map(self._change, batches)
+
+    def checksums(self, positions: Positions, draw: int) -> Iterator[int]:
+        return itertools.chain.from_iterable(map(checksums, self.redrawn(positions, draw)))
 
     def batches(self, size: int, span: range | None = None) -> Iterator[Batch]:
         return self.read(self.cuts(size, span))

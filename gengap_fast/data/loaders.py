@@ -39,10 +39,10 @@ def loader_source(loader: "DataLoader[Any]", name: str, draws: Draws) -> DataSou
         )
     if not by_item and not isinstance(loader.sampler, torch_data.BatchSampler):
         # The data set's items are whole batches.
-        sampler = None if is_stream else _sampled_indices(loader, name).tolist()
+        sampler = None if is_stream else sampled_indices(loader, name).tolist()
         in_order = DataLoader(dataset, None, sampler=sampler, collate_fn=collate, **workers)
         return Sequential(in_order, of_batches, draws, may_shuffle=is_stream)
-    indices = _sampled_indices(loader, name)
+    indices = sampled_indices(loader, name)
     fetch = _fetched_item if by_item else by_index
     items = Items(dataset, indices, Collation(collate, name), name, draws, fetch)
     is_plain = collate is torch_data.default_collate
@@ -63,7 +63,7 @@ def _fetched_item(dataset: Any, index: int) -> Any:
     return found[0] if type(found) is list and len(found) == 1 else ByIndex(fetch, index)
 
 
-def _sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
+def sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     # Accelerate wraps the batch sampler once more.
     sampler = getattr(sampler, "batch_sampler", sampler)

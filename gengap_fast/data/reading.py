@@ -87,6 +87,17 @@ def read_examples(
     return Examples.from_source(source, name, room_for_data(max_memory, is_one_shot), origin)
 
 
+def as_indexable(data: Any, name: str, collate: Collate | None) -> Any:
+    """`data` with its own items by index, or None if it is a stream or holds batches."""
+    if _is_columns(form := _plain_form(data)) and not isinstance(data, TensorDataset):
+        axes_of(_columns_of(form), name)
+        return _Rows(_with_dense_rows(form), name)
+    if isinstance(data, IterableDataset | str) or not hasattr(data, "__getitem__"):
+        return None
+    has_batches = isinstance(data, Sequence) and collate is None and not _holds_examples(data, name)
+    return data if isinstance(data, Sized) and not has_batches else None
+
+
 def examples_or_batches(name: str, kind: str) -> Refusal:
     return Refusal(
         f"{name} is a list whose entries could be examples, or batches {kind}. For examples, pass "
@@ -112,7 +123,7 @@ def _source(data: Any, name: str, collate: Collate | None, draws: Draws) -> Data
     if is_graph(data):
         data = data if is_batch_of_graphs(data) else [data]
     elif _is_columns(data):
-        data = map_leaves(lambda x: DenseRows(x) if is_sparse(x) else x, _with_dicts(data))
+        data = _with_dense_rows(data)
         if collate is None and (batch := _as_one_batch(data, name)) is not None:
             return batch
         data = _Rows(data, name)
@@ -196,6 +207,10 @@ class _Rows:
 
 def _columns_of(data: Any) -> list[Any]:
     return list(filter(_is_column, leaves(_with_dicts(data))))
+
+
+def _with_dense_rows(data: Any) -> Any:
+    return map_leaves(lambda x: DenseRows(x) if is_sparse(x) else x, _with_dicts(data))
 
 
 def _with_dicts(data: Any) -> Any:

@@ -45,7 +45,10 @@ class DataSource(Protocol):
 
 @dataclass
 class Items(Dataset[Any]):
-    """A data set that maps a chunk of positions to collated batches. Each worker has a copy."""
+    """A data set that maps a chunk of positions to collated batches. Each worker has a copy.
+
+    Positions past the end start again, with another random draw on each lap.
+    """
 
     dataset: Any
     indices: range | Positions  # of the data set, by position
@@ -65,7 +68,10 @@ class Items(Dataset[Any]):
         for _, alike in itertools.groupby(batches, Batch.layout):
             run = joined(list(alike))
             runs.append(
-                replace(run, rows=torch.from_numpy(positions[done : done + len(run)].copy()))
+                replace(
+                    run,
+                    rows=torch.from_numpy(positions[done : done + len(run)] % len(self.indices)),
+                )
             )
             done += len(run)
         if get_worker_info() is None:
@@ -93,17 +99,18 @@ class Items(Dataset[Any]):
             try:
                 batches += self._collated([position])
             except Exception as error:
-                error.add_note(f"That was in reading example {position} of {self.name}.")
+                error.add_note(
+                    f"That was in reading example {position % len(self.indices)} of {self.name}."
+                )
                 raise
         return batches
 
     def _seed_for(self, position: int) -> int:
-        return self.draws.seed_for(
-            position if self._places is None else int(self._places[position])
-        )
+        draw, own = divmod(position, len(self.indices))
+        return self.draws.seed_for(own if self._places is None else int(self._places[own]), draw)
 
     def _collated(self, positions: list[int]) -> list[Batch]:
-        indices = [int(self.indices[position]) for position in positions]
+        indices = [int(self.indices[position % len(self.indices)]) for position in positions]
         if self.fetch is not by_index and is_plain_table(self.dataset):
             return self.collation(self.dataset.__getitems__(indices))
         return self.collation([self.fetch(self.dataset, index) for index in indices])
@@ -231,9 +238,9 @@ class Sequential:
     def close(self) -> None:
         self._paused = None
 
-    def under_other_seeds(self) -> Iterator[Iterator[Batch]]:
-        for seed in itertools.count(self._draws.seed + 1):
-            yield self._from_the_start(self._draws._replace(seed=seed))
+    def redrawn(self, draw: int) -> Iterator[Batch]:
+        """A pass under other seeds."""
+        return self._from_the_start(self._draws._replace(seed=self._draws.seed + draw))
 
     def _from_the_start(self, draws: Draws) -> Iterator[Batch]:
         count, values, end = 0, None, object()

@@ -78,7 +78,7 @@ class Survey:
         if not counts:
             raise Refusal(f"{self._name} is empty. It needs at least one example.")
         if stream and opening:
-            require_fixed_order(opening, stream.under_other_seeds(), self._name)
+            require_fixed_order(opening, map(stream.redrawn, itertools.count(1)), self._name)
         self.shape_numbers = np.repeat(numbers, counts)
         if len(labels) == len(counts):
             shape = (-1,) if all(part.ndim == 1 for part in labels) else (-1, 1)

@@ -12,7 +12,10 @@ def is_lazy_column(column: Any) -> bool:
     return isinstance(column, Sequence) and type(column).__module__.startswith("datasets.")
 
 
+def is_table(data: Any) -> bool:
+    return type(data).__module__ == "datasets.arrow_dataset"
+
+
 def is_plain_table(data: Any) -> bool:
     """Whether `data` is a table with no transform, so that rows fetched together are not padded."""
-    is_table = type(data).__module__ == "datasets.arrow_dataset"
-    return is_table and data.format["type"] in (None, "torch", "numpy")
+    return is_table(data) and data.format["type"] in (None, "torch", "numpy")

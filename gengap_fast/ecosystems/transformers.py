@@ -97,6 +97,18 @@ def keep_checkpointing(stack: contextlib.ExitStack, modules: list[nn.Module]) ->
         _replace_forward(stack, layer, functools.partial(_checkpointed, checkpoint, layer.forward))
 
 
+def turn_checkpointing_off(model: nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing") is True:
+            vars(module)["gradient_checkpointing"] = False
+
+
+def is_schedule(scheduler: Any) -> bool:
+    """Whether one of its `get_..._schedule` functions made `scheduler`, to count batches."""
+    rules = (getattr(rule, "func", rule) for rule in getattr(scheduler, "lr_lambdas", ()))
+    return any(getattr(rule, "__module__", None) == "transformers.optimization" for rule in rules)
+
+
 def chat_test(tokenizer: Any) -> Callable[[str], bool]:
     """A test of whether a text came from the chat template, which writes its own special tokens."""
     openings = [getattr(tokenizer, "bos_token", None)]

@@ -2,55 +2,32 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.trees import has_rows, leaves, map_leaves
-from gengap_fast.experiments.run import Run
-from gengap_fast.experiments.steps import read_steps
 from gengap_fast.gradients.model.runner import Prediction
+from gengap_fast.trainer.run import Run
+from gengap_fast.trainer.steps import Sampler, read_steps
 
 
-class Draws(NamedTuple):
-    """The batches of one pair of runs, drawn with replacement."""
-
-    seed: int
-    pair: int
-    examples: int
-    batch_size: int
-    epochs: int
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-self.examples // self.batch_size)
-
-    def epoch(self, epoch: int) -> tuple[NDArray[np.int64], list[int]]:
-        """The example numbers of each step in an epoch, and each step's seed."""
-        generator = np.random.default_rng([self.seed, self.pair, epoch + 1])
-        rows = generator.integers(self.examples, size=(self.steps_per_epoch, self.batch_size))
-        return rows, generator.integers(1 << 32, size=self.steps_per_epoch).tolist()
-
-    def first_step_with(self, row: int) -> int:
-        """The first step whose batch holds `row`, or -1 if it is never drawn."""
-        for epoch in range(self.epochs):
-            if len(steps := np.flatnonzero((self.epoch(epoch)[0] == row).any(1))):
-                return epoch * self.steps_per_epoch + int(steps[0])
-        return -1
+def first_step_with(sampler: Sampler, row: int, epochs: int) -> int:
+    """The first step whose batch holds `row`, or -1 if it is never drawn."""
+    steps = (rows for number in range(epochs) for rows in sampler.epoch(number).rows)
+    return next((step for step, rows in enumerate(steps) if row in rows), -1)
 
 
 def coupled_epochs(
     run: Run,
-    train: Examples,
+    sampler: Sampler,
     row: int,
-    variants: Sequence[Batch],
-    draws: Draws,
+    variants: Sequence[Examples],
     observe: Callable[[list[Prediction]], None],
 ) -> Iterator[list[Run]]:
     """Trains `run`, and after each epoch yields the runs that have each variant in place of `row`.
@@ -58,27 +35,25 @@ def coupled_epochs(
     Until that row is drawn they are `run` itself. They are forked a step early, to check that equal
     steps give equal bits.
     """
-    first = draws.first_step_with(row)
+    train, first = sampler.train, first_step_with(sampler, row, run.recipe.epochs)
     forks: list[Run] = []
-    own = train.batch([row])
-    # An example of another shape is a part by itself in all runs, or the masks would differ.
-    is_apart = not train.has_one_shape or any(v.layout() != own.layout() for v in variants)
-
-    def with_example(parts: list[Batch], where: NDArray[np.bool_], example: Batch) -> list[Batch]:
-        if is_apart:
-            return parts + [example] * int(where.sum())
-        return parts if example is own else [_with_example(parts[0], where, example)]
-
-    for epoch in range(draws.epochs):
-        drawn, seeds = draws.epoch(epoch)
-        read = read_steps(train, [rows[rows != row] if is_apart else rows for rows in drawn])
-        steps = zip(drawn == row, read, seeds, strict=True)
-        for step, (where, parts, seed) in enumerate(steps, epoch * draws.steps_per_epoch):
+    for epoch in range(run.recipe.epochs):
+        drawn, seeds, draw = sampler.epoch(epoch)
+        own, *others = (
+            next(read_steps(one, [np.zeros(1, np.int64)], draw))[0]
+            for one in (train.select([row]), *variants)
+        )
+        # An example of another shape is a part by itself in all runs, or the masks would differ.
+        is_apart = not train.has_one_shape or any(x.layout() != own.layout() for x in others)
+        read = read_steps(train, [rows[rows != row] if is_apart else rows for rows in drawn], draw)
+        steps = zip(drawn, read, seeds, strict=True)
+        for step, (rows, parts, seed) in enumerate(steps, epoch * sampler.steps_per_epoch):
             if first >= 0 and step == max(first - 1, 0):
                 forks = [run.fork() for _ in variants]
-            run.step(with_example(parts, where, own), seed, observe)
-            for fork, variant in zip(forks, variants, strict=False):
-                fork.step(with_example(parts, where, variant), seed)
+            apart = int((rows == row).sum()) * is_apart
+            run.step(parts + [own] * apart, seed, observe)
+            for fork, other in zip(forks, others, strict=False):
+                fork.step([_swapped(part, row, other) for part in parts] + [other] * apart, seed)
             if step == first - 1:
                 _warn_unless_equal(run, forks[0])
         for each in (run, *forks):
@@ -104,7 +79,9 @@ def nudged(example: Batch, amount: float, dtype: torch.dtype) -> Batch:
     return replace(example, inputs=inputs)
 
 
-def _with_example(batch: Batch, where: NDArray[np.bool_], example: Batch) -> Batch:
+def _swapped(batch: Batch, row: int, example: Batch) -> Batch:
+    where = batch.rows.numpy() == row
+
     def put(leaf: Any, new: Any) -> Any:
         if has_rows(leaf):
             leaf = leaf.clone() if isinstance(leaf, Tensor) else leaf.copy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,13 +23,22 @@ from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.experiments.binary import with_integer_labels
 from gengap_fast.experiments.corruption import corrupt_labels
 from gengap_fast.experiments.pixels import PIXELS, with_pixels
-from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
-from gengap_fast.experiments.steps import read_steps, reading
+from gengap_fast.gradients.losses.binary import with_integer_labels
 from gengap_fast.gradients.losses.per_example import Loss, ignored_label
 from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.trainer.recipe import (
+    Globs,
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+    set_modes,
+    starting_point,
+)
+from gengap_fast.trainer.run import Run
+from gengap_fast.trainer.scoring import require_usable, score
+from gengap_fast.trainer.steps import Sampler, reading, shuffled_evenly
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -103,6 +112,9 @@ def randomization_test(
     rates: Sequence[float] = (0.0, 0.5, 1.0),
     pixels: str | Sequence[str] = (),
     scheduler: MakeScheduler | None = None,
+    scheduler_step: Literal["batch", "epoch"] | None = None,
+    clip: float | None = None,
+    stay_in_eval: Globs | None = None,
     fit_error: float = 0.0,
     rademacher_draws: int = 1,
     seed: int = 0,
@@ -131,12 +143,23 @@ def randomization_test(
         >>> randomization_test(nn.Linear(8, 2), data, data, **run).rademacher
         tensor(1., dtype=torch.float64)
     """
-    epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
     draws = require_integer("rademacher_draws", rademacher_draws, 0)
     fit_error = require_number("fit_error", fit_error, below=1)
-    batch_size = require_integer("batch_size", batch_size, 1)
-    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    recipe = Recipe(
+        model,
+        optimizer,
+        epochs,
+        batch_size,
+        scheduler,
+        scheduler_step,
+        clip,
+        stay_in_eval,
+        seed,
+        loss,
+        forward,
+    )
     with starting_point(recipe) as start, reading(train, test, "test", collate_fn) as (rows, spare):
+        set_modes(recipe, start, rows)
         given, _ = _labels(rows, loss), _labels(spare, loss)
         checked_batch_size(batch_size, len(rows))
         trial, first = Run(recipe, start), rows.first(1)
@@ -148,15 +171,15 @@ def randomization_test(
         cases = _cases(rows, spare, labels, rates, pixels, seed)
         if not cases and not draws:
             raise Refusal("There is nothing to train: give rates, pixels or rademacher_draws.")
-        trial.require_usable(rows)
+        require_usable(trial, rows)
         curves, test_errors = [], []
         with progress_bar("Randomization test", (len(cases) + draws) * epochs, progress) as advance:
             for case in cases:
                 run, (fitted, scored) = Run(recipe, start), case.make()
-                curves.append(_fit(run, fitted, epochs, batch_size, fit_error, seed, advance))
+                curves.append(_fit(run, fitted, fit_error, advance))
                 test_errors.append(_error(run, scored))
             least = [
-                min(_fit(Run(recipe, start), flips, epochs, batch_size, 0, seed, advance))
+                min(_fit(Run(recipe, start), flips, 0, advance))
                 for flips in (_coin_flips(rows, labels, seed, draw) for draw in range(draws))
             ]
 
@@ -236,23 +259,13 @@ def _coin_flips(train: Examples, labels: _Labels, seed: int, draw: int) -> Examp
     return _relabelled(train, labels.replaced(torch.from_numpy(flips)))
 
 
-def _fit(
-    run: Run,
-    train: Examples,
-    epochs: int,
-    batch_size: int,
-    fit_error: float,
-    seed: int,
-    advance: Advance,
-) -> list[float]:
+def _fit(run: Run, train: Examples, fit_error: float, advance: Advance) -> list[float]:
     """The training error after each epoch."""
-    generator, errors = np.random.default_rng([seed, 2]), []
-    for _ in range(epochs):
-        # Near-equal batches, as batch norm cannot train on a last one of a single example.
-        steps = np.array_split(generator.permutation(len(train)), -(-len(train) // batch_size))
-        for parts in read_steps(train, steps):
-            run.step(parts, int(generator.integers(1 << 32)))
-        run.end_epoch()
+    # Near-equal batches, as batch norm cannot train on a last one of a single example.
+    sampler = Sampler(train, run.recipe.batch_size, (run.recipe.seed, 2), shuffled_evenly)
+    epochs, count, errors = run.recipe.epochs, sampler.steps_per_epoch, []
+    for epoch in range(epochs):
+        run.take(sampler.steps(range(epoch * count, (epoch + 1) * count)))
         errors.append(_error(run, train))
         advance(1)
         if errors[-1] <= fit_error:
@@ -262,6 +275,6 @@ def _fit(
 
 
 def _error(run: Run, data: Examples) -> float:
-    if (error := run.score(data).error) is None:
+    if (error := score(run, data).error) is None:
         raise Refusal(f"The model's output is not one logit for each class of {data.source}.")
     return error

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gengap_fast.data.batches import Batch
-from gengap_fast.experiments.run import Run
 from gengap_fast.gradients.model.runner import Prediction
+from gengap_fast.networks.layers import read_layers
+from gengap_fast.trainer.run import Run
 from gengap_fast.weights.layer_norms import compare_layers, start_norms
 from gengap_fast.weights.layers import paired_layers
 from gengap_fast.weights.moments import Floats
@@ -27,7 +28,7 @@ def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[F
 
     def weights(one: Run) -> list[Tensor]:
         return (
-            default_layers(one, as_stored=False) if sample is None else one.folded_weights(sample)
+            default_layers(one, as_stored=False) if sample is None else _folded_weights(one, sample)
         )
 
     own = weights(run)
@@ -35,6 +36,17 @@ def layer_distances(run: Run, others: list[Run], sample: Batch | None) -> list[F
         np.zeros(len(own)) if other is run else compare_layers(own, weights(other)).distance
         for other in others
     ]
+
+
+def _folded_weights(run: Run, sample: Batch) -> list[Tensor]:
+    frozen = [p for p in run.parameters() if not p.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad = True
+    with run.in_eval_mode():
+        layers, _ = read_layers(run.runner, {}, sample)
+    for parameter in frozen:
+        parameter.requires_grad = False
+    return [layer.weight for layer in layers]
 
 
 def default_layers(run: Run, *, as_stored: bool) -> list[Tensor]:

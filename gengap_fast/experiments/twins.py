@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -21,11 +21,7 @@ from gengap_fast.common.results import Result, printable, table
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.experiments.binary import is_cross_entropy, with_integer_labels
-from gengap_fast.experiments.coupling import Draws, coupled_epochs, nudged
-from gengap_fast.experiments.determinism import deterministically
-from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run, starting_point
-from gengap_fast.experiments.steps import reading
+from gengap_fast.experiments.coupling import coupled_epochs, first_step_with, nudged
 from gengap_fast.experiments.twin_bounds import (
     PairEnd,
     chain_or_reason,
@@ -34,8 +30,21 @@ from gengap_fast.experiments.twin_bounds import (
     twin_bounds,
 )
 from gengap_fast.experiments.twin_readings import StepWatch, euclidean_distance, layer_distances
+from gengap_fast.gradients.losses.binary import is_cross_entropy, with_integer_labels
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.trainer.determinism import deterministically
+from gengap_fast.trainer.recipe import (
+    Globs,
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+    set_modes,
+    starting_point,
+)
+from gengap_fast.trainer.run import Run
+from gengap_fast.trainer.scoring import require_usable, score
+from gengap_fast.trainer.steps import Sampler, reading, with_replacement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -122,6 +131,9 @@ def twin_runs(
     epochs: int,
     batch_size: int,
     scheduler: MakeScheduler | None = None,
+    scheduler_step: Literal["batch", "epoch"] | None = None,
+    clip: float | None = None,
+    stay_in_eval: Globs | None = None,
     pairs: int = 1,
     alpha: float = 1.0,
     delta: float = 0.05,
@@ -156,11 +168,21 @@ def twin_runs(
         >>> twin_runs(nn.Linear(4, 2), data, data, swaps=[(3, 3)], **run).distance
         tensor([[0., 0.]], dtype=torch.float64)
     """
-    epochs, seed = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
     alpha, delta = require_number("alpha", alpha, above=0), checked_delta(delta)
     control = None if control is None else require_number("control", control, above=0)
-    batch_size = require_integer("batch_size", batch_size, 1)
-    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
+    recipe = Recipe(
+        model,
+        optimizer,
+        epochs,
+        batch_size,
+        scheduler,
+        scheduler_step,
+        clip,
+        stay_in_eval,
+        seed,
+        loss,
+        forward,
+    )
     labelled = functools.partial(with_integer_labels, loss=loss)
     with (
         starting_point(recipe) as start,
@@ -169,9 +191,13 @@ def twin_runs(
         _require_alike(rows, spare)
         checked_batch_size(batch_size, require_integer("The size of train", len(rows), 2))
         chosen = _chosen_swaps(swaps, require_integer("pairs", pairs, 1), rows, spare, seed)
+        set_modes(recipe, start, rows)
         for data in (rows, spare):
-            Run(recipe, start).require_usable(data)
-        draws = [Draws(seed, pair, len(rows), batch_size, epochs) for pair in range(len(chosen))]
+            require_usable(Run(recipe, start), data)
+        # From epoch 1, as the swaps have taken the draws of 0.
+        samplers = [
+            Sampler(rows, batch_size, (seed, k), with_replacement, 1) for k in range(len(chosen))
+        ]
         sample = labelled(rows.first(2))
         chain, reason = chain_or_reason(start, forward, Examples.of(sample))
         curves: dict[str, list[Any]] = defaultdict(list)
@@ -180,18 +206,20 @@ def twin_runs(
         def run_pairs(advance: Advance) -> None:
             curves.clear()
             ends.clear()
-            for (row, other), batches in zip(chosen, draws, strict=True):
-                run, variants = Run(recipe, start), [spare.batch([other])]
-                variants += [nudged(rows.batch([row]), control, run.dtype)] if control else []
+            for (row, other), sampler in zip(chosen, samplers, strict=True):
+                run, variants = Run(recipe, start), [spare.select([other])]
+                if control:
+                    nudge = functools.partial(nudged, amount=control, dtype=run.runner.model_dtype)
+                    variants.append(rows.select([row]).changed(nudge))
                 watch = StepWatch(run, chain is not None)
-                for forks in coupled_epochs(run, rows, row, variants, batches, watch):
+                for forks in coupled_epochs(run, sampler, row, variants, watch):
                     curves["distances"].append(layer_distances(run, forks, chain and sample))
                     curves["euclidean"].append(euclidean_distance(run, forks[0]))
                     curves["zeta"].append(watch.end_epoch())
-                    curves["scores"].append(run.score(spare))
+                    curves["scores"].append(score(run, spare))
                     advance(1)
                 if chain:
-                    swapped = Examples.of(labelled(variants[0]))
+                    swapped = Examples.of(labelled(variants[0].first(1)))
                     first = evaluated(run.model, forward, [swapped, rows.changed(labelled)])
                     second = evaluated(forks[0].model, forward, [swapped])
                     last = curves["distances"][-1][0], curves["euclidean"][-1]
@@ -209,7 +237,7 @@ def twin_runs(
         distances = product((distances, 1), (chain.tau(alpha, radius_of(ends)), 1))
     losses, errors = zip(*curves["scores"], strict=True)
     has_other_loss = not is_cross_entropy(loss)
-    firsts = [d.first_step_with(row) for d, (row, _) in zip(draws, chosen, strict=True)]
+    firsts = [first_step_with(s, row, epochs) for s, (row, _) in zip(samplers, chosen, strict=True)]
     return TwinRuns(
         distance=by_pair(distances[:, 0].sum(1)),
         euclidean=by_pair(curves["euclidean"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
 from gengap_fast.gradients.engine.signing import signed
-from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
+from gengap_fast.gradients.engine.units import ONE_COLUMN, computed, unfinished
 from gengap_fast.gradients.losses.objectives import LossDirection, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
@@ -214,12 +215,11 @@ def _write_shards(
 
     with context.progress_bar("Index", sum(map(len, spans))) as advance:
 
-        def shard(span: range) -> Tensors:
+        def shard(cell: Cell) -> Tensors:
             parts = []
-            for batch, (prepared,) in live.of(live.examples.batches(live.batch_size, span)):
+            for batch, (prepared,) in live.of(live.examples.batches(live.batch_size, cell.rows)):
                 parts.append(stored(batch, prepared))
                 advance(len(batch))
             return Stored(*map(torch.cat, zip(*parts, strict=True)))._asdict()
 
-        for span, tensors in context.ranks.map(shard, spans):
-            context.store.write(Cell(span, ONE_COLUMN), tensors)
+        deque(computed(context, (Cell(span, ONE_COLUMN) for span in spans), shard), maxlen=0)

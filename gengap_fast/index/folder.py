@@ -11,7 +11,7 @@ from gengap_fast.curvature import fitted
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.resume import CALL_FILE, ResumeFolder, disjoint
-from gengap_fast.gradients.engine.tiling import ONE_COLUMN
+from gengap_fast.gradients.engine.units import ONE_COLUMN
 from gengap_fast.storage.records import Format, Mapped, Record, Tensors
 
 FORMAT = Format(

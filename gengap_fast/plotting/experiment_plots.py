@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
@@ -42,10 +43,23 @@ def plot_randomization_test(
     return ax
 
 
-def plot_retraining(values: Tensor, predicted: Tensor | None, ax: Axes | None) -> Axes:
+def plot_retraining(
+    values: Tensor,
+    predicted: Tensor | None,
+    stderr: Tensor,
+    noise: Tensor | None,
+    is_noise: bool,
+    ax: Axes | None,
+) -> Axes:
     ax, shown = axes_or_new(ax, 6, 4.5), (slice(_MOST_RUNS), slice(_MOST_QUESTIONS))
     if predicted is None:
         ax.plot(values[shown].T.numpy(), "C0.", alpha=0.4)
+        places = torch.arange(values[shown].shape[1], device="cpu")
+        across, up = places.repeat(len(values[shown])), values[shown].flatten()
+        if noise is not None:
+            middle, half = values.mean(0)[places], noise[places]
+            ax.bar(places, 2 * half, 0.6, middle - half, color="0.85", label="± noise")
+            ax.use_sticky_edges = False
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.set(xlabel="test example", ylabel="value after each run")
     else:
@@ -53,6 +67,16 @@ def plot_retraining(values: Tensor, predicted: Tensor | None, ax: Axes | None) -
         ax.plot(across, up, ".", alpha=0.4)
         ax.axline((0, 0), slope=1, color="gray", linewidth=0.8)
         ax.set(xlabel="predicted change from the mean run", ylabel="real change")
+        if noise is not None:
+            half = float(noise[shown[1]].square().mean().sqrt())
+            ax.axhspan(-half, half, color="0.85", zorder=0, label="± noise")
+    if stderr.isfinite().all():
+        half_bars = stderr[shown].flatten()
+        ax.vlines(across, up - half_bars, up + half_bars, alpha=0.2, label="± standard error")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(
+            title="The runs do not stand clear of the noise" if is_noise else None, fontsize=8
+        )
     is_cut = values[shown].shape != values.shape
     ax.set_title("Retraining" + f", the first {list(values[shown].shape)} values" * is_cut)
     return ax

@@ -28,9 +28,9 @@ from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.experiments.binary import as_classes, with_integer_labels
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.engine.live import live_gradients
+from gengap_fast.gradients.losses.binary import as_classes, with_integer_labels
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss, as_read_by
 from gengap_fast.gradients.model.parameters import require_module

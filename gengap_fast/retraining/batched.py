@@ -1,124 +1,144 @@
-"""Trains many runs of a small model at once. Its weights get an axis of runs, under `vmap`."""
+"""Trains many runs of a small model at once. Its weights get an axis of runs, under `vmap`.
 
+Whether that is right for a model and an optimizer shows in one run that also goes alone.
+"""
+
+import contextlib
+import warnings
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, optim
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from gengap_fast.common.messages import Refusal
+from gengap_fast.common import tolerances
+from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import Batch
-from gengap_fast.experiments.run import schedulers_in
+from gengap_fast.gradients.losses.per_batch import batch_loss, scaling_shares
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Called, Prediction
 from gengap_fast.retraining.course import Course
-from gengap_fast.retraining.weighted import Places, WeightedRun
+from gengap_fast.retraining.places import Places
+from gengap_fast.retraining.updates import clipped
+from gengap_fast.trainer.run import Run
 
-# Optimizers that treat each element alone, and make their state at the first step.
-_ELEMENTWISE = (
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adamax,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-)
-# What vmap raises where a model does something that it cannot batch.
-MISFITS = (*USER_CODE_ERRORS, TypeError, AttributeError)
+# What vmap or an optimizer raises where it cannot batch.
+_MISFITS = (*USER_CODE_ERRORS, TypeError, AttributeError)
 # On a CPU, a larger step gains nothing, and more runs together leave the cache.
 _LARGEST_CPU_STEP_BYTES, _CPU_BYTES_TOGETHER = 8 << 20, 64 << 20
-_MOST_TOGETHER = 256
+# With the one that checks them, fewer runs gain nothing.
+LEAST_TOGETHER, _MOST_TOGETHER = 3, 256
 
 
-class BatchedRuns(WeightedRun):
+class BatchedRuns(Run):
     def __init__(self, course: Course, weights: Tensor) -> None:
         """`weights` is `[runs, n_train]`."""
-        super().__init__(course, weights)
-        self._course, self._is_apart = course, False
+        super().__init__(course.recipe, course.start, weights)
         # After the optimizer is made, whose groups may go by a weight's number of axes.
-        own = [*self.trained(), *self.model.buffers()]
-        for tensor in own:
+        for tensor in self.tensors():
             tensor.data = tensor.data.expand(len(weights), *tensor.shape).clone()
-        self._places = Places(self.model, own)
+        self.places = Places(self.model, self.tensors())
 
-    def all_values(self) -> Tensor:
-        """Each run's test values, `[runs, n_test]`."""
-        self._is_apart, values = True, []
-        for number in range(len(self._weights)):
-            with self._places.holding([tensor[number] for tensor in self._places.tensors]):
-                values.append(self._course.all_values(self))
-        return torch.stack(values)
-
-    def predict(self, batch: Batch, offers_labels: bool) -> Prediction:
-        """Runs the batch through all runs. In training, their outputs are joined as one batch."""
-        if self._is_apart:
-            return super().predict(batch, offers_labels)
-        runner = self._runner
+    def backward(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
+        (batch,), runner, weights = parts, self.runner, self.weights_of(parts)
+        assert weights is not None
 
         def output(tensors: list[Tensor]) -> Tensor:
-            with self._places.holding(tensors):
+            masks = contextlib.nullcontext() if runner.device.type == "cpu" else PlainMasks()
+            with self.places.holding(tensors), masks:
                 result = runner.call(runner.inputs(batch, False), False, batch).result
             found: Tensor = result if isinstance(result, Tensor) else result.logits
             return found
 
-        outputs = torch.vmap(output, randomness="same")(self._places.tensors)
-        return runner.interpret(Called(outputs.flatten(0, 1), None, None), self._repeated(batch))
+        outputs = torch.vmap(output, randomness="same")(self.places.tensors)
+        first = runner.interpret(Called(outputs[0].detach(), None, None), batch)
+        losses = torch.vmap(
+            lambda own: batch_loss(self.recipe.loss, [first.with_output(own)], parts)
+        )(outputs)
+        with scaling_shares([outputs], [weights]):
+            losses.sum().backward()
+        if self.recipe.clip:
+            trained = self.trained()
+            gradients = clipped([p.grad for p in trained], self.recipe.clip, run_axes=1)
+            for parameter, gradient in zip(trained, gradients, strict=True):
+                parameter.grad = gradient
+        return [], losses.detach().sum()
 
-    def _example_losses(self, prediction: Prediction, batch: Batch) -> Tensor:
-        return super()._example_losses(prediction, self._repeated(batch))
-
-    def _loss(self, predictions: list[Prediction], parts: list[Batch]) -> Tensor:
-        if len(parts) > 1:
-            raise Refusal("A step of several parts is not batched over runs.")
-        return super()._loss(predictions, parts)
-
-    def _repeated(self, batch: Batch) -> Batch:
-        return replace(batch, inputs=None).take(np.tile(np.arange(len(batch)), len(self._weights)))
+    def as_one(self, number: int) -> contextlib.AbstractContextManager[None]:
+        """In this context, the model is that of one run."""
+        return self.places.holding([tensor[number] for tensor in self.places.tensors])
 
 
-def runs_together(course: Course, weights: Tensor) -> int:
-    """How many runs to train at once. Memory size decides, never timing.
+class PlainMasks(TorchFunctionMode):
+    """Draws dropout's mask outside `vmap`, inside which a GPU's fused kernel is not used."""
 
-    It is 1 unless a batched step gives the same result as an ordinary one.
-    """
-    context, run = course.context, WeightedRun(course, weights[0])
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.dropout:
+            return func(*args, **(kwargs or {}))
+        values = args[0]
+        shape, options = values.shape, {"dtype": values.dtype, "device": values.device}
+        with torch._C._DisableFuncTorch():
+            mask = func(torch.ones(shape, **options), *args[1:], **{**kwargs, "inplace": False})
+        return values * mask
+
+
+def most_together(course: Course, runs: int) -> int:
+    """How many runs to train at once, if two steps allow it. Memory decides, never timing."""
+    context, run = course.context, course.run()
     size = min(course.recipe.batch_size, len(course.train)) * course.losses.plan.pass_bytes
     size += 5 * sum(parameter.nbytes for parameter in run.trained())
     room = context.budget // 4
+    # One run could not show that the others need rates of their own.
+    if run.schedule.follows_loss or run.runner.model_dtype.itemsize < 4:
+        return 1
     if context.device.type == "cpu":
         # Under vmap, a convolution has a group for each run, which is slow on a CPU.
         if size > _LARGEST_CPU_STEP_BYTES or any(p.ndim > 2 for p in run.trained()):
             return 1
         room = min(room, _CPU_BYTES_TOGETHER)
-    count = min(room // size, len(weights), _MOST_TOGETHER)
-    return count if count > 1 and _is_plain(run) and _steps_alike(course, run, weights[:2]) else 1
+    if (count := min(room // size, runs, _MOST_TOGETHER)) < LEAST_TOGETHER:
+        return 1
+    short = replace(course, step_count=min(course.step_count, 2))
+    weights = torch.ones(2, len(course.train), device="cpu")
+    return count if trained_together(short, weights, 0, lambda amount: None) else 1
 
 
-def _is_plain(run: WeightedRun) -> bool:
-    """Whether one optimizer step over the stacked runs equals a step of each run alone."""
-    follows_loss = any(isinstance(x, ReduceLROnPlateau) for x in schedulers_in(run.scheduler))
-    return type(run.optimizer) in _ELEMENTWISE and not (follows_loss or run.has_hooks)
+def trained_together(
+    course: Course, weights: Tensor, repeat: int, advance: Advance
+) -> BatchedRuns | None:
+    """The finished runs, or None if the last of them does not train as it does alone.
+
+    The run that goes alone is set to its twin after each step, or training would magnify rounding.
+    """
+    alone, dtype = course.run(weights[-1]), course.context.runner.model_dtype
+    # One by one, the runs meet any real error again.
+    with contextlib.suppress(*_MISFITS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        runs = BatchedRuns(course, weights)
+        before, sums = _flat(alone.tensors()), torch.zeros(2, device=alone.runner.device)
+        rounding, most = torch.finfo(dtype).eps, tolerances.BATCHED_STEPS[dtype]
+        for step in course.steps(repeat=repeat):
+            runs.take([step])
+            alone.take([step])
+            twins = [tensor.detach()[-1] for tensor in runs.tensors()]
+            own, found = _flat(alone.tensors()), _flat(twins)
+            sums += torch.stack([own.dist(found) - rounding * own.norm(), own.dist(before)])
+            torch._foreach_copy_([tensor.data for tensor in alone.tensors()], twins)
+            before = found
+            is_due = step.ends_epoch or alone.step_count == course.step_count
+            if is_due and not sums[0] <= most * sums[1]:
+                return None
+            advance(len(weights))
+        test = course.questions.examples.sample(course.questions.batch_size)
+        with runs.as_one(-1):
+            values = course.all_values(runs, test)
+        if (values - course.all_values(alone, test)).norm() <= most * values.norm():
+            return runs
+    return None
 
 
-def _steps_alike(course: Course, run: WeightedRun, weights: Tensor) -> bool:
-    step, seen = next(course.steps(range(1))), list[Prediction]()
-    run.step(step.parts, step.seed, seen.extend)
-    if any(prediction.own_loss or prediction.probabilities for prediction in seen):
-        return False
-    try:
-        (runs := BatchedRuns(course, weights)).step(step.parts, step.seed)
-    except MISFITS:
-        return False
-    own, found = (
-        [*(p.grad for p in one.trained() if p.grad is not None), *one.model.buffers()]
-        for one in (run, runs)
-    )
-    if not own or len(own) != len(found) or any(tensor.is_sparse for tensor in own):
-        return False
-    errors = torch.stack(
-        [(x.double() - y[0].double()).norm() for x, y in zip(own, found, strict=True)]
-    )
-    sizes = torch.stack([x.double().norm() for x in own])
-    rounding = 100 * torch.finfo(run.dtype).eps
-    return bool(rounding < 1e-3 and (errors <= rounding * (sizes + sizes.median())).all())
+def _flat(tensors: list[Tensor]) -> Tensor:
+    """The floating-point values. Counters would outweigh them, and masks may be infinite."""
+    floats = [tensor.detach().reshape(-1) for tensor in tensors if tensor.is_floating_point()]
+    return torch.cat(floats).nan_to_num_(torch.nan, 0, 0)

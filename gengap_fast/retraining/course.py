@@ -1,41 +1,36 @@
-"""What `retrain` and `training_influence` share: the recipe, the batches and the test scalar."""
+"""What `retrain` and `training_influence` share: the recipe, the batches and the test values."""
 
-import functools
-import re
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gengap_fast.common.digests import digest
-from gengap_fast.common.messages import Refusal, require_integer
+from gengap_fast.common import tolerances
+from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.twice import plain_attention
 from gengap_fast.curvature.scoring import Asked, Folder
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.ecosystems.peft import plain_name
-from gengap_fast.experiments.determinism import deterministically
-from gengap_fast.experiments.run import Recipe, Run, starting_point
-from gengap_fast.experiments.steps import read_steps, require_any_order
 from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.losses.objectives import Of, Scalar
+from gengap_fast.gradients.losses.per_batch import batch_loss, rows_read
+from gengap_fast.retraining.values import require_fixed_values, values_by_row
 from gengap_fast.storage.fingerprints import weights_fingerprint
-from gengap_fast.storage.versions import former_recipe
+from gengap_fast.trainer.determinism import deterministically
+from gengap_fast.trainer.recipe import Recipe, set_modes, starting_point
+from gengap_fast.trainer.run import Run, has_batch_norm
+from gengap_fast.trainer.scoring import require_usable
+from gengap_fast.trainer.steps import Sampler, Step, require_trainable, singles
 
 Result = TypeVar("Result")
 
-
-class Step(NamedTuple):
-    parts: list[Batch]
-    seed: int
-    ends_epoch: bool
+MOST_EPOCHS = 1_000_000
+_TRIED_TOGETHER = 8
 
 
 @dataclass(frozen=True)
@@ -46,73 +41,68 @@ class Course:
     losses: LiveGradients  # of the training set, in eval mode
     questions: LiveGradients
     of: Of | None
-    epochs: int
-    seed: int
+    step_count: int
+    is_one_at_a_time: bool = False  # whether a batch's examples have their shares only alone
 
     @property
     def train(self) -> Examples:
         return self.losses.examples
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.train) // self.recipe.batch_size)
-
-    @property
-    def step_count(self) -> int:
-        return self.epochs * self.steps_per_epoch
+    def run(self, weights: Tensor | None = None) -> Run:
+        return Run(self.recipe, self.start, weights)
 
     def steps(self, span: range | None = None, repeat: int = 0) -> Iterator[Step]:
-        """Yields the steps in `span`.
-
-        Each epoch is a shuffled pass, whose last batch may be short.
-        """
-        span = range(self.step_count) if span is None else span
-        size, count = self.recipe.batch_size, self.steps_per_epoch
-        for epoch in range(span.start // count, -(-span.stop // count)):
-            generator = np.random.default_rng([self.seed + repeat, 3, epoch])
-            order, seeds = (
-                generator.permutation(len(self.train)),
-                generator.integers(1 << 32, size=count),
-            )
-            own = range(max(span.start - epoch * count, 0), min(span.stop - epoch * count, count))
-            read = read_steps(self.train, [order[k * size : (k + 1) * size] for k in own])
-            for k, parts in zip(own, read, strict=True):
-                if self.losses.plan.one_at_a_time:
-                    parts = [part.take([row]) for part in parts for row in range(len(part))]
-                yield Step(parts, int(seeds[k]), k == count - 1)
+        sampler = Sampler(self.train, self.recipe.batch_size, (self.recipe.seed + repeat, 3))
+        for step in sampler.steps(range(self.step_count) if span is None else span):
+            if self.is_one_at_a_time:
+                step = step._replace(parts=[one for part in step.parts for one in singles(part)])
+            yield step
 
     def values(self, run: Run, batch: Batch) -> Tensor:
         """The test scalar of each example, in eval mode."""
-        objective = self.questions.objective
-        with run.in_eval_mode():
-            prediction = run.predict(batch, objective.offers_labels)
-        return self.questions.scalars(prediction, batch)
+        with self.recipe.mode():
+            with run.in_eval_mode():
+                prediction = run.predict(batch, self.questions.objective.offers_labels)
+            return self.questions.scalars(prediction, batch)
 
-    def all_values(self, run: Run) -> Tensor:
-        """Every test example's scalar, as float64 `[n_test]` on the CPU."""
-        test = self.questions.examples.by_shape()
-        values = torch.empty(len(test), dtype=torch.float64, device="cpu")
-        # The graph shows how the model's own loss splits, and what its output is.
-        for batch in test.batches(self.questions.batch_size):
-            values[batch.rows] = self.values(run, batch).detach().cpu().double()
-        if len(odd := (~values.isfinite()).nonzero()):
-            name = self.questions.examples.name(int(odd[0]))
-            raise Refusal(f"The value of {name} is not finite. Check it for NaN or infinity.")
-        return values
+    def all_values(self, run: Run, test: Examples | None = None) -> Tensor:
+        test = self.questions.examples if test is None else test
+        batches = test.by_shape().batches(self.questions.batch_size)
+        return values_by_row(batches, lambda batch: self.values(run, batch))
 
     def kept_in(self, resume_dir: Folder | None, size: int, **settings: Any) -> CallContext:
-        """The context, with a store for `size` bytes that belongs to this recipe and `settings`."""
-        context, sides = self.context, {"train": self.train, "test": self.questions.examples}
+        """The context, with a store for this call. `require_replayed` checks the rest."""
+        context, recipe = self.context, self.recipe
         if resume_dir is None and context.ranks.size == 1:
             return context
-        run = Run(self.recipe, self.start)
-        names = {parameter: name for name, parameter in run.model.named_parameters()}
-        held = [[names[p] for p in group["params"]] for group in run.optimizer.param_groups]
-        settings |= {"epochs": self.epochs, "batch_size": self.recipe.batch_size, "seed": self.seed}
-        settings |= Asked(self.of).settings() | _described(self, run, held)
-        call = Call(weights_fingerprint(self.start), sides, settings, self.recipe.loss, self.of)
-        former = functools.partial(former_recipe, self.start, held)
-        return resumable(context, resume_dir, call._replace(former_recipe=former), size)
+        settings |= {k: getattr(recipe, k) for k in ("epochs", "batch_size", "seed", "clip")}
+        # These are None wherever a run is as release 0.2 took it.
+        settings["scheduler_step"] = "batch" if recipe.scheduler_step == "batch" else None
+        settings["augmentation"] = "new in each epoch" if self.train.is_augmented else None
+        settings["a batch's loss"] = None if self._is_mean_loss() else "no mean of its examples'"
+        if context.ranks.size > 1:
+            self._require_one_recipe()
+        sides = {"train": self.train, "test": self.questions.examples}
+        settings |= Asked(self.of).settings()
+        call = Call(weights_fingerprint(self.start), sides, settings, recipe.loss, self.of)
+        return resumable(context, resume_dir, call, size)
+
+    def _is_mean_loss(self) -> bool:
+        batch = self.train.first(min(self.recipe.batch_size, self.losses.batch_size))
+        prediction = self.losses.predict(batch)
+        own = batch_loss(self.recipe.loss, [prediction], [batch])
+        return _are_close(own, self.losses.scalars(prediction, batch).mean(), self.context)
+
+    def _require_one_recipe(self) -> None:
+        (run := self.run()).take(self.steps(range(min(self.step_count, 2))))
+        pairs = zip(run.parameters(), self.run().parameters(), strict=True)
+        moved = torch.stack([(new - old).detach().double().norm() for new, old in pairs]).norm()
+        first, *others = self.context.ranks.gather(moved.cpu())
+        if not all(other.isclose(first, tolerances.OTHER_MACHINES_STEPS, 0) for other in others):
+            raise Refusal(
+                "With distributed=True, every rank must pass the same optimizer and scheduler, "
+                "and the first steps of these ranks differ."
+            )
 
 
 def run_course(
@@ -122,27 +112,30 @@ def run_course(
     train: Data,
     test: Data,
     of: Of | None,
-    epochs: int,
-    seed: int,
 ) -> Result:
     """As `run_call`, but gives `work` a `Course`.
 
     `retrain` and `training_influence` run the same kernels, so that they draw the same dropout
     masks.
     """
+    if recipe.epochs > MOST_EPOCHS:
+        raise Refusal(f"epochs is {recipe.epochs:,}, and can be at most {MOST_EPOCHS:,}.")
 
     def checked(context: CallContext) -> Result:
-        own = recipe._replace(batch_size=require_integer("batch_size", recipe.batch_size, 1))
-        length, first = require_integer("epochs", epochs, 1), require_integer("seed", seed, 0)
         # Under DDP, the call has just given the model rank 0's buffers.
         for kept, taken in zip(start.buffers(), context.runner.model.buffers(), strict=True):
             kept.copy_(taken)
-        require_any_order(rows := context.read(train, "train"))
+        require_trainable(rows := context.read(train, "train"))
         # The plan refuses a loss under which an example has no loss of its own to weigh.
-        losses = live_gradients(context, rows, Scalar("loss", own.loss))
-        questions = live_gradients(context, context.read(test, "test"), Scalar(of, own.loss))
-        course = Course(context, own, start, losses, questions, of, length, first)
-        Run(own, start).require_usable(rows)
+        losses = live_gradients(context, rows, Scalar("loss", recipe.loss))
+        questions = live_gradients(context, context.read(test, "test"), Scalar(of, recipe.loss))
+        require_fixed_values(questions)
+        set_modes(recipe, start, rows)
+        count = recipe.epochs * -(-len(rows) // recipe.batch_size)
+        own = replace(recipe, length_axis=context.runner.length_axis)
+        course = Course(context, own, start, losses, questions, of, count)
+        require_usable(course.run(), rows)
+        course = replace(course, is_one_at_a_time=_has_shares_only_alone(course))
         with plain_attention():
             return deterministically(lambda: work(course))
 
@@ -151,25 +144,32 @@ def run_course(
         return run_call(recipe.original, alone, checked)
 
 
-def _described(course: Course, run: Run, held: list[list[str]]) -> dict[str, str]:
-    """Digests of the optimizer, schedule and modules, to recognize a recipe when resuming.
+def _has_shares_only_alone(course: Course) -> bool:
+    """Whether examples must run alone to be weighted. Raises if that would change the loss."""
+    losses, recipe = course.losses, course.recipe
+    if not losses.plan.one_at_a_time or recipe.batch_size == 1:
+        return False
+    batch = next(course.train.shapes()).first(min(recipe.batch_size, _TRIED_TOGETHER))
+    if len(batch) == 1:
+        return True
+    whole, parts = losses.predict(batch), singles(batch)
+    if whole.own_loss is None:
+        return True
+    if whole.own_loss.call is None and rows_read(None, whole) is not None:
+        return False
+    apart = batch_loss(None, list(map(losses.predict, parts)), parts)
+    if has_batch_norm(course.start):
+        fault = "batch norm keeps them from running alone"
+    elif not _are_close(apart, whole.own_loss.value.mean(), course.context):
+        fault = "is no mean of their losses alone"
+    else:
+        return True
+    raise Refusal(
+        f"The model's own loss does not read its examples through the logits alone, and {fault}. "
+        "So they cannot be weighted. Pass loss=, or give retrain your own loop as fit=."
+    )
 
-    The user's factories cannot be compared, so the settings that they give at each step are.
-    """
-    settings = []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-        for _ in range(course.epochs):
-            for _ in range(course.steps_per_epoch):
-                run.begin_step()
-                groups = run.optimizer.param_groups
-                own = [{**group, "params": len(group["params"])} for group in groups]
-                settings.append(digest([repr(own)]))
-            run.schedule_epoch(0.0)
-    layers = [repr(module) for module in course.start.modules() if not module._modules]
-    return {
-        "optimizer": type(run.optimizer).__name__ + " with hooks" * run.has_hooks,
-        "the optimizer's parameters": digest([list(map(plain_name, group)) for group in held]),
-        "the optimizer's settings and schedule": digest(settings),
-        "the modules' settings": digest([re.sub(r"0x\w+", "", repr(layers))]),
-    }
+
+def _are_close(first: Tensor, second: Tensor, context: CallContext) -> bool:
+    tolerance = tolerances.BATCH_LOSS.of(context.runner.model_dtype)
+    return torch.allclose(first.double(), second.double(), tolerance, 0)

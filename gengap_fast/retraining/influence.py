@@ -2,43 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common import tolerances
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
-from gengap_fast.curvature.exact.derivatives import SecondDerivatives
 from gengap_fast.curvature.exact.second_order import graph_bytes
 from gengap_fast.curvature.scoring import Folder
-from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import read_groups
 from gengap_fast.data.labels import Labels
 from gengap_fast.data.reading import Data
-from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe, Run
+from gengap_fast.ecosystems.transformers import turn_checkpointing_off
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import Options
-from gengap_fast.gradients.engine.tiling import ONE_COLUMN, unfinished
+from gengap_fast.gradients.engine.units import by_rows
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.retraining.course import Course, run_course
-from gengap_fast.retraining.replay import (
-    Replay,
-    require_only_statistics_changed,
-    require_repeatable,
-)
+from gengap_fast.retraining.differences import require_derivative
+from gengap_fast.retraining.replay import Replay, require_repeatable
 from gengap_fast.retraining.results import TrainingInfluence
+from gengap_fast.retraining.resuming import require_replayed
 from gengap_fast.retraining.reverse import ReversePass
 from gengap_fast.retraining.taped import TapedRun
 from gengap_fast.storage.records import Tensors
+from gengap_fast.trainer.recipe import (
+    Globs,
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+)
+from gengap_fast.trainer.run import Run
 
 __all__ = ["training_influence"]
 
@@ -47,6 +52,7 @@ _BLOWN_UP = 20
 # What a step's graph takes beside its tensors, for each parameter.
 _NODE_BYTES = 16 << 10
 _MOST_QUESTIONS_TOGETHER = 32
+_TRIED_STEPS = 3
 
 
 @documented(TRAINING)
@@ -59,6 +65,9 @@ def training_influence(
     epochs: int,
     batch_size: int,
     scheduler: MakeScheduler | None = None,
+    scheduler_step: Literal["batch", "epoch"] | None = None,
+    clip: float | None = None,
+    stay_in_eval: Globs | None = None,
     of: Of | None = "loss",
     test_groups: Labels | None = None,
     seed: int = 0,
@@ -72,9 +81,10 @@ def training_influence(
 ) -> TrainingInfluence:
     """Measures how each training example sways each test example, through a whole training run.
 
-    Training example i has a weight w_i in its batch's loss. The score is the exact derivative
-    −∂(test value)/∂w_i at w = 1, in the run that `retrain` takes. So it has the sign and scale of
-    `influence_scores`. Each test example costs a few training runs.
+    A weight w_i scales training example i's share of its batch's loss. The score is the exact
+    derivative −∂(test value)/∂w_i at w = 1, in the run that `retrain` takes. So it has the sign and
+    scale of `influence_scores`. Each test example costs a few training runs, and so does checking
+    the result against a finite difference.
 
     Args:
         optimizer: A function from the parameters to torch's SGD, Adam or AdamW.
@@ -104,61 +114,115 @@ def training_influence(
         require_room(
             f"The {list(shape[::-1])} result", 16 * shape[0] * shape[1], cpu, "Use test_groups."
         )
-        _require_second_derivatives(course)
-        require_repeatable(course)
+        if (dtype := course.context.runner.model_dtype).itemsize < 4:
+            raise Refusal(f"A run in {dtype} is too coarse to differentiate. Use model.float().")
+        # It only saves memory, and would recompute from a later step's weights.
+        turn_checkpointing_off(course.start)
+        shares = _shares(course)
+        _try_first_steps(course)
         settings = {"call": "training_influence", "test_groups": groups and groups.fingerprint()}
         context = course.kept_in(resume_dir, 8 * shape[0] * shape[1], **settings)
-        shares = _shares(course)
-        slopes, finished = (
-            torch.zeros(shape, dtype=torch.float64, device=cpu),
-            context.store.finished(),
-        )
-        for cell in finished:
-            slopes[cell.rows] = context.store.read(cell)["slopes"]
-        together = min(context.ranks.gather(shares.questions))
-        spans = unfinished(split_evenly(range(shape[0]), together, context.ranks.size), finished)
         passes = _Passes(course, Replay(course, shares.steps, shares.checkpoints))
 
-        with context.progress_bar(
-            "Training influence", 2 * course.step_count * len(spans)
-        ) as advance:
+        def questions(rows: range) -> list[Examples]:
+            return [examples.select([k] if groups is None else groups.members == k) for k in rows]
 
-            def differentiated(span: range) -> Tensors:
-                members = ([k] if groups is None else groups.members == k for k in span)
-                return {"slopes": passes.slopes(list(map(examples.select, members)), advance)}
+        def again(start: nn.Module, cell: Cell) -> Tensors:
+            _, slopes = _derivative(replace(course, start=start), questions(cell.rows[:1]))
+            return {"slopes": slopes}
 
-            for span, tensors in context.ranks.map(differentiated, spans):
-                context.store.write(Cell(span, ONE_COLUMN), tensors)
-                slopes[span] = tensors["slopes"]
-        return TrainingInfluence(slopes.T.neg().contiguous(), passes.trained_model())
+        def differentiated(cell: Cell, advance: Advance) -> Tensors:
+            return {"slopes": passes.slopes(questions(cell.rows), advance)}
 
-    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
-    return run_course(work, recipe, options, train, test, of, epochs, seed)
+        stored = next(iter(context.store.finished()), None)
+        require_replayed(context, course.start, stored, again, tolerances.REPLAYED_SLOPES[dtype])
+        slopes = torch.zeros(shape, dtype=torch.float64, device=cpu)
+        most, steps = min(context.ranks.gather(shares.questions)), 2 * course.step_count
+        for cell, tensors in by_rows(
+            "Training influence", context, (shape[0], 1), most, differentiated, steps
+        ):
+            slopes[cell.rows] = tensors["slopes"]
+        with context.ranks.apart():
+            return TrainingInfluence(slopes.T.neg().contiguous(), passes.trained_model())
+
+    recipe = Recipe(
+        model,
+        optimizer,
+        epochs,
+        batch_size,
+        scheduler,
+        scheduler_step,
+        clip,
+        stay_in_eval,
+        seed,
+        loss,
+        forward,
+    )
+    return run_course(work, recipe, options, train, test, of)
+
+
+def _derivative(
+    course: Course,
+    questions: Sequence[Examples],
+    replay: Replay | None = None,
+    at_the_end: Callable[[TapedRun], None] = lambda run: None,
+    advance: Advance = lambda amount: None,
+) -> tuple[Tensor, Tensor]:
+    """The questions' values after the run, and their slopes in the examples' weights."""
+    if replay is None:
+        # Halved, as the run may be a float64 copy.
+        steps, checkpoints, _ = _shares(course)
+        replay = Replay(course, -(-steps // 2), -(-checkpoints // 2))
+    reverse, run = ReversePass(course, questions), replay.run
+
+    def turn() -> None:
+        at_the_end(run)
+        reverse.start(run)
+
+    for step in replay.backwards(turn, advance):
+        reverse.undo(step)
+        advance(1)
+    return reverse.values, reverse.slopes.cpu()
+
+
+def _try_first_steps(course: Course) -> None:
+    """Refuses at once what the first few steps show."""
+    short = replace(course, step_count=min(course.step_count, _TRIED_STEPS))
+    question = [course.questions.examples.select([0])]
+    try:
+        require_repeatable(short)
+        require_derivative(short, question, _derivative(short, question), _derivative)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        # What a plain run meets too is the model's own fault.
+        short.run().take(short.steps())
+        raise Refusal(
+            "training_influence needs second derivatives, in float64 too, and torch has none for "
+            f"this model ({str(error).partition(chr(10))[0].rstrip('.')}). Use retrain."
+        ) from error
 
 
 class _Passes:
     def __init__(self, course: Course, replay: Replay) -> None:
         self._course, self._replay = course, replay
-        self._scale = self._largest_value(Run(course.recipe, course.start))
+        self._scale = self._largest_value(course.run())
         self._end: Any = None
 
     def slopes(self, questions: Sequence[Examples], advance: Advance) -> Tensor:
-        reverse, run = ReversePass(self._course, questions), self._replay.run
-
-        def at_the_end() -> None:
-            self._note_end(run)
-            reverse.start(run)
-
-        for step in self._replay.backwards(at_the_end, advance):
-            reverse.undo(step)
-            advance(1)
-        slopes = reverse.slopes.cpu()
+        """The first questions are checked, so before any are stored."""
+        is_first, course = self._end is None, self._course
+        values, slopes = _derivative(
+            course, questions, self._replay, self._note_end, lambda n: advance(n * len(questions))
+        )
         if not (largest := slopes.abs().max()) <= _BLOWN_UP * self._scale:
             raise Refusal(
                 f"The derivative blows up: it reaches {largest:.1e}, and the values are at most "
                 f"{self._scale:.3g}. Training is chaotic here, so a derivative says nothing about "
                 "leaving an example out. Lower the learning rate, raise Adam's eps, or use retrain."
             )
+        if is_first:
+            require_derivative(course, questions, (values, slopes), _derivative)
         return slopes
 
     def trained_model(self) -> nn.Module:
@@ -182,7 +246,6 @@ class _Passes:
 
     def _note_end(self, run: TapedRun) -> None:
         if self._end is None:
-            require_only_statistics_changed(self._course, run)
             self._scale = max(self._scale, self._largest_value(run))
             self._end = run.saved()
 
@@ -214,11 +277,3 @@ def _shares(course: Course) -> _Shares:
         max(1, budget // 4 // size) for size in (step, checkpoint, question)
     )
     return _Shares(steps, checkpoints, min(questions, _MOST_QUESTIONS_TOGETHER))
-
-
-def _require_second_derivatives(course: Course) -> None:
-    context = course.context
-    if (dtype := context.runner.model_dtype).itemsize < 4:
-        raise Refusal(f"A run in {dtype} is too coarse to differentiate. Use model.float().")
-    if fault := SecondDerivatives(context, course.losses, course.recipe.loss, False).find_fault():
-        raise Refusal(f"training_influence needs second derivatives, and {fault}. Use retrain.")

@@ -80,23 +80,6 @@ def require_repeatable(course: Course) -> None:
         marks.append(_mark(run))
     if not torch.equal(*marks):
         raise _not_replayed(len(span))
-    require_only_statistics_changed(course, run)
-
-
-def require_only_statistics_changed(course: Course, run: TapedRun) -> None:
-    """Raises if training changed a floating-point buffer other than batch norm's statistics.
-
-    Such a buffer would affect the result through a path that has no derivative.
-    """
-    before = dict(course.start.named_buffers())
-    for name, buffer in run.model.named_buffers():
-        if not buffer.is_floating_point() or id(buffer) in run.averaged:
-            continue
-        if name not in before or not torch.equal(buffer.nan_to_num(), before[name].nan_to_num()):
-            raise Refusal(
-                f"Training changes the buffer {name!r}, and training_influence can follow only "
-                "batch norm's statistics. Put its module in eval mode, or use retrain."
-            )
 
 
 def _stride(segments: int, free: int) -> int:

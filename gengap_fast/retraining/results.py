@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 __all__ = ["Lds", "Retraining", "TrainingInfluence"]
 
 _LEAST_RUNS, _RESAMPLES = 3, 500
+# Runs stand clear of the noise if they differ by this many times as much.
+_CLEAR = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,10 +36,11 @@ class Lds(Result):
 
     value: Tensor
     interval: Tensor
+    _caveat: str = ""
 
     def __repr__(self) -> str:
         low, high = self.interval.tolist()
-        return f"LDS {self.value:.3f} (95% interval {low:.3f} to {high:.3f})"
+        return f"LDS {self.value:.3f} (95% interval {low:.3f} to {high:.3f}){self._caveat}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,16 +50,41 @@ class Retraining(Result):
     Attributes:
         keep: `[runs, n_train]`: each example's weight in each run, on the CPU.
         values: Float64 `[runs, n_test]` on the CPU: each test example's value after each run.
+        stderr: `[runs, n_test]`: each value's standard error over `repeats`, and NaN with one.
+        noise: `[n_test]`: how far a value moves for no reason, or None with `control=False`. It is
+            the RMS difference between a full run and others, whose weights are 1 ± 0.001 or which,
+            under `fit`, have other seeds.
     """
 
     keep: Tensor
     values: Tensor
+    stderr: Tensor = None  # type: ignore[assignment]
+    noise: Tensor | None = None
+    _full: Tensor | None = None  # the values after a run on all the examples
+
+    def __post_init__(self) -> None:
+        if self.stderr is None:
+            vars(self)["stderr"] = torch.full_like(self.values, torch.nan)
 
     def __repr__(self) -> str:
         (runs, count), spread = self.values.shape, self.values.std(0, correction=0).mean()
-        return (
+        text = (
             f"Retraining: {[runs, count]} values, by run and test example. They have a mean of "
             f"{self.values.mean():.4g} and vary by {spread:.3g} between runs"
+        )
+        if self.stderr.isfinite().all():
+            text += f", with a standard error of {self.stderr.mean():.3g}"
+        if (sizes := self._difference_and_noise()) is None:
+            return text
+        pair = "Two runs differ" if runs > 1 else "This run differs from a full one"
+        verdict = (
+            "The differences do not stand clear of the noise. Leave out more examples, or raise "
+            "repeats."
+            if self._is_noise()
+            else "The differences stand clear of it."
+        )
+        return (
+            f"{text}.\n{pair} by {sizes[0]:.3g} (RMS), and the noise is {sizes[1]:.3g}. {verdict}"
         )
 
     def lds(self, scores: Numbers) -> Lds:
@@ -82,9 +110,9 @@ class Retraining(Result):
         draws = np.random.default_rng(0).integers(len(self.keep), size=(_RESAMPLES, len(self.keep)))
         resampled = [_mean_spearman(*(side[runs] for side in sides)) for runs in draws]
         interval = np.nanquantile(resampled, [0.025, 0.975])
-        return Lds(
-            torch.tensor(value, dtype=torch.float64, device="cpu"), torch.from_numpy(interval)
-        )
+        caveat = ". The runs do not stand clear of the noise, so no scores could predict them well."
+        score = torch.tensor(value, dtype=torch.float64, device="cpu")
+        return Lds(score, torch.from_numpy(interval), caveat * self._is_noise())
 
     @documented()
     def plot(self, ax: Axes | None = None, *, scores: Numbers | None = None) -> Axes:
@@ -98,7 +126,23 @@ class Retraining(Result):
         """
         from gengap_fast.plotting.experiment_plots import plot_retraining
 
-        return plot_retraining(self.values, None if scores is None else self._predicted(scores), ax)
+        predicted = None if scores is None else self._predicted(scores)
+        return plot_retraining(
+            self.values, predicted, self.stderr, self.noise, self._is_noise(), ax
+        )
+
+    def _difference_and_noise(self) -> tuple[float, float] | None:
+        """The RMS difference between two runs, or between the only one and a full run."""
+        runs = self.values
+        if len(runs) == 1 and self._full is not None:
+            runs = torch.cat([runs, self._full[None]])
+        if self.noise is None or len(runs) == 1:
+            return None
+        return float((2 * runs.var(0)).mean().sqrt()), float(self.noise.square().mean().sqrt())
+
+    def _is_noise(self) -> bool:
+        sizes = self._difference_and_noise()
+        return sizes is not None and sizes[0] <= _CLEAR * sizes[1]
 
     def _predicted(self, scores: Any) -> Tensor:
         if isinstance(scores, Result):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+import functools
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,28 +13,36 @@ from torch import Tensor, nn
 from gengap_fast.common.digests import digest
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import TRAINING
-from gengap_fast.common.memory import require_room
-from gengap_fast.common.messages import Refusal, require_integer
+from gengap_fast.common.messages import Refusal, listed, require_flag, require_integer
 from gengap_fast.common.progress import Advance
 from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
 from gengap_fast.curvature.scoring import Folder
-from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
-from gengap_fast.experiments.run import MakeOptimizer, MakeScheduler, Recipe
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import Options
-from gengap_fast.gradients.engine.tiling import unfinished
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.retraining.batched import MISFITS, BatchedRuns, runs_together
+from gengap_fast.retraining.batched import LEAST_TOGETHER, most_together, trained_together
 from gengap_fast.retraining.course import Course, run_course
+from gengap_fast.retraining.fit import Fit, fitted_runs
 from gengap_fast.retraining.results import Retraining
-from gengap_fast.retraining.weighted import WeightedRun
+from gengap_fast.retraining.runs import Runs, outcome
+from gengap_fast.retraining.values import with_any_gradient
 from gengap_fast.storage.records import Tensors
+from gengap_fast.trainer.recipe import (
+    Globs,
+    MakeOptimizer,
+    MakeScheduler,
+    Recipe,
+)
 
 __all__ = ["retrain"]
+
+_MOST_REPEATS = 10_000
+# How far the weights of a control run are from 1.
+_CONTROL_SIZE = 1e-3
 
 
 @documented(TRAINING)
@@ -43,12 +52,17 @@ def retrain(
     test: Data,
     keep: Numbers,
     *,
-    optimizer: MakeOptimizer,
-    epochs: int,
-    batch_size: int,
+    fit: Fit | None = None,
+    optimizer: MakeOptimizer | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
     scheduler: MakeScheduler | None = None,
+    scheduler_step: Literal["batch", "epoch"] | None = None,
+    clip: float | None = None,
+    stay_in_eval: Globs | None = None,
     of: Of | None = "loss",
     repeats: int = 1,
+    control: bool = True,
     seed: int = 0,
     loss: Loss | None = None,
     forward: Forward | None = None,
@@ -60,13 +74,20 @@ def retrain(
 ) -> Retraining:
     """Measures what really changes when examples are left out, by training again without them.
 
-    Each run gives training example i a weight w_i, and a batch's loss is the mean of w_i · l_i. All
-    runs have the same batches and dropout masks, so they differ by those weights alone.
+    Give your own training as `fit`, or describe it with `optimizer`, `epochs` and `batch_size`. In
+    that built-in loop, example i's share of its batch's loss is scaled by a weight w_i. All runs
+    have the same batches, augmentation and dropout masks, so they differ by those weights alone.
 
     Args:
-        keep: `[runs, n_train]`: each run's weights, as booleans or numbers. An example with 0 is
-            left out of the loss, but still enters batch norm's statistics.
+        keep: `[runs, n_train]`: each run's weights, as booleans or numbers. In the built-in loop,
+            an example with 0 still enters batch norm's statistics. With `fit`, they are 0 or 1.
+        fit: A function `(model, data, seed)` that trains a fresh copy of the model in place, or
+            returns another. `data` is a data set of the kept examples, and the global generators
+            have been seeded. `loss`, `forward` and `collate_fn` then serve only the test values.
+        of: What to measure on a test example: its `"loss"`, `"margin"`, `"logit"` or `"output"`,
+            the output with some index, or any function `(output, target) -> [n]`, such as accuracy.
         repeats: How many seeds, from `seed` on, each value is the mean over.
+        control: Whether to take four more runs for each repeat, which measure `.noise`.
 
     Returns:
         A `Retraining`, whose `.values` are `[runs, n_test]`.
@@ -83,47 +104,51 @@ def retrain(
     """
     options = Options(forward, None, None, max_memory, progress, distributed, collate_fn)
 
+    of, repeats = with_any_gradient(of), require_integer("repeats", repeats, 1)
+    if repeats > _MOST_REPEATS:
+        raise Refusal(f"repeats is {repeats:,}, and can be at most {_MOST_REPEATS:,}.")
+
+    def planned(train_count: int, test_count: int) -> Runs:
+        return Runs(
+            _checked(keep, train_count), repeats, require_flag("control", control), test_count
+        )
+
+    needed = {"optimizer": optimizer, "epochs": epochs, "batch_size": batch_size}
+    others = {"scheduler": scheduler, "scheduler_step": scheduler_step, "clip": clip}
+    loop = needed | others | {"stay_in_eval": stay_in_eval}
+    if fit is not None:
+        if given := [name for name, value in loop.items() if value is not None]:
+            raise Refusal(f"fit= does all the training, so leave out {listed(given, len(loop))}.")
+        seed = require_integer("seed", seed, 0)
+        return fitted_runs(model, train, test, fit, planned, of, loss, seed, options, resume_dir)
+    if optimizer is None or epochs is None or batch_size is None:
+        missing = listed(name for name, value in needed.items() if value is None)
+        raise Refusal(f"Pass your own training as fit=, or give the built-in loop {missing}.")
+
     def work(course: Course) -> Retraining:
-        weights, count = _checked(keep, len(course.train)), require_integer("repeats", repeats, 1)
-        shape = len(weights), len(course.questions.examples)
-        require_room(
-            f"The {list(shape)} result",
-            8 * shape[0] * shape[1],
-            torch.device("cpu"),
-            "Use fewer test examples.",
+        runs = planned(len(course.train), len(course.questions.examples))
+        # The stored settings leave out `repeats` and `control`, so a later call may add runs.
+        context = course.kept_in(
+            resume_dir, runs.nbytes, call="retrain", keep=digest([runs.keep.double()])
         )
-        # The stored settings leave out `repeats`, so a later call may add more.
-        size = 8 * count * shape[0] * shape[1]
-        context = course.kept_in(resume_dir, size, call="retrain", keep=digest([weights.double()]))
-        context.ranks.require_same("repeats", count)
-        totals, finished = (
-            torch.zeros(shape, dtype=torch.float64, device="cpu"),
-            context.store.finished(),
-        )
-        together = min(context.ranks.gather(runs_together(course, weights)))
-        groups = split_evenly(range(len(weights)), together, context.ranks.size)
-        cells = []
-        for repeat in (range(k, k + 1) for k in range(count)):
-            done = [cell for cell in finished if cell.columns == repeat]
-            for cell in done:
-                totals[cell.rows] += context.store.read(cell)["values"]
-            left = unfinished(groups, [cell._replace(columns=range(1)) for cell in done])
-            cells += [Cell(runs, repeat) for runs in left]
+        together = min(context.ranks.gather(most_together(course, runs.count)))
+        train_cell = functools.partial(_trained, course, runs.keep)
+        return runs.taken(context, course.start, train_cell, together, course.step_count)
 
-        steps = course.step_count * sum(len(cell.rows) for cell in cells)
-        with context.progress_bar("Retraining", steps) as advance:
-
-            def trained(cell: Cell) -> Tensors:
-                own = weights[cell.rows.start : cell.rows.stop]
-                return {"values": _values(course, own, cell.columns.start, advance)}
-
-            for cell, tensors in context.ranks.map(trained, cells):
-                context.store.write(cell, tensors)
-                totals[cell.rows] += tensors["values"]
-        return Retraining(weights, totals / count)
-
-    recipe = Recipe(model, optimizer, scheduler, loss, forward, batch_size)
-    return run_course(work, recipe, options, train, test, of, epochs, seed)
+    recipe = Recipe(
+        model,
+        optimizer,
+        epochs,
+        batch_size,
+        scheduler,
+        scheduler_step,
+        clip,
+        stay_in_eval,
+        seed,
+        loss,
+        forward,
+    )
+    return run_course(work, recipe, options, train, test, of)
 
 
 def _checked(keep: Any, count: int) -> Tensor:
@@ -145,15 +170,26 @@ def _checked(keep: Any, count: int) -> Tensor:
     return weights.to("cpu", copy=True)
 
 
-def _values(course: Course, weights: Tensor, repeat: int, advance: Advance) -> Tensor:
-    if len(weights) > 1:
-        # If batching fails, the plain loop below takes over, and meets any real error again.
-        with contextlib.suppress(*MISFITS):
-            runs = BatchedRuns(course, weights)
-            runs.take(course.steps(repeat=repeat), lambda amount: advance(amount * len(weights)))
-            return runs.all_values()
-    values = []
-    for own in weights:
-        (run := WeightedRun(course, own)).take(course.steps(repeat=repeat), advance)
-        values.append(course.all_values(run))
-    return torch.stack(values)
+def _weights(keep: Tensor, row: int, seed: int) -> Tensor:
+    """One run's weights. Past `keep` come a full run, and then the others of the control."""
+    if row < len(keep):
+        return keep[row].double()
+    signs = np.random.default_rng([seed, 4, row - len(keep)]).choice([-1, 1], keep.shape[1])
+    return torch.from_numpy(1 + _CONTROL_SIZE * signs * (row > len(keep)))
+
+
+def _trained(
+    course: Course, keep: Tensor, start: nn.Module, cell: Cell, advance: Advance
+) -> Tensors:
+    course, (repeat,), rows = replace(course, start=start), cell.columns, []
+    weights = torch.stack([_weights(keep, row, course.recipe.seed) for row in cell.rows])
+    is_few = len(weights) < LEAST_TOGETHER
+    runs = None if is_few else trained_together(course, weights, repeat, advance)
+    for number, own in enumerate(weights):
+        if runs is None:
+            (run := course.run(own)).take(course.steps(repeat=repeat), advance)
+            rows.append(outcome(run.model, course.all_values(run)))
+        else:
+            with runs.as_one(number):
+                rows.append(outcome(runs.model, course.all_values(runs)))
+    return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}

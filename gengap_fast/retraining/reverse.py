@@ -21,6 +21,7 @@ class ReversePass:
         self._course, self._questions = course, questions
         shape = len(questions), len(course.train)
         self.slopes = torch.zeros(shape, dtype=torch.float64, device=course.context.device)
+        self.values = torch.zeros(len(questions), dtype=torch.float64, device="cpu")
         self._is_batched = len(questions) > 1
         self._adjoints: list[Adjoints] = []
         self._statistics: dict[int, Tensor] = {}
@@ -35,6 +36,7 @@ class ReversePass:
             for batch in examples.by_shape().batches(size):
                 with FirstOrderStops(), ThroughStatistics(leaves):
                     share = self._course.values(run, batch).sum() / len(examples)
+                self.values[number] += share.item()
                 for total, part in zip(sums, derivatives([share], inputs, [None]), strict=True):
                     if part is not None:
                         total[number] += part

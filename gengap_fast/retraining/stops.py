@@ -1,11 +1,9 @@
 """Values that a model holds constant for its gradient still move when the run does.
 
 So `detach`, `no_grad` and an embedding's padding must stop the gradient that trains, and not the
-derivative of the run. What changes that gradient in any other way is refused.
+derivative of the run. `differences.py` catches what changes that gradient in any other way.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +15,9 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.twice import PLAIN_FORMS
 from gengap_fast.data.trees import map_tensors, tensors_in
 from gengap_fast.gradients.capture.footprint import saving_hooks
-from gengap_fast.gradients.model.graph import operation
 from gengap_fast.gradients.model.protection import writes
 
-_DETACHING = frozenset([Tensor.detach, torch.detach])
+_DETACHING = frozenset([Tensor.detach, torch.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
 _LEAVING = frozenset([Tensor.numpy, Tensor.__array__])
 
 
@@ -43,8 +40,6 @@ class FirstOrderStops(TorchFunctionMode):
             _require_no_checkpoint()
             if func is F.embedding:
                 return _embedded(*args, **kwargs)
-            if func is Tensor.register_hook:
-                return args[0].register_hook(functools.partial(_only_watching, args[1]))
             if func in _DETACHING:
                 return _stopped(args[0])
             if func in _LEAVING:
@@ -52,16 +47,16 @@ class FirstOrderStops(TorchFunctionMode):
         elif _would_have_gradient(func, args, kwargs):
             with torch.enable_grad():
                 return map_tensors(_stopped, func(*args, **kwargs))
-        if writes(func) and any(map(_is_stopped, tensors_in(args[:1]))):
-            fault = "writes in place to a tensor that is detached or made under no_grad"
-            raise _refusal(fault, "Compute a new tensor instead")
         return func(*args, **kwargs)
 
 
 def _require_no_checkpoint() -> None:
     """Refuses activation checkpointing, which would recompute from a later step's weights."""
     if getattr(saving_hooks(), "__module__", None) == "torch.utils.checkpoint":
-        raise _refusal("uses activation checkpointing", "Turn that off")
+        raise Refusal(
+            "The model uses activation checkpointing, so the run cannot be differentiated. Turn "
+            "that off, or use retrain."
+        )
 
 
 def _embedded(ids: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
@@ -75,30 +70,21 @@ def _embedded(ids: Tensor, table: Tensor, padding_idx: int | None = None, **opti
     return rows.where((ids != padding_idx % len(table))[..., None], _stopped(rows))
 
 
-def _only_watching(hook: Callable[[Tensor], Tensor | None], gradient: Tensor) -> None:
-    if (result := hook(gradient)) is not None and result is not gradient:
-        raise _refusal("has a hook that changes a gradient", "Remove it")
-
-
-def _refusal(fault: str, way_out: str) -> Refusal:
-    return Refusal(
-        f"The model {fault}, so the run cannot be differentiated. {way_out}, or use retrain."
-    )
-
-
 def _would_have_gradient(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     # Inside a custom autograd function, forward mode is off too.
     if not torch._C._is_fwd_grad_enabled() or writes(func) or kwargs.get("out") is not None:
         return False
-    return any(tensor.requires_grad for tensor in tensors_in([*args, *kwargs.values()]))
+    return any(map(_has_gradient, tensors_in([*args, *kwargs.values()])))
+
+
+def _has_gradient(values: Tensor) -> bool:
+    if torch._C._functorch.is_batchedtensor(values):
+        raise RuntimeError("vmap hides the graph, so a loss that stops its gradient needs a loop.")
+    return values.requires_grad
 
 
 def _stopped(values: Tensor) -> Tensor:
-    if not values.requires_grad:
+    if not _has_gradient(values):
         return values
     stopped: Tensor = _Stop.apply(values)
     return stopped
-
-
-def _is_stopped(values: Tensor) -> bool:
-    return operation(values.grad_fn) == _Stop.__name__

@@ -1,23 +1,24 @@
 """The ordinary run, with each step's graph kept so that it can be differentiated."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.derivatives import Parts
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.model.graph import nodes_under, prepare_backward
+from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.runner import Prediction
-from gengap_fast.retraining.course import Course, Step
+from gengap_fast.retraining.course import Course
+from gengap_fast.retraining.places import Places
 from gengap_fast.retraining.statistics import Averaged, NotingStatistics
 from gengap_fast.retraining.stops import FirstOrderStops
-from gengap_fast.retraining.updates import Update, require_differentiable, taken_update
-from gengap_fast.retraining.weighted import Places, WeightedRun
+from gengap_fast.retraining.updates import Update, clipped, require_differentiable, taken_update
+from gengap_fast.trainer.run import Run
+from gengap_fast.trainer.steps import Step
 
 
 class TapedStep(NamedTuple):
@@ -28,24 +29,13 @@ class TapedStep(NamedTuple):
     updates: list[Update | None]  # None for a parameter that had no gradient
 
 
-class TapedRun(WeightedRun):
+class TapedRun(Run):
     def __init__(self, course: Course) -> None:
-        super().__init__(course, torch.ones(len(course.train), device="cpu"))
+        super().__init__(course.recipe, course.start, torch.ones(len(course.train), device="cpu"))
         require_differentiable(self.optimizer)
-        if self.has_hooks:
-            raise Refusal(
-                "training_influence cannot differentiate what a hook or a wrapped optimizer.step "
-                "does to a step, such as clipping. Remove it, or use retrain."
-            )
-        # transformers' checkpointing only saves memory, and would recompute from later weights.
-        for module in self.model.modules():
-            if vars(module).get("gradient_checkpointing") is True:
-                vars(module)["gradient_checkpointing"] = False
         self._places = Places(self.model, self.trained())
-        self._names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         self._has_statistics = any(x.is_floating_point() for x in self.model.buffers())
         self.averaged: set[int] = set()  # the buffers that batch norm has written, by id
-        self._weights_now: Tensor
         self._last: TapedStep
 
     def taped(self, steps: Iterable[Step], advance: Advance, keeps: bool = True) -> list[TapedStep]:
@@ -75,41 +65,29 @@ class TapedRun(WeightedRun):
             advance(1)
         return tape
 
-    def _mean(self, losses: Tensor, weights: Tensor) -> Tensor:
-        self._weights_now = weights.requires_grad_()
-        return super()._mean(losses, weights)
-
-    def _differentiated(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
+    def backward(self, parts: list[Batch]) -> tuple[list[Prediction], Tensor]:
         """Runs forward and backward, keeping the gradient's graph.
 
         It uses copies of the parameters, as the optimizer overwrites what the graph has saved.
         """
         trained, noting = self._places.tensors, NotingStatistics()
         copies = [p.detach().clone().requires_grad_() for p in trained]
+        weights = self.weights_of(parts)
+        assert weights is not None
         with self._places.holding(copies):
             with FirstOrderStops(), noting if self._has_statistics else contextlib.nullcontext():
-                predictions, loss = self._forward(parts)
-            if is_checked := self._steps.bit_count() <= 1:
-                self._require_only_read(loss, copies)
-            if self._has_statistics or is_checked:
+                predictions, loss = self.forward(parts)
+            if self._has_statistics or self.step_count.bit_count() <= 1:
                 prepare_backward(loss)
-            gradients = torch.autograd.grad(loss, copies, create_graph=True, allow_unused=True)
+            gradients: Parts
+            with self.weighing(predictions, weights.requires_grad_()):
+                gradients = torch.autograd.grad(loss, copies, create_graph=True, allow_unused=True)
+        if self.recipe.clip:
+            gradients = clipped(gradients, self.recipe.clip)
         for parameter, gradient in zip(trained, gradients, strict=True):
             # A copy, as some forms of an optimizer write to it.
             parameter.grad = None if gradient is None else gradient.detach().to_dense().clone()
         rows = torch.cat([part.rows for part in parts])
-        self._last = TapedStep(rows, [*copies, self._weights_now], gradients, noting.noted, [])
+        self._last = TapedStep(rows, [*copies, weights], gradients, noting.noted, [])
         self.averaged.update(one.buffer for one in noting.noted)
-        return predictions, loss
-
-    def _require_only_read(self, loss: Tensor, copies: Sequence[Tensor]) -> None:
-        held = {id(getattr(node, "variable", None)) for node in nodes_under([loss])}
-        for parameter, copy in zip(self._places.tensors, copies, strict=True):
-            if id(parameter) in held:
-                raise self._refusal(parameter, "is read from a list or a closure, not its module")
-            if not torch.equal(parameter, copy) and copy.isfinite().all():
-                raise self._refusal(parameter, "is written in the forward pass, as by max_norm")
-
-    def _refusal(self, parameter: Tensor, fault: str) -> Refusal:
-        name = self._names[id(parameter)]
-        return Refusal(f"{name!r} {fault}, so the run cannot be differentiated. Use retrain.")
+        return predictions, self.weighted_value(loss, predictions, parts, weights)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from gengap_fast.common.messages import Refusal
+from gengap_fast.curvature.exact.derivatives import Parts
 
 
 @dataclass
@@ -29,6 +30,19 @@ class Update(Protocol):
 
         The caller adds the path from that gradient back to the weights.
         """
+
+
+def clipped(gradients: Parts, max_norm: float, run_axes: int = 0) -> Parts:
+    """As `clip_grad_norm_`, with a graph, and apart for each run along the first `run_axes`."""
+    dense = [None if gradient is None else gradient.to_dense() for gradient in gradients]
+    norms = [g.reshape(*g.shape[:run_axes], -1).norm(dim=-1) for g in dense if g is not None]
+    if not norms:
+        return gradients
+    scale = (max_norm / (torch.stack(norms).norm(dim=0) + 1e-6)).clamp_max(1)
+    return [
+        None if g is None else g * scale.view(scale.shape + (1,) * (g.ndim - run_axes))
+        for g in dense
+    ]
 
 
 def require_differentiable(optimizer: Optimizer) -> None:

@@ -1,12 +1,9 @@
 """Brings what earlier releases stored up to date."""
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import warn
 from gengap_fast.storage.records import Record
 from gengap_fast.storage.signatures import FIXED_LOSSES, GRADIENTS, LOSSES, OUTPUTS, Signature
@@ -16,6 +13,12 @@ DRAWN_LABELS = "drawn labels"
 WEIGHTS_CANCELLED = (
     "Version 0.1 let class weights cancel under a mean, so what it fitted with them serves the "
     "unweighted loss."
+)
+_RECIPE_DIGESTS = (
+    "optimizer",
+    "the optimizer's parameters",
+    "the optimizer's settings and schedule",
+    "the modules' settings",
 )
 
 
@@ -50,7 +53,9 @@ def current_call(file: Record) -> dict[str, Any]:
         fields["signatures"] = {k: _of_sample(x)._asdict() for k, x in file.tensors.items()}
     if file.version == 1 and fields["settings"].get("curvature fisher") == "sampled":
         fields["settings"] = {**fields["settings"], "curvature estimator": DRAWN_LABELS}
-    return fields
+    # These digests stood for a retraining recipe, which is now checked by taking a run again.
+    settings = {k: v for k, v in fields["settings"].items() if k not in _RECIPE_DIGESTS}
+    return {**fields, "settings": settings}
 
 
 def current_manifest(fields: dict[str, Any]) -> dict[str, Any]:
@@ -63,18 +68,6 @@ def current_manifest(fields: dict[str, Any]) -> dict[str, Any]:
         example = {"inputs": inputs, "targets": targets, "label_key": probe["label_key"]}
         signature = signature._replace(values={OUTPUTS: probe["outputs"]}, example=example)
     return {**fields, "signature": signature._asdict()}
-
-
-def former_recipe(model: nn.Module, groups: Sequence[Sequence[str]]) -> dict[str, str]:
-    """Two settings of a retraining folder of version 2, which depend on the model's wrappers."""
-    plain = [
-        {k: v for k, v in vars(module).items() if isinstance(v, float | bool) and k[0] != "_"}
-        for module in model.modules()
-    ]
-    return {
-        "the optimizer's parameters": digest([repr(groups)]),
-        "the modules' settings": digest([re.sub(r"0x\w+", "", repr(model)), repr(plain)]),
-    }
 
 
 def _of_sample(sample: Tensor) -> Signature:

@@ -74,7 +74,10 @@ def euclidean(f, g):
 
 
 def chained(optimizer):
-    parts = [lr_scheduler.LinearLR(optimizer, 0.5), lr_scheduler.CosineAnnealingLR(optimizer, 5)]
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.5, total_iters=2),
+        lr_scheduler.CosineAnnealingLR(optimizer, 3),
+    ]
     return lr_scheduler.SequentialLR(optimizer, parts, [2])
 
 
@@ -82,7 +85,7 @@ RECIPES = {
     "SGD": {"optimizer": sgd},
     "momentum": {
         "optimizer": lambda p: SGD(p, lr=0.1, momentum=0.9, weight_decay=0.01),
-        "scheduler": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.8**epoch),
+        "scheduler": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8),
     },
     "Adam": {"optimizer": lambda p: Adam(p, lr=0.01), "scheduler": chained},
 }

@@ -82,6 +82,6 @@ def plain_run(
     return model.eval()
 
 
-def plain_values(model, train, test, keep, scalar=losses, **recipe):
+def plain_values(model, train, test, keep, scalar=losses, control=False, **recipe):
     runs = (plain_run(model, train, weights.double(), **recipe) for weights in keep)
     return torch.stack([scalar(run(test[0]), test[1]).detach() for run in runs])

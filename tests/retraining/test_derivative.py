@@ -39,7 +39,9 @@ def differences(values, count, step=1e-5):
 
 def by_retraining(model, train, test, count, step=1e-5, **recipe):
     return differences(
-        lambda keep: gf.retrain(model, train, test, keep, **recipe).values, count, step
+        lambda keep: gf.retrain(model, train, test, keep, control=False, **recipe).values,
+        count,
+        step,
     )
 
 
@@ -95,6 +97,16 @@ def _padded_table():
 MODELS = {
     "a padding row that the head shares": (_padded_table, (4,)),
     "detach and no_grad": (lambda: zoo.Net(_stopping, a=nn.Linear(2, 3), b=nn.Linear(3, 3)), (2,)),
+    "data": (
+        lambda: zoo.Net(
+            lambda net, x: net.a(x) / net.a(x).data.norm(dim=1, keepdim=True), a=nn.Linear(2, 3)
+        ),
+        (2,),
+    ),
+    "a write to what is detached": (
+        lambda: zoo.Net(lambda net, x: net.a(x) * net.a(x).detach().abs_(), a=nn.Linear(2, 3)),
+        (2,),
+    ),
     "weight norm and hardsigmoid": (
         lambda: nn.Sequential(
             nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)), nn.Hardsigmoid()
@@ -144,7 +156,7 @@ def test_a_language_model_on_texts_of_two_lengths(is_checkpointed):
 def test_any_number_of_checkpoints_gives_the_same(shares, most_steps, monkeypatch):
     expected, steps, step = gf.training_influence(*problem(), **ADAM), [], TapedRun.step
     monkeypatch.setattr(influence, "_shares", lambda course: influence._Shares(*shares))
-    monkeypatch.setattr(influence, "require_repeatable", lambda course: None)
+    monkeypatch.setattr(influence, "_try_first_steps", lambda course: None)
     monkeypatch.setattr(TapedRun, "step", lambda *a: steps.append(step(*a)))
     result = gf.training_influence(*problem(), **ADAM)
     assert_close(result.scores, expected.scores, 1e-12)
@@ -226,6 +238,20 @@ def _checkpointed(net, x):
     return checkpoint(lambda x: net.a(x).tanh(), x, use_reentrant=False)
 
 
+def _late(net, x):
+    """Only once the first steps have been tried."""
+    net.calls.add_(int(net.training))
+    scale = net.a.bias.norm()
+    return net.a(x) * (scale.item() if net.calls > 5 else scale)
+
+
+def _with_a_counter():
+    model = _with(_late)
+    model.register_buffer("calls", torch.tensor(0))
+    return model
+
+
+DISAGREES = "disagrees with a finite difference"
 _OWN = random.Random(0)
 
 
@@ -244,26 +270,27 @@ _OWN = random.Random(0)
         (
             lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
             {},
-            "changes the buffer",
+            DISAGREES,
         ),
-        (lambda: _with(_clamping), {}, "'a.weight' is written"),
+        (lambda: _with(_clamping), {}, DISAGREES),
         pytest.param(
             _listed,
             {},
-            "'a.weight' is read from a list",
+            DISAGREES,
             marks=pytest.mark.host_only("moving the model leaves its list behind"),
         ),
-        (_hooked, {}, "a hook"),
-        (lambda: problem()[0], {"optimizer": with_a_wrapped_step}, "wrapped optimizer.step"),
+        (_with_a_counter, {}, DISAGREES),
+        (lambda: _with_a_counter().float(), {}, DISAGREES),
+        (_hooked, {}, DISAGREES),
+        (lambda: problem()[0], {"optimizer": with_a_wrapped_step}, DISAGREES),
         pytest.param(
             lambda: _with(_scaling_its_gradient),
             {},
-            "hook that changes a gradient",
+            DISAGREES,
             marks=pytest.mark.real_device("an error in a backward pass ends the stand-in"),
         ),
-        (lambda: _with(_by_frequency), {}, "second derivatives"),
+        (lambda: _with(_by_frequency), {}, DISAGREES),
         (lambda: _with(_checkpointed), {}, "activation checkpointing"),
-        (lambda: _with(lambda net, x: net.a(x) * net.a(x).detach().abs_()), {}, "writes in place"),
         (
             lambda: _with(lambda net, x: net.a(3 * net.a(x).sin()).sin()),
             {"optimizer": lambda p: optim.SGD(p, 2), "epochs": 15},
@@ -285,3 +312,22 @@ def test_a_chaotic_run_on_real_data_is_refused():
     assert call(optimizer=lambda p: optim.SGD(p, 0.3)).scores.abs().max() < 1
     with pytest.raises(ValueError, match="blows up"):
         call(optimizer=lambda p: optim.SGD(p, 2))
+
+
+def test_kinks_and_rounding_are_not_refused():
+    (x, y), test = datasets.digits()
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    arguments = nn.Sequential(*layers, nn.Linear(36, 10)), (x[:96], y[:96]), [t[:2] for t in test]
+    recipe = {"optimizer": lambda p: optim.AdamW(p, 3e-3), "epochs": 4, "batch_size": 32, "clip": 1}
+    narrow = gf.training_influence(*arguments, **recipe).scores
+    assert_close(
+        narrow, gf.training_influence(arguments[0].double(), *arguments[1:], **recipe).scores, 0.05
+    )
+
+
+def test_a_folder_of_another_recipe_is_refused(tmp_path):
+    gf.training_influence(*problem(), resume_dir=tmp_path, **SGD)
+    with pytest.raises(ValueError, match="taken again"):
+        gf.training_influence(
+            *problem(), resume_dir=tmp_path, **SGD | {"optimizer": OPTIMIZERS["sgd"]}
+        )

@@ -1,16 +1,18 @@
 import copy
+import sys
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from scipy import stats
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gengap_fast as gf
-from gengap_fast.retraining.batched import BatchedRuns
-from gengap_fast.retraining.weighted import WeightedRun
+from gengap_fast.retraining import batched, runs
 from tests import zoo
 from tests.oracles import assert_close
 from tests.retraining.loops import (
@@ -22,20 +24,21 @@ from tests.retraining.loops import (
     with_a_wrapped_step,
 )
 
-SGD = {"optimizer": OPTIMIZERS["momentum"], **RECIPE}
+SGD = {"optimizer": OPTIMIZERS["momentum"], "control": False, **RECIPE}
 same_masks = pytest.mark.host_only("the plain loop draws its dropout masks on the CPU")
 
 
 @pytest.fixture
 def finished(monkeypatch):
-    """The kind of each run that takes all its steps."""
-    kinds, take = [], WeightedRun.take
+    """For each run that is measured, whether it trained "together" with others or "alone"."""
+    kinds, outcome = [], runs.outcome
 
-    def noting(run, *arguments):
-        take(run, *arguments)
-        kinds.append(type(run))
+    def noting(model, values):
+        is_view = any(type(p) is not nn.Parameter for p in model.parameters())
+        kinds.append("together" if is_view else "alone")
+        return outcome(model, values)
 
-    monkeypatch.setattr(WeightedRun, "take", noting)
+    monkeypatch.setattr(sys.modules["gengap_fast.retraining.retrain"], "outcome", noting)
     return kinds
 
 
@@ -48,9 +51,11 @@ def test_one_run_and_many_at_once_equal_a_plain_loop(optimizer, scheduler, finis
     arguments, keep = problem(), torch.rand(3, 11).round(decimals=1)
     recipe = {"optimizer": OPTIMIZERS[optimizer], "scheduler": SCHEDULERS[scheduler], **RECIPE}
     expected = plain_values(*arguments, keep, **recipe)
-    assert_close(gf.retrain(*arguments, keep, **recipe).values, expected, 1e-10)
-    assert_close(gf.retrain(*arguments, keep[:1], **recipe).values, expected[:1], 1e-12)
-    assert finished == [BatchedRuns, WeightedRun]
+    assert_close(gf.retrain(*arguments, keep, control=False, **recipe).values, expected, 1e-10)
+    assert_close(
+        gf.retrain(*arguments, keep[:1], control=False, **recipe).values, expected[:1], 1e-12
+    )
+    assert finished == ["together"] * 3 + ["alone"]
 
 
 def _branching(net, x):
@@ -58,6 +63,17 @@ def _branching(net, x):
     net.calls += net.training
     x = net.a(x)
     return net.b(x.tanh() if net.calls > 1 and x.sum() > 0 else x)
+
+
+def _rescaling(net, x):
+    net.calls += net.training
+    if net.training and net.calls > 7:
+        net.scale = (net.scale + net.a(x).detach().std()) / 2
+    return net.a(x) / net.scale
+
+
+def _clip_all(optimizer, *_):
+    nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
 
 
 def _clipped(parameters):
@@ -70,18 +86,33 @@ def _clipped(parameters):
 
 @same_masks
 @pytest.mark.parametrize(
-    "case", ["branch", "clipping", "wrapped", "adagrad", "cumulative statistics"]
+    "case",
+    [
+        "branch",
+        "clipping",
+        "wrapped",
+        "adagrad",
+        "cumulative statistics",
+        "late buffer",
+        "global hook",
+    ],
 )
-def test_runs_that_cannot_be_batched_go_one_by_one(case, finished):
+def test_runs_that_cannot_be_batched_go_one_by_one(case, finished, request):
     model, train, test = problem(None if case == "cumulative statistics" else 0.1)
     if case == "branch":
         model = zoo.Net(_branching, a=nn.Linear(3, 3), b=nn.Linear(3, 3), calls=0).double()
+    if case == "late buffer":
+        model = zoo.Net(_rescaling, a=nn.Linear(3, 3), calls=0)
+        model.register_buffer("scale", torch.ones(()))
+        model.double()
+    if case == "global hook":
+        request.addfinalizer(register_optimizer_step_pre_hook(_clip_all).remove)
     others = {"clipping": _clipped, "wrapped": with_a_wrapped_step, "adagrad": optim.Adagrad}
     optimizer = others.get(case, SGD["optimizer"])
-    keep, recipe = torch.rand(2, 11) > 0.3, SGD | {"optimizer": optimizer}
+    keep, recipe = torch.rand(3, 11) > 0.3, SGD | {"optimizer": optimizer}
     expected = plain_values(model, train, test, keep, **recipe)
     assert_close(gf.retrain(model, train, test, keep, **recipe).values, expected, 1e-12)
-    assert finished == [WeightedRun] * 2
+    assert finished == ["alone"] * 3
 
 
 @same_masks
@@ -104,13 +135,17 @@ def test_finished_runs_are_kept(tmp_path, finished):
     expected = gf.retrain(*arguments, keep, **options).values
     (tmp_path / "tile-2-3-0-1.safetensors").unlink()
     assert torch.equal(gf.retrain(*arguments, keep, **options).values, expected)
-    assert len(finished) == 5
+    # One stored run is taken again each time, as a check.
+    assert len(finished) == 4 + 2
     gf.retrain(*arguments, keep, repeats=2, **options)
-    assert len(finished) == 9
+    assert len(finished) == 6 + 5
     for other in (
         {"optimizer": lambda p: optim.Adagrad(p, 0.02)},
-        {"scheduler": lambda o: optim.lr_scheduler.LambdaLR(o, lambda epoch: 1 - (epoch > 1) / 2)},
-        {"optimizer": lambda p: optim.Adagrad(p[::-1])},
+        {"optimizer": lambda p: optim.Adagrad(p, 0.01, eps=1e-5)},
+        {"optimizer": _clipped},
+        {"scheduler": lambda o: optim.lr_scheduler.StepLR(o, 2)},
+        {"stay_in_eval": "3"},
+        {"clip": 0.1},
         {"epochs": 4},
         {"of": "margin"},
     ):
@@ -131,6 +166,21 @@ def test_finished_runs_are_kept(tmp_path, finished):
         (torch.ones(1, 11) / 0, {}, ValueError, "finite"),
         ([["a"] * 11], {}, TypeError, "booleans or numbers"),
         (torch.ones(1, 11), {"repeats": 0}, ValueError, "repeats"),
+        (torch.ones(1, 11), {"repeats": 10_001}, ValueError, "at most 10,000"),
+        (torch.ones(1, 11), {"epochs": 1_000_001}, ValueError, "at most 1,000,000"),
+        # At the limits, the call goes on to its next fault.
+        (torch.ones(1, 3), {"repeats": 10_000, "epochs": 1_000_000}, ValueError, "keep has"),
+        (torch.ones(1, 11), {"optimizer": None}, TypeError, "fit=, or .* 'optimizer'"),
+        (torch.ones(1, 11), {"clip": 0}, ValueError, "clip"),
+        (torch.ones(1, 11), {"scheduler_step": "step"}, ValueError, "'batch', 'epoch'"),
+        (torch.ones(1, 11), {"stay_in_eval": "trunk"}, ValueError, "matches nothing"),
+        (
+            torch.ones(1, 11),
+            {"forward": lambda m, x: m(x + torch.rand_like(x))},
+            ValueError,
+            "random",
+        ),
+        (torch.ones(1, 11), {"of": lambda o, y: o[:, 0] * torch.rand(())}, ValueError, "random"),
         (torch.ones(1, 11), {"batch_size": 0}, ValueError, "batch_size"),
         (torch.ones(1, 11), {"batch_size": 5}, ValueError, "batch of one example"),
         (
@@ -189,3 +239,58 @@ def test_two_groups_and_a_warm_up_of_transformers_are_as_in_a_usual_loop():
     found = gf.retrain(*arguments, optimizer=in_groups, scheduler=warm_up, **recipe)
     expected = gf.retrain(*arguments, optimizer=optim.SGD, scheduler=by_batch, **recipe)
     assert_close(found.values, expected.values, 1e-12)
+
+
+@pytest.mark.parametrize("is_inplace", [False, True])
+def test_masks_drawn_outside_vmap_are_those_of_one_run(is_inplace):
+    x, dropout = torch.randn(3, 5, 4), nn.Dropout(0.4, is_inplace)
+
+    def masked(own):
+        with batched.PlainMasks():
+            return dropout(own.clone())
+
+    torch.manual_seed(1)
+    found = torch.vmap(masked, randomness="same")(x)
+    torch.manual_seed(1)
+    assert_close(found, x * dropout(torch.ones(5, 4)), 1e-6)
+
+
+@same_masks
+def test_noise_and_standard_errors():
+    arguments, keep = problem(), torch.rand(3, 11) > 0.3
+    result = gf.retrain(*arguments, keep, repeats=3, **SGD | {"control": True})
+    signs = [np.random.default_rng([5, 4, k]).choice([-1, 1], 11) for k in (1, 2, 3)]
+    rows = torch.cat([keep, torch.ones(1, 11), 1 + 1e-3 * torch.tensor(np.array(signs)).double()])
+    plain = torch.stack([plain_values(*arguments, rows, **SGD | {"seed": k}) for k in (5, 6, 7)])
+    assert_close(result.stderr, plain[:, :3].std(0) / 3**0.5, 1e-9)
+    assert_close(result.noise, (plain.mean(0)[4:] - plain.mean(0)[3]).square().mean(0).sqrt(), 1e-8)
+    assert "differences stand clear" in repr(result)
+    assert "standard error" in repr(result)
+    assert list(result.to_dict()) == ["keep", "values", "stderr", "noise"]
+    single = gf.retrain(*arguments, keep, **SGD)
+    assert single.noise is None
+    assert single.stderr.shape == (3, 3)
+    assert single.stderr.isnan().all()
+
+
+@pytest.mark.parametrize(("size", "is_clear"), [(1e-4, False), (0.1, True)])
+def test_a_result_says_whether_it_is_noise(size, is_clear):
+    keep, scores = 1 - size * torch.rand(4, 11).double(), torch.randn(11, 3)
+    options = SGD | {"control": True}
+    result, one = (gf.retrain(*problem(), own, **options) for own in (keep, keep[:1]))
+    legends = [
+        result.plot(scores=own).get_legend().get_title().get_text() for own in (None, scores)
+    ]
+    for text in (repr(result), repr(one), repr(result.lds(scores)), *legends):
+        assert ("do not stand clear" in text) != is_clear
+    plt.close("all")
+
+
+@same_masks
+@pytest.mark.parametrize(
+    "of", [lambda o, y: o.argmax(1) == y, lambda o, y: o.cpu().numpy().argmax(1) == y.cpu().numpy()]
+)
+def test_a_value_needs_no_gradient(of):
+    arguments, keep = problem(), torch.rand(3, 11) > 0.3
+    expected = plain_values(*arguments, keep, lambda o, y: (o.argmax(1) == y).double(), **SGD)
+    assert torch.equal(gf.retrain(*arguments, keep, of=of, **SGD).values, expected)

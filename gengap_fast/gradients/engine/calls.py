@@ -1,6 +1,6 @@
 """Describes a call fully enough to tell whether stored work, or another rank's, belongs to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from gengap_fast.gradients.engine.resume import (
 from gengap_fast.gradients.engine.signing import difference, own_sample, signed
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.gradients.model.settings import changed_settings, model_settings
 from gengap_fast.storage.files import checked_path, require_disk
 from gengap_fast.storage.fingerprints import matching_names, weights_difference
 from gengap_fast.storage.records import Record
@@ -36,8 +35,6 @@ class Call(NamedTuple):
     loss: Loss | None
     of: Of | None = "loss"  # the scalar of the side that is called "test"
     curvature: Signature | None = None  # that of one which was fitted beforehand
-    # Only for a call that trains: the settings that folders before version 3 hold in another form.
-    former_recipe: Callable[[], Mapping[str, Any]] | None = None
 
     def objective(self, side: str) -> Scalar:
         return Scalar(self.of if side == "test" else "loss", self.loss)
@@ -105,19 +102,10 @@ def _difference(
                 "Order and padding count"
             )
     settings = {**call.settings, "params": list(context.parameters)}
-    if call.former_recipe and version in (1, 2):
-        settings |= call.former_recipe()
     for name in (*settings, *fields["settings"]):
         if (before := fields["settings"].get(name)) != (now := settings.get(name)):
             return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
     signatures = {name: Signature(**own) for name, own in fields["signatures"].items()}
-    if call.former_recipe:
-        # In training, even dropout's rate counts.
-        model = context.runner.model
-        for name, before in changed_settings(model, signatures["train"].settings or {}).items():
-            if isinstance(before, float | bool):
-                now = model_settings(model)[name]
-                return f"other settings: the model's {name} was {before}, and is now {now}"
     if found := _other_function(signatures, context, call):
         note = f". {WEIGHTS_CANCELLED[:-1]}" if version == 1 else ""
         return f"another loss or forward pass: {found}{note}"

@@ -2,11 +2,13 @@
 
 Every exchange starts with a check-in. A rank that fails checks in once more, with its error, so the
 others meet it at their next exchange and raise too. Work is dealt out in rounds with a check-in
-after each, so that no rank waits for longer than a batch or a tile takes.
+after each, so that no rank waits in an exchange for longer than a batch or a tile takes.
 """
 
 import contextlib
 import itertools
+import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -21,6 +23,9 @@ from gengap_fast.storage.records import Tensors
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+
+_BEAT_SECONDS, _SILENT_SECONDS = 1, 60
+_ENDED, _BEATS = "gengap_fast/ended", "gengap_fast/beats"
 
 
 class Ranks:
@@ -38,16 +43,46 @@ class Ranks:
             self.check_in("share")
 
     def map(
-        self, compute: Callable[[Item], Tensors], items: Iterable[Item]
+        self, compute: Callable[[Item], Tensors], items: Iterable[Item], is_long: bool = False
     ) -> Iterator[tuple[Item, Tensors]]:
         """Each item is computed on one rank. All get every result, in order, on any device."""
         for dealt in self._rounds(items):
-            own = compute(dealt[self.rank]) if self.rank < len(dealt) else {}
+            with self.apart() if is_long else contextlib.nullcontext():
+                own = compute(dealt[self.rank]) if self.rank < len(dealt) else {}
             if self.size > 1:
                 own = {name: tensor.to("cpu", copy=True) for name, tensor in own.items()}
             for rank, item in enumerate(dealt):
                 yield item, self._sent_by(rank, own)
             del own
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """For work of any length, with no exchange. Those who end first wait with no time limit.
+
+        They wait on the group's store, for as long as a rank at work shows there that it lives.
+        """
+        if self.size == 1:
+            yield
+            return
+        self.check_in("apart")
+        store, has_ended = dist.distributed_c10d._get_default_store(), threading.Event()
+
+        def beat() -> None:
+            while not has_ended.wait(_BEAT_SECONDS):
+                store.add(_BEATS, 1)
+
+        (beating := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            beating.join()
+            everyone = -(-store.add(_ENDED, 1) // self.size) * self.size
+            beats, heard, pause = 0, time.monotonic(), 1e-3
+            while store.add(_ENDED, 0) < everyone and time.monotonic() < heard + _SILENT_SECONDS:
+                time.sleep(pause := min(1.5 * pause, 0.1))
+                if (now := store.add(_BEATS, 0)) != beats:
+                    beats, heard = now, time.monotonic()
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
         """Runs `compute` on rank 0 and sends all ranks the result, which must be on the CPU."""
@@ -157,6 +192,19 @@ def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
                 ranks.check_in("end", error)
             raise
         ranks.check_in("end")
+
+
+@contextlib.contextmanager
+def outside_the_group() -> Iterator[None]:
+    """Hides the process group, from a user's code that must not talk to the other ranks."""
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+    group, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = group
 
 
 def _exchange_device(model: Any) -> torch.device:

@@ -1,12 +1,10 @@
 """The one loop over tiles of pairs. It shares them among ranks, and keeps those that are done."""
 
-import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,12 +19,11 @@ from gengap_fast.gradients.engine.cells import Cell, Place
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import LiveGradients
 from gengap_fast.gradients.engine.panels import LivePanels, Panels
+from gengap_fast.gradients.engine.units import by_rows, computed, remaining
 from gengap_fast.storage.records import Tensors
 
 # From a panel of rows and one of columns to their float64 tile. It reports the share that is done.
 Multiply = Callable[[Any, Any, Advance], Tensor]
-# The column range of a result that has one value for each example.
-ONE_COLUMN = range(1)
 
 
 class Reduction(Protocol):
@@ -102,7 +99,7 @@ def run_tiles(
     outer_panels = inner_panels if symmetric else outer.spans()
     if solver and solver.most < max(map(len, outer_panels)):
         outer_panels = split_evenly(range(len(outer)), solver.most)
-    plan = _remaining(outer_panels, inner_panels, finished, symmetric)
+    plan = remaining(outer_panels, inner_panels, finished, symmetric)
     visits = sum(len(span) for _, spans in plan for span in spans)
 
     def do_row(held_span: range, spans: list[range], advance: Advance) -> None:
@@ -110,17 +107,16 @@ def run_tiles(
         if solver:
             held = [solver.solve(context, gradients) for gradients in held]
 
-        def summary(span: range) -> Tensors:
+        def summary(cell: Cell) -> Tensors:
+            span = cell.rows if holds_columns else cell.columns
             other = held if symmetric and span == held_span else inner.panel(span, advance)
             sides = (other, held) if holds_columns else (held, other)
             values = multiply(*sides, lambda share: advance(share * len(span)))
-            cell = turned(held_span, span)
             _require_representable(values, context.dtype, (rows, columns), cell)
             return reduction.summarize(place(cell), values)
 
-        for span, tensors in context.ranks.map(summary, spans):
-            context.store.write(turned(held_span, span), tensors)
-            reduction.add(place(turned(held_span, span)), tensors)
+        for cell, tensors in computed(context, (turned(held_span, s) for s in spans), summary):
+            reduction.add(place(cell), tensors)
 
     held_passes = 0 if symmetric else sum(len(span) for span, _ in plan)
     with context.progress_bar(label, held_passes + 2 * visits) as advance:
@@ -137,25 +133,18 @@ def example_values(
     """
     context, panels = live.context, LivePanels.of(live)
     live, values = panels.live, torch.zeros(len(panels), dtype=torch.float64, device=context.device)
-    finished = context.store.finished()
-    for cell in finished:
-        values[panels.positions(cell.rows)] = context.store.read(cell)["values"].to(values)
+
+    def summary(cell: Cell, advance: Advance) -> Tensors:
+        parts: list[Tensor] = []
+        for batch, components in live.of(live.examples.batches(live.batch_size, cell.rows)):
+            parts.append(functools.reduce(torch.add, map(measure, components)))
+            advance(len(batch))
+        _require_representable(found := torch.cat(parts), context.dtype, (panels,), cell)
+        return {"values": found}
+
     size = min(most or len(panels), max(live.panel_size, live.batch_size))
-    spans = unfinished(split_evenly(range(len(panels)), size, context.ranks.size), finished)
-
-    with context.progress_bar(label, sum(map(len, spans))) as advance:
-
-        def summary(span: range) -> Tensors:
-            parts: list[Tensor] = []
-            for batch, components in live.of(live.examples.batches(live.batch_size, span)):
-                parts.append(functools.reduce(torch.add, map(measure, components)))
-                advance(len(batch))
-            _require_representable(found := torch.cat(parts), context.dtype, (panels,), (span,))
-            return {"values": found}
-
-        for span, tensors in context.ranks.map(summary, spans):
-            context.store.write(Cell(span, ONE_COLUMN), tensors)
-            values[panels.positions(span)] = tensors["values"].to(values)
+    for cell, tensors in by_rows(label, context, (len(panels), 1), size, summary):
+        values[panels.positions(cell.rows)] = tensors["values"].to(values)
     return values
 
 
@@ -164,38 +153,6 @@ def squared_norms(live: LiveGradients) -> Tensor:
     return example_values(
         "Gradient norms", live, lambda part: own_products(part, {}, live.context.scratch_bytes)
     )
-
-
-def unfinished(spans: list[range], finished: Sequence[Cell]) -> list[range]:
-    """The parts of `spans` that no finished tile covers, for a result of one column."""
-    return [span for span, _ in _remaining(spans, [ONE_COLUMN], finished, False)]
-
-
-def _remaining(
-    outer: list[range], inner: list[range], finished: Sequence[Cell], symmetric: bool
-) -> list[tuple[range, list[range]]]:
-    """Each outer panel with the inner ones that it has yet to meet.
-
-    Finished tiles may come from other panels. Cut at their edges, a tile is inside one or apart.
-    """
-    edges = [
-        _edges([*panels, *(cell[axis] for cell in finished)])
-        for axis, panels in enumerate((outer, inner))
-    ]
-    wanted = np.ones([len(side) - 1 for side in edges], dtype=bool)
-    for cell in finished:
-        inside = (
-            slice(bisect.bisect_left(side, span.start), bisect.bisect_left(side, span.stop))
-            for side, span in zip(edges, cell, strict=True)
-        )
-        wanted[tuple(inside)] = False
-    outer, inner = (list(itertools.starmap(range, itertools.pairwise(side))) for side in edges)
-    rows = zip(outer, np.triu(wanted) if symmetric else wanted, strict=True)
-    return [(span, list(itertools.compress(inner, row))) for span, row in rows if row.any()]
-
-
-def _edges(spans: Iterable[range]) -> list[int]:
-    return sorted({edge for span in spans for edge in (span.start, span.stop)})
 
 
 def _passes(outer: LiveGradients, inner: LiveGradients, ranks: int) -> float:

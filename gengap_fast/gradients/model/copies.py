@@ -38,11 +38,11 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     return copied
 
 
-def require_own_parameters(loss: Tensor, model: nn.Module) -> None:
-    """Raises if a step on `loss` could change nothing in `model`, as when it ran another one."""
-    own = set(map(id, model.parameters()))
+def require_own_parameters(loss: Tensor, parameters: list[nn.Parameter]) -> None:
+    """Raises if a step on `loss` could change no parameter, as when it ran another model."""
+    own = set(map(id, parameters))
     leaves = (node.variable for node in nodes_under([loss]) if hasattr(node, "variable"))
-    # Runs that train together put plain tensors in the parameters' places.
+    # A run that is differentiated puts plain tensors in the parameters' places.
     if all(isinstance(leaf, nn.Parameter) and id(leaf) not in own for leaf in leaves):
         raise Refusal(
             "The result does not depend on the model's parameters. Check that forward= "

@@ -86,7 +86,7 @@ class ModelRunner:
         self._guard, self.caches = guard, Caches()
         self.class_axis: int | None = None
         self.length_axis = 0  # of the output, if it ends with the batch's longest example
-        self._has_seen_output = False
+        self.has_seen_output = False
         self._last_step: str | None = None  # which made the output probabilities
         self._squeezes: SqueezeGuard | None = None
         self._unrounded: dict[Hashable, list[int]] = {}
@@ -144,7 +144,7 @@ class ModelRunner:
         """Runs the model, and returns its result with any loss that it computed."""
         self.caches.clear()
         losses = StandardLosses(by_count=self._guard is not None)
-        keeper = LogitKeeper() if self._last_step or not self._has_seen_output else None
+        keeper = LogitKeeper() if self._last_step or not self.has_seen_output else None
         modes = (keeper, with_labels and losses, len(batch) == 1 and self._squeezes, self._guard)
         with contextlib.ExitStack() as stack:
             for mode in modes:
@@ -217,7 +217,7 @@ class ModelRunner:
         kind = kind_in_graph(output) if output.requires_grad else self._last_step
         if probabilities is None and kind:
             probabilities = Probabilities.from_values(kind, output)
-        self._has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
+        self.has_seen_output, self._last_step = True, probabilities.kind if probabilities else None
         added = (True, output.ndim > returned.ndim) if bundle_in(batch.targets) else ()
         return Prediction(output, targets, own_loss, self.class_axis, probabilities, added)
 

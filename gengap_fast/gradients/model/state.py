@@ -22,10 +22,7 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
     devices = {parameter.device for parameter in parameters}
     with TURN, contextlib.ExitStack() as stack:
         use_plain_torch(stack, modules, devices)
-        for device_type in {device.type for device in devices}:
-            stack.enter_context(full_precision(device_type))
-            if device_type != "cpu":
-                _settle_cudnn(stack, modules)
+        use_full_precision(stack, modules, devices)
         guard = stack.enter_context(protected(model))
         if any(getattr(module, "training", False) for module in modules):
             with guard:
@@ -57,6 +54,16 @@ def use_plain_torch(
     # Loading dynamo takes seconds, and no model is compiled without it.
     if "torch._dynamo" in sys.modules:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def use_full_precision(
+    stack: contextlib.ExitStack, modules: list[nn.Module], devices: set[torch.device]
+) -> None:
+    """TF32 off, and cuDNN's kernels fixed, until `stack` ends."""
+    for device_type in {device.type for device in devices}:
+        stack.enter_context(full_precision(device_type))
+        if device_type != "cpu":
+            _settle_cudnn(stack, modules)
 
 
 def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:

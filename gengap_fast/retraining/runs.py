@@ -1,0 +1,78 @@
+"""Takes the runs of `retrain`, whatever trains them: its control runs, repeats and resuming."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common import tolerances
+from gengap_fast.common.memory import require_room
+from gengap_fast.common.progress import Advance
+from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.units import by_rows
+from gengap_fast.retraining.results import Retraining
+from gengap_fast.retraining.resuming import require_replayed
+from gengap_fast.storage.records import Tensors
+
+# They follow the user's runs: one on all the examples, and others that differ from it by chance.
+CONTROLS = 4
+
+
+class Runs(NamedTuple):
+    """A cell's rows are runs, and its column is a repeat."""
+
+    keep: Tensor
+    repeats: int
+    control: bool
+    test_count: int
+
+    @property
+    def count(self) -> int:
+        return len(self.keep) + CONTROLS * self.control
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * self.repeats * (len(self.keep) + CONTROLS) * self.test_count
+
+    def taken(
+        self,
+        context: CallContext,
+        start: nn.Module,
+        train: Callable[[nn.Module, Cell, Advance], Tensors],
+        together: int = 1,
+        steps: int = 1,
+    ) -> Retraining:
+        """`train` gives each run's `outcome`, and counts `steps` for each."""
+        count, cpu = len(self.keep), torch.device("cpu")
+        what = f"The {[count, self.test_count]} result"
+        require_room(what, 2 * self.nbytes, cpu, "Use fewer test examples or repeats.")
+        context.ranks.require_same("repeats and control", (self.repeats, self.control))
+        # A run that keeps nothing would be alike under any recipe.
+        kept = [*self.keep.count_nonzero(1).tolist(), *[self.keep.shape[1]] * CONTROLS]
+        cell = max(context.store.finished(), key=lambda one: kept[one.rows[0]], default=None)
+        rounding = tolerances.REPLAYED_RUN * torch.finfo(context.runner.model_dtype).eps
+        require_replayed(context, start, cell, lambda *own: train(*own, lambda _: None), rounding)
+
+        size = count + CONTROLS, self.repeats, self.test_count
+        values = torch.zeros(size, dtype=torch.float64, device=cpu)
+        shape, own = (
+            (self.count, self.repeats),
+            functools.partial(train, start),
+        )
+        for cell, tensors in by_rows("Retraining", context, shape, together, own, steps):
+            values[cell.rows, cell.columns.start] = tensors["values"]
+        means = values.mean(1)
+        stderr = None if self.repeats == 1 else values[:count].std(1) / self.repeats**0.5
+        if not self.control:
+            return Retraining(self.keep, means[:count], stderr)
+        noise = (means[count + 1 :] - means[count]).square().mean(0).sqrt()
+        return Retraining(self.keep, means[:count], stderr, noise, means[count])
+
+
+def outcome(model: nn.Module, values: Tensor) -> Tensors:
+    """One run's row. The weights' size tells recipes apart where values such as accuracy do not."""
+    sizes = [p.detach().norm().cpu().double() for p in model.parameters() if p.is_floating_point()]
+    return {"values": values[None], "size": torch.stack(sizes).sum()[None]}
