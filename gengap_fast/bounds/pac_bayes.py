@@ -86,7 +86,7 @@ def pac_bayes_bound(
         count = require_integer("The size of data", len(examples), 2)
         require_independent(output := context.runner.predict(examples.first(2)).output, model)
         if output.requires_grad:
-            require_own_parameters(output, context.runner.model)
+            require_own_parameters(output, list(context.runner.model.parameters()))
         best: dict[str, float] = {}
         value = math.inf
         for width in sigmas:

@@ -162,12 +162,13 @@ class GradientIndex:
 
         def work(request: Request) -> TopInfluences:
             context, asked = request.context, Asked(of, normalize, len(self))
+            # First, so that questions from the same data set get its random draws.
+            whole = None if train is None else self._opened(context, train)
             questions, most = context.read(test, "test"), require_flag("largest", largest)
             count = checked_count(k, len(self), "the index", len(questions), context.device)
             length = _listed_count(count, shortlist, train is not None, len(self))
             checked_count(length, len(self), "the index", len(questions), context.device)
             context.ranks.require_same("k and shortlist", (count, length, most, train is None))
-            whole = None if train is None else self._opened(context, train)
             top = TopOfColumns(len(questions), length, most, context.device)
             self._scan(request, questions, asked, top, whole is not None)
             if whole is None:
@@ -215,7 +216,7 @@ class GradientIndex:
 
         def work(request: Request) -> Fidelity:
             context, asked = request.context, Asked(of, normalize, len(self))
-            questions, whole = context.read(test, "test"), self._opened(context, train)
+            whole, questions = self._opened(context, train), context.read(test, "test")
             size = min(len(self), _FIDELITY_SAMPLE)
             count = checked_count(k, size, "the sample", len(questions), context.device)
             length = _listed_count(count, shortlist, True, size)

@@ -68,8 +68,8 @@ def plot_retraining(
         ax.axline((0, 0), slope=1, color="gray", linewidth=0.8)
         ax.set(xlabel="predicted change from the mean run", ylabel="real change")
         if noise is not None:
-            half = float(noise[shown[1]].square().mean().sqrt())
-            ax.axhspan(-half, half, color="0.85", zorder=0, label="± noise")
+            size = float(noise[shown[1]].square().mean().sqrt())
+            ax.axhspan(-size, size, color="0.85", zorder=0, label="± noise")
     if stderr.isfinite().all():
         half_bars = stderr[shown].flatten()
         ax.vlines(across, up - half_bars, up + half_bars, alpha=0.2, label="± standard error")

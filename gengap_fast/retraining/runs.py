@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,8 @@ from gengap_fast.storage.records import Tensors
 CONTROLS = 4
 
 
-class Runs(NamedTuple):
+@dataclass(frozen=True)
+class Runs:
     """A cell's rows are runs, and its column is a repeat."""
 
     keep: Tensor
@@ -54,7 +55,7 @@ class Runs(NamedTuple):
         kept = [*self.keep.count_nonzero(1).tolist(), *[self.keep.shape[1]] * CONTROLS]
         cell = max(context.store.finished(), key=lambda one: kept[one.rows[0]], default=None)
         rounding = tolerances.REPLAYED_RUN * torch.finfo(context.runner.model_dtype).eps
-        require_replayed(context, start, cell, lambda *own: train(*own, lambda _: None), rounding)
+        require_replayed(context, start, cell, lambda m, c: train(m, c, lambda _: None), rounding)
 
         size = count + CONTROLS, self.repeats, self.test_count
         values = torch.zeros(size, dtype=torch.float64, device=cpu)
@@ -65,7 +66,9 @@ class Runs(NamedTuple):
         for cell, tensors in by_rows("Retraining", context, shape, together, own, steps):
             values[cell.rows, cell.columns.start] = tensors["values"]
         means = values.mean(1)
-        stderr = None if self.repeats == 1 else values[:count].std(1) / self.repeats**0.5
+        # With one repeat this is 0 / 0.
+        spread = (values - means[:, None])[:count].square().sum(1) / (self.repeats - 1)
+        stderr = (spread / self.repeats).sqrt()
         if not self.control:
             return Retraining(self.keep, means[:count], stderr)
         noise = (means[count + 1 :] - means[count]).square().mean(0).sqrt()

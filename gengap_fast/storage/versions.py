@@ -14,6 +14,10 @@ WEIGHTS_CANCELLED = (
     "Version 0.1 let class weights cancel under a mean, so what it fitted with them serves the "
     "unweighted loss."
 )
+FORMER_MEANINGS = {
+    "augmentation": "Version 0.2 trained on one fixed draw",
+    "a batch's loss": "Version 0.2 trained on the mean of the examples' losses",
+}
 _RECIPE_DIGESTS = (
     "optimizer",
     "the optimizer's parameters",

@@ -1,5 +1,6 @@
 """Files in each released format, which must open for good, and the model and data behind them."""
 
+import random
 from pathlib import Path
 
 import torch
@@ -70,3 +71,20 @@ def ragged_problem(form):
     rows = torch.utils.data.Subset([(x[k : k + 1 + k % 3], y[k]) for k in range(8)], range(8))
     loader = torch.utils.data.DataLoader(rows, 3, collate_fn=pad)
     return Pooled(*model), rows if form == "rows" else loader
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index] + random.getrandbits(8) / 256, self.y[index]
+
+
+def augmented_problem():
+    """Both sides are augmented, and the training set is a Subset. 0.2 gave them other draws."""
+    model, train, test = problem()
+    return model, torch.utils.data.Subset(Noisy(*train), range(9, 1, -1)), Noisy(*test)

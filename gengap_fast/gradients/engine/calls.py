@@ -21,7 +21,7 @@ from gengap_fast.storage.files import checked_path, require_disk
 from gengap_fast.storage.fingerprints import matching_names, weights_difference
 from gengap_fast.storage.records import Record
 from gengap_fast.storage.signatures import Signature
-from gengap_fast.storage.versions import WEIGHTS_CANCELLED, current_call
+from gengap_fast.storage.versions import FORMER_MEANINGS, WEIGHTS_CANCELLED, current_call
 
 _CURVATURE = "the curvature's data"
 
@@ -104,7 +104,12 @@ def _difference(
     settings = {**call.settings, "params": list(context.parameters)}
     for name in (*settings, *fields["settings"]):
         if (before := fields["settings"].get(name)) != (now := settings.get(name)):
-            return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}"
+            note = (
+                f". {FORMER_MEANINGS[name]}"
+                if version != FORMAT.version and name in FORMER_MEANINGS
+                else ""
+            )
+            return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}{note}"
     signatures = {name: Signature(**own) for name, own in fields["signatures"].items()}
     if found := _other_function(signatures, context, call):
         note = f". {WEIGHTS_CANCELLED[:-1]}" if version == 1 else ""

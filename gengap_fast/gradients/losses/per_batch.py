@@ -150,8 +150,8 @@ def _divisor(call: LossCall) -> Tensor | None:
     if call.function not in (F.cross_entropy, F.nll_loss) or not is_labels(target):
         return torch.full((), target.numel(), device=target.device)
     counted = target != options.get("ignore_index", IGNORED_LABEL)
-    weights = options.get("weight")
-    return (counted if weights is None else weights[target * counted] * counted).sum()
+    weights: Tensor | None = options.get("weight")
+    return torch.sum(counted if weights is None else weights[target * counted] * counted)
 
 
 def _joined(*leaves: object) -> object:
