@@ -144,7 +144,9 @@ def jacobians(model, x):
 def test_the_whole_tangent_kernel_and_its_trace(outputs, limits):
     head = nn.Linear(3, math.prod(outputs)), nn.Unflatten(1, outputs)
     model = nn.Sequential(zoo.cnn(), nn.Tanh(), *head).double()
-    x, other = torch.randn(7, 2, 8, 8), torch.randn(3, 2, 8, 8)
+    # Under the limits, the widest output's tiles are so small that three examples make several.
+    count = 3 if limits and len(outputs) > 1 else 7
+    x, other = torch.randn(count, 2, 8, 8), torch.randn(min(count - 1, 3), 2, 8, 8)
     for right in (x, other):
         expected = torch.einsum("icp,jdp->ijcd", jacobians(model, x), jacobians(model, right))
         assert_close(gradient_gram(model, x, right, of="all", **limits), expected, 1e-12)
