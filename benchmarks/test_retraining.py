@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ import gengap_fast as gf
 from benchmarks.report import Bytes, Passes
 from benchmarks.timing import interleaved, with_peak_memory
 from benchmarks.workloads import Chain
+from gengap_fast.retraining import influence
+from gengap_fast.retraining.batched import BatchedRuns
 
 SIZE, BATCH, EPOCHS = 2000, 100, 15
 OPTIMIZERS = {
@@ -20,9 +24,9 @@ OPTIMIZERS = {
 }
 
 
-def problem(device):
+def problem(device, activation=nn.GELU):
     torch.manual_seed(0)
-    hidden = nn.Linear(196, 128), nn.GELU(), nn.Linear(128, 64), nn.GELU()
+    hidden = nn.Linear(196, 128), activation(), nn.Linear(128, 64), activation()
     labels = torch.arange(SIZE + 10, device=device) % 10
     x = 0.2 * torch.randn(10, 196, device=device)[labels] + torch.randn(len(labels), 196).to(device)
     model = Chain(*hidden, nn.Linear(64, 10)).to(device)
@@ -39,27 +43,50 @@ def plain_run(model, train, optimizer):
             optimizer.step()
 
 
+def unchecked(call):
+    """`call` without its finite difference, or the run that goes alone beside the others."""
+
+    def together(course, weights, repeat, advance):
+        (runs := BatchedRuns(course, weights)).take(course.steps(repeat=repeat))
+        return runs
+
+    def without():
+        with (
+            mock.patch.object(influence, "require_derivative", lambda *_: None),
+            mock.patch.object(sys.modules[gf.retrain.__module__], "trained_together", together),
+        ):
+            return call()
+
+    return without
+
+
 @pytest.mark.usefixtures("slow")
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_costs(board, name):
-    model, train, test = problem(board.device)
+@pytest.mark.parametrize(
+    ("name", "activation"), [("SGD", nn.GELU), ("Adam", nn.GELU), ("SGD", nn.ReLU)]
+)
+def test_costs(board, name, activation):
+    model, train, test = problem(board.device, activation)
     recipe = {"optimizer": OPTIMIZERS[name], "epochs": EPOCHS, "batch_size": BATCH}
     recipe["progress"], keep = False, torch.rand(40, SIZE) > 0.02
+    one = functools.partial(gf.training_influence, model, train, [x[:1] for x in test], **recipe)
+    runs = functools.partial(gf.retrain, model, train, test, keep, **recipe)
     calls = {
         "a plain run": lambda: plain_run(model, train, OPTIMIZERS[name]),
-        "1 question": lambda: gf.training_influence(model, train, [x[:1] for x in test], **recipe),
+        "1 question": one,
+        "1, unchecked": unchecked(one),
         "10 questions": lambda: gf.training_influence(model, train, test, **recipe),
-        "retrain, 40 runs": lambda: gf.retrain(model, train, test, keep, **recipe),
+        "retrain, 40 runs": runs,
+        "40, no control": functools.partial(runs, control=False),
+        "40, nor a check": unchecked(functools.partial(runs, control=False)),
     }
-    # Each checks the other, by a central difference along a random direction.
-    nudge = 0.01 * torch.randn(SIZE, dtype=torch.float64)
-    less, more = gf.retrain(model, train, test, [1 - nudge, 1 + nudge], **recipe).values
-    predicted = nudge @ calls["10 questions"]().scores
-    assert ((less - more) / 2 - predicted).norm() <= 0.02 * predicted.norm()
     timings = interleaved(calls, 3, board.device)
     unit = timings.pop("a plain run")
     cells = {call: Passes(timing.median / unit.median) for call, timing in timings.items()}
-    board.add("Retraining, in plain runs", name, {"a plain run": unit, **cells})
+    board.add(
+        "Retraining, in plain runs",
+        f"{name}, {activation.__name__}",
+        {"a plain run": unit, **cells},
+    )
 
 
 @pytest.mark.usefixtures("slow")

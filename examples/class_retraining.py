@@ -57,7 +57,7 @@ def main(arguments=None):
                 "loss": loss,
                 "seed": seed,
             }
-            losses = retrain(start, train, test, keep, **recipe).values
+            losses = retrain(start, train, test, keep, **recipe, control=False).values
             derivative = training_influence(start, train, test, **recipe)
             scores = influence_scores(
                 derivative.model, train, test, curvature="ggn", damping=options.damping, loss=loss

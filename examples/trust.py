@@ -116,8 +116,8 @@ def main(arguments=None):
             start = network(name, train[0])
             new_seeds = {"seed": options.averaged, "repeats": options.repeats}
             truths = {
-                "2% out": retrain(start, train, test, few, **recipe),
-                "half out": retrain(start, train, test, half, **recipe, **new_seeds),
+                "2% out": retrain(start, train, test, few, **recipe, control=False),
+                "half out": retrain(start, train, test, half, **recipe, **new_seeds, control=False),
             }
             found = estimates(start, train, test, recipe, options)
             for method, scores in found.items():

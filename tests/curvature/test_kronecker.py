@@ -374,7 +374,11 @@ def test_routed_experts_get_the_same_blocks_at_any_batch_size():
 
 
 def test_a_mask_spares_another_sequence_of_the_same_length():
-    model = zoo.Net(lambda net, x, **_: net.a(x).tanh().mean(1), a=nn.Linear(5, 3)).double()
+    class Unmasked(nn.Linear):
+        def forward(self, x, attention_mask=None):
+            return super().forward(x).tanh().mean(1)
+
+    model = Unmasked(5, 3).double()
     x, y = zoo.labelled(12, 4, 5)
     masked = {"x": x, "attention_mask": torch.tensor([[1, 1, 0, 0]] * 12)}, y
     assert_close(

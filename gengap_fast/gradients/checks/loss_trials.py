@@ -166,7 +166,8 @@ class _FirstLayer(TorchFunctionMode):
 def _counts(masks: list[Tensor], tensors: list[Tensor], examples: int) -> Iterator[Tensor]:
     """What a mean may divide by: examples, or the entries that count in a mask or a tensor."""
     yield torch.ones(examples)
-    for mask in (*masks, *(found for x in tensors for found in (x > 0, x >= 0, x != 255))):
+    reals = (x.real.cpu().double() for x in tensors)
+    for mask in (*masks, *(found for x in reals for found in (x > 0, x >= 0, x != 255))):
         count = mask.reshape(examples, -1).sum(1)
         yield from (count, count + 1) if mask[0].numel() > 1 else ()
 
