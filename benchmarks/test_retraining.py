@@ -52,7 +52,7 @@ def unchecked(call):
 
     def without():
         with (
-            mock.patch.object(influence, "require_derivative"),
+            mock.patch.object(influence.DerivativeCheck, "require"),
             mock.patch.object(sys.modules[gf.retrain.__module__], "trained_together", together),
         ):
             return call()

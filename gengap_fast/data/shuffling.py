@@ -24,8 +24,7 @@ class Opening:
 
     def __init__(self, batches: Iterable[Batch] = ()) -> None:
         self.sums: list[int] = []
-        self.inputs: list[list[Tensor]] = []
-        self.targets: list[list[Tensor]] = []
+        self.parts: list[list[Tensor]] = []
         for batch in batches:
             self.add(batch)
             if len(self.sums) == COMPARED:
@@ -36,8 +35,7 @@ class Opening:
             return
         self.sums += checksums(batch).tolist()
         for one in (batch.take(slice(row, row + 1)) for row in range(len(batch))):
-            self.inputs.append(list(_excerpts(one.inputs)))
-            self.targets.append(list(_excerpts(one.targets)))
+            self.parts.append(list(_excerpts((one.targets, one.inputs))))
 
 
 def require_fixed_order(first: Opening, passes: Iterator[Iterable[Batch]], name: str) -> None:
@@ -46,7 +44,8 @@ def require_fixed_order(first: Opening, passes: Iterator[Iterable[Batch]], name:
         # An iterable may be used up by one pass.
         if second.sums and second.sums != first.sums and not _is_augmented(first, second):
             raise Refusal(
-                f"{name} gives its examples in another order each time, or other examples, so a "
+                f"{name} gives its examples in another order each time, or too changed to tell, so "
+                " a "
                 "result's rows could not be matched with them. Turn its shuffle off, pass the "
                 f"DataLoader or Dataset inside it, or keep one random order with list({name})."
             )
@@ -56,14 +55,11 @@ def _is_augmented(first: Opening, second: Opening) -> bool:
     """Whether two passes differ only in their draws: each place still shows the same example."""
     if len(first.sums) != len(second.sums):
         return False
-    parts = [_columns(first.inputs, second.inputs), _columns(first.targets, second.targets)]
-    has_same_targets = bool(parts[1]) and all(torch.equal(*pair) for pair in parts[1])
+    parts = _columns(first.parts, second.parts)
     pairs = zip(first.sums, second.sums, strict=True)
     moved = sum(own != other and other in first.sums for own, other in pairs)
     # A coarse augmentation can turn an example into another by chance.
-    return moved < len(first.sums) / 4 and (
-        has_same_targets or any(_stays_near(*pair) for part in parts for pair in part)
-    )
+    return moved < len(first.sums) / 4 and any(_stays_near(*pair) for pair in parts)
 
 
 def _stays_near(first: Tensor, second: Tensor) -> bool:

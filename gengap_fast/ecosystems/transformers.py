@@ -38,7 +38,8 @@ def with_positions_by_row(inputs: Any, count: int) -> Any:
 
 def optional_keys(keys: Collection[str]) -> set[str]:
     """Those of a batch's columns that a model may ignore with no harm."""
-    return {*LABEL_KEYS, *(_PACKING_KEYS if "position_ids" in keys else ())}
+    # Tokenizers give token_type_ids also to models that have no segments, such as DistilBERT.
+    return {*LABEL_KEYS, "token_type_ids", *(_PACKING_KEYS if "position_ids" in keys else ())}
 
 
 def is_model(model: nn.Module) -> bool:

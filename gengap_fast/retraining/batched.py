@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gengap_fast.common import tolerances
 from gengap_fast.common.progress import Advance
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.losses.per_batch import batch_loss, scaling_shares
+from gengap_fast.gradients.losses.per_batch import batch_loss, is_plain, scaling_shares
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Called, Prediction
 from gengap_fast.retraining.course import Course
 from gengap_fast.retraining.places import Places
@@ -53,9 +53,14 @@ class BatchedRuns(Run):
 
         outputs = torch.vmap(output, randomness="same")(self.places.tensors)
         first = runner.interpret(Called(outputs[0].detach(), None, None), batch)
-        losses = torch.vmap(
-            lambda own: batch_loss(self.recipe.loss, [first.with_output(own)], parts)
-        )(outputs)
+        if is_plain(self.recipe.loss, first):
+            # As below, with one call for all the runs.
+            labels = first.targets.long().repeat(len(outputs))
+            losses = F.cross_entropy(outputs.flatten(0, 1), labels) * len(outputs)
+        else:
+            losses = torch.vmap(
+                lambda own: batch_loss(self.recipe.loss, [first.with_output(own)], parts)
+            )(outputs)
         with scaling_shares([outputs], [weights]):
             losses.sum().backward()
         if self.recipe.clip:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import Refusal
@@ -109,19 +110,31 @@ def fitted_runs(
 def _fitted(
     fit: Fit, copy: nn.Module, original: nn.Module, data: Any, seed: int, device: torch.device
 ) -> nn.Module:
-    def writes() -> list[int]:
-        return [parameter._version for parameter in original.parameters()]
-
-    before = writes()
+    before, steps = _state(copy), set[bool]()
+    writes = [parameter._version for parameter in original.parameters()]
     seed_all(seed, device)
-    with outside_the_group(), _as_one_process(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        outside_the_group(),
+        _as_one_process(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        register_optimizer_step_post_hook(lambda *_: steps.add(True)),
+    ):
         found = fit(copy, data, seed)
-    if found is original or writes() != before:
+    if found is original or writes != [parameter._version for parameter in original.parameters()]:
+        raise Refusal("fit trains the original model. Have it train the copy that it is given.")
+    if isinstance(found, nn.Module) and found is not copy:
+        return found
+    if steps and _state(copy) == before:
         raise Refusal(
-            "fit trains the original model, as through an optimizer that was made outside it. "
-            "Have it train the copy that it is given."
+            "fit takes steps, but leaves the parameters of the copy that it is given unchanged. "
+            "Make the optimizer from those, or return the model that was trained, and nothing else."
         )
-    return found if isinstance(found, nn.Module) else copy
+    return copy
+
+
+def _state(model: nn.Module) -> str:
+    return digest(parameter for parameter in model.parameters() if parameter.requires_grad)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.second_order import graph_bytes
 from gengap_fast.curvature.scoring import Folder
 from gengap_fast.data.collating import Collate
-from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import read_groups
 from gengap_fast.data.labels import Labels
 from gengap_fast.data.reading import Data
@@ -30,7 +29,7 @@ from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.retraining.course import Course, run_course
-from gengap_fast.retraining.differences import require_derivative
+from gengap_fast.retraining.differences import DerivativeCheck
 from gengap_fast.retraining.replay import Replay, require_repeatable
 from gengap_fast.retraining.results import TrainingInfluence
 from gengap_fast.retraining.resuming import require_replayed
@@ -124,8 +123,10 @@ def training_influence(
         context = course.kept_in(resume_dir, 8 * shape[0] * shape[1], **settings)
         passes = _Passes(course, Replay(course, shares.steps, shares.checkpoints))
 
-        def questions(rows: range) -> list[Examples]:
-            return [examples.select([k] if groups is None else groups.members == k) for k in rows]
+        def questions(rows: range) -> list[Tensor]:
+            if groups is None:
+                return [torch.tensor([k], device=cpu) for k in rows]
+            return [(groups.members == k).nonzero().flatten() for k in rows]
 
         def again(start: nn.Module, cell: Cell) -> Tensors:
             _, slopes = _derivative(replace(course, start=start), questions(cell.rows[:1]))
@@ -163,7 +164,7 @@ def training_influence(
 
 def _derivative(
     course: Course,
-    questions: Sequence[Examples],
+    questions: Sequence[Tensor],
     replay: Replay | None = None,
     at_the_end: Callable[[TapedRun], None] = lambda run: None,
     advance: Advance = lambda amount: None,
@@ -173,7 +174,10 @@ def _derivative(
         # Halved, as the run may be a float64 copy.
         steps, checkpoints, _ = _shares(course)
         replay = Replay(course, -(-steps // 2), -(-checkpoints // 2))
-    reverse, run = ReversePass(course, questions), replay.run
+    reverse, run = (
+        ReversePass(course, list(map(course.questions.examples.select, questions))),
+        replay.run,
+    )
 
     def turn() -> None:
         at_the_end(run)
@@ -188,10 +192,10 @@ def _derivative(
 def _try_first_steps(course: Course) -> None:
     """Refuses at once what the first few steps show."""
     short = replace(course, step_count=min(course.step_count, _TRIED_STEPS))
-    question = [course.questions.examples.select([0])]
+    question = [torch.zeros(1, dtype=torch.int64, device="cpu")]
     try:
         require_repeatable(short)
-        require_derivative(short, question, _derivative(short, question), _derivative)
+        DerivativeCheck(short, _derivative).require(question, *_derivative(short, question))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -207,13 +211,16 @@ class _Passes:
     def __init__(self, course: Course, replay: Replay) -> None:
         self._course, self._replay = course, replay
         self._scale = self._largest_value(course.run())
+        self._check = DerivativeCheck(course, _derivative)
         self._end: Any = None
 
-    def slopes(self, questions: Sequence[Examples], advance: Advance) -> Tensor:
-        """The first questions are checked, so before any are stored."""
-        is_first, course = self._end is None, self._course
+    def slopes(self, questions: Sequence[Tensor], advance: Advance) -> Tensor:
         values, slopes = _derivative(
-            course, questions, self._replay, self._note_end, lambda n: advance(n * len(questions))
+            self._course,
+            questions,
+            self._replay,
+            self._note_end,
+            lambda n: advance(n * len(questions)),
         )
         if not (largest := slopes.abs().max()) <= _BLOWN_UP * self._scale:
             raise Refusal(
@@ -221,8 +228,7 @@ class _Passes:
                 f"{self._scale:.3g}. Training is chaotic here, so a derivative says nothing about "
                 "leaving an example out. Lower the learning rate, raise Adam's eps, or use retrain."
             )
-        if is_first:
-            require_derivative(course, questions, (values, slopes), _derivative)
+        self._check.require(questions, values, slopes)
         return slopes
 
     def trained_model(self) -> nn.Module:

@@ -76,6 +76,11 @@ class Retraining(Result):
             text += f", with a standard error of {self.stderr.mean():.3g}"
         if (sizes := self._difference_and_noise()) is None:
             return text
+        if not sizes[1]:
+            return (
+                f"{text}.\nThe control runs are all alike. If a fit= shuffles or has dropout, it "
+                "ignores its seed, and the noise is not measured."
+            )
         pair = "Two runs differ" if runs > 1 else "This run differs from a full one"
         verdict = (
             "The differences do not stand clear of the noise. Leave out more examples, or raise "

@@ -9,7 +9,7 @@ from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.resume import START_AGAIN
+from gengap_fast.gradients.engine.resume import MACHINE_STAGE, START_AGAIN
 from gengap_fast.gradients.model.copies import copy_of
 from gengap_fast.storage.records import Record, Tensors
 
@@ -29,7 +29,7 @@ def require_replayed(
     Training magnifies rounding. So where the bits differ, a second replay shows what is usual.
     """
     own = {"machine": _machine(context.device)}
-    stored = context.store.stage("machine", lambda: Record({} if cell else own, {})).fields
+    stored = context.store.stage(MACHINE_STAGE, lambda: Record({} if cell else own, {})).fields
     if cell is None:
         return
     before, eps = context.store.read(cell), torch.finfo(context.runner.model_dtype).eps
@@ -40,6 +40,9 @@ def require_replayed(
         gaps = {k: before[k][: len(first[k])].dist(first[k]) for k in before.keys() & first.keys()}
         if far := [name for name, gap in gaps.items() if gap > rounding * first[name].norm()]:
             second = again(start if stored == own else _nudged(start, 16 * eps), cell)
+            if "weights" in gaps and not first["weights"].equal(second["weights"]):
+                # The gaps of a few values vary too much by chance to be compared.
+                far = ["weights"] * ("weights" in far)
             far = [name for name in far if gaps[name] > _LEEWAY * first[name].dist(second[name])]
         return {"differs": torch.tensor(bool(far), device="cpu")}
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gengap_fast.common import tolerances
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.progress import Advance
+from gengap_fast.common.tensors import is_wrapper
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.units import by_rows
@@ -19,6 +21,7 @@ from gengap_fast.storage.records import Tensors
 
 # They follow the user's runs: one on all the examples, and others that differ from it by chance.
 CONTROLS = 4
+_SUMS = 32
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Runs:
 
 
 def outcome(model: nn.Module, values: Tensor) -> Tensors:
-    """One run's row. The weights' size tells recipes apart where values such as accuracy do not."""
-    sizes = [p.detach().norm().cpu().double() for p in model.parameters() if p.is_floating_point()]
-    return {"values": values[None], "size": torch.stack(sizes).sum()[None]}
+    """One run's row. Sums of its weights tell recipes apart where accuracy would not."""
+    sums = []
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and not is_wrapper(tensor):
+            flat = F.pad(tensor.detach().to_dense().flatten(), (0, -tensor.numel() % _SUMS))
+            sums.append(flat.nan_to_num(0, 0, 0).view(-1, _SUMS).sum(0, dtype=torch.float64).cpu())
+    return {"values": values[None], "weights": torch.stack(sums).sum(0)[None]}

@@ -114,6 +114,7 @@ class Run:
 
         def evaluated() -> tuple[list[Prediction], Tensor]:
             seed_all(seed, self.runner.device)
+            torch.clear_autocast_cache()
             for parameter in self._parameters:
                 parameter.grad = None
             # Or SyncBatchNorm would mix the statistics of different runs.
@@ -203,6 +204,7 @@ class Run:
     def in_eval_mode(self) -> Iterator[None]:
         flags = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
+        torch.clear_autocast_cache()
         yield
         self.model.train()
         for module, flag in flags:

@@ -183,7 +183,7 @@ def test_a_swallowed_column_is_named(wrap, forward):
     with pytest.raises(ValueError, match="column 'attn_mask' of data"):
         gradient_gram(model, data | {"attn_mask": ones}, **options)
     # This one changes nothing here, but the model reads it.
-    masked = gradient_gram(model, data | {"attention_mask": ones}, **options)
+    masked = gradient_gram(model, data | {"attention_mask": ones, "token_type_ids": ones}, **options)
     assert_close(masked, gradient_gram(model, data, **options), 1e-5)
 
 

@@ -138,16 +138,17 @@ class Stream(td.IterableDataset):
 
 @pytest.mark.parametrize("count", [2, 5, 200])
 @pytest.mark.parametrize("noise", [0, 0.1, 5])
-@pytest.mark.parametrize("labels", ["mixed", "sorted", "random"])
+@pytest.mark.parametrize("labels", ["mixed", "sorted", "random", "equal"])
 def test_augmentation_is_told_from_shuffling(count, noise, labels):
     model, x = zoo.mlp(), torch.randn(count, 6)
     y = torch.arange(count) % 3 if labels == "mixed" else torch.arange(count) * 3 // count
+    y *= labels != "equal"
 
     def item(k):
         return x[k] + noise * torch.randn(6), random.randrange(3) if labels == "random" else y[k]
 
     items = Items(count, item)
-    if labels != "random" or noise < 5:
+    if labels == "mixed" or noise < 5:
         for data in (Own(td.DataLoader(items, 8)), Stream(items, len)):
             assert len(gradient_gram(model, data)) == count
     for data in (

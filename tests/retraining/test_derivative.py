@@ -331,3 +331,16 @@ def test_a_folder_of_another_recipe_is_refused(tmp_path):
         gf.training_influence(
             *problem(), resume_dir=tmp_path, **SGD | {"optimizer": OPTIMIZERS["sgd"]}
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("together", [1, 32])
+def test_a_fault_that_spares_the_first_question(dtype, together, monkeypatch):
+    def branches(net, x):
+        return torch.where(x[:, :1] > 0, net.a(x), net.b(x) * net.b.bias.norm().item())
+
+    monkeypatch.setattr(influence, "_MOST_QUESTIONS_TOGETHER", together)
+    model, (x, y) = _with(branches, b=nn.Linear(3, 3)).to(dtype), problem()[1]
+    rows = [int(x[:, 0].argmax()), int(x[:, 0].argmin())]
+    with pytest.raises(ValueError, match=DISAGREES):
+        gf.training_influence(model, (x, y), (x[rows], y[rows]), **SGD)

@@ -131,8 +131,15 @@ def test_a_fit_that_does_not_repeat_still_resumes(tmp_path):
         plain(model, data, seed)
         model.net[3].weight.data += 1e-3 * torch.randn(3, 6, generator=own)
 
-    first, second = (gf.retrain(*problem(), fit=shaky, resume_dir=tmp_path) for _ in range(2))
-    assert torch.equal(first.values, second.values)
+    options = {"fit": shaky, "resume_dir": tmp_path, "control": False}
+    first, *others = (gf.retrain(*problem(), **options).values for _ in range(12))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_fit_that_seeds_itself_gets_no_verdict():
+    text = repr(gf.retrain(*problem(), fit=lambda *own: seed_all(42) or plain(*own)))
+    assert "ignores its seed" in text
+    assert "stand clear" not in text
 
 
 def test_the_noise_is_that_of_other_seeds():
@@ -178,10 +185,16 @@ def test_fit_gets_the_kept_items_in_order_and_may_return_another_model(form, tmp
 def test_mistakes():
     model, rows, test, keep = problem()
     before = copy.deepcopy(model.state_dict())
+
+    def with_history(own, data, seed):
+        plain(other := copy.deepcopy(own), data, seed)
+        return other, []
+
     for train, own, options, message in (
         (rows, keep / 2, {}, "0 or 1"),
         (rows, keep, {"epochs": 2, "clip": 1.0}, "leave out 'epochs', 'clip'"),
         (rows, keep, {"fit": "train.py"}, "must be a function"),
+        (rows, keep, {"fit": with_history}, "return the model that was trained"),
         (iter(rows), keep, {}, "stream or holds batches"),
         (list(DataLoader(rows, 4)), keep, {}, "stream or holds batches"),
         (rows, keep, {"fit": lambda _, data, seed: plain(model, data, seed)}, "the original model"),

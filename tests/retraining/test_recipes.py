@@ -310,3 +310,15 @@ def test_a_scheduler_of_timm(by_epoch, horizon):
         model, data, scheduler_step="epoch" if by_epoch else "batch", **own, **RUN
     )
     assert_close(found.values, expected.values, 1e-10)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_enabled": True}])
+def test_a_models_own_autocast_sees_the_weights_move(options):
+    def mixed(model, x):
+        with torch.autocast("cpu", **options):
+            return model(x).float()
+
+    start, (x, y) = nn.Linear(3, 3), zoo.labelled(4, 3)
+    plain = full_batch_steps(start, lambda model: F.cross_entropy(mixed(model, x), y))
+    found = gf.retrain(start, (x, y), x, [[1] * 4], of=0, forward=mixed, **RUN).values[0]
+    assert_close(found, mixed(plain, x)[:, 0].detach().double(), 0.02)

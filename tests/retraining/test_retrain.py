@@ -294,3 +294,10 @@ def test_a_value_needs_no_gradient(of):
     arguments, keep = problem(), torch.rand(3, 11) > 0.3
     expected = plain_values(*arguments, keep, lambda o, y: (o.argmax(1) == y).double(), **SGD)
     assert torch.equal(gf.retrain(*arguments, keep, of=of, **SGD).values, expected)
+
+
+def test_a_refused_call_leaves_its_folder_free(tmp_path):
+    options, keep = SGD | {"resume_dir": tmp_path}, torch.ones(1, 11)
+    with pytest.raises(ValueError, match="batch of one example"):
+        gf.retrain(*problem(), keep, **options | {"batch_size": 5})
+    assert gf.retrain(*problem(), keep, **options).values.isfinite().all()

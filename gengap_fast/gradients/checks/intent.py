@@ -17,8 +17,8 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import examples_or_batches
 from gengap_fast.data.trees import bundle_in, leaves, map_leaves
 from gengap_fast.ecosystems.transformers import is_model, is_one_text, optional_keys
-from gengap_fast.gradients.losses.objectives import Objective
-from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, ModelRunner, Prediction
+from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, ModelRunner
 
 _ANY_FAILURE = (*USER_CODE_ERRORS, TypeError, AttributeError, KeyError)
 # A wrapper may apply these to every argument, used or not.
@@ -47,18 +47,10 @@ def require_as_meant(runner: ModelRunner, examples: Examples, objective: Objecti
 def _runs(runner: ModelRunner, objective: Objective, batch: Batch) -> bool:
     try:
         with torch.no_grad():
-            _scalars(objective, _predicted(runner, objective, batch), batch)
+            scalars_of(objective, predicted_for(runner, objective, batch), batch)
     except _ANY_FAILURE:
         return False
     return True
-
-
-def _predicted(runner: ModelRunner, objective: Objective, batch: Batch) -> Prediction:
-    return runner.predict(batch, objective.offers_labels and runner.takes_labels(batch))
-
-
-def _scalars(objective: Objective, prediction: Prediction, batch: Batch) -> Tensor:
-    return next(iter(objective.components(prediction, batch)))(prediction, slice(None))
 
 
 class _Unread(TorchFunctionMode):
@@ -104,7 +96,7 @@ def _require_columns_used(
             return args, kwargs
 
         with runner.model.register_forward_pre_hook(hook, with_kwargs=True), unread:
-            output, _, own, *_ = _predicted(runner, objective, one)
+            output, _, own, *_ = predicted_for(runner, objective, one)
         return [output.detach(), *([own.value.detach()] if own else [])]
 
     def watch(kwargs: dict[str, Any]) -> None:
@@ -155,11 +147,11 @@ def _require_shifted(runner: ModelRunner, objective: Objective, one: Batch) -> N
     # Where a token repeats, shifted labels are the same.
     if ids is None or not (telling := counted & (ids != ids.roll(-1, 1))).any():
         return
-    prediction = _predicted(runner, objective, one)
+    prediction = predicted_for(runner, objective, one)
     output, axes = prediction.logits, class_axes(prediction.output, labels)
     if (prediction.own_loss and objective.uses_own_loss) or not axes or not output.requires_grad:
         return
-    scalars = _scalars(objective, prediction, one)
+    scalars = scalars_of(objective, prediction, one)
     if not scalars.requires_grad:
         return
     (slopes,) = torch.autograd.grad(scalars.sum(), output, materialize_grads=True)

@@ -27,7 +27,7 @@ from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.signing import require_same_on_ranks
-from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
 from gengap_fast.gradients.model.runner import Prediction
 
 # On a CPU, larger batches cost page faults, and smaller ones slow the model's own kernels.
@@ -109,13 +109,10 @@ class LiveGradients:
             yield batch
 
     def predict(self, batch: Batch) -> Prediction:
-        """A plain forward pass, which records nothing."""
-        runner = self.context.runner
-        return runner.predict(batch, self.objective.offers_labels and runner.takes_labels(batch))
+        return predicted_for(self.context.runner, self.objective, batch)
 
     def scalars(self, prediction: Prediction, batch: Batch) -> Tensor:
-        """Each example's value of the objective's first component."""
-        return next(iter(self.objective.components(prediction, batch)))(prediction, slice(None))
+        return scalars_of(self.objective, prediction, batch)
 
     def _capture(self) -> Capture:
         return self.plan.capture.fork(self.context.budget // 3)

@@ -20,6 +20,7 @@ from gengap_fast.storage.versions import current_call
 FORMAT = Format("gengap_fast resume", 3, "Delete that file, and its work is done again.")
 
 CALL_FILE = "call.safetensors"
+MACHINE_STAGE = "machine"  # which says where the work was done, and holds none
 START_AGAIN = "Use another folder, or delete this one to start again."
 _TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
 
@@ -87,8 +88,10 @@ class ResumeFolder(ResumeStore):
         self._delete("stage-*.safetensors")
 
     def release(self) -> None:
-        if [file.name for file in self._path.glob("*.safetensors")] == [CALL_FILE]:
-            self._delete(CALL_FILE)
+        notes = self._stage(MACHINE_STAGE).name, CALL_FILE
+        if {file.name for file in self._path.glob("*.safetensors")} <= set(notes):
+            for name in notes:
+                self._delete(name)
 
     def finished(self) -> list[Cell]:
         names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])

@@ -22,7 +22,7 @@ from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.made_up import described, made_up, made_up_targets
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.losses.objectives import Objective
+from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
 from gengap_fast.gradients.losses.per_example import is_plain_cross_entropy
 from gengap_fast.gradients.model.graph import prepare_backward
 from gengap_fast.gradients.model.indices import IndexGuard
@@ -220,7 +220,7 @@ def _on_sample(
     values: Values = defaultdict(list)
     for batch in sample.batches(size):
         context.attempts.at_once = len(batch)
-        prediction = _predicted(context.runner, batch, objective)
+        prediction = predicted_for(context.runner, objective, batch)
         component = next(iter(objective.components(prediction, batch)))
         losses = component(prediction, slice(None)).detach()
         require_finite([("loss or output", losses)], "{}", batch)
@@ -236,7 +236,7 @@ def _gradient_norm(
 ) -> list[float]:
     """That of the example with the largest loss, which is least a matter of rounding."""
     batch = sample.batch([int(np.argmax(values[parts.LOSSES]))])
-    loss = _scalars(objective, _predicted(context.runner, batch, objective), batch).sum()
+    loss = scalars_of(objective, predicted_for(context.runner, objective, batch), batch).sum()
     return [math.hypot(*_norms(loss, context.parameters))]
 
 
@@ -271,7 +271,7 @@ class _MadeUp:
         """One that shows what kind of output the model has, and whether it has its own loss."""
         if self._first is None:
             assert self._objective is not None
-            self._first = _predicted(self._runner, self._real.first(1), self._objective)
+            self._first = predicted_for(self._runner, self._objective, self._real.first(1))
         return self._first
 
     def of_the_loss(self) -> Values:
@@ -284,7 +284,7 @@ class _MadeUp:
         with _trying(self._runner):
             output = _fixed(like.output, (len(batch), *shape)).requires_grad_()
             fixed = like._replace(targets=self._runner.targets(batch, output)).with_output(output)
-            losses = _scalars(self._objective, fixed, batch)
+            losses = scalars_of(self._objective, fixed, batch)
             (slopes,) = torch.autograd.grad(losses.sum(), output, materialize_grads=True)
             sizes = (slopes * output).abs().reshape(len(batch), -1).sum(1)
             return {parts.TARGET_LOSSES: _listed(losses), parts.TARGET_SLOPES: _listed(sizes)}
@@ -307,7 +307,7 @@ class _MadeUp:
                 own_loss = prediction.own_loss if objective.offers_labels else None
                 prediction = prediction._replace(own_loss=own_loss)
                 self._first = self._first or prediction
-                values[losses] = _listed(_scalars(objective, prediction, batch))
+                values[losses] = _listed(scalars_of(objective, prediction, batch))
         return values
 
 
@@ -323,20 +323,12 @@ def _trying(runner: ModelRunner) -> Iterator[None]:
         return
 
 
-def _predicted(runner: ModelRunner, batch: Batch, objective: Objective) -> Prediction:
-    return runner.predict(batch, objective.offers_labels and runner.takes_labels(batch))
-
-
 def _with_any_labels(runner: ModelRunner, batch: Batch) -> Prediction:
     """With the labels if the model can take them, so that the output is the same for any loss."""
     with _trying(runner):
         if runner.takes_labels(batch):
             return runner.predict(batch, True)
     return runner.predict(batch)
-
-
-def _scalars(objective: Objective, prediction: Prediction, batch: Batch) -> Tensor:
-    return next(iter(objective.components(prediction, batch)))(prediction, slice(None))
 
 
 def _fixed(like: Tensor, shape: Sequence[int]) -> Tensor:

@@ -22,7 +22,7 @@ from gengap_fast.gradients.losses.per_example import (
 )
 from gengap_fast.gradients.model.float64 import InFloat64
 from gengap_fast.gradients.model.probabilities import require_logits
-from gengap_fast.gradients.model.runner import Prediction
+from gengap_fast.gradients.model.runner import ModelRunner, Prediction
 
 Of = str | int | Loss
 Rows = slice | list[int]
@@ -42,6 +42,16 @@ class Objective(Protocol):
 
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         """The scalars to differentiate, each in a backward pass of its own."""
+
+
+def predicted_for(runner: ModelRunner, objective: Objective, batch: Batch) -> Prediction:
+    """A plain forward pass, which records nothing."""
+    return runner.predict(batch, objective.offers_labels and runner.takes_labels(batch))
+
+
+def scalars_of(objective: Objective, prediction: Prediction, batch: Batch) -> Tensor:
+    """Each example's value of the objective's first component."""
+    return next(iter(objective.components(prediction, batch)))(prediction, slice(None))
 
 
 class Scalar:

@@ -30,8 +30,7 @@ from gengap_fast.gradients.model.standard_losses import LossCall, StandardLosses
 
 def batch_loss(loss: Loss | None, predictions: Sequence[Prediction], parts: list[Batch]) -> Tensor:
     first = predictions[0]
-    is_plain = first.own_loss is None and is_default_form(F.cross_entropy, first)
-    if len(parts) == 1 and is_plain and is_default_form(loss, first):
+    if len(parts) == 1 and is_plain(loss, first):
         require_labels_in_range(first.targets, first.output.shape[1], parts[0])
         return (loss or F.cross_entropy)(first.output, first.targets.long()).mean()
     pairs = [(prediction.output, prediction.targets) for prediction in predictions]
@@ -50,6 +49,12 @@ def batch_loss(loss: Loss | None, predictions: Sequence[Prediction], parts: list
     # A part with no label has a mean of NaN.
     shares = sizes / sizes.sum().clamp_min(torch.finfo(sizes.dtype).tiny)
     return (values * shares).where(sizes != 0, 0).sum()
+
+
+def is_plain(loss: Loss | None, prediction: Prediction) -> bool:
+    """Whether the loss is torch's cross-entropy, as it stands, on one label for each example."""
+    forms = (is_default_form(own, prediction) for own in (F.cross_entropy, loss))
+    return prediction.own_loss is None and all(forms)
 
 
 def no_batch(parts: list[Batch], need: str) -> Refusal:

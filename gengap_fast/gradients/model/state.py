@@ -49,7 +49,8 @@ def use_plain_torch(
     stack.enter_context(torch.enable_grad())
     stack.enter_context(keeping_random_state(devices))
     for device_type in {device.type for device in devices}:
-        stack.enter_context(torch.autocast(device_type, enabled=False))
+        # Inside this, a model's own autocast would keep its casts of weights that have moved since.
+        stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
     turn_autocast_off(stack, modules)
     # Loading dynamo takes seconds, and no model is compiled without it.
     if "torch._dynamo" in sys.modules:
