@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from gengap_fast.common.messages import Refusal
+from gengap_fast.ecosystems import timm
 from gengap_fast.ecosystems.transformers import is_schedule
 from gengap_fast.trainer.recipe import Recipe
 
@@ -20,8 +21,7 @@ class Schedule:
         if recipe.scheduler and getattr(own, "optimizer", 0) is not optimizer:
             raise Refusal("scheduler must return a scheduler of the optimizer that it is given.")
         self.follows_loss = isinstance(own, lr_scheduler.ReduceLROnPlateau)
-        # Those of timm are told of both, by number, and know which they count.
-        self._is_timms = hasattr(own, "step_update") and not hasattr(own, "lr_scheduler")
+        self._is_timms = timm.is_counting_scheduler(own)
         self._unit = None
         if own is not None and not self._is_timms:
             self._unit = recipe.scheduler_step or _unit(own, recipe.epochs)
@@ -36,7 +36,7 @@ class Schedule:
         """Tells of the end of the `count`-th "batch" or "epoch", which had this mean `loss`."""
         own: Any = self.scheduler
         if self._is_timms:
-            (own.step if unit == "epoch" else own.step_update)(count)
+            timm.step(own, unit, count)
         elif unit == self._unit:
             own.step(*[float(loss)] if self.follows_loss else [])
         for part in _parts(own) if unit == self._unit == "batch" else ():

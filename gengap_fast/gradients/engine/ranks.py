@@ -132,7 +132,8 @@ class Ranks:
                 raise Restart(is_known_to_all=True)
             if is_sound:
                 rank = next(rank for rank, text in enumerate(texts) if text)
-                raise Refusal(f"The call failed on rank {rank}, with {texts[rank]}")
+                kind = Refusal if str(texts[rank]).startswith(Refusal.__name__) else ValueError
+                raise kind(f"The call failed on rank {rank}, with {texts[rank]}")
         elif highest != -lowest:
             raise Refusal(
                 "With distributed=True, every rank must make the same call with the same "
