@@ -101,7 +101,7 @@ class Collation:
         except Exception as error:
             error.add_note(
                 "collate_fn is called on each example alone. Leave out a step that needs several, "
-                "such as mixup, and examples that it would drop."
+                "such as mixup, examples that it would drop, and columns that it cannot take."
             )
             raise
         if (form := self._forms.get(layout := _raw_layout(one))) is None:

@@ -1,8 +1,10 @@
 """The seed that fixes each example's random augmentation."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from gengap_fast.data.batches import Positions
@@ -27,14 +29,22 @@ class Draws(NamedTuple):
         """Where the `indices` of `dataset` lie in the data set under it."""
         if self.ignores_subsets:
             return None
-        while isinstance(dataset, Subset):
-            indices = np.asarray(dataset.indices, np.int64)[indices]
-            indices, dataset = indices % len(dataset.dataset), dataset.dataset  # type: ignore[arg-type]
+        while (own := _subset_indices(dataset)) is not None:
+            dataset, indices = dataset.dataset, own[indices]
+            indices = indices + len(dataset) * (indices < 0)
         return indices
 
 
 def underlying(data: Any) -> Any:
     """The data set under any loader and Subsets."""
-    while isinstance(data, DataLoader | Subset):
+    while isinstance(data, DataLoader) or _subset_indices(data) is not None:
         data = data.dataset
     return data
+
+
+def _subset_indices(data: Any) -> Positions | None:
+    """None unless `data` is a Subset that picks by place, and not by a key such as a name."""
+    if not (isinstance(data, Subset) and isinstance(data.dataset, Sized)):
+        return None
+    own = np.asarray(data.indices.cpu() if isinstance(data.indices, Tensor) else data.indices)
+    return own.astype(np.int64) if own.ndim == 1 and own.dtype.kind in "iu" else None

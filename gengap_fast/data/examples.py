@@ -29,6 +29,7 @@ class Origin(NamedTuple):
 
     underlying: Any = None  # the object under any wrappers and Subsets
     axes: Axes = Axes()
+    is_weighted: bool = False  # whether a loader draws some examples more often than others
     doubtful_entry: Batch | None = None  # a list's first batch as one example, if it could be one
     # Opens the data with the random draws that release 0.2 gave it, if those may differ.
     with_old_draws: Callable[[], DataSource | Batch] | None = None

@@ -63,12 +63,21 @@ def _fetched_item(dataset: Any, index: int) -> Any:
     return found[0] if type(found) is list and len(found) == 1 else ByIndex(fetch, index)
 
 
-def sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
+def _sampler(loader: "DataLoader[Any]") -> Any:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     # Accelerate wraps the batch sampler once more.
     sampler = getattr(sampler, "batch_sampler", sampler)
     if isinstance(sampler, torch_data.BatchSampler):
         sampler = getattr(sampler, "sampler", sampler)
+    return sampler
+
+
+def is_weighted(loader: "DataLoader[Any]") -> bool:
+    return isinstance(_sampler(loader), torch_data.WeightedRandomSampler)
+
+
+def sampled_indices(loader: "DataLoader[Any]", name: str) -> Positions:
+    sampler = _sampler(loader)
     if isinstance(sampler, torch_data.WeightedRandomSampler | torch_data.DistributedSampler):
         return np.arange(len(loader.dataset))  # type: ignore[arg-type]
     if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):

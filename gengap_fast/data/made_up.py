@@ -4,14 +4,16 @@ Files store the description, so what is made of it is part of their formats.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.trees import leaves
+from gengap_fast.data.trees import leaves, map_leaves
 
 # How many different integers a made-up input has. On equal tokens, attention would have no effect.
 _VALUES = 3
@@ -30,7 +32,10 @@ def described(examples: Examples) -> dict[str, Any]:
                 if type(leaf) is Tensor and (leaf.is_floating_point() or side == "targets"):
                     parts = _extremes(leaf), seen.get((side, place))
                     seen[side, place] = torch.cat([x for x in parts if x is not None]).unique()
-    found: dict[str, Any] = {"label_key": example.label_key}
+    found: dict[str, Any] = {
+        "label_key": example.label_key,
+        "columns": examples.origin.axes.columns,
+    }
     for side in ("inputs", "targets"):
         tree = getattr(example, side)
         ranges = (seen.get((side, place)) for place in range(len(leaves(tree))))
@@ -44,10 +49,26 @@ def made_up(description: dict[str, Any]) -> list[Batch]:
     if None in inputs:
         return []
     count = 3 if any(len(tensor) > 3 for tensor in inputs) else 1
-    return [
+    batches = [
         _batch(description, _filled(description["inputs"], range(k, k + 1)), range(k, k + 1))
         for k in range(count)
     ]
+    padded = replace(batches[0], inputs=map_leaves(_with_padding, batches[0].inputs))
+    has_mask = any(
+        a is not b for a, b in zip(*(leaves(x.inputs) for x in (padded, batches[0])), strict=True)
+    )
+    return batches + [padded] * has_mask
+
+
+def _with_padding(leaf: Any) -> Any:
+    """A leaf that may be a mask, with zeros in its last third. Any other as it is."""
+    if not is_labels(leaf) or leaf.ndim < 2 or leaf.shape[-1] < 2 or not (leaf == 1).all():
+        return leaf
+    return (
+        (torch.arange(leaf.shape[-1], device="cpu") < 2 * leaf.shape[-1] // 3)
+        .to(leaf)
+        .expand_as(leaf)
+    )
 
 
 def made_up_targets(description: dict[str, Any], most: int) -> Batch | None:

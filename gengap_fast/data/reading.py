@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate, Collation, batches_in
 from gengap_fast.data.draws import Draws, underlying
 from gengap_fast.data.examples import Examples, Origin
-from gengap_fast.data.loaders import loader_source
+from gengap_fast.data.loaders import is_weighted, loader_source
 from gengap_fast.data.parts import split, whole_batch
 from gengap_fast.data.sources import DataSource, Indexed, Items, Sequential
 from gengap_fast.data.trees import has_rows, is_array_like, leaves, map_leaves, normalized
@@ -50,11 +50,13 @@ def read_examples(
     collate_fn: Collate | None = None,
     max_memory: float | str | None = None,
     seed: int = 0,
-    beside: Iterable[Examples] = (),
+    beside: Collection[Examples] = (),
+    is_apart: bool | None = None,
 ) -> Examples:
     """Wraps a user's data as `Examples`, in its own order.
 
     `seed` is for random augmentation, and `beside` is the data that the call has opened so far.
+    `is_apart` says whether its draws are not those of training data, if `beside` cannot.
     """
     if isinstance(data, Examples):
         return data
@@ -63,10 +65,10 @@ def read_examples(
     data = unwrapped_data(data)
     root, form = underlying(data), _plain_form(data)
     axes = axes_of(_columns_of(form), name) if _is_columns(form) else Axes()
-    is_apart = name not in _TRAINING
     for other in beside:
-        require_same_columns({other.source: other.origin.axes, name: axes})
-        is_apart &= other.origin.underlying is not root
+        require_same_columns({other.source: other.origin.axes.columns, name: axes.columns})
+    if is_apart is None:
+        is_apart = name not in _TRAINING and all(x.origin.underlying is not root for x in beside)
 
     def opened(draws: Draws) -> DataSource | Batch:
         if isinstance(form, DataLoader):
@@ -81,6 +83,7 @@ def read_examples(
     origin = Origin(
         root,
         axes,
+        isinstance(form, DataLoader) and is_weighted(form),
         _doubtful_entry(form, name) if is_list_of_batches else None,
         (lambda: opened(Draws(seed, ignores_subsets=True))) if has_other_draws else None,
     )

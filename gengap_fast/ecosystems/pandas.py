@@ -1,7 +1,7 @@
 """pandas tables and columns: their numbers, and the names of their rows and columns."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ class Axes(NamedTuple):
     """The names that the pandas objects in one data set have."""
 
     rows: Any = None
-    columns: tuple[Any, ...] = ()  # of each table
+    columns: Sequence[Sequence[str]] = ()  # of each table
 
 
 def is_frame(value: Any) -> bool:
@@ -56,7 +56,7 @@ def axes_of(columns: Iterable[Any], name: str) -> Axes:
     tables = [column for column in columns if is_frame(column) or is_series(column)]
     for table in tables[1:]:
         require_one_order({f"Two parts of {name}": tables[0].index, "": table.index})
-    frames = tuple(table.columns for table in tables if is_frame(table))
+    frames = [list(map(str, table.columns)) for table in tables if is_frame(table)]
     return Axes(tables[0].index if tables else None, frames)
 
 
@@ -77,17 +77,19 @@ def require_one_order(indexes: Mapping[str, Any]) -> None:
             )
 
 
-def require_same_columns(sides: Mapping[str, Axes]) -> None:
-    """Raises if a name is at one place in a table of one data set, and elsewhere in the other's."""
+def require_same_columns(sides: Mapping[str, Sequence[Sequence[str]]]) -> None:
+    """Raises if the tables of two data sets share some names, and do not have all in one order."""
     (first, own), (second, other) = sides.items()
-    for here, there in zip(own.columns, other.columns, strict=False):
+    for here, there in zip(own, other, strict=False):
         for place, (a, b) in enumerate(zip(here, there, strict=False)):
-            if a != b and (a in there or b in here):
+            if a != b and not set(here).isdisjoint(there):
                 raise Refusal(
-                    f"The columns of {first} and {second} are in different orders: column {place} "
-                    f"is {a!r} in one and {b!r} in the other. Put both in the order of training, "
-                    "as with frame[columns]. To go by position, pass .to_numpy()."
+                    f"The columns of {first} and {second} differ: column {place} is {a!r} in one "
+                    f"and {b!r} in the other. Give both the columns of training, in their order, "
+                    "as with frame.reindex(columns=...). To go by position, pass .to_numpy()."
                 )
+            if a != b:
+                break
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:

@@ -12,6 +12,8 @@ import torch.utils.checkpoint
 from jinja2 import TemplateError
 from torch import Tensor, nn
 
+from gengap_fast.common.messages import Refusal
+
 # The columns that may hold the targets, as its collators read them.
 LABEL_KEYS = ("labels", "label", "label_ids")
 # Its packing collator adds these for flash attention and Mamba. Other layers read position_ids.
@@ -65,10 +67,11 @@ def seq2seq_models(model: nn.Module) -> list[nn.Module]:
     return [m for m in found if getattr(m.config, "is_encoder_decoder", False) and m.can_generate()]
 
 
-def feed_decoder(stack: contextlib.ExitStack, model: nn.Module, labels: Tensor) -> None:
+def feed_decoder(stack: contextlib.ExitStack, model: nn.Module, labels: Tensor | None) -> None:
     """Until `stack` ends, a call with no decoder input reads `labels`, and returns no loss.
 
     BART would read the source in their place. A hook cannot do this, as peft calls `forward`.
+    None stands for labels that may be meant for the decoder, and makes such a call raise.
     """
     forward = model.forward
 
@@ -77,6 +80,12 @@ def feed_decoder(stack: contextlib.ExitStack, model: nn.Module, labels: Tensor) 
         given = kwargs | dict(zip(inspect.signature(forward).parameters, args, strict=False))
         if any(given.get(key) is not None for key in _DECODER_KEYS):
             return forward(*args, **kwargs)
+        if labels is None:
+            raise Refusal(
+                f"{type(model).__name__} is called with nothing for its decoder to read, and it is "
+                "not clear which targets that should be. Add decoder_input_ids to the inputs, as "
+                "DataCollatorForSeq2Seq(tokenizer, model) does, and pass them on to it."
+            )
         result = forward(*args, **{**kwargs, "labels": labels})
         if not isinstance(result, Mapping):
             return result[1:]

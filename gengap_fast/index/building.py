@@ -22,6 +22,7 @@ from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.fingerprints import checksums
+from gengap_fast.data.items import data_set_mark
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.calls import Call, resumable
@@ -157,7 +158,9 @@ def _built(request: Request, examples: Examples, folder: Path, own: IndexSetting
 
     def fields() -> dict[str, Any]:
         signature = signed(context, examples, Scalar("loss", loss), is_verified=True)
-        return {**own._asdict(), "signature": signature.without(OF_THE_SAMPLE)._asdict()}
+        mark = {"data set": data_set_mark(examples.origin.underlying)}
+        kept = signature.without(OF_THE_SAMPLE)._replace(example=(signature.example or {}) | mark)
+        return {**own._asdict(), "signature": kept._asdict()}
 
     store.finish(fields)
     return IndexContents.of(folder, curvature)

@@ -19,6 +19,7 @@ from gengap_fast.curvature.fitted import model_difference
 from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
+from gengap_fast.data.items import data_set_mark
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
@@ -122,7 +123,7 @@ class GradientIndex:
         options = Options(forward, None, batch_size, max_memory, progress, distributed, collate_fn)
 
         def work(request: Request) -> Tensor:
-            questions = request.context.read(test, "test")
+            questions = self._questions(request.context, test)
             scores = _zeros(request.context, len(self), len(questions))
             self._scan(request, questions, Asked(of, normalize), WholeMatrix(scores))
             return scores
@@ -162,9 +163,8 @@ class GradientIndex:
 
         def work(request: Request) -> TopInfluences:
             context, asked = request.context, Asked(of, normalize, len(self))
-            # First, so that questions from the same data set get its random draws.
             whole = None if train is None else self._opened(context, train)
-            questions, most = context.read(test, "test"), require_flag("largest", largest)
+            questions, most = self._questions(context, test), require_flag("largest", largest)
             count = checked_count(k, len(self), "the index", len(questions), context.device)
             length = _listed_count(count, shortlist, train is not None, len(self))
             checked_count(length, len(self), "the index", len(questions), context.device)
@@ -216,7 +216,7 @@ class GradientIndex:
 
         def work(request: Request) -> Fidelity:
             context, asked = request.context, Asked(of, normalize, len(self))
-            whole, questions = self._opened(context, train), context.read(test, "test")
+            whole, questions = self._opened(context, train), self._questions(context, test)
             size = min(len(self), _FIDELITY_SAMPLE)
             count = checked_count(k, size, "the sample", len(questions), context.device)
             length = _listed_count(count, shortlist, True, size)
@@ -269,6 +269,11 @@ class GradientIndex:
             self._sketchers = {context.device: settings.sketcher(context, curvature)}
         sketcher = self._sketchers[context.device]
         scan(context, self._contents, sketcher, test, objective, asked.normalize, into)
+
+    def _questions(self, context: CallContext, test: Data) -> Examples:
+        """`test`, with the random draws that it has beside the index's own data."""
+        mark = (self._contents.signature.example or {}).get("data set")
+        return context.read(test, "test", is_apart=mark is None or mark != data_set_mark(test))
 
     def _opened(self, context: CallContext, train: Data) -> Examples:
         candidates.require_whole(whole := context.opened(train, "train"), self._contents.shards)

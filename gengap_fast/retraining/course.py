@@ -1,5 +1,6 @@
 """What `retrain` and `training_influence` share: the recipe, the batches and the test values."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -146,27 +147,32 @@ def run_course(
 
 def _has_shares_only_alone(course: Course) -> bool:
     """Whether examples must run alone to be weighted. Raises if that would change the loss."""
-    losses, recipe = course.losses, course.recipe
-    if not losses.plan.one_at_a_time or recipe.batch_size == 1:
+    losses, size = course.losses, min(course.recipe.batch_size, _TRIED_TOGETHER)
+    parts = singles(batch := next(course.train.shapes()).first(size))
+    predict, own_loss = losses.predict, losses.predict(parts[0]).own_loss
+    if own_loss is None or len(batch) == 1:
+        return losses.plan.one_at_a_time
+    if not losses.plan.one_at_a_time:
+        # It may have another term in train mode, as from an auxiliary head.
+        predict = functools.partial(course.run().predict, offers_labels=True)
+    whole = predict(batch)
+    assert whole.own_loss is not None
+    is_split = whole.own_loss.call is None or not losses.plan.one_at_a_time
+    if is_split and rows_read(None, whole) is not None:
         return False
-    batch = next(course.train.shapes()).first(min(recipe.batch_size, _TRIED_TOGETHER))
-    if len(batch) == 1:
-        return True
-    whole, parts = losses.predict(batch), singles(batch)
-    if whole.own_loss is None:
-        return True
-    if whole.own_loss.call is None and rows_read(None, whole) is not None:
-        return False
-    apart = batch_loss(None, list(map(losses.predict, parts)), parts)
     if has_batch_norm(course.start):
         fault = "batch norm keeps them from running alone"
-    elif not _are_close(apart, whole.own_loss.value.mean(), course.context):
-        fault = "is no mean of their losses alone"
+    elif not _are_close(
+        batch_loss(None, list(map(predict, parts)), parts),
+        whole.own_loss.value.mean(),
+        course.context,
+    ):
+        fault = "cannot be shown to be a mean of their losses alone"
     else:
         return True
     raise Refusal(
         f"The model's own loss does not read its examples through the logits alone, and {fault}. "
-        "So they cannot be weighted. Pass loss=, or give retrain your own loop as fit=."
+        "So they cannot be weighted. Give retrain your own loop as fit=."
     )
 
 

@@ -3,17 +3,20 @@
 That needs no list of the ways in which a model, a hook or an optimizer can leave autograd.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.copies import copy_of
 from gengap_fast.gradients.model.float64 import InFloat64
 from gengap_fast.retraining.course import Course
+from gengap_fast.trainer.recipe import MakeOptimizer
 
 # From the positions of each question's test examples to the questions' values at the end of a run,
 # and their slopes in the training examples' weights.
@@ -22,6 +25,7 @@ Derivative = Callable[[Course, Sequence[Tensor]], tuple[Tensor, Tensor]]
 _FLOAT32_STEP = 1e-2
 # A long step may cross a kink, such as ReLU's, and a short one is lost in rounding.
 _FLOAT64_STEPS = (1e-7, -1e-9, 1e-5, -1e-8, 1e-11)
+_LEAST_EPS = 1e-3
 
 
 class DerivativeCheck:
@@ -44,7 +48,8 @@ class DerivativeCheck:
         agrees = self._agrees_in_float64 if is_wide else self._agrees_in_float32
         if self._is_settled or agrees(questions, values, slopes):
             return
-        recipe = replace(course.recipe, mode=InFloat64)
+        calm = functools.partial(_with_larger_eps, course.recipe.optimizer)
+        recipe = replace(course.recipe, optimizer=calm, mode=InFloat64)
         wide = replace(course, recipe=recipe, start=copy_of(course.start).double())
         whole = [torch.arange(len(course.questions.examples), device="cpu")]
         check = DerivativeCheck(wide, self._derive)
@@ -87,3 +92,11 @@ class DerivativeCheck:
         # Differences that agree better with each other than with the derivative show it wrong.
         spreads = torch.stack(found).sort(0).values.diff(dim=0).amin(0)
         return bool((is_close | (errors <= torch.minimum(3 * spreads, far * sizes))).all())
+
+
+def _with_larger_eps(make: MakeOptimizer, parameters: list[Tensor]) -> Optimizer:
+    """Adam would magnify a gradient that is all rounding, such as a bias's before batch norm."""
+    optimizer = make(parameters)
+    for group in (group for group in optimizer.param_groups if "eps" in group):
+        group["eps"] = max(group["eps"], _LEAST_EPS)
+    return optimizer

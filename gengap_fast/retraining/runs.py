@@ -54,8 +54,8 @@ class Runs:
         what = f"The {[count, self.test_count]} result"
         require_room(what, 2 * self.nbytes, cpu, "Use fewer test examples or repeats.")
         context.ranks.require_same("repeats and control", (self.repeats, self.control))
-        # A run that keeps nothing would be alike under any recipe.
-        kept = [*self.keep.count_nonzero(1).tolist(), *[self.keep.shape[1]] * CONTROLS]
+        # One that leaves a few examples out shows the most, such as a last batch that is dropped.
+        kept = [*(self.keep.count_nonzero(1) % self.keep.shape[1]).tolist(), *[0.5] * CONTROLS]
         cell = max(context.store.finished(), key=lambda one: kept[one.rows[0]], default=None)
         rounding = tolerances.REPLAYED_RUN * torch.finfo(context.runner.model_dtype).eps
         require_replayed(context, start, cell, lambda m, c: train(m, c, lambda _: None), rounding)

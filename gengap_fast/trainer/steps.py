@@ -115,6 +115,11 @@ def require_trainable(train: Examples) -> None:
             "train is too large to hold, and has no index, so random batches cannot be drawn "
             "from it. Pass a Dataset with __getitem__ and __len__."
         )
+    if train.origin.is_weighted:
+        raise Refusal(
+            "train has a weighted sampler, and the built-in loop draws all examples alike. Give "
+            "retrain your own loop as fit=, or pass train.dataset to train without the weights."
+        )
     first = np.arange(min(len(train), _COMPARED))
     if train.is_augmented and list(train.checksums(first, 1)) != list(train.checksums(first, 1)):
         raise Refusal(

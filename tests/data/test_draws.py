@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
-from gengap_fast import fit_curvature, gradient_gram, influence_scores
+from gengap_fast import build_index, fit_curvature, gradient_gram, influence_scores, load_index
 from tests import zoo
 from tests.data.test_forms import Items, Stream
 from tests.oracles import assert_close
@@ -49,3 +49,20 @@ def test_other_data_gets_other_draws(build):
     model = torch.nn.Linear(6, 3).double()
     own, crossed = gradient_gram(model, build(9)), gradient_gram(model, build(9), build(9))
     assert not torch.isclose(own, crossed).any()
+
+
+def test_an_index_gives_questions_the_draws_of_other_calls(tmp_path):
+    model, whole = torch.nn.Linear(6, 3).double(), noise(12)
+    train = Subset(whole, range(8))
+    build_index(model, train, tmp_path, curvature="identity")
+    index = load_index(tmp_path, model)
+    for test in (Subset(whole, [9, 10]), noise(2)):
+        expected = influence_scores(model, train, test, curvature="identity")
+        assert torch.corrcoef(torch.stack([index.scores(test), expected]).flatten(1))[0, 1] > 0.98
+        assert_close(index.top(test, 1, train=train).scores[:, 0], expected.amax(0), 1e-9)
+
+
+def test_a_subset_by_keys():
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(2, 6)
+    named = Subset({"a": (x[0], y[0]), "b": (x[1], y[1])}, ["a", "b"])
+    assert_close(gradient_gram(model, named), gradient_gram(model, (x, y)), 1e-12)

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch.utils.data import DataLoader, default_collate
 
-from gengap_fast import class_stiffness, gradient_gram
+from gengap_fast import build_index, class_stiffness, gradient_gram
 from tests import zoo
 from tests.oracles import assert_close, loop_gram
 
@@ -123,3 +123,17 @@ def test_subclasses_of_tensor_become_plain():
         found = gradient_gram(model, data)
         assert type(found) is torch.Tensor
         assert_close(found, loop_gram(model, x, Y), 1e-12)
+
+
+def test_what_is_stored_knows_its_columns(tmp_path):
+    model, frame = zoo.mlp().double(), table()[0]
+    index = build_index(model, (frame, Y), tmp_path)
+    assert index.scores((frame, Y)).shape == (6, 6)
+    for other in (frame[frame.columns[::-1]], frame.rename(columns={"port_z": "port_w"})):
+        with pytest.raises(ValueError, match="columns of the stored fit and test differ"):
+            index.scores((other, Y))
+
+
+def test_counts_are_told_to_become_floats():
+    with pytest.raises(ValueError, match=r"astype\(float\)"):
+        gradient_gram(zoo.mlp(), (sparse.eye(6, dtype=int), Y))

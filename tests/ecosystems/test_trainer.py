@@ -168,6 +168,27 @@ def test_a_decoder_reads_the_labels_in_every_form(form):
     assert_close(gradient_gram(model, data, **options), expected, 1e-9)
 
 
+def test_a_decoder_among_other_targets_or_under_a_head_of_ones_own():
+    model, data = bart().double().eval(), translations()
+    x, y = data.values()
+    weighted = {"loss": lambda logits, targets: smoothed(logits, targets[0]) * targets[1].mean()}
+    found = gradient_gram(model, (x, (y, torch.ones(4))), **weighted)
+    assert_close(found, gradient_gram(model, data, loss=smoothed), 1e-9)
+    with pytest.raises(ValueError, match="Add decoder_input_ids"):
+        gradient_gram(model, (x, (y, y)), **weighted)
+
+    class Tags(Holder):
+        def forward(self, input_ids, labels=None):
+            return self.inner(input_ids).logits[:, -1, :3]
+
+    def loss(logits, tags):
+        return F.binary_cross_entropy_with_logits(logits, tags.double())
+
+    head, tags = Tags(model), x[:, :3] % 2
+    expected = gram_of(head, [loss(head(a[None]), b[None]) for a, b in zip(x, tags, strict=True)])
+    assert_close(gradient_gram(head, {"input_ids": x, "labels": tags}, loss=loss), expected, 1e-9)
+
+
 def test_a_decoder_keeps_the_input_that_it_is_given():
     model, data = bart().double().eval(), translations()
     data["decoder_input_ids"] = data["input_ids"].flip(1)
@@ -183,7 +204,9 @@ def test_a_swallowed_column_is_named(wrap, forward):
     with pytest.raises(ValueError, match="column 'attn_mask' of data"):
         gradient_gram(model, data | {"attn_mask": ones}, **options)
     # This one changes nothing here, but the model reads it.
-    masked = gradient_gram(model, data | {"attention_mask": ones, "token_type_ids": ones}, **options)
+    masked = gradient_gram(
+        model, data | {"attention_mask": ones, "token_type_ids": ones}, **options
+    )
     assert_close(masked, gradient_gram(model, data, **options), 1e-5)
 
 

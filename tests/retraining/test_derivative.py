@@ -344,3 +344,15 @@ def test_a_fault_that_spares_the_first_question(dtype, together, monkeypatch):
     rows = [int(x[:, 0].argmax()), int(x[:, 0].argmin())]
     with pytest.raises(ValueError, match=DISAGREES):
         gf.training_influence(model, (x, y), (x[rows], y[rows]), **SGD)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bias_before_batch_norm_under_adam_is_not_refused(seed):
+    (x, y), test = datasets.digits()
+    torch.manual_seed(seed)
+    layers = nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10)
+    arguments = nn.Sequential(*layers), (x[:512], y[:512]), [side[:2] for side in test]
+    recipe = {"optimizer": lambda p: optim.AdamW(p, 2e-3), "epochs": 2, "batch_size": 64}
+    narrow = gf.training_influence(*arguments, **recipe).scores
+    wide = gf.training_influence(arguments[0].double(), *arguments[1:], **recipe).scores
+    assert_close(narrow, wide, 0.1)

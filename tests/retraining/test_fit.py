@@ -124,6 +124,15 @@ def test_a_folder_of_another_fit_or_other_data_is_refused(tmp_path):
         gf.retrain(model, rows[::-1], test, keep, fit=plain, **options)
 
 
+def test_a_change_that_spares_the_full_runs_is_refused(tmp_path):
+    def dropping(model, data, seed):
+        plain(model, Subset(data, range(len(data) // 8 * 8)), seed)
+
+    gf.retrain(*problem(), fit=plain, resume_dir=tmp_path)
+    with pytest.raises(ValueError, match="taken again"):
+        gf.retrain(*problem(), fit=dropping, resume_dir=tmp_path)
+
+
 def test_a_fit_that_does_not_repeat_still_resumes(tmp_path):
     own = torch.Generator().manual_seed(0)
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import WeightedRandomSampler
 
 import gengap_fast as gf
 from gengap_fast.common.randomness import seed_all
@@ -147,7 +148,7 @@ class Tagger(nn.Module):
         result = {"logits": (logits := self.head(hidden))}
         if labels is not None:
             result["loss"] = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-            if self.penalized:
+            if self.penalized and (self.training or self.penalized != "hidden, in training"):
                 penalized = logits if self.penalized == "logits" else hidden
                 result["loss"] = result["loss"] + penalized.square().mean()
         return result
@@ -188,7 +189,8 @@ def test_a_mean_over_tokens_is_that_of_the_padded_batch(kind, is_ragged):
 
 
 @pytest.mark.parametrize(
-    ("penalized", "has_norm"), [("logits", False), ("logits", True), ("hidden", False)]
+    ("penalized", "has_norm"),
+    [("logits", False), ("logits", True), ("hidden", False), ("hidden, in training", False)],
 )
 def test_an_own_loss_with_a_penalty(penalized, has_norm):
     start = Tagger(penalized, nn.BatchNorm1d(4) if has_norm else None).double()
@@ -287,6 +289,15 @@ def test_augmentation_that_cannot_be_seeded_is_refused():
     data = Items(12, lambda k: (torch.full((3,), own.random()), k % 3))
     with pytest.raises(ValueError, match=r"generator .* of its own.*fit="):
         CALLS["retrain"](nn.Linear(3, 3), data, **RUN)
+
+
+def test_a_weighted_sampler_is_refused():
+    data, sampler = (
+        Items(12, lambda k: (torch.ones(3), k % 3)),
+        WeightedRandomSampler(range(12), 12),
+    )
+    with pytest.raises(ValueError, match=r"weighted sampler.*fit="):
+        CALLS["retrain"](nn.Linear(3, 3), torch.utils.data.DataLoader(data, sampler=sampler), **RUN)
 
 
 def test_twins_are_clipped():

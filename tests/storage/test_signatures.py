@@ -346,3 +346,16 @@ def test_a_stored_index_knows_its_loss_and_forward(version):
             index.scores(test, **other)
         with pytest.raises(ValueError, match=OTHER):
             index.top(test, 2, train=train, **other)
+
+
+def test_a_forward_that_drops_the_mask_is_refused_on_other_data():
+    def pooled(net, ids, mask):
+        return net.head((net.table(ids) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+    model = zoo.Net(pooled, table=nn.Embedding(9, 4), head=nn.Linear(4, 3))
+    ids, mask = torch.randint(9, (12, 6)), (torch.arange(6) < torch.randint(2, 7, (12, 1))).long()
+    curvature = gf.fit_curvature(model, ((ids, mask), labels := torch.arange(12) % 3))
+    part, options = ((ids[:4], mask[:4]), labels[:4]), {"curvature": curvature, "n_train": 12}
+    gf.self_influence(model, part, forward=lambda m, x: m(*x), **options)
+    with pytest.raises(ValueError, match=OTHER):
+        gf.self_influence(model, part, forward=lambda m, x: m(x[0], x[1] | 1), **options)

@@ -164,19 +164,21 @@ class CallContext:
         verifier = _verifier(self.runner.model, chosen, self.attempts, self.budget)
         return replace(self, parameters=chosen, verifier=verifier, signatures={}, _plans={})
 
-    def read(self, data: Data, name: str, seed: int = 0) -> Examples:
-        examples = self.opened(data, name, seed)
+    def read(self, data: Data, name: str, seed: int = 0, is_apart: bool | None = None) -> Examples:
+        examples = self.opened(data, name, seed, is_apart)
         if self.ranks.size > 1:
             advice = "Pass all of it on each."
             self.ranks.require_same(f"data as {name}", examples.fingerprint(), advice)
         return examples
 
-    def opened(self, data: Data, name: str, seed: int = 0) -> Examples:
+    def opened(
+        self, data: Data, name: str, seed: int = 0, is_apart: bool | None = None
+    ) -> Examples:
         """Like `read`, but without comparing the data across ranks, which reads all of it."""
         read, options = self.attempts.examples, self.options
         if name not in read:
             read[name] = read_examples(
-                data, name, options.collate_fn, options.max_memory, seed, read.values()
+                data, name, options.collate_fn, options.max_memory, seed, read.values(), is_apart
             )
         return read[name]
 

@@ -21,6 +21,7 @@ from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.made_up import described, made_up, made_up_targets
+from gengap_fast.ecosystems.pandas import require_same_columns
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
 from gengap_fast.gradients.losses.per_example import is_plain_cross_entropy
@@ -83,6 +84,10 @@ def difference(
     signature's, or None if the call has no use for that. `sample` is the signature's own examples.
     """
     model, dtype = context.runner.model, context.runner.model_dtype
+    names = (stored.example or {}).get("columns", ())
+    require_same_columns(
+        {"the stored fit": names, at_hand[0].source: at_hand[0].origin.axes.columns}
+    )
     # The plan finds the weights that the model caches, which would hide a gradient.
     context.plan(*at_hand)
     changed = changed_settings(model, stored.settings or {})

@@ -121,7 +121,7 @@ def scaling_shares(heads: Sequence[Tensor | None], weights: Sequence[Tensor]) ->
             if head is None:
                 raise Refusal(
                     "The model's own loss is made in another way on some batches, and has no share "
-                    "for each example there. Pass loss=, or give retrain your own loop as fit=."
+                    "for each example there. Give retrain your own loop as fit=."
                 )
             if head.requires_grad:
                 stack.enter_context(scale(head, own))

@@ -7,8 +7,10 @@ import torch
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import is_labels
 
 _MISFIT = re.compile(r"forward\(\) (takes|missing|got an unexpected keyword argument (?!'labels'))")
+_NEEDS_FLOATS = re.compile(r"same dtype|should be the same|scalar type")
 
 
 def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> None:
@@ -24,6 +26,11 @@ def explain(error: Exception, inputs: Any, batch: Batch, is_spread: bool) -> Non
             f"{error}. {given} A tuple or a list is spread as its arguments, and a mapping as its "
             "keywords. Drop what it does not take, or pass forward=lambda model, inputs: "
             "model(inputs) with the call that it needs."
+        ) from error
+    if is_labels(inputs) and isinstance(error, RuntimeError) and _NEEDS_FLOATS.search(str(error)):
+        raise Refusal(
+            f"{error}. {given} Convert those integers to floats, scaled as in training: with "
+            ".float(), or .astype(float) for a table or an array."
         ) from error
     if (
         batch.runs_alone

@@ -15,7 +15,9 @@ def require_module(model: object) -> None:
 
 def parameter_names(model: nn.Module) -> set[str]:
     require_module(model)
-    return {plain + name for plain, _, own in walk_modules(model) for name in own._parameters}
+    return {
+        plain + name for plain, _, own in walk_modules(model) for name, _ in own._parameters.items()
+    }
 
 
 def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, nn.Parameter]:

@@ -17,7 +17,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import sent
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import class_axes, is_labels
-from gengap_fast.data.trees import bundle_in, map_leaves, map_tensors, tensors_in, unpacked
+from gengap_fast.data.trees import bundle_in, leaves, map_leaves, map_tensors, tensors_in, unpacked
 from gengap_fast.ecosystems.transformers import feed_decoder, is_model, seq2seq_models
 from gengap_fast.ecosystems.wrappers import unwrapped_model
 from gengap_fast.gradients.model.caches import Caches
@@ -150,9 +150,8 @@ class ModelRunner:
             for mode in modes:
                 if isinstance(mode, TorchFunctionMode):
                     stack.enter_context(mode)
-            for model in self._seq2seq if self._is_for_a_decoder(batch) else ():
-                labels = sent(map_leaves(unpacked, batch.targets), self.device, copy=True)
-                feed_decoder(stack, model, labels)
+            if self._seq2seq:
+                self._feed_decoders(stack, batch)
             try:
                 result = self._run(inputs)
             except (*USER_CODE_ERRORS, TypeError, AttributeError, KeyError) as error:
@@ -258,19 +257,25 @@ class ModelRunner:
             kept += [place] if runs([*kept, place]) else []
         return kept
 
-    def _is_for_a_decoder(self, batch: Batch) -> bool:
-        """Whether the targets are the texts that an encoder-decoder is to write.
+    def _feed_decoders(self, stack: contextlib.ExitStack, batch: Batch) -> None:
+        """Gives an encoder-decoder the texts that it is to write, which are the targets.
 
-        With a pair, a user's own call or module runs as it does in their training.
+        A user's own module gets a mapping's labels itself, and with a pair runs as in training.
         """
-        if not self._seq2seq or not (
-            batch.label_key or (is_model(self.model) and not self.forward)
-        ):
-            return False
-        return is_labels(labels := map_leaves(unpacked, batch.targets)) and labels.ndim == 2
+        is_direct = is_model(self.model)
+        if not (batch.label_key if self.forward else is_direct):
+            return
+        targets = leaves(map_leaves(unpacked, batch.targets))
+        texts = [leaf for leaf in targets if is_labels(leaf) and leaf.ndim == 2]
+        for model in self._seq2seq if texts else ():
+            is_clear = is_direct and len(texts) == 1
+            feed_decoder(stack, model, sent(texts[0], self.device, copy=True) if is_clear else None)
 
     def _arguments(self, batch: Batch, with_labels: bool) -> Any:
         inputs = map_leaves(unpacked, batch.inputs)
+        if self._seq2seq and self.forward is None and not is_model(self.model):
+            # It may pass them on, for the decoder to read.
+            with_labels = self.takes_labels(batch)
         if not (with_labels and batch.label_key):
             return inputs
         key = batch.label_key if batch.label_key in self.signature.parameters else "labels"
