@@ -77,6 +77,8 @@ RESIDUALS = {torch.float64: Band(1e-12, 1e-6), torch.float32: Band(1e-6, 1e-4)}
 # The error that rounding may cause in a score, and the least eigenvalue that needs no damping.
 SCORES, INVERTIBLE = 2e-3, 1e-10
 
+# A signature's values. A float64 model may compute partly in float32, and a gradient cross a kink.
+STORED_LOSSES, STORED_OUTPUTS, STORED_GRADIENTS = 1e-4, 1e-3, 1e-2
 # A batch's loss against its examples' alone.
 BATCH_LOSS = Scaled(16, 1e-5)
 # The steps of a run that trains with others against its steps alone, and those of two ranks.

@@ -152,14 +152,14 @@ def _has_shares_only_alone(course: Course) -> bool:
     predict, own_loss = losses.predict, losses.predict(parts[0]).own_loss
     if own_loss is None or len(batch) == 1:
         return losses.plan.one_at_a_time
-    if not losses.plan.one_at_a_time:
-        # It may have another term in train mode, as from an auxiliary head.
-        predict = functools.partial(course.run().predict, offers_labels=True)
     whole = predict(batch)
     assert whole.own_loss is not None
     is_split = whole.own_loss.call is None or not losses.plan.one_at_a_time
     if is_split and rows_read(None, whole) is not None:
-        return False
+        # It may have another term in train mode, as from an auxiliary head.
+        predict = functools.partial(course.run().predict, offers_labels=True)
+        if (whole := predict(batch)).own_loss is None or rows_read(None, whole) is not None:
+            return False
     if has_batch_norm(course.start):
         fault = "batch norm keeps them from running alone"
     elif not _are_close(

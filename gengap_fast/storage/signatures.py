@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gengap_fast.common import tolerances
+
 # The values on some of the data's own examples,
 LOSSES, FIXED_LOSSES, GRADIENTS = "losses", "losses at a fixed output", "gradient norms"
 # those of the model on made-up inputs (from the second input on, with "/" and its number),
@@ -18,11 +20,8 @@ LENGTHS = "lengths"
 OF_THE_SAMPLE = frozenset([LOSSES, FIXED_LOSSES, GRADIENTS])
 OF_THE_LOSS = frozenset([MADE_UP_LOSSES, TARGET_LOSSES, TARGET_SLOPES])
 _WITHOUT_THE_MODEL = frozenset([FIXED_LOSSES, TARGET_LOSSES, TARGET_SLOPES])
-# Rounding can take a gradient across a kink.
-_TOLERANCES = dict.fromkeys([GRADIENTS, MADE_UP_GRADIENTS], 1e-2)
-_TOLERANCES |= dict.fromkeys([OUTPUTS, MADE_UP_LOSSES, LENGTHS], 1e-3)
-# A float64 model may compute partly in float32.
-_LEAST_TOLERANCE = 1e-4
+_TOLERANCES = dict.fromkeys([GRADIENTS, MADE_UP_GRADIENTS], tolerances.STORED_GRADIENTS)
+_TOLERANCES |= dict.fromkeys([OUTPUTS, MADE_UP_LOSSES, LENGTHS], tolerances.STORED_OUTPUTS)
 
 
 class Signature(NamedTuple):
@@ -57,7 +56,7 @@ def are_same_outputs(first: Tensor, second: Tensor, model_dtype: torch.dtype) ->
     if first.shape != second.shape:
         return False
     a, b = (side.reshape(len(side), -1) for side in (first, second))
-    tolerance = max(_LEAST_TOLERANCE, 4 * torch.finfo(model_dtype).eps)
+    tolerance = max(tolerances.STORED_LOSSES, 4 * torch.finfo(model_dtype).eps)
     return bool(((a - b).norm(dim=1) <= tolerance * a.norm(dim=1)).all())
 
 
@@ -65,7 +64,7 @@ def _are_close(name: str, first: list[float], second: list[float], dtype: torch.
     if len(first) != len(second):
         return False
     rounding = 0 if name in _WITHOUT_THE_MODEL else 16 * torch.finfo(dtype).eps
-    tolerance = max(_TOLERANCES.get(name, _LEAST_TOLERANCE), rounding)
+    tolerance = max(_TOLERANCES.get(name, tolerances.STORED_LOSSES), rounding)
     a, b = torch.tensor([first, second], dtype=torch.float64, device="cpu")
     if name == LENGTHS:
         # The median, as one may cross a kink. The squares of smaller ones underflow.
