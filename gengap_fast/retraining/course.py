@@ -153,8 +153,7 @@ def _has_shares_only_alone(course: Course) -> bool:
     if own_loss is None or len(batch) == 1:
         return losses.plan.one_at_a_time
     whole = predict(batch)
-    assert whole.own_loss is not None
-    is_split = whole.own_loss.call is None or not losses.plan.one_at_a_time
+    is_split = not (whole.own_loss and whole.own_loss.call) or not losses.plan.one_at_a_time
     if is_split and rows_read(None, whole) is not None:
         # It may have another term in train mode, as from an auxiliary head.
         predict = functools.partial(course.run().predict, offers_labels=True)
@@ -164,7 +163,7 @@ def _has_shares_only_alone(course: Course) -> bool:
         fault = "batch norm keeps them from running alone"
     elif not _are_close(
         batch_loss(None, list(map(predict, parts)), parts),
-        whole.own_loss.value.mean(),
+        batch_loss(None, [whole], [batch]),
         course.context,
     ):
         fault = "cannot be shown to be a mean of their losses alone"

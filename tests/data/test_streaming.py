@@ -63,9 +63,9 @@ def test_every_call_gives_the_same_bits_whether_or_not_the_data_is_held(call, ho
     model, run, reads = small_network(), (CALLS | MORE_CALLS)[call], []
     data = Items(12, lambda index: reads.append(index) or augmented(index))
     held = run(model, data)
-    # Once for each argument.
+    # Once for each argument, and training reads a new draw in each epoch.
     once = len(reads)
-    assert once in (12, 24)
+    assert once > 24 if call in ("twins", "pixels") else once in (12, 24)
     hold_nothing()
     state = torch.get_rng_state()
     found = run(model, data, collate_fn=torch.utils.data.default_collate)
