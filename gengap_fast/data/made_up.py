@@ -82,6 +82,15 @@ def made_up_targets(description: dict[str, Any], most: int) -> Batch | None:
     return _batch(description, None, range(min(most, max([_FEWEST_TARGETS, *labels]))))
 
 
+def in_the_form_of(batch: Batch, real: Batch) -> Batch:
+    """`batch`, with its labels as `real` has them: named or not, in a column, or as floats."""
+    labels, like = batch.targets, real.targets
+    if is_labels(labels) and isinstance(like, Tensor) and labels[0].numel() == like[0].numel():
+        labels = labels.to(like.dtype).view(len(batch), *like.shape[1:])
+    key = real.label_key if isinstance(batch.inputs, dict) else batch.label_key
+    return replace(batch, targets=labels, label_key=key)
+
+
 def _batch(description: dict[str, Any], inputs: Any, numbers: range) -> Batch:
     targets = _filled(description["targets"], numbers)
     rows = torch.arange(len(numbers), device="cpu")

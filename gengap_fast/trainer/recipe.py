@@ -21,6 +21,7 @@ from gengap_fast.common.randomness import seed_all
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.ecosystems.transformers import turn_cache_off
+from gengap_fast.gradients.engine.ranks import outside_the_group
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.copies import copy_of
@@ -116,6 +117,6 @@ def _traces(recipe: Recipe, model: nn.Module, batch: Batch) -> list[Tensor]:
     """What a forward pass leaves. A draw shows dropout that has only zeros to drop, as yet."""
     runner = ModelRunner(model, recipe.forward, None)
     seed_all(0, runner.device)
-    with torch.no_grad():
+    with torch.no_grad(), outside_the_group():
         output = runner.predict(batch, recipe.loss is None and runner.takes_labels(batch)).output
     return [output, torch.rand(1, device=runner.device), *model.buffers()]

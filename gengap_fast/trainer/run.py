@@ -89,7 +89,9 @@ class Run:
         return [*self.trained(), *self.model.buffers()]
 
     def predict(self, batch: Batch, offers_labels: bool) -> Prediction:
-        return self.runner.predict(batch, offers_labels and self.runner.takes_labels(batch))
+        # Or SyncBatchNorm would mix the statistics of different runs.
+        with outside_the_group():
+            return self.runner.predict(batch, offers_labels and self.runner.takes_labels(batch))
 
     def take(self, steps: Iterable[Step], advance: Advance = lambda amount: None) -> None:
         for parts, seed, ends_epoch in steps:
@@ -117,7 +119,7 @@ class Run:
             torch.clear_autocast_cache()
             for parameter in self._parameters:
                 parameter.grad = None
-            # Or SyncBatchNorm would mix the statistics of different runs.
+            # Checkpointing and runs that train together call the model in other ways.
             with outside_the_group(), checked_labels(self.checks_ahead):
                 return self.backward(parts)
 

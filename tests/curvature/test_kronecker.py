@@ -255,7 +255,7 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
     assert_close(scores(model, train, test, exact, loss=loss), expected, 1e-9)
     many = [torch.cat([part] * 3000) for part in train]
     sampled = fit_curvature(model, many, fisher="sampled", loss=loss)
-    assert_close(scores(model, train, test, sampled, loss=loss), expected, 0.03)
+    assert_close(scores(model, train, test, sampled, loss=loss, n_train=12), expected, 0.03)
 
 
 def test_the_seed_decides_the_signs():

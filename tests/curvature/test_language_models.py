@@ -57,7 +57,7 @@ def test_a_causal_models_sampled_fisher_tends_to_the_exact_one(kind):
 
     def scores(examples, **options):
         curvature = fit_curvature(model, examples, kind=kind, **options)
-        return influence_scores(model, *[with_labels(data)] * 2, curvature=curvature)
+        return influence_scores(model, *[with_labels(data)] * 2, curvature=curvature, n_train=4)
 
     exact = scores(with_labels(data), fisher="exact")
     assert_close(exact, scores(data, fisher="exact", loss=shifted), 1e-5)

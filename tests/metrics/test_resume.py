@@ -107,7 +107,9 @@ def test_a_killed_process_resumes_to_the_same_bits(name, tmp_path):
         assert sorted(os.listdir(folder)) == sorted(_stamps(tmp_path / "whole"))
         costs += [] if in_mid_write else [cost]
     # The first file only marks the folder. The rest save work, but for the last of a dense fit.
-    assert costs[0] == whole > costs[1]
+    # Checking the mark takes up to two passes fewer than making it.
+    assert whole - costs[0] in (0, 1, 2)
+    assert costs[0] > costs[1]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] < costs[1]
 

@@ -359,3 +359,12 @@ def test_a_forward_that_drops_the_mask_is_refused_on_other_data():
     gf.self_influence(model, part, forward=lambda m, x: m(*x), **options)
     with pytest.raises(ValueError, match=OTHER):
         gf.self_influence(model, part, forward=lambda m, x: m(x[0], x[1] | 1), **options)
+
+
+def test_the_same_loss_on_labels_of_another_form():
+    model, (x, y) = nn.Linear(3, 1), zoo.labelled(12, 3)
+    curvature, floats = gf.fit_curvature(model, (x, y % 2)), (x, (y % 2).float()[:, None])
+    found = gf.self_influence(model, floats, curvature=curvature, loss=nn.BCEWithLogitsLoss())
+    assert_close(found, gf.self_influence(model, (x, y % 2), curvature=curvature), 1e-5)
+    with pytest.raises(ValueError, match=OTHER):
+        gf.self_influence(model, floats, curvature=curvature, loss=nn.MSELoss())

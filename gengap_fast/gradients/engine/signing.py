@@ -20,7 +20,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.made_up import described, made_up, made_up_targets
+from gengap_fast.data.made_up import described, in_the_form_of, made_up, made_up_targets
 from gengap_fast.ecosystems.pandas import require_same_columns
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
@@ -288,6 +288,7 @@ class _MadeUp:
             return {}
         with _trying(self._runner):
             output = _fixed(like.output, (len(batch), *shape)).requires_grad_()
+            batch = self._as_called(batch)
             fixed = like._replace(targets=self._runner.targets(batch, output)).with_output(output)
             losses = scalars_of(self._objective, fixed, batch)
             (slopes,) = torch.autograd.grad(losses.sum(), output, materialize_grads=True)
@@ -295,7 +296,16 @@ class _MadeUp:
             return {parts.TARGET_LOSSES: _listed(losses), parts.TARGET_SLOPES: _listed(sizes)}
         return {parts.TARGET_LOSSES: []}
 
+    def _as_called(self, batch: Batch) -> Batch:
+        """In the form of the call's training data, which one loss may take in several."""
+        return (
+            in_the_form_of(batch, self._real.first(1))
+            if self._objective and self._real.source == "train"
+            else batch
+        )
+
     def _on(self, batch: Batch, suffix: str, with_gradients: bool) -> Values:
+        batch = self._as_called(batch)
         objective, outputs, losses = (
             self._objective,
             parts.OUTPUTS + suffix,
