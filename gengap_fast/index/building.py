@@ -15,9 +15,9 @@ from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.messages import Refusal, require_choice, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.curvature import fitted, kinds
+from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.rounding import require_above_rounding
-from gengap_fast.curvature.scoring import Folder, Request, run_request
 from gengap_fast.data.batches import Batch, require_finite
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
@@ -30,6 +30,7 @@ from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.signing import signed
 from gengap_fast.gradients.engine.units import ONE_COLUMN, computed, unfinished
 from gengap_fast.gradients.losses.objectives import LossDirection, Scalar

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.curvature.scoring import Scorer
+from gengap_fast.curvature.driver.scorer import Scorer
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.fingerprints import checksums
 from gengap_fast.gradients.engine.cells import Place

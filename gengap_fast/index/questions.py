@@ -15,14 +15,17 @@ from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import Refusal, require_flag, require_integer
 from gengap_fast.common.results import Result
+from gengap_fast.curvature.driver.asked import Asked
+from gengap_fast.curvature.driver.request import Request, run_request
+from gengap_fast.curvature.driver.scorer import Scorer
 from gengap_fast.curvature.fitted import model_difference
-from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.items import data_set_mark
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.signing import difference
 from gengap_fast.gradients.engine.tiling import Reduction
 from gengap_fast.gradients.losses.objectives import Of, Scalar

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor, nn
 
@@ -12,23 +10,18 @@ from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import require_flag, require_integer
 from gengap_fast.common.naming import Selector
+from gengap_fast.curvature.driver.asked import Asked
+from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
 from gengap_fast.data.collating import Collate
-from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.algebra.contractions import add_sums, as_one
-from gengap_fast.gradients.algebra.products import Products
-from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import Options
-from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
-from gengap_fast.gradients.engine.tiling import example_values
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.neighbours import TopInfluences, checked_count
-from gengap_fast.storage.records import Record
 
 __all__ = ["influence_scores", "mean_influence", "self_influence", "top_influences"]
 
@@ -188,17 +181,7 @@ def mean_influence(
     def work(request: Request) -> Tensor:
         rows, columns = request.context.read(train, "train"), request.context.read(test, "test")
         scorer = request.scorer("mean_influence", rows, columns, Asked(of, normalize, n_train))
-        is_solved_slowly, scorer = scorer.inverse.solver is not None, scorer.for_one_vector(rows)
-        context, vector = scorer.context, _solved_mean(scorer, columns, is_solved_slowly)
-        multiplier = Products(context.scratch_bytes, scorer.inverse.weights)
-
-        def measure(gradients: Gradients) -> Tensor:
-            out = torch.zeros(gradients.count, 1, dtype=torch.float64, device=context.device)
-            multiplier.add(out, gradients, vector, lambda share: None)
-            return out[:, 0]
-
-        products = example_values("Mean influence", scorer.live(rows), measure)
-        return scorer.finished(products)
+        return scorer.means(rows, columns)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
 
@@ -240,46 +223,6 @@ def self_influence(
 
     def work(request: Request) -> Tensor:
         rows = request.context.read(train, "train")
-        scorer = request.scorer("self_influence", rows, asked=Asked(n_train=n_train))
-        measure = functools.partial(scorer.inverse.own_products, scorer.context)
-        most = scorer.inverse.solver.most if scorer.inverse.solver else 0
-        products = example_values("Self-influence", scorer.live(rows), measure, most)
-        return scorer.finished(products)
+        return request.scorer("self_influence", rows, asked=Asked(n_train=n_train)).own_scores(rows)
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir)
-
-
-def _solved_mean(scorer: Scorer, test: Examples, is_slow: bool) -> Gradients:
-    """The mean test gradient, prepared and solved. Slow stages are stored for resuming."""
-    context, inverse = scorer.context, scorer.inverse
-
-    def weighted(gradients: Gradients) -> Gradients:
-        if not scorer.normalize:
-            return gradients
-        prepared = inverse.prepare(gradients.part(slice(None)))
-        return gradients.scaled(inverse.unit_scales(context, prepared))
-
-    live = live_gradients(context, test, scorer.test_objective, weighted)
-
-    def formed_mean() -> Record:
-        sums = {
-            name: torch.zeros(parameter.numel(), dtype=torch.float64, device=context.device)
-            for name, parameter in context.parameters.items()
-        }
-        for _, (gradients,) in live.each("Test gradients"):
-            add_sums(sums, gradients)
-        means = {name: context.mean_(total, test) for name, total in sums.items()}
-        return Record({}, {name: mean.to(context.dtype)[None] for name, mean in means.items()})
-
-    if len(test) <= min(live.batch_size, live.panel_size) and not is_slow:
-        # As factors, a few examples take half the work to precondition.
-        mean = as_one(live.panel(range(len(test)), lambda amount: None)[0], 1 / len(test))
-    else:
-        mean = Gradients(1, dense=context.store.stage("test-gradient", formed_mean).tensors)
-    mean = inverse.prepare(mean)
-    if (solver := inverse.solver) is None:
-        return mean
-    if not is_slow:
-        return solver.solve(context, mean)
-    solved = context.store.stage("solution", lambda: Record({}, solver.solve(context, mean).dense))
-    return Gradients(1, dense=solved.tensors)

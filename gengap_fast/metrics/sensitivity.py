@@ -16,14 +16,16 @@ from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import listed, require_integer
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
+from gengap_fast.curvature.driver.asked import Asked
+from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.scoring import Asked, Folder, Request, run_request
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
 from gengap_fast.data.labels import Labels, Names, require_one_spelling
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward

@@ -16,11 +16,13 @@ from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance
+from gengap_fast.curvature.driver.asked import Asked
+from gengap_fast.curvature.driver.request import Request, run_request
+from gengap_fast.curvature.driver.scorer import Scorer
 from gengap_fast.curvature.exact.flat import parameter_count
 from gengap_fast.curvature.exact.label_slopes import LabelSlopes
 from gengap_fast.curvature.exact.second_order import checked_batch_size
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.scoring import Asked, Folder, Request, Scorer, run_request
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
@@ -29,6 +31,7 @@ from gengap_fast.gradients.engine.context import Options
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
 from gengap_fast.gradients.engine.reductions import WholeMatrix
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.tiling import Solver, run_tiles
 from gengap_fast.gradients.losses.by_label import label_losses, most_labels
 from gengap_fast.gradients.losses.objectives import Of, Scalar

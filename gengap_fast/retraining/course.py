@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
+from gengap_fast.curvature.driver.asked import Asked
 from gengap_fast.curvature.exact.twice import plain_attention
-from gengap_fast.curvature.scoring import Asked, Folder
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_batch import batch_loss, rows_read
 from gengap_fast.retraining.values import require_fixed_values, values_by_row

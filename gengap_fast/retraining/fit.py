@@ -14,7 +14,7 @@ from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.common.randomness import keeping_random_state, seed_all
-from gengap_fast.curvature.scoring import Asked, Folder
+from gengap_fast.curvature.driver.asked import Asked
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.items import OwnItems
 from gengap_fast.data.reading import Data
@@ -29,6 +29,7 @@ from gengap_fast.gradients.engine.context import (
 )
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.ranks import outside_the_group
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.copies import copy_of

@@ -16,7 +16,6 @@ from gengap_fast.common.memory import require_room, size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.exact.second_order import graph_bytes
-from gengap_fast.curvature.scoring import Folder
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import read_groups
 from gengap_fast.data.labels import Labels
@@ -24,6 +23,7 @@ from gengap_fast.data.reading import Data
 from gengap_fast.ecosystems.transformers import turn_checkpointing_off
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.units import by_rows
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss

@@ -16,11 +16,11 @@ from gengap_fast.common.keywords import TRAINING
 from gengap_fast.common.messages import Refusal, listed, require_flag, require_integer
 from gengap_fast.common.progress import Advance
 from gengap_fast.common.tensors import Numbers, from_array, require_unmasked
-from gengap_fast.curvature.scoring import Folder
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import Options
+from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.losses.objectives import Of
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward

@@ -1,6 +1,7 @@
 """Keeps the finished stages and tiles of a call in a folder. Only rank 0 touches it."""
 
 import itertools
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.storage.files import PARTIAL_PREFIX
 from gengap_fast.storage.records import Format, Record, Tensors
 from gengap_fast.storage.versions import current_call
+
+Folder = str | os.PathLike[str]
 
 FORMAT = Format("gengap_fast resume", 3, "Delete that file, and its work is done again.")
 
