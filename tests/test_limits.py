@@ -349,3 +349,16 @@ def test_a_rank_correlation_needs_three_runs():
     assert gf.Retraining(keep, scores).lds(scores).value == pytest.approx(1)
     with pytest.raises(ValueError, match="needs 3 runs"):
         gf.Retraining(keep[:2], scores[:2]).lds(scores)
+
+
+def test_a_kernel_beyond_max_memory_is_refused_before_the_model_runs():
+    (model, train), calls, needed = regression(3, 24), [], 56 * 24**2
+    model.register_forward_hook(lambda *_: calls.append(1))
+    options = {"loss": F.mse_loss, "max_memory": needed - 1}
+    with pytest.raises(ValueError, match='Pass max_memory="1MB"'):
+        gf.fit_curvature(model, train, kind="kernel", **options)
+    with pytest.raises(ValueError, match='Pass max_memory="1MB"'):
+        gf.self_influence(model, train, curvature="kernel", **options)
+    assert not calls
+    options["max_memory"] = needed
+    assert gf.fit_curvature(model, train, kind="kernel", **options).n_train == 24

@@ -55,9 +55,11 @@ ELASTICITY = {
 INFLUENCE = {
     "curvature": """H: a `Curvature` from `fit_curvature`, or a kind to fit on `train`. `"ekfac"`
         and `"kfac"` are approximations for any network, `"ggn"` and `"hessian"` are exact and suit
-        small models, and `"identity"` compares plain gradients.""",
+        small models, and `"identity"` compares plain gradients. `"kernel"` gives the change when
+        an example is left out, at its right size.""",
     "damping": """λ, which is added to every eigenvalue of H. By default it is a tenth of the mean
-        eigenvalue of each layer. Give a number to compare checkpoints.""",
+        eigenvalue of each layer, and a kernel's is calibrated. Give a number to compare
+        checkpoints, which turns calibration off.""",
     "of": """What to explain about a test example: its `"loss"`, `"margin"`, `"logit"` or
         `"output"`, the output with some index, or a function `(output, target) -> [n]`.""",
     "normalize": """Whether to give s(i, z) / sqrt(s(i, i) · s(z, z)), a cosine from −1 to 1. Use it

@@ -16,12 +16,15 @@ from gengap_fast.common.naming import Selector, walk_modules
 from gengap_fast.common.results import plain_json
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.fisher import FISHERS
+from gengap_fast.curvature.held_out import HELD_OUT, sizes_note
+from gengap_fast.curvature.kernel.fit import require_fit_for_kernel, stored_bytes
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.signing import difference, own_sample, signed
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -49,11 +52,11 @@ _PLAIN_FIELDS = ("kind", "fisher", "seed", "params", "n_train")
 class Curvature:
     """A fitted curvature, to reuse in the influence calls and to save.
 
-    It comes from `fit_curvature` or `load_curvature`. It serves any damping and any training set,
-    but only the weights, loss and forward that it was fitted with.
+    It comes from `fit_curvature` or `load_curvature`. It serves any damping, but only the weights,
+    loss and forward that it was fitted with. A kernel also serves only its own training set.
 
     Attributes:
-        kind: `"ekfac"`, `"kfac"`, `"ggn"`, `"hessian"` or `"identity"`.
+        kind: `"ekfac"`, `"kfac"`, `"kernel"`, `"ggn"`, `"hessian"` or `"identity"`.
         fisher: The `fisher` of the fit, or None unless the kind is `"ekfac"` or `"kfac"`.
         seed: That of the fit, or None unless the Fisher is `"sampled"`.
         params: The names of the parameters that it covers.
@@ -87,20 +90,33 @@ class Curvature:
         """Either "dense" or "iterative" for an exact kind, and None for the others."""
         return self._record.fields["form"] if self.kind in kinds.EXACT else None
 
+    @property
+    def calibration(self) -> str | None:
+        """What has set the size of its scores: "held out", "training loss" or None."""
+        return kinds.calibration(self._record)
+
+    @property
+    def damping(self) -> float | None:
+        """The damping that a kernel was calibrated to. The other kinds have None."""
+        damping: float | None = self._record.fields.get("damping")
+        return damping
+
     def __repr__(self) -> str:
         shown = (
             name for name in ("kind", "fisher", "rank", "solver", "n_train") if getattr(self, name)
         )
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        if self.damping is not None:
+            settings += f", damping={self.damping:.3g}"
         return (
-            f"Curvature({settings}, {len(self.params)} params, diagonal: {listed(self.diagonal)})"
+            f"Curvature({settings}, {len(self.params)} params, diagonal: {listed(self.diagonal)})\n"
+            + sizes_note(self.kind, self.calibration)
         )
 
     def to_dict(self) -> dict[str, Any]:
         """What was fitted, as plain JSON types. The factors are not included."""
-        return {
-            k: plain_json(getattr(self, k)) for k in (*_PLAIN_FIELDS, "rank", "solver", "diagonal")
-        }
+        names = *_PLAIN_FIELDS, "rank", "solver", "diagonal", "calibration", "damping"
+        return {name: plain_json(getattr(self, name)) for name in names}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file for `load_curvature`.
@@ -119,6 +135,7 @@ def fit_curvature(
     train: Data,
     *,
     kind: str = "ekfac",
+    held_out: Data | None = None,
     fisher: str = "sampled",
     seed: int = 0,
     rank: int | None = None,
@@ -141,7 +158,11 @@ def fit_curvature(
     Args:
         kind: `"ekfac"` and `"kfac"` approximate H with one block for each layer, and suit any
             network. `"ggn"` (Gauss-Newton) and `"hessian"` are exact, and suit small models.
-            `"identity"` is no curvature at all.
+            `"identity"` is no curvature at all. `"kernel"` leaves each example out by a solve with
+            the Gram matrix, which gives scores of the right size, for some thousands of examples.
+        held_out: Data of the training set's kind that was not trained on. It sets the kernel's
+            damping, or one scale for `"ekfac"` or `"kfac"`, so that the mean loss of an example
+            that is left out equals the held-out loss.
         fisher: How the approximations weigh the outputs: `"sampled"` takes one random direction for
             each example, `"exact"` takes the expectation of that with a pass for each output, and
             `"empirical"` takes the true labels, which works for any loss.
@@ -163,10 +184,22 @@ def fit_curvature(
 
     def work(context: CallContext) -> Curvature:
         recipe = _checked_recipe(kind, fisher, seed, rank, solver)
+        if held_out is not None and kind not in (*kinds.FACTORED, "kernel"):
+            raise Refusal(f'Only "kernel", "kfac" and "ekfac" take held_out, and kind is "{kind}".')
         weights, examples = weights_fingerprint(model), context.read(train, "train")
         settings = {"call": "fit_curvature", **recipe._asdict()}
-        context = resumable(context, resume_dir, Call(weights, {"train": examples}, settings, loss))
-        return fitted(context, examples, recipe, loss, weights)
+        sides, size = {"train": examples}, 0
+        if kind == "kernel":
+            require_fit_for_kernel(context, len(examples))
+            size = stored_bytes(len(examples))
+        # A default is None, as older resume folders omit it.
+        settings["use of held_out"] = held_out is not None or None
+        if held_out is not None:
+            sides["held_out"] = context.read(held_out, "held_out")
+            # Bad data should not wait for the fit to end.
+            live_gradients(context, sides["held_out"], Scalar("loss", loss))
+        context = resumable(context, resume_dir, Call(weights, sides, settings, loss), size)
+        return fitted(context, examples, recipe, loss, weights, held_out=sides.get("held_out"))
 
     return run_call(model, options, work)
 
@@ -178,8 +211,11 @@ def fitted(
     loss: Loss | None,
     weights: Mapping[str, str],
     damping: float | None = None,
+    held_out: Examples | None = None,
 ) -> Curvature:
-    record = kinds.fit(context, examples, recipe, loss, damping)
+    record = kinds.fit(context, examples, recipe, loss, damping, held_out=held_out)
+    if held_out is not None and kinds.calibration(record) == HELD_OUT:
+        record = record._replace(fields=record.fields | {"held out": held_out.fingerprint()})
     if kinds.needs_data(record):
         # There is nothing to fit, but what cannot be solved is refused now.
         kinds.operator(context, record, recipe.kind, examples, loss)
@@ -217,6 +253,7 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
         ...     fit_curvature(model, train).save(f"{folder}/curvature.safetensors")
         ...     load_curvature(f"{folder}/curvature.safetensors", model)
         Curvature(kind='ekfac', fisher='sampled', n_train=10, 2 params, diagonal: none)
+        not calibrated: quote ranks, not sizes
     """
     require_module(model)
     curvature = read_curvature(checked_path("path", path))
@@ -313,6 +350,12 @@ def fitted_examples(
     """
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if e.as_stored(curvature._data)), None)
+    if found is None and curvature.kind == "kernel":
+        raise Refusal(
+            f"A kernel serves only the data that it was fitted on ({curvature._data}), in that "
+            f"order, and train is other data ({train.fingerprint()}). Pass that as train and pick "
+            'rows of the result, or fit "ekfac", which serves any.'
+        )
     if found is None and kinds.needs_data(curvature._record):
         raise Refusal(
             f"An iterative curvature solves on the data that it was fitted on ({curvature._data}), "
@@ -334,6 +377,15 @@ def fitted_examples(
     return train if found is None else found
 
 
+def require_scale_holds(curvature: Curvature, count: int, damping: float | None) -> None:
+    """Refuses a training set of another size than the one that the scores were scaled for."""
+    if kinds.calibration(curvature._record, damping) and count != curvature.n_train:
+        raise Refusal(
+            f"held_out has scaled this curvature for a training set of {curvature.n_train} "
+            f"examples, and this one has {count}. Fit it on the whole set, or without held_out."
+        )
+
+
 def with_curvature(call: Call, curvature: Curvature) -> Call:
     """`call`, with what identifies its fitted curvature regardless of rounding."""
     settings = {**call.settings, "curvature": f"fitted {curvature.kind}"}
@@ -342,7 +394,8 @@ def with_curvature(call: Call, curvature: Curvature) -> Call:
         f"curvature {k}": getattr(curvature, k) for k in ("fisher", "seed", "rank", "solver")
     }
     fields = curvature._record.fields
-    settings |= {f"curvature {k}": fields.get(k) or None for k in ("estimator", "selective")}
+    names = "estimator", "selective", "held out"
+    settings |= {f"curvature {k}": fields.get(k) or None for k in names}
     return call._replace(settings=settings, curvature=curvature._signature)
 
 
@@ -361,6 +414,8 @@ def _checked_recipe(
     require_choice("kind", kind, kinds.KINDS)
     require_choice("fisher", fisher, FISHERS)
     require_choice("solver", solver, kinds.SOLVERS)
+    if kind == "kernel" and fisher == "empirical":
+        warn('kind="kernel" has no Fisher matrix, so fisher="empirical" has no effect.')
     if kind in kinds.EXACT and fisher == "empirical":
         warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
     if kind not in kinds.EXACT and solver != "auto":

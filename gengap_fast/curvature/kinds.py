@@ -8,7 +8,9 @@ from gengap_fast.curvature.base import Operator
 from gengap_fast.curvature.exact.dense import Dense, fit_dense, require_room_for_dense, suits_dense
 from gengap_fast.curvature.exact.iterative import Iterative
 from gengap_fast.curvature.exact.second_order import ExactCurvature
+from gengap_fast.curvature.held_out import HELD_OUT, scale_for, usable_gap
 from gengap_fast.curvature.identity import Identity
+from gengap_fast.curvature.kernel.fit import fit_kernel
 from gengap_fast.curvature.kronecker.fit import Fisher, fit_kronecker
 from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.curvature.kronecker.moments import Detail, factor_dtype
@@ -21,7 +23,7 @@ from gengap_fast.storage.versions import current_operator
 
 FACTORED = ("kfac", "ekfac")
 EXACT = ("ggn", "hessian")
-KINDS = ("identity", *FACTORED, *EXACT)
+KINDS = ("identity", *FACTORED, *EXACT, "kernel")
 SOLVERS = ("auto", "dense", "iterative")
 
 
@@ -55,19 +57,46 @@ def fit(
     loss: Loss | None,
     damping: float | None = None,
     rider: LiveGradients | None = None,
+    held_out: Examples | None = None,
 ) -> Record:
     """Fits a curvature, or takes it from the resume folder.
 
-    `damping` is the user's, if known yet. `rider` has its gradients computed in the first pass.
+    `damping` is the user's, if known yet, and a number turns calibration off. `rider` has its
+    gradients computed in the first pass.
     """
-    kept = context.store
+    kept, held_out = context.store, held_out if damping is None else None
+    if recipe.kind == "kernel":
+        return kept.stage(
+            "curvature", lambda: fit_kernel(context, examples, loss, held_out, damping is None)
+        )
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Current factors differ from those of format version 1, and the two must not be mixed.
         bases = kept.kept("bases")
         if bases is None or bases.version == 1:
             context.attempts.start_over()
     record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping, rider))
-    return current_operator(record, recipe.fisher, "Use a new resume_dir to fit again.")
+    record = current_operator(record, recipe.fisher, "Use a new resume_dir to fit again.")
+    if held_out is None:
+        return record
+    scale = kept.stage("scale", lambda: _scale(context, record, examples, held_out, loss))
+    return record._replace(fields=record.fields | scale.fields)
+
+
+def _scale(
+    context: CallContext, record: Record, train: Examples, held_out: Examples, loss: Loss | None
+) -> Record:
+    """The fields that scale a Kronecker curvature, which are none if the gap is of no use."""
+    if (gap := usable_gap(context, train, held_out, loss)) is None:
+        return Record({}, {})
+    inverse = Kronecker(record.to(context.device), context.dtype).inverse(None)
+    scale = scale_for(context, inverse, train, loss, gap)
+    return Record({"scale": scale, "calibration": HELD_OUT} if scale else {}, {})
+
+
+def calibration(record: Record, damping: float | None = None) -> str | None:
+    """What has set the size of the scores, in a call with this damping."""
+    found: str | None = record.fields.get("calibration")
+    return found if damping is None else None
 
 
 def _fit(
@@ -103,8 +132,9 @@ def restricted(record: Record, names: Collection[str]) -> Record:
         return record
     if form != "kronecker":
         raise Refusal(
-            "An exact curvature is one block, and params= chooses a part of it. Leave params= "
-            'out, fit again on those parameters, or fit "ekfac", which has a block for each layer.'
+            f"{'A kernel' if form == 'kernel' else 'An exact curvature'} is one block, and params= "
+            "chooses a part of it. Leave params= out, fit again on those parameters, or fit "
+            '"ekfac", which has a block for each layer.'
         )
     for block in record.fields["blocks"]:
         if block["bias"] and (block["weight"] in names) != (block["bias"] in names):
@@ -125,7 +155,10 @@ def needs_data(record: Record) -> bool:
 def operator(
     context: CallContext, record: Record, kind: str, examples: Examples, loss: Loss | None
 ) -> Operator:
-    """The operator for a record. If the record `needs_data`, `examples` must be the fit's."""
+    """The operator for a record. If the record `needs_data`, `examples` must be the fit's.
+
+    A kernel has none, as it never works in the space of the weights.
+    """
     record = record.to(context.device)
     match record.fields["form"]:
         case "identity":

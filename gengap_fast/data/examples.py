@@ -143,6 +143,10 @@ class Examples:
         """Where a batch's examples lie among these. Its `rows` count in the whole data set."""
         return batch.rows if self._chosen is None else self._places[batch.rows]
 
+    def places_in(self, other: "Examples") -> Tensor:
+        """Where these examples lie among `other`, from which they were chosen."""
+        return other._places[torch.from_numpy(self._positions)]
+
     def part(self, positions: Positions) -> "Examples":
         """As `select` with positions that ascend, but the other examples are never read.
 

@@ -105,7 +105,7 @@ def build_index(
 
     def work(request: Request) -> IndexContents:
         folder, size = checked_path("path", path).absolute(), _checked_size(example_bytes)
-        require_choice("curvature", getattr(curvature, "kind", curvature), _KINDS)
+        require_choice("curvature", request.kind, _KINDS)
         request.context.ranks.from_first(lambda: require_index_or_empty(folder))
         # Its length may be known without reading it.
         if (count := len(request.context.opened(train, "train"))) > _MOST_EXAMPLES:
@@ -145,6 +145,7 @@ def _built(request: Request, examples: Examples, folder: Path, own: IndexSetting
     settings = {"call": "build_index", "curvature": given, **own._asdict()}
     call = Call(request.weights, {"train": examples}, settings, loss)
     if isinstance(given, Curvature):
+        fitted.require_scale_holds(given, len(examples), request.damping)
         fitted.fitted_examples(given, context, examples, Scalar("loss", loss), loss)
         call = fitted.with_curvature(call, given)
     context = resumable(context.narrowed(request.part), folder, call, folder_type=IndexFolder)

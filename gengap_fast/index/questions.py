@@ -287,7 +287,7 @@ class GradientIndex:
     ) -> tuple[Examples, Scorer]:
         context, (*_, shards, signature) = request.context, self._contents
         part = candidates.indexed_part(whole, rows, shards)
-        scorer = request.scorer("index", part, test, asked)
+        scorer = request.inverse_scorer("index", part, test, asked)
         # The scan tries the made-up examples. A changed setting is tried on these too.
         settings = Signature({}, settings=signature.settings)
         _require_same(difference(settings, context, (part, scorer.objective), None))

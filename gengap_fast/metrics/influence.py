@@ -53,8 +53,8 @@ def influence_scores(
     training example i were left out, so a positive score means that i helps. g is an example's
     gradient, H the curvature of the mean training loss, and n the size of `train`.
 
-    For a network, the scores rank examples well, and their size can be far off. `retrain` checks
-    them.
+    For a network, the scores rank examples well, and their size can be far off. Under
+    `curvature="kernel"` they estimate the change itself. `retrain` checks them.
 
     Returns:
         The scores, `[n_train, n_test]`.
@@ -163,7 +163,7 @@ def mean_influence(
     """Estimates how much each training example helps a whole test set.
 
     It is the mean of `influence_scores` over `test`: ḡᵀ(H + λI)⁻¹g_i / n, with ḡ the mean test
-    gradient. That takes one pass over each side, and no pairs.
+    gradient. That takes one pass over each side, and no pairs, unless the curvature is a kernel.
 
     Returns:
         The mean scores, `[n_train]`.
@@ -207,7 +207,8 @@ def self_influence(
     """Estimates how much each training example's fit depends on that example itself.
 
     s(i, i) = g_iᵀ(H + λI)⁻¹g_i / n is the rise in its own loss if it were left out. It is high for
-    unusual examples, and for wrong labels.
+    unusual examples, and for wrong labels. Under `curvature="kernel"` it is the example's
+    memorization: its loss had it been left out, less its loss now.
 
     Returns:
         The scores, `[n_train]`.

@@ -19,6 +19,7 @@ from gengap_fast.common.results import Result
 from gengap_fast.curvature.driver.asked import Asked
 from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.fitted import Curvature
+from gengap_fast.curvature.held_out import sizes_note
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
@@ -58,6 +59,9 @@ class ClassSensitivity(Result):
         suprema_are_underestimates: Whether `per_class` or `n_train` says that examples were left
             out. Then `sup_beta` is at most that of all the data, and `sup_mean_beta` an estimate.
         diagonal: The parameters whose curvature has a diagonal factor.
+        kind: That of the curvature.
+        calibration: What has set the size of the scores: `"held out"`, `"training loss"` or None.
+        damping: λ, if it was given or calibrated, and else None.
     """
 
     matrix: Tensor
@@ -71,6 +75,9 @@ class ClassSensitivity(Result):
     n_train: int
     suprema_are_underestimates: bool
     diagonal: tuple[str, ...]
+    kind: str
+    calibration: str | None
+    damping: float | None
 
     def __repr__(self) -> str:
         lines = [
@@ -84,6 +91,8 @@ class ClassSensitivity(Result):
         )
         if self.diagonal:
             lines.append(f"diagonal curvature for {listed(self.diagonal, 3)}")
+        damping = "" if self.damping is None else f", damping={self.damping:.3g}"
+        lines.append(f"curvature={self.kind!r}{damping}, {sizes_note(self.kind, self.calibration)}")
         return "\n".join(lines)
 
     @documented()
@@ -127,6 +136,9 @@ def class_sensitivity(
     A cell is the mean of abs(s(i, z)) over one class's training examples i and another's test
     examples z, where s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n is as in `influence_scores`. The scores are
     never all held.
+
+    For sizes that can be quoted, pass `curvature="kernel"`. It is calibrated on `test`, which
+    should not have been trained on.
 
     Args:
         train_groups: One integer or text label for each training example, to use in place of its
@@ -175,6 +187,7 @@ def class_sensitivity(
             test_examples,
             Asked(of, n_train=n_train),
             scores_all_train=len(rows) == len(train_examples),
+            is_test_held_out=True,
             seed=request.seed,
             per_class=most,
             train_groups=train_classes.fingerprint(),
@@ -183,7 +196,7 @@ def class_sensitivity(
         scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
 
         def scaled(values: Tensor) -> Tensor:
-            return (values / scorer.n_train).to(context.device, context.dtype)
+            return (values / scorer.divisor).to(context.device, context.dtype)
 
         largest_mean = sums.row_means(test_classes.sizes).max()
         # If all scores are zero, the largest equals the largest mean, so the ratio is 1.
@@ -200,6 +213,9 @@ def class_sensitivity(
             n_train=scorer.n_train,
             suprema_are_underestimates=sampled or len(train_examples) < scorer.n_train,
             diagonal=scorer.diagonal,
+            kind=request.kind,
+            calibration=scorer.calibration,
+            damping=scorer.damping,
         )
 
     return run_request(work, model, options, curvature, damping, loss, resume_dir, seed)

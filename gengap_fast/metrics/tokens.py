@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import INFLUENCE
 from gengap_fast.common.memory import require_room
+from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.progress import Advance
 from gengap_fast.curvature.driver.asked import Asked
@@ -84,6 +85,11 @@ def token_influence(
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
     def work(request: Request) -> Tensor:
+        if request.kind == "kernel":
+            raise Refusal(
+                'A "kernel" score is of a whole example, and does not split by label. Use '
+                'curvature="ekfac".'
+            )
         context = request.context
         rows, columns = context.read(train, "train"), context.read(test, "test")
         length = most_labels(rows)
@@ -96,7 +102,7 @@ def token_influence(
         )
 
         asked = Asked(of, n_train=n_train)
-        scorer = request.scorer(
+        scorer = request.inverse_scorer(
             "token_influence", rows, columns, asked, scores_all_train=False, result_bytes=size
         )
         context, solver = scorer.context, _solver(scorer)

@@ -136,6 +136,11 @@ def report(
     require_decoder(tokenizer)
     if not isinstance(curvature, Curvature):
         require_choice("curvature", curvature, KINDS)
+    if getattr(curvature, "kind", curvature) == "kernel":
+        raise Refusal(
+            'The report ranks examples by cosines, which "kernel" does not have. Leave curvature= '
+            'out, and call class_sensitivity(model, train, test, curvature="kernel") for sizes.'
+        )
     if train_batch_size is not None:
         train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
     settings = Settings(

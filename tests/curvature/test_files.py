@@ -20,7 +20,9 @@ FORMS = {
     "ekfac": {"kind": "ekfac", "seed": 3},
     "dense": {"kind": "hessian"},
     "iterative": {"kind": "ggn", "solver": "iterative"},
+    "kernel": {"kind": "kernel"},
 }
+SINCE = {"ekfac": 2, "kernel": 3}
 
 
 @pytest.fixture
@@ -49,13 +51,14 @@ def test_a_loaded_curvature_gives_the_same_bits(form, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "form"), [(v, k) for v in (1, 2, 3) for k in FORMS if (v, k) != (1, "ekfac")]
+    ("version", "form"), [(v, k) for v in (1, 2, 3) for k in FORMS if v >= SINCE.get(k, 1)]
 )
 def test_a_stored_file_opens(version, form):
     model, train, test = stored.problem()
     loaded = load_curvature(stored.FOLDER / f"curvature-{version}-{form}.safetensors", model)
     fitted = fit_curvature(model, train, **FORMS[form])
-    assert loaded.to_dict() == fitted.to_dict()
+    damping = fitted.damping and pytest.approx(fitted.damping, rel=1e-9)
+    assert loaded.to_dict() == fitted.to_dict() | {"damping": damping}
     assert_close(
         *(influence_scores(model, train, test, curvature=c) for c in (loaded, fitted)), 1e-8
     )

@@ -60,7 +60,25 @@ def _trained_again(function, *keep, **options):
     return function(*loops.problem(), *keep, **recipe, **options)
 
 
+def _overfitted():
+    model, train, test = _problem("thin", (30, 40))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(30):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(train[0].double()), train[1]).backward()
+        optimizer.step()
+    return model, train, test
+
+
+def _scaled(**options):
+    model, train, test = _overfitted()
+    curvature = gf.fit_curvature(model, train, held_out=test, **options)
+    assert curvature.calibration == "held out"
+    return gf.self_influence(model, train, curvature=curvature, **options)
+
+
 SMALL = {"max_memory": 100_000}
+KERNEL = {"curvature": "kernel", **SMALL}
 CALLS = {
     "gram": lambda **k: gf.gradient_gram(*_problem()[:2], **k),
     "gram in tiles": lambda **k: gf.gradient_gram(*_problem(), **SMALL, **k),
@@ -93,6 +111,11 @@ CALLS = {
     "similarity": lambda **k: gf.class_similarity(*_problem("thin", (99,)), **k).matrix,
     "retrain": lambda **k: _trained_again(gf.retrain, 1 - torch.eye(5, 11), repeats=2, **k).values,
     "training influence": lambda **k: _trained_again(gf.training_influence, **k).scores,
+    "kernel": lambda **k: gf.influence_scores(*_problem(), **KERNEL, **k),
+    "kernel for one": lambda **k: gf.mean_influence(*_problem(sizes=(9, 1)), **KERNEL, **k),
+    "kernel self": lambda **k: gf.self_influence(*_problem()[:2], **KERNEL, **k),
+    "kernel classes": lambda **k: gf.class_sensitivity(*_overfitted(), **KERNEL, **k).matrix,
+    "scaled": _scaled,
     "dense ggn": _exact(gf.influence_scores, "ggn", "dense"),
     "dense hessian": _exact(gf.self_influence, "hessian", "dense"),
     "iterative ggn": _exact(gf.mean_influence, "ggn", "iterative"),

@@ -32,6 +32,11 @@ def _iterative(function):
     return call
 
 
+def _kernel(*problem, **options):
+    """With the Gram matrix in one tile, as the first of several saves no gradient."""
+    return gf.influence_scores(*problem, curvature="kernel", **options | {"max_memory": 40_000})
+
+
 CALLS = {
     "influence_scores": gf.influence_scores,
     "class_sensitivity": lambda *a, **k: gf.class_sensitivity(*a, per_class=3, **k).stderr,
@@ -40,6 +45,7 @@ CALLS = {
     "self_influence": lambda model, train, _, **k: gf.self_influence(model, train, **k),
     "token_influence": gf.token_influence,
     "fit_curvature": _fitted,
+    "kernel": _kernel,
     "dense": lambda *a, **k: gf.influence_scores(*a, curvature="hessian", **k),
     "iterative": _iterative(gf.influence_scores),
     "iterative mean": _iterative(gf.mean_influence),

@@ -15,6 +15,7 @@ from gengap_fast.common.messages import (
 )
 from gengap_fast.curvature import kinds
 from gengap_fast.curvature.driver.asked import Asked
+from gengap_fast.curvature.driver.kernel_scorer import KernelScorer, require_served
 from gengap_fast.curvature.driver.scorer import Scorer
 from gengap_fast.curvature.driver.shared_pass import fit_and_keep
 from gengap_fast.curvature.fitted import (
@@ -25,14 +26,24 @@ from gengap_fast.curvature.fitted import (
     part_of,
     record_of,
     require_own_model,
+    require_scale_holds,
     with_curvature,
 )
+from gengap_fast.curvature.kernel.fit import (
+    checked_damping,
+    fitted_objective,
+    require_fit_for_kernel,
+    stored_bytes,
+)
+from gengap_fast.curvature.kernel.reading import read_curves
+from gengap_fast.curvature.kernel.steps import Steps
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.resume import Folder
+from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.fingerprints import weights_fingerprint
 
@@ -52,6 +63,10 @@ class Request:
     weights: Mapping[str, str]
     part: list[str]  # the parameters that are chosen of a fitted curvature, if those are not all
 
+    @property
+    def kind(self) -> str:
+        return self.curvature.kind if isinstance(self.curvature, Curvature) else self.curvature
+
     def scorer(
         self,
         call: str,
@@ -60,28 +75,55 @@ class Request:
         asked: Asked = Asked(),  # noqa: B008
         *,
         scores_all_train: bool = True,
+        is_test_held_out: bool = False,
+        result_bytes: int = 0,
+        **settings: Any,
+    ) -> Scorer | KernelScorer:
+        """Fits or checks the curvature, and returns what scores with it.
+
+        `settings` are the call's own arguments that decide its result. `result_bytes` is the size
+        of a result that a resume folder holds whole. If `is_test_held_out`, `test` calibrates a
+        kernel that is fitted here.
+        """
+        if self.kind != "kernel":
+            return self.inverse_scorer(
+                call,
+                train,
+                test,
+                asked,
+                scores_all_train=scores_all_train,
+                result_bytes=result_bytes,
+                **settings,
+            )
+        own = self._call(call, train, test, asked, settings)
+        held_out = test if is_test_held_out else None
+        test = train if test is None else test
+        return self._kernel_scorer(own, train, test, held_out, asked, result_bytes)
+
+    def inverse_scorer(
+        self,
+        call: str,
+        train: Examples,
+        test: Examples | None,
+        asked: Asked,
+        *,
+        scores_all_train: bool = True,
         result_bytes: int = 0,
         **settings: Any,
     ) -> Scorer:
-        """Fits or checks the curvature, and returns its `Scorer`.
-
-        `settings` are the call's own arguments that decide its result. `result_bytes` is the size
-        of a result that a resume folder holds whole.
-        """
+        """As `scorer`, for a curvature that is not a kernel."""
         context, count = self.context, asked.size(train, self.curvature)
         objective = Asked(normalize=asked.normalize).objective(self.loss)
         questions = train if test is None else test, asked.objective(self.loss)
-        sides = {"train": train} if test is None else {"train": train, "test": test}
-        settings = {"call": call, "curvature": self.curvature, "damping": self.damping, **settings}
-        own = Call(self.weights, sides, settings | asked.settings(), self.loss, asked.of)
-        shared = None
+        kind, own, shared = self.kind, self._call(call, train, test, asked, settings), None
         if isinstance(self.curvature, Curvature):
-            kind, own = self.curvature.kind, with_curvature(own, self.curvature)
+            if not asked.normalize:
+                require_scale_holds(self.curvature, count, self.damping)
             examples = fitted_examples(self.curvature, context, train, objective, self.loss)
             record = record_of(part_of(self.curvature, self.part))
             context = resumable(context.narrowed(self.part), self.resume_dir, own, result_bytes)
         else:
-            kind, examples = self.curvature, train
+            examples = train
             if test is not None:
                 # Bad test data should not wait for the fit to end.
                 live_gradients(context.alone(), *questions)
@@ -95,10 +137,72 @@ class Request:
                 record = kinds.fit(context, train, recipe, self.loss, self.damping)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), questions)
-        diagonal = kinds.diagonal(record)
         return Scorer(
-            context, objective, questions[1], inverse, diagonal, shared, asked.normalize, count
+            context,
+            objective,
+            questions[1],
+            inverse,
+            kinds.diagonal(record),
+            shared,
+            asked.normalize,
+            count,
+            None if kind == "identity" else self.damping,
+            kinds.calibration(record, self.damping),
         )
+
+    def _kernel_scorer(
+        self,
+        call: Call,
+        train: Examples,
+        test: Examples,
+        held_out: Examples | None,
+        asked: Asked,
+        size: int,
+    ) -> KernelScorer:
+        context, loss, record = self.context, self.loss, None
+        questions: Objective = asked.objective(loss)
+        require_served(asked, train)
+        if self.damping == 0:
+            raise Refusal('"kernel" needs a damping above 0. Leave damping out to calibrate it.')
+        if isinstance(self.curvature, Curvature):
+            record = record_of(part_of(self.curvature, self.part))
+            fitted_examples(self.curvature, context, train, Scalar("loss", loss), loss)
+        else:
+            require_fit_for_kernel(context, len(train))
+            size += stored_bytes(len(train))
+        # A folder may change the data's random draws, so it comes before the data is read.
+        context = resumable(context, self.resume_dir, call, size)
+        curves = read_curves(context, test, loss) if asked.is_loss else None
+        questions = questions if curves is None else curves.objective
+        if record is None:
+            # Bad test data should not wait for the fit to end.
+            live_gradients(context.alone(), test, questions)
+            recipe = kinds.FitSettings.of("kernel")
+            record = kinds.fit(context, train, recipe, loss, self.damping, held_out=held_out)
+        return KernelScorer(
+            context,
+            Steps(**record.to(context.device).tensors),
+            checked_damping(context, record, self.damping),
+            kinds.calibration(record, self.damping),
+            train,
+            fitted_objective(record, loss),
+            test,
+            questions,
+            curves,
+        )
+
+    def _call(
+        self,
+        call: str,
+        train: Examples,
+        test: Examples | None,
+        asked: Asked,
+        settings: Mapping[str, Any],
+    ) -> Call:
+        sides = {"train": train} if test is None else {"train": train, "test": test}
+        settings = {"call": call, "curvature": self.curvature, "damping": self.damping, **settings}
+        own = Call(self.weights, sides, settings | asked.settings(), self.loss, asked.of)
+        return with_curvature(own, self.curvature) if isinstance(self.curvature, Curvature) else own
 
 
 def run_request(

@@ -34,6 +34,8 @@ class Scorer:
     shared: LiveGradients | None  # holds the training gradients kept from the fit's pass
     normalize: bool
     n_train: int
+    damping: float | None  # unless each block has its own
+    calibration: str | None
 
     @property
     def divisor(self) -> int:

@@ -31,9 +31,10 @@ class Kronecker:
         }
         self._dtype, self._is_coarse = dtype, record.fields.get("float32 factors", False)
         self._has_rest = record.fields.get("rank") is not None
+        self._scale = record.fields.get("scale", 1)  # from held-out data, at the default damping
 
     def inverse(self, damping: float | None) -> Inverse:
-        weights, condition = {}, 1.0
+        weights, condition, scale = {}, 1.0, self._scale if damping is None else 1
         for name, values in self._eigenvalues.items():
             block = self._blocks.get(name)
             shift = default_damping(self._mean(values, block))
@@ -48,13 +49,15 @@ class Kronecker:
                 shift = values.new_tensor(damping)
             table = torch.empty_like(values, dtype=self._dtype)
             torch.add(values, shift, out=table).reciprocal_()
+            if scale != 1:
+                table *= scale
             if block and self._has_rest:
                 q, p = block.s.rank, block.a.rank
                 weights[name] = Weights(
                     table[:, :q, :p].contiguous(), table[..., -1], table[:, -1, :p]
                 )
             else:
-                outside = 1 / float(shift) if has_zeros else 0.0
+                outside = scale / float(shift) if has_zeros else 0.0
                 weights[name] = Weights(table, outside, outside)
         if self._is_coarse and condition > _MOST_COARSE_CONDITION:
             raise Refusal(

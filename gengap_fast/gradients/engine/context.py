@@ -145,6 +145,10 @@ class CallContext:
         quiet = self.options._replace(progress=False)
         return replace(self, options=quiet, ranks=Ranks(), store=ResumeStore())
 
+    def within(self, name: str) -> "CallContext":
+        """A context for a stage that has tiles of its own."""
+        return replace(self, store=self.store.within(name))
+
     def narrowed(self, names: Collection[str]) -> "CallContext":
         """A context for only the named parameters, or this one if `names` is empty.
 

@@ -1,4 +1,4 @@
-"""What is kept of each tile of pairs: all of it, or its largest entries."""
+"""What is kept of each tile of pairs: all of it, its rows' sums, or its largest entries."""
 
 import torch
 from torch import Tensor
@@ -26,6 +26,19 @@ class WholeMatrix:
             self._out[grid(place.columns, place.rows)] += (
                 mirrored.mT if values.ndim > 2 else mirrored
             )
+
+
+class RowSums:
+    """The sum of each row, in float64 on the CPU."""
+
+    def __init__(self, rows: int) -> None:
+        self.values = torch.zeros(rows, dtype=torch.float64, device="cpu")
+
+    def summarize(self, place: Place, values: Tensor) -> Tensors:
+        return {"values": values.sum(1)}
+
+    def add(self, place: Place, summary: Tensors) -> None:
+        self.values[place.rows] += summary["values"].cpu()
 
 
 class TopOfColumns:

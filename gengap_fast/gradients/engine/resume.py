@@ -1,5 +1,6 @@
 """Keeps the finished stages and tiles of a call in a folder. Only rank 0 touches it."""
 
+import copy
 import itertools
 import os
 import re
@@ -25,7 +26,7 @@ FORMAT = Format("gengap_fast resume", 3, "Delete that file, and its work is done
 CALL_FILE = "call.safetensors"
 MACHINE_STAGE = "machine"  # which says where the work was done, and holds none
 START_AGAIN = "Use another folder, or delete this one to start again."
-_TILE = re.compile(r"tile-(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
+_TILE = re.compile(r"(\d+)-(\d+)-(\d+)-(\d+)\.safetensors")
 
 
 class ResumeStore:
@@ -39,6 +40,10 @@ class ResumeStore:
     def kept(self, name: str) -> Record | None:
         """The stored result of the stage `name`, or None if it is not finished."""
         return None
+
+    def within(self, name: str) -> "ResumeStore":
+        """The store for another table of tiles than the call's result."""
+        return self
 
     def groups(self, examples: Examples) -> bool:
         """Whether tiles take the examples shape by shape, and not in the data set's order."""
@@ -65,7 +70,7 @@ class ResumeFolder(ResumeStore):
 
     def __init__(self, path: Path, mark: Record, ranks: Ranks, device: torch.device) -> None:
         """`mark` is the folder's `CALL_FILE`, which must be this call's."""
-        self._path, self._ranks, self._device = path, ranks, device
+        self._path, self._ranks, self._device, self._prefix = path, ranks, device, "tile-"
         self._owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
         self.version, self._grouped = mark.version or FORMAT.version, current_call(mark)["grouped"]
         for partial in path.glob(f"{PARTIAL_PREFIX}*") if ranks.rank == 0 else ():
@@ -81,6 +86,10 @@ class ResumeFolder(ResumeStore):
         file = self._stage(name)
         kept = self._ranks.from_first(lambda: self._read(file) if file.exists() else None)
         return kept and kept.to(self._device)
+
+    def within(self, name: str) -> ResumeStore:
+        (store := copy.copy(self))._prefix = f"tile-{name}-"
+        return store
 
     def groups(self, examples: Examples) -> bool:
         return examples.source in self._grouped
@@ -98,7 +107,8 @@ class ResumeFolder(ResumeStore):
 
     def finished(self) -> list[Cell]:
         names = self._ranks.from_first(lambda: [file.name for file in self._path.iterdir()])
-        bounds = (tuple(map(int, match.groups())) for match in map(_TILE.fullmatch, names) if match)
+        own = (name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
+        bounds = (tuple(map(int, match.groups())) for match in map(_TILE.fullmatch, own) if match)
         return disjoint([Cell(range(a, b), range(c, d)) for a, b, c, d in sorted(bounds)])
 
     def read(self, cell: Cell) -> Tensors:
@@ -116,7 +126,7 @@ class ResumeFolder(ResumeStore):
 
     def _tile(self, cell: Cell) -> Path:
         bounds = "-".join(f"{span.start}-{span.stop}" for span in cell)
-        return self._path / f"tile-{bounds}.safetensors"
+        return self._path / f"{self._prefix}{bounds}.safetensors"
 
     def _read(self, file: Path) -> Record:
         fields, tensors, version = FORMAT.read(file)

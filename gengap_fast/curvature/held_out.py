@@ -1,0 +1,92 @@
+"""The gap between held-out and training loss, by which scores get their size."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gengap_fast.curvature.base import Inverse
+from gengap_fast.data.batches import Batch, require_finite
+from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.live import live_gradients
+from gengap_fast.gradients.engine.tiling import example_values
+from gengap_fast.gradients.losses.binary import as_classes
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Prediction
+
+HELD_OUT, TRAINING_LOSS = "held out", "training loss"
+
+_STANDARD_ERRORS = 2
+
+
+class Gap(NamedTuple):
+    size: float  # the mean held-out loss less the mean training loss
+    examples: int  # how many training examples have a label that the loss does not ignore
+
+    @property
+    def total(self) -> float:
+        """What the training examples' losses should rise by in all, if each is left out in turn."""
+        return self.size * self.examples
+
+
+def read_losses(
+    context: CallContext, examples: Examples, loss: Loss | None
+) -> Iterator[tuple[Batch, Prediction, Tensor]]:
+    """Each batch, in any order, with its prediction and losses. Every rank reads all."""
+    live = live_gradients(context, examples, Scalar("loss", loss))
+    for batch in live.verified(examples.by_shape().batches(live.batch_size)):
+        context.tidy()
+        context.attempts.at_once = len(batch)
+        prediction = live.predict(batch)
+        require_finite([("loss", losses := live.scalars(prediction, batch).detach())], "{}", batch)
+        yield batch, prediction, losses
+    context.attempts.at_once = 0
+
+
+def usable_gap(
+    context: CallContext, train: Examples, held_out: Examples, loss: Loss | None
+) -> Gap | None:
+    """The gap, the same on all ranks. None unless it stands clear of the held-out loss's noise."""
+    held, own = (_counted_losses(context, examples, loss) for examples in (held_out, train))
+    gap = None
+    if len(held) > 1 and len(own):
+        size, error = float(held.mean() - own.mean()), float(held.std()) / len(held) ** 0.5
+        gap = Gap(size, len(own)) if size > _STANDARD_ERRORS * error else None
+    return context.ranks.from_first(lambda: gap)
+
+
+def scale_for(
+    context: CallContext, inverse: Inverse, train: Examples, loss: Loss | None, gap: Gap
+) -> float | None:
+    """The factor that makes the mean self-influence equal the gap. None if all of that is zero."""
+    context = context.within("self")
+    live = live_gradients(context, train, Scalar("loss", loss), inverse.prepare)
+    products = example_values("Calibration", live, functools.partial(inverse.own_products, context))
+    total = float(products.sum()) / len(train)
+    return gap.total / total if total > 0 else None
+
+
+def sizes_note(kind: str, calibration: str | None) -> str:
+    """Says whether the sizes of a curvature's scores may be quoted."""
+    if calibration == TRAINING_LOSS:
+        return "calibrated on the training loss alone: quote sizes only as rough"
+    if calibration is None:
+        return "not calibrated: quote ranks, not sizes"
+    if kind == "kernel":
+        return "calibrated on held-out data: sizes may be quoted"
+    return "scaled on held-out data: quote sizes only as rough"
+
+
+def _counted_losses(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
+    """The losses, but for those of examples whose one label is ignored."""
+    parts = []
+    for batch, prediction, losses in read_losses(context, examples, loss):
+        # Any other example has a loss to show for itself, so most batches need no closer look.
+        if not losses.all() and (classes := as_classes(prediction, batch, loss)):
+            losses = losses[classes.weights[:, 0] > 0]
+        parts.append(losses.cpu().double())
+    return torch.cat(parts)
