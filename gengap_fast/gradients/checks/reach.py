@@ -10,7 +10,7 @@ from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import is_labels, require_labels_in_range
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.checks.preflight import Plan
-from gengap_fast.gradients.losses.objectives import Objective, Scalar
+from gengap_fast.gradients.losses.objectives import Objective, Scalar, predicted_for, scalars_of
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.runner import Prediction
 
@@ -42,16 +42,13 @@ def require_reach(
 
     def predictions(examples: Examples) -> Iterator[tuple[Batch, Prediction]]:
         for batch in examples.by_shape().batches(size):
-            yield (
-                batch,
-                runner.predict(batch, objective.offers_labels and runner.takes_labels(batch)),
-            )
+            yield batch, predicted_for(runner, objective, batch)
 
     # A Fisher's components use the output even if its loss does not.
     scalar = Scalar(objective.users_function[0], None) if objective.users_function else objective
     is_output_reached = False
     for batch, prediction in predictions(own):
-        if reaches(next(iter(scalar.components(prediction, batch)))(prediction, slice(None))):
+        if reaches(scalars_of(scalar, prediction, batch)):
             return
         is_output_reached = is_output_reached or reaches(prediction.output)
     if is_output_reached:
