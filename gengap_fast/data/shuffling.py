@@ -45,8 +45,7 @@ def require_fixed_order(first: Opening, passes: Iterator[Iterable[Batch]], name:
         if second.sums and second.sums != first.sums and not _is_augmented(first, second):
             raise Refusal(
                 f"{name} gives its examples in another order each time, or too changed to tell, so "
-                " a "
-                "result's rows could not be matched with them. Turn its shuffle off, pass the "
+                "a result's rows could not be matched with them. Turn its shuffle off, pass the "
                 f"DataLoader or Dataset inside it, or keep one random order with list({name})."
             )
 
