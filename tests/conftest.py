@@ -35,6 +35,7 @@ ON_A_DEVICE = {
     "experiments",
     "gradients",
     "index",
+    "limits",
     "metrics",
     "retraining",
     "training",

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import string
 
 import pytest
 import torch
@@ -60,11 +61,65 @@ def test_over_20_classes_are_folded(written, count):
     assert page.column("Each class", "test class", int) == list(range(count))
 
 
-@pytest.mark.parametrize("count", [9, 10])
-def test_pac_bayes_is_left_out_above_its_work(written, monkeypatch, count):
-    monkeypatch.setattr("gengap_fast.reporting.bounds_section._MOST_NOISY_WORK", 15 * 9)
-    page = written(nn.Linear(4, 3), *[zoo.labelled(count, 4)] * 2, sections="Bounds")
-    assert (page.bounds["PAC-Bayes"][1] == "left out") == (count > 9)
+@pytest.mark.parametrize("parameters", [10**6, 10**6 + 1])
+def test_pac_bayes_is_left_out_above_a_billion_parameters_times_examples(written, parameters):
+    """Frozen zeros count as parameters, and change neither the bound nor what it costs."""
+    layer, data = nn.Linear(4, 3), zoo.labelled(1000, 4)
+    model = zoo.Net(lambda net, x: net.layer(x), layer=layer)
+    model.zeros = nn.Parameter(torch.zeros(parameters - 15), requires_grad=False)
+    page = written(model, data, data, sections="Bounds", curvature="identity", max_examples=9)
+    value, verdict, _, note = page.bounds["PAC-Bayes"]
+    assert (verdict == "left out") == ("is large" in note) == (parameters > 10**6)
+    if parameters == 10**6:
+        expected = gf.bounds.pac_bayes_bound(layer, data, samples=50).value
+        assert float(value) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("length", [21, 22])
+def test_a_class_name_of_over_21_characters_is_shortened_in_pictures_only(written, length):
+    name, data = string.ascii_letters[:length], zoo.labelled(3, 2)
+    options = {"class_names": [name, "y", "z"], "sections": "Class sensitivity"}
+    page = written(nn.Linear(2, 3), data, data, **options)
+    assert (name if length == 21 else "abcdefghij…mnopqrstuv") in page.pictures[0]
+    assert page.column("Each class", "test class", str)[0] == name
+
+
+@pytest.mark.parametrize("length", [240, 241])
+def test_a_text_of_over_240_characters_loses_its_middle(written, length):
+    text, model = "a" * 120 + "z" * (length - 120), nn.Linear(1, 2)
+    data = {"text": [text] * 2, "label": torch.arange(2)}
+    options = {"sections": "Worst test errors", "show_inputs": True}
+    options["forward"] = lambda model, inputs: model(torch.ones(len(inputs["text"]), 1))
+    page = written(model, data, data, **options)
+    assert page.cards[0] == (text if length == 240 else "a" * 119 + "…" + "z" * 119)
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_an_error_stands_beside_three_examples_of_each_sign(written, count):
+    """With no curvature, the nearest are those whose inputs point most nearly its way."""
+    angles = torch.linspace(1, 0.1, count).repeat(2)
+    train = torch.stack([angles.cos(), angles.sin()], 1), torch.arange(2).repeat_interleave(count)
+    model, test = nn.Linear(2, 2, bias=False), (torch.eye(2)[:1], torch.tensor([1]))
+    nn.init.eye_(model.weight)
+    page = written(model, train, test, curvature="identity", sections="Worst test errors")
+    shown = [int(card.split()[1].strip(",:")) for card in page.cards if card.startswith("train")]
+    assert shown == [last - k for last in (count - 1, 2 * count - 1) for k in range(3)]
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_three_classes_and_three_pairs_are_named(written, count):
+    """Classes 2k and 2k + 1 share an input, so they interfere, and the odd one is always wrong."""
+    labels = torch.arange(2 * count).repeat(2)
+    model, data = nn.Linear(count, 2 * count, bias=False), (torch.eye(count)[labels // 2], labels)
+    model.weight.data = torch.eye(count).repeat_interleave(2, 0) * torch.tensor(
+        [[9.0], [8]] * count
+    )
+    page = written(model, data, data, curvature="identity", sections="Findings")
+    text = page.sections["Findings"]
+    assert f"“1”, “3” and “5” carry {3 / count:.0%} of the test errors" in text
+    pairs = re.findall(r"“(\d)” and “(\d)” interfere", text)
+    assert len(set(pairs)) == len(pairs) == 3
+    assert set(pairs) <= {(str(2 * k), str(2 * k + 1)) for k in range(count)}
 
 
 @pytest.mark.parametrize("count", [1, 10, 11, 20, 21])

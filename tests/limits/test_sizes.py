@@ -9,16 +9,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 import gengap_fast as gf
+from gengap_fast.common.tensors import row_peaks
 from gengap_fast.curvature.exact.dense import suits_dense
+from gengap_fast.curvature.likelihoods import Categorical
 from gengap_fast.gradients.engine.context import Options, run_call
 from tests import zoo
+from tests.limits.problems import around, exact_scores, regression, rows
 from tests.oracles import (
     assert_close,
     class_means,
-    dense_scores,
     empirical_roots,
     kronecker_scores,
     layer_distance,
@@ -29,25 +31,6 @@ from tests.retraining import loops
 from tests.training import runs
 
 EMPIRICAL = empirical_roots(F.cross_entropy)
-
-
-def around(*limits):
-    return [size for limit in limits for size in (limit, limit + 1)]
-
-
-def regression(width, *counts):
-    """A linear model and data sets for it. Under the squared loss, its gradients are `rows`."""
-    sets = [(torch.randn(n, width).double(), torch.randn(n, 1).double()) for n in counts]
-    return nn.Linear(width, 1, bias=False).double(), *sets
-
-
-def rows(model, data):
-    return 2 * (model(data[0]) - data[1]).detach() * data[0]
-
-
-def exact_scores(model, train, test, damping=None):
-    hessian = 2 * train[0].T @ train[0] / len(train[0])
-    return dense_scores(hessian, rows(model, train), rows(model, test), damping)
 
 
 @pytest.mark.parametrize("count", around(16, 32, 64, 128))
@@ -94,6 +77,34 @@ def test_the_outputs_of_a_trace_that_are_held_together(outputs):
     x = torch.randn(4, 3).double()
     found = gf.gradient_gram(nn.Linear(3, outputs).double(), x, of="trace")
     assert_close(found, outputs * (x @ x.T + 1), 1e-12)
+
+
+@pytest.mark.parametrize(("width", "count"), [(15, 16), (16, 17), (16, 128), (15, 129)])
+def test_the_narrow_layers_and_the_tiles_of_gradients_with_positions(width, count):
+    model = zoo.Net(lambda net, x: net.layer(x).mean(1), layer=nn.Linear(width, 40)).double()
+    data = zoo.labelled(count, 6, width)
+    gram = loop_gram(model, *data)
+    assert_close(gf.gradient_gram(model, data), gram, 1e-12)
+    assert_close(
+        gf.self_influence(model, data, curvature="identity"), gram.diagonal() / count, 1e-12
+    )
+
+
+@pytest.mark.parametrize("count", around(512))
+def test_the_logits_that_a_fisher_draws_from_together(count):
+    """512 examples of 1,024 classes have 2¹⁹."""
+    logits, weights = torch.randn(count, 1024).double(), torch.rand(count, 1).double()
+    signs = (2 * torch.randint(2, (count, 1, 1024)) - 1).to(torch.int8)
+    found = Categorical(weights, 1).draw(logits, lambda *_: signs)
+    signed = logits.softmax(1).sqrt() * signs[:, 0]
+    assert_close(found, weights.sqrt() * (signed - logits.softmax(1) * signed.sum(1, True)), 1e-12)
+
+
+@pytest.mark.parametrize("size", around(1 << 17))
+def test_the_peaks_of_a_tensor_that_is_too_large_to_copy(size):
+    values = torch.randn(2, size)
+    values[0, -1], values[1, -1] = -9, 8
+    assert row_peaks(values).tolist() == [9, 8]
 
 
 @pytest.mark.parametrize("size", around(1023))
@@ -206,10 +217,35 @@ def test_a_dense_curvature_that_max_memory_does_not_hold(size, solver):
 
 
 def test_auto_is_dense_up_to_8192_parameters():
-    """Only the choice, as diagonalizing so many takes a minute."""
     models = (nn.Linear(size, 1, bias=False) for size in around(8192))
     chosen = [run_call(model, Options(max_memory="4GiB"), suits_dense) for model in models]
     assert chosen == [True, False]
+
+
+def eigh_of_a_block(matrix, eigh=torch.linalg.eigh):
+    """For a matrix with few rows that are not zero. LAPACK takes minutes even on a diagonal one."""
+    used = matrix.any(1).nonzero()[:, 0]
+    values, vectors = matrix.new_zeros(len(matrix)), torch.zeros_like(matrix).fill_diagonal_(1)
+    values[used], vectors[used[:, None], used] = eigh(matrix[used][:, used])
+    values, order = values.sort()
+    return values, vectors[:, order]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "solver"), [(8192, "dense"), (8193, "iterative")])
+def test_the_scores_around_the_largest_dense_curvature(size, solver, monkeypatch):
+    """Only four inputs are ever used, so the scores are those of a layer of four inputs."""
+    monkeypatch.setattr(torch.linalg, "eigh", eigh_of_a_block)
+    (narrow, *sets), (wide,) = regression(4, 6, 2), regression(size)
+    spread = F.one_hot(torch.tensor([0, 255, 4096, size - 1])).double()
+    wide.weight.data = narrow.weight.data @ spread
+    train, test = ((x @ spread, y) for x, y in sets)
+    options = {"loss": F.mse_loss, "max_memory": "4GiB"}
+    curvature = gf.fit_curvature(wide, train, kind="ggn", **options)
+    assert curvature.solver == solver
+    damping = float(0.1 * 2 * train[0].square().mean())
+    found = gf.influence_scores(wide, train, test, curvature=curvature, **options)
+    assert_close(found, exact_scores(narrow, *sets, damping), 1e-9 if solver == "dense" else 1e-5)
 
 
 @pytest.mark.parametrize("size", around(256))
@@ -250,6 +286,26 @@ def test_the_bytes_of_an_example_in_an_index(size, tmp_path):
     assert torch.equal(index.scores(test).sign(), (rows(model, train) @ rows(model, test).T).sign())
     with pytest.raises(ValueError, match="example_bytes"):
         gf.build_index(model, train, tmp_path, example_bytes=size + 1 if size > 1 else 0, **options)
+
+
+class Unread(Dataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        pytest.fail("an example was read")
+
+
+def test_an_index_has_fewer_than_2_to_the_31_examples(tmp_path):
+    """The most that it may have pass this check, and then find no disk of 2 PiB."""
+    model = nn.Linear(1, 1)
+    options = {"curvature": "identity", "loss": F.mse_loss, "example_bytes": 1 << 20}
+    for count, message in ((2**31 - 1, "larger disk"), (2**31, "at most 2,147,483,647")):
+        with pytest.raises(ValueError, match=message):
+            gf.build_index(model, Unread(count), tmp_path, **options)
 
 
 @pytest.mark.parametrize("count", around(10, 127, 4096))
@@ -333,6 +389,55 @@ def test_the_runs_that_train_together(count):
     data = x.double(), y
     found = gf.retrain(model, data, data, keep, **RECIPE).values
     assert_close(found, loops.plain_values(model, data, data, keep, **RECIPE), 1e-10)
+
+
+class Enough(BaseException):
+    pass
+
+
+def test_a_run_has_up_to_a_million_epochs():
+    """It is stopped after five, each of which is one step of gradient descent."""
+    (model, (x, y)), reached = regression(3, 4), []
+
+    def note(optimizer, *_):
+        reached.append(optimizer.param_groups[0]["params"][0].detach().clone())
+        if len(reached) == 5:
+            raise Enough
+
+    def optimizer(parameters):
+        (made := torch.optim.SGD(parameters, 0.1)).register_step_post_hook(note)
+        return made
+
+    recipe = {"optimizer": optimizer, "batch_size": 4, "loss": F.mse_loss, "control": False}
+    with pytest.raises(ValueError, match="at most 1,000,000"):
+        gf.retrain(model, (x, y), (x, y), torch.ones(1, 4), epochs=1_000_001, **recipe)
+    assert not reached
+    with pytest.raises(Enough):
+        gf.retrain(model, (x, y), (x, y), torch.ones(1, 4), epochs=1_000_000, **recipe)
+    for weight in reached:
+        model.weight.data -= 0.1 * rows(model, (x, y)).mean(0)
+        assert_close(weight, model.weight.data, 1e-12)
+
+
+def test_a_run_has_up_to_10000_repeats():
+    """It is stopped after five, as all would take a minute. They are those of `repeats=5`."""
+    (model, data), draws = regression(1, 1), []
+
+    def fit(*_):
+        draws.append(torch.rand(()).item())
+        if len(draws) % 5 == 0:
+            raise Enough
+
+    with pytest.raises(ValueError, match="at most 10,000"):
+        gf.retrain(model, data, data, [[1]], fit=fit, loss=F.mse_loss, repeats=10_001)
+    assert not draws
+    for repeats in (10_000, 5):
+        with pytest.raises(Enough):
+            gf.retrain(
+                model, data, data, [[1]], fit=fit, loss=F.mse_loss, repeats=repeats, control=False
+            )
+    assert draws[:5] == draws[5:]
+    assert len(set(draws)) == 5
 
 
 @pytest.mark.parametrize("count", around(32))
