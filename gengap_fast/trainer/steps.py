@@ -16,8 +16,6 @@ from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data, read_examples
 
-_COMPARED = 64
-
 
 def shuffled(generator: Generator, count: int, size: int) -> Sequence[Positions]:
     """One pass, whose last batch may be short."""
@@ -120,8 +118,9 @@ def require_trainable(train: Examples) -> None:
             "train has a weighted sampler, and the built-in loop draws all examples alike. Give "
             "retrain your own loop as fit=, or pass train.dataset to train without the weights."
         )
-    first = np.arange(min(len(train), _COMPARED))
-    if train.is_augmented and list(train.checksums(first, 1)) != list(train.checksums(first, 1)):
+    # All are compared, as only some classes may be augmented.
+    rows = np.arange(len(train))
+    if train.is_augmented and list(train.checksums(rows, 1)) != list(train.checksums(rows, 1)):
         raise Refusal(
             "The augmentation of train has a random generator or a state of its own, so runs "
             "cannot be given the same draws. Have it draw from the global generators of torch, "
