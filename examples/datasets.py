@@ -1,4 +1,4 @@
-"""The data of the examples, as (train, test) pairs of (images, labels) with pixels in [0, 1]."""
+"""The data of the examples. Images come as (train, test) pairs of (pixels in [0, 1], labels)."""
 
 import functools
 import gzip
@@ -13,6 +13,8 @@ Split = tuple[Tensor, Tensor]
 
 # Where Debian's dataset-fashion-mnist puts it.
 _FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+# And where its wordnet-base puts the nouns.
+_WORDNET = "/usr/share/wordnet"
 
 
 def digits() -> tuple[Split, Split]:
@@ -65,6 +67,18 @@ def from_torchvision(name: str) -> tuple[Split, Split]:
         return images, torch.as_tensor(part.targets)
 
     return split(parts[0]), split(parts[1])
+
+
+def definitions() -> tuple[list[str], Tensor]:
+    """Princeton WordNet's definitions of nouns, each with its topic, such as animal or food."""
+    file = Path(os.environ.get("WORDNET", _WORDNET)) / "data.noun"
+    if not file.exists():
+        raise FileNotFoundError(
+            f"There is no {file}. Install Debian's wordnet-base, or set WORDNET to its folder."
+        )
+    lines = [line for line in file.read_text("utf-8").splitlines() if not line.startswith(" ")]
+    texts = [line.partition("| ")[2].partition(";")[0].strip() for line in lines]
+    return texts, torch.tensor([int(line.split()[1]) for line in lines])
 
 
 BY_NAME = {

@@ -72,6 +72,11 @@ def size_text(size: float) -> str:
     return f"{size / 1024**power:.1f} {_PREFIXES[power - 1]}iB" if power else f"{size:.0f} bytes"
 
 
+def more_memory(size: int) -> str:
+    """The keyword that allows `size` bytes."""
+    return f'max_memory="{-(-size // 10**6)}MB"'
+
+
 def require_room(what: str, size: int, device: torch.device, alternative: str) -> None:
     """Refuses a result that cannot fit, before any work is spent on it."""
     if size > (free := free_memory(device)):

@@ -76,7 +76,7 @@ class Curvature:
 
     @property
     def rank(self) -> int | None:
-        """The most eigenvectors that each side of a block keeps, or None if it keeps all."""
+        """The most eigenvectors on each side of a block, or a kernel's landmarks. None is all."""
         rank: int | None = self._record.fields.get("rank")
         return rank
 
@@ -110,7 +110,7 @@ class Curvature:
             settings += f", damping={self.damping:.3g}"
         return (
             f"Curvature({settings}, {len(self.params)} params, diagonal: {listed(self.diagonal)})\n"
-            + sizes_note(self.kind, self.calibration)
+            + sizes_note(self.kind, self.calibration, self.rank)
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -159,7 +159,7 @@ def fit_curvature(
         kind: `"ekfac"` and `"kfac"` approximate H with one block for each layer, and suit any
             network. `"ggn"` (Gauss-Newton) and `"hessian"` are exact, and suit small models.
             `"identity"` is no curvature at all. `"kernel"` leaves each example out by a solve with
-            the Gram matrix, which gives scores of the right size, for some thousands of examples.
+            the Gram matrix, which gives scores of the right size.
         held_out: Data of the training set's kind that was not trained on. It sets the kernel's
             damping, or one scale for `"ekfac"` or `"kfac"`, so that the mean loss of an example
             that is left out equals the held-out loss.
@@ -168,7 +168,8 @@ def fit_curvature(
             `"empirical"` takes the true labels, which works for any loss.
         seed: Sets the random directions.
         rank: Keeps only this many eigenvectors on each side of a block. That is a further
-            approximation, for layers that are too wide to diagonalize or store.
+            approximation, for layers that are too wide to diagonalize or store. For a kernel it
+            is a number of landmarks, which makes a large training set affordable.
         solver: For the exact kinds: `"dense"` forms H, and `"iterative"` passes over the data for
             each solve. `"auto"` is dense up to 8,192 parameters.
 
@@ -190,8 +191,8 @@ def fit_curvature(
         settings = {"call": "fit_curvature", **recipe._asdict()}
         sides, size = {"train": examples}, 0
         if kind == "kernel":
-            require_fit_for_kernel(context, len(examples))
-            size = stored_bytes(len(examples))
+            require_fit_for_kernel(context, len(examples), recipe.rank)
+            size = stored_bytes(len(examples), recipe.rank)
         # A default is None, as older resume folders omit it.
         settings["use of held_out"] = held_out is not None or None
         if held_out is not None:
@@ -420,7 +421,7 @@ def _checked_recipe(
         warn(f'kind="{kind}" is exact, so fisher="empirical" has no effect.')
     if kind not in kinds.EXACT and solver != "auto":
         raise Refusal(f'Only "ggn" and "hessian" take a solver, and kind is "{kind}".')
-    if kind not in kinds.FACTORED and rank is not None:
-        raise Refusal(f'Only "kfac" and "ekfac" take a rank, and kind is "{kind}".')
+    if kind not in (*kinds.FACTORED, "kernel") and rank is not None:
+        raise Refusal(f'Only "kernel", "kfac" and "ekfac" take a rank, and kind is "{kind}".')
     rank = None if rank is None else require_integer("rank", rank, 1)
     return kinds.FitSettings.of(kind, fisher, require_integer("seed", seed, 0), rank, solver)

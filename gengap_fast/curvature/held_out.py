@@ -26,6 +26,7 @@ _STANDARD_ERRORS = 2
 class Gap(NamedTuple):
     size: float  # the mean held-out loss less the mean training loss
     examples: int  # how many training examples have a label that the loss does not ignore
+    held: int  # and how many held-out ones
 
     @property
     def total(self) -> float:
@@ -47,15 +48,12 @@ def read_losses(
     context.attempts.at_once = 0
 
 
-def usable_gap(
-    context: CallContext, train: Examples, held_out: Examples, loss: Loss | None
-) -> Gap | None:
-    """The gap, the same on all ranks. None unless it stands clear of the held-out loss's noise."""
-    held, own = (_counted_losses(context, examples, loss) for examples in (held_out, train))
+def usable_gap(context: CallContext, own: Tensor, held: Tensor) -> Gap | None:
+    """From training and held-out losses. None unless it stands clear of the latter's noise."""
     gap = None
     if len(held) > 1 and len(own):
         size, error = float(held.mean() - own.mean()), float(held.std()) / len(held) ** 0.5
-        gap = Gap(size, len(own)) if size > _STANDARD_ERRORS * error else None
+        gap = Gap(size, len(own), len(held)) if size > _STANDARD_ERRORS * error else None
     return context.ranks.from_first(lambda: gap)
 
 
@@ -70,18 +68,20 @@ def scale_for(
     return gap.total / total if total > 0 else None
 
 
-def sizes_note(kind: str, calibration: str | None) -> str:
+def sizes_note(kind: str, calibration: str | None, rank: int | None = None) -> str:
     """Says whether the sizes of a curvature's scores may be quoted."""
     if calibration == TRAINING_LOSS:
         return "calibrated on the training loss alone: quote sizes only as rough"
     if calibration is None:
         return "not calibrated: quote ranks, not sizes"
-    if kind == "kernel":
-        return "calibrated on held-out data: sizes may be quoted"
-    return "scaled on held-out data: quote sizes only as rough"
+    if kind != "kernel":
+        return "scaled on held-out data: quote sizes only as rough"
+    if rank is not None:
+        return f"calibrated on held-out data, with {rank:,} landmarks: quote sizes only as rough"
+    return "calibrated on held-out data: sizes may be quoted"
 
 
-def _counted_losses(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
+def counted_losses(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:
     """The losses, but for those of examples whose one label is ignored."""
     parts = []
     for batch, prediction, losses in read_losses(context, examples, loss):

@@ -1,5 +1,6 @@
 """From the name of a kind to a fitted record, and from a record to its operator."""
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from gengap_fast.curvature.base import Operator
 from gengap_fast.curvature.exact.dense import Dense, fit_dense, require_room_for_dense, suits_dense
 from gengap_fast.curvature.exact.iterative import Iterative
 from gengap_fast.curvature.exact.second_order import ExactCurvature
-from gengap_fast.curvature.held_out import HELD_OUT, scale_for, usable_gap
+from gengap_fast.curvature.held_out import HELD_OUT, counted_losses, scale_for, usable_gap
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kernel.fit import fit_kernel
 from gengap_fast.curvature.kronecker.fit import Fisher, fit_kronecker
@@ -24,6 +25,7 @@ from gengap_fast.storage.versions import current_operator
 FACTORED = ("kfac", "ekfac")
 EXACT = ("ggn", "hessian")
 KINDS = ("identity", *FACTORED, *EXACT, "kernel")
+AUTO = "auto"  # a kernel where one applies and is affordable, and else EK-FAC
 SOLVERS = ("auto", "dense", "iterative")
 
 
@@ -31,7 +33,7 @@ class FitSettings(NamedTuple):
     kind: str
     fisher: str | None  # only a factored kind has these three
     seed: int | None
-    rank: int | None
+    rank: int | None  # which a kernel has too
     solver: str | None  # and only an exact one has this
 
     @staticmethod
@@ -44,7 +46,7 @@ class FitSettings(NamedTuple):
     ) -> "FitSettings":
         if kind in FACTORED:
             return FitSettings(kind, fisher, seed if fisher == "sampled" else None, rank, None)
-        return FitSettings(kind, None, None, None, solver if kind in EXACT else None)
+        return FitSettings(kind, None, None, rank, solver if kind in EXACT else None)
 
     def fisher_of(self, loss: Loss | None) -> Fisher:
         return Fisher(self.fisher or "", self.seed or 0, loss)
@@ -66,9 +68,9 @@ def fit(
     """
     kept, held_out = context.store, held_out if damping is None else None
     if recipe.kind == "kernel":
-        return kept.stage(
-            "curvature", lambda: fit_kernel(context, examples, loss, held_out, damping is None)
-        )
+        read = functools.partial(counted_losses, context, loss=loss)
+        losses = None if held_out is None else functools.partial(read, held_out)
+        return fit_kernel(context, examples, recipe.rank, loss, losses, damping is None)
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Current factors differ from those of format version 1, and the two must not be mixed.
         bases = kept.kept("bases")
@@ -76,21 +78,23 @@ def fit(
             context.attempts.start_over()
     record = kept.stage("curvature", lambda: _fit(context, examples, recipe, loss, damping, rider))
     record = current_operator(record, recipe.fisher, "Use a new resume_dir to fit again.")
-    if held_out is None:
-        return record
-    scale = kept.stage("scale", lambda: _scale(context, record, examples, held_out, loss))
-    return record._replace(fields=record.fields | scale.fields)
+    return record if held_out is None else scaled(context, record, examples, held_out, loss)
 
 
-def _scale(
+def scaled(
     context: CallContext, record: Record, train: Examples, held_out: Examples, loss: Loss | None
 ) -> Record:
-    """The fields that scale a Kronecker curvature, which are none if the gap is of no use."""
-    if (gap := usable_gap(context, train, held_out, loss)) is None:
-        return Record({}, {})
-    inverse = Kronecker(record.to(context.device), context.dtype).inverse(None)
-    scale = scale_for(context, inverse, train, loss, gap)
-    return Record({"scale": scale, "calibration": HELD_OUT} if scale else {}, {})
+    """A Kronecker curvature with its scale, or as it is if the gap is of no use."""
+
+    def fields() -> Record:
+        losses = (counted_losses(context, examples, loss) for examples in (train, held_out))
+        if (gap := usable_gap(context, *losses)) is None:
+            return Record({}, {})
+        inverse = Kronecker(record.to(context.device), context.dtype).inverse(None)
+        scale = scale_for(context, inverse, train, loss, gap)
+        return Record({"scale": scale, "calibration": HELD_OUT} if scale else {}, {})
+
+    return record._replace(fields=record.fields | context.store.stage("scale", fields).fields)
 
 
 def calibration(record: Record, damping: float | None = None) -> str | None:

@@ -20,6 +20,7 @@ from gengap_fast.curvature.driver.asked import Asked
 from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.held_out import sizes_note
+from gengap_fast.curvature.kinds import AUTO
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.groups import Groups, class_table, read_groups
@@ -60,6 +61,7 @@ class ClassSensitivity(Result):
             out. Then `sup_beta` is at most that of all the data, and `sup_mean_beta` an estimate.
         diagonal: The parameters whose curvature has a diagonal factor.
         kind: That of the curvature.
+        rank: Its rank, which for a kernel is the number of landmarks, or None if it is whole.
         calibration: What has set the size of the scores: `"held out"`, `"training loss"` or None.
         damping: λ, if it was given or calibrated, and else None.
     """
@@ -76,6 +78,7 @@ class ClassSensitivity(Result):
     suprema_are_underestimates: bool
     diagonal: tuple[str, ...]
     kind: str
+    rank: int | None
     calibration: str | None
     damping: float | None
 
@@ -92,7 +95,8 @@ class ClassSensitivity(Result):
         if self.diagonal:
             lines.append(f"diagonal curvature for {listed(self.diagonal, 3)}")
         damping = "" if self.damping is None else f", damping={self.damping:.3g}"
-        lines.append(f"curvature={self.kind!r}{damping}, {sizes_note(self.kind, self.calibration)}")
+        sizes = sizes_note(self.kind, self.calibration, self.rank)
+        lines.append(f"curvature={self.kind!r}{damping}, {sizes}")
         return "\n".join(lines)
 
     @documented()
@@ -113,7 +117,7 @@ def class_sensitivity(
     train: Data,
     test: Data,
     *,
-    curvature: str | Curvature = "ekfac",
+    curvature: str | Curvature = "auto",
     damping: float | None = None,
     train_groups: Labels | None = None,
     test_groups: Labels | None = None,
@@ -134,13 +138,14 @@ def class_sensitivity(
     """Shows which classes interfere: how strongly each one's training examples sway each other.
 
     A cell is the mean of abs(s(i, z)) over one class's training examples i and another's test
-    examples z, where s(i, z) = g_zᵀ(H + λI)⁻¹g_i / n is as in `influence_scores`. The scores are
-    never all held.
-
-    For sizes that can be quoted, pass `curvature="kernel"`. It is calibrated on `test`, which
-    should not have been trained on.
+    examples z, where s(i, z) is the change in z's loss when i is left out. The scores are never
+    all held. Their size is calibrated on `test`, which should not have been trained on, and the
+    result says how far it can be trusted.
 
     Args:
+        curvature: `"auto"` takes `"kernel"` where that applies and is affordable, and else
+            `"ekfac"`, scaled to a rough size. Or name a kind or pass a `Curvature`, as in
+            `influence_scores`. Of the named kinds, only `"kernel"` is calibrated.
         train_groups: One integer or text label for each training example, to use in place of its
             class. Regression and language models need them.
         test_groups: The same for the test examples.
@@ -161,64 +166,82 @@ def class_sensitivity(
     """
     options = Options(forward, params, batch_size, max_memory, progress, distributed, collate_fn)
 
+    is_auto = isinstance(curvature, str) and curvature == AUTO
+
     def work(request: Request) -> ClassSensitivity:
-        context = request.context
-        # A standard error needs two examples of each class.
-        most = None if per_class is None else require_integer("per_class", per_class, 2)
-        train_examples, test_examples = context.read(train, "train"), context.read(test, "test")
-        all_rows = with_a_class(context, train_examples, train_groups, loss)
-        all_columns = with_a_class(context, test_examples, test_groups, loss)
-        train_classes = read_groups(all_rows, train_groups, "train", "train_groups")
-        test_classes = read_groups(all_columns, test_groups, "test", "test_groups")
-        names = {"train_groups": train_classes.names, "test_groups": test_classes.names}
-        require_one_spelling(names)
-        shape = len(train_classes.names), len(test_classes.names)
-        cpu = torch.device("cpu")
-        require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
+        sides = request.context.read(train, "train"), request.context.read(test, "test")
+        groups, asked = (train_groups, test_groups), Asked(of, n_train=n_train)
+        request = replace(request, is_auto=is_auto)
+        return sensitivity_of(request, sides, sides, groups, per_class, asked)
 
-        generator = np.random.default_rng(request.seed)
-        rows, row_classes = _sample(all_rows, train_classes, most, generator)
-        columns, column_classes = _sample(all_columns, test_classes, most, generator)
-        sampled = len(rows) < len(all_rows) or len(columns) < len(all_columns)
-        sums = ClassSums(row_classes, column_classes, with_spread=sampled)
-        scorer = request.scorer(
-            "class_sensitivity",
-            train_examples,
-            test_examples,
-            Asked(of, n_train=n_train),
-            scores_all_train=len(rows) == len(train_examples),
-            is_test_held_out=True,
-            seed=request.seed,
-            per_class=most,
-            train_groups=train_classes.fingerprint(),
-            test_groups=test_classes.fingerprint(),
-        )
-        scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
+    named = "ekfac" if is_auto else curvature
+    return run_request(work, model, options, named, damping, loss, resume_dir, seed)
 
-        def scaled(values: Tensor) -> Tensor:
-            return (values / scorer.divisor).to(context.device, context.dtype)
 
-        largest_mean = sums.row_means(test_classes.sizes).max()
-        # If all scores are zero, the largest equals the largest mean, so the ratio is 1.
-        ratio = (sums.largest / largest_mean).nan_to_num(nan=1.0)
-        return ClassSensitivity(
-            matrix=scaled(sums.absolute_means),
-            signed=scaled(sums.signed_means),
-            stderr=scaled(sums.standard_errors(train_classes.sizes, test_classes.sizes)),
-            train_classes=train_classes.names_on(context.device),
-            test_classes=test_classes.names_on(context.device),
-            sup_beta=scaled(sums.largest),
-            sup_mean_beta=scaled(largest_mean),
-            ratio=ratio.to(context.device, context.dtype),
-            n_train=scorer.n_train,
-            suprema_are_underestimates=sampled or len(train_examples) < scorer.n_train,
-            diagonal=scorer.diagonal,
-            kind=request.kind,
-            calibration=scorer.calibration,
-            damping=scorer.damping,
-        )
+def sensitivity_of(
+    request: Request,
+    sides: tuple[Examples, Examples],
+    parts: tuple[Examples, Examples],
+    groups: tuple[Labels | None, Labels | None] = (None, None),
+    per_class: int | None = None,
+    asked: Asked = Asked(),  # noqa: B008
+) -> ClassSensitivity:
+    """Fits and calibrates on `sides`, which are train and test, and scores `parts` of them."""
+    context, (train_groups, test_groups) = request.context, groups
+    # A standard error needs two examples of each class.
+    most = None if per_class is None else require_integer("per_class", per_class, 2)
+    all_rows = with_a_class(context, parts[0], train_groups, request.loss)
+    all_columns = with_a_class(context, parts[1], test_groups, request.loss)
+    train_classes = read_groups(all_rows, train_groups, "train", "train_groups")
+    test_classes = read_groups(all_columns, test_groups, "test", "test_groups")
+    names = {"train_groups": train_classes.names, "test_groups": test_classes.names}
+    require_one_spelling(names)
+    shape = len(train_classes.names), len(test_classes.names)
+    cpu = torch.device("cpu")
+    require_room(f"The {list(shape)} result", 48 * math.prod(shape), cpu, "Use fewer groups.")
 
-    return run_request(work, model, options, curvature, damping, loss, resume_dir, seed)
+    generator = np.random.default_rng(request.seed)
+    rows, row_classes = _sample(all_rows, train_classes, most, generator)
+    columns, column_classes = _sample(all_columns, test_classes, most, generator)
+    sampled = len(rows) < len(all_rows) or len(columns) < len(all_columns)
+    sums = ClassSums(row_classes, column_classes, with_spread=sampled)
+    scorer = request.scorer(
+        "class_sensitivity",
+        *sides,
+        asked,
+        scored=(len(rows), len(columns)),
+        seed=request.seed,
+        per_class=most,
+        train_groups=train_classes.fingerprint(),
+        test_groups=test_classes.fingerprint(),
+    )
+    scorer.reduce_pairs("Class sensitivity", rows, columns, sums)
+
+    is_part = len(parts[0]) < scorer.n_train or len(parts[1]) < len(sides[1])
+
+    def scaled(values: Tensor) -> Tensor:
+        return (values / scorer.divisor).to(context.device, context.dtype)
+
+    largest_mean = sums.row_means(test_classes.sizes).max()
+    # If all scores are zero, the largest equals the largest mean, so the ratio is 1.
+    ratio = (sums.largest / largest_mean).nan_to_num(nan=1.0)
+    return ClassSensitivity(
+        matrix=scaled(sums.absolute_means),
+        signed=scaled(sums.signed_means),
+        stderr=scaled(sums.standard_errors(train_classes.sizes, test_classes.sizes)),
+        train_classes=train_classes.names_on(context.device),
+        test_classes=test_classes.names_on(context.device),
+        sup_beta=scaled(sums.largest),
+        sup_mean_beta=scaled(largest_mean),
+        ratio=ratio.to(context.device, context.dtype),
+        n_train=scorer.n_train,
+        suprema_are_underestimates=sampled or is_part,
+        diagonal=scorer.diagonal,
+        kind=scorer.kind,
+        rank=scorer.rank,
+        calibration=scorer.calibration,
+        damping=scorer.damping,
+    )
 
 
 def _sample(

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from gengap_fast.curvature.held_out import sizes_note
 from gengap_fast.metrics.distributional import feature_calibration
 from gengap_fast.metrics.sensitivity import ClassSensitivity
 from gengap_fast.metrics.similarity import class_similarity
@@ -67,9 +68,18 @@ def sensitivity(subject: Subject) -> list[Block]:
         picture,
         _suprema(found),
         Table("Each class", header, rows, len(rows) > _MOST_UNFOLDED_CLASSES),
-        subject.caveat(),
+        subject.caveat() if found.calibration is None and found.kind != "kernel" else _sizes(found),
         *_sampling_notes(subject, train=subject.train_sample, test=subject.test_sample),
     ]
+
+
+def _sizes(found: ClassSensitivity) -> str:
+    source = "the kernel" if found.kind == "kernel" else "a Kronecker curvature"
+    note = sizes_note(found.kind, found.calibration, found.rank)
+    return (
+        "A score estimates the change in a test example's loss when one training example is left "
+        f"out. The scores come from {source}, {note}."
+    )
 
 
 def _suprema(found: ClassSensitivity) -> str:

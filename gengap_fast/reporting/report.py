@@ -25,7 +25,7 @@ from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
 from gengap_fast.common.tokenizers import Tokenizer, require_decoder
 from gengap_fast.curvature.fitted import Curvature
-from gengap_fast.curvature.kinds import KINDS
+from gengap_fast.curvature.kinds import AUTO, KINDS
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.context import Options
@@ -78,7 +78,7 @@ def report(
     tokenizer: Tokenizer | None = None,
     sections: str | Iterable[str] | None = None,
     max_examples: int = 1000,
-    curvature: str | Curvature = "ekfac",
+    curvature: str | Curvature = "auto",
     damping: float | None = None,
     seed: int = 0,
     loss: Loss | None = None,
@@ -110,6 +110,8 @@ def report(
         sections: The titles of the sections to measure, such as `["Findings"]`. By default, all.
         max_examples: The most examples of each side in the sections that take pairs. The others use
             all the data.
+        curvature: As in `class_sensitivity`. A kernel has no cosines, so under `"auto"` and
+            `"kernel"` the rankings and neighbours come from `"ekfac"`.
         seed: Sets those samples, and every other draw.
 
     Returns:
@@ -135,12 +137,7 @@ def report(
     titles = chosen_titles(sections)
     require_decoder(tokenizer)
     if not isinstance(curvature, Curvature):
-        require_choice("curvature", curvature, KINDS)
-    if getattr(curvature, "kind", curvature) == "kernel":
-        raise Refusal(
-            'The report ranks examples by cosines, which "kernel" does not have. Leave curvature= '
-            'out, and call class_sensitivity(model, train, test, curvature="kernel") for sizes.'
-        )
+        require_choice("curvature", curvature, (AUTO, *KINDS))
     if train_batch_size is not None:
         train_batch_size = require_integer("train_batch_size", train_batch_size, 1)
     settings = Settings(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gengap_fast.bounds.starts import read_start
-from gengap_fast.common.memory import size_text
+from gengap_fast.common.memory import more_memory, size_text
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.common.naming import Selector
+from gengap_fast.curvature.driver.request import Request, run_request
 from gengap_fast.curvature.exact.dense import bytes_if_over_budget
 from gengap_fast.curvature.fitted import (
     Curvature,
@@ -22,7 +23,7 @@ from gengap_fast.curvature.fitted import (
     names_in,
     part_of,
 )
-from gengap_fast.curvature.kinds import EXACT
+from gengap_fast.curvature.kinds import AUTO, EXACT
 from gengap_fast.curvature.likelihoods import NoLikelihoodError
 from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
@@ -36,7 +37,7 @@ from gengap_fast.gradients.losses.per_example import Loss, as_read_by
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
 from gengap_fast.metrics.influence import mean_influence
-from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
+from gengap_fast.metrics.sensitivity import ClassSensitivity, sensitivity_of
 from gengap_fast.reporting.attempts import Missing, attempted
 from gengap_fast.reporting.label_gradients import cross_entropy_options, is_cross_entropy_of
 from gengap_fast.training.monitor import Monitor, require_watching
@@ -196,7 +197,7 @@ class Subject:
                 f"The {kind!r} of {self.differentiated:,} parameters needs {size_text(needed)} as "
                 f"a matrix, and max_memory allows {size_text(context.budget)}. Without the matrix, "
                 f"the report takes several iterative solves for each of the {count:,} training "
-                f'examples, which is far slower. Pass max_memory="{-(-needed // 10**6)}MB" or '
+                f"examples, which is far slower. Pass {more_memory(needed)} or "
                 'curvature="ekfac". To wait for the solves, pass curvature=fit_curvature(model, '
                 f'train, kind="{kind}", solver="iterative"), with the same loss.'
             )
@@ -218,10 +219,12 @@ class Subject:
 
     @_once
     def curvature(self) -> Curvature:
+        """That of the rankings and neighbours."""
         self.train.require_losses()
-        if isinstance(kind := self.settings.curvature, Curvature):
-            return kind
-        return self._fitted(kind, self.shared)
+        given = self.settings.curvature
+        if getattr(given, "kind", given) in (AUTO, "kernel"):
+            return self._fitted("ekfac", self.shared)
+        return given if isinstance(given, Curvature) else self._fitted(given, self.shared)
 
     def _fitted(self, kind: str, options: dict[str, Any]) -> Curvature:
         fit = functools.partial(
@@ -277,10 +280,16 @@ class Subject:
     def sensitivity(self) -> ClassSensitivity:
         for side in (self.train, self.test):
             side.require_classes()
-        sides = self.train_sample.examples, self.test_sample.examples
-        count, options = len(self.train.examples), self.influence_options()
-        found = class_sensitivity(self.model, *sides, n_train=count, **options)
-        return replace(found, suprema_are_underestimates=self.is_sampled)
+        settings, given = self.settings, self.settings.curvature
+        sides = self.train.examples, self.test.examples
+        parts = self.train_sample.examples, self.test_sample.examples
+
+        def work(request: Request) -> ClassSensitivity:
+            return sensitivity_of(replace(request, is_auto=given == AUTO), sides, parts)
+
+        curvature = given if getattr(given, "kind", given) == "kernel" else self.curvature()
+        shared = settings.options, curvature, settings.damping, settings.loss
+        return run_request(work, self.model, *shared, None)
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:

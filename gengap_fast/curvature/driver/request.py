@@ -1,5 +1,6 @@
 """Opens an influence call: checks its arguments, and fits or checks its curvature."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,14 +30,18 @@ from gengap_fast.curvature.fitted import (
     require_scale_holds,
     with_curvature,
 )
+from gengap_fast.curvature.held_out import counted_losses
+from gengap_fast.curvature.kernel.costs import Counts, affordable_rank
+from gengap_fast.curvature.kernel.curves import NoKernelError
 from gengap_fast.curvature.kernel.fit import (
     checked_damping,
+    fit_kernel,
     fitted_objective,
     require_fit_for_kernel,
     stored_bytes,
 )
 from gengap_fast.curvature.kernel.reading import read_curves
-from gengap_fast.curvature.kernel.steps import Steps
+from gengap_fast.curvature.kernel.steps import stored_steps
 from gengap_fast.curvature.rounding import require_above_rounding
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.calls import Call, resumable
@@ -62,6 +67,7 @@ class Request:
     resume_dir: Folder | None
     weights: Mapping[str, str]
     part: list[str]  # the parameters that are chosen of a fitted curvature, if those are not all
+    is_auto: bool = False  # whether `curvature` is only what to take where no kernel suits
 
     @property
     def kind(self) -> str:
@@ -74,31 +80,38 @@ class Request:
         test: Examples | None = None,
         asked: Asked = Asked(),  # noqa: B008
         *,
-        scores_all_train: bool = True,
-        is_test_held_out: bool = False,
+        scored: tuple[int, int] | None = None,
         result_bytes: int = 0,
         **settings: Any,
     ) -> Scorer | KernelScorer:
         """Fits or checks the curvature, and returns what scores with it.
 
         `settings` are the call's own arguments that decide its result. `result_bytes` is the size
-        of a result that a resume folder holds whole. If `is_test_held_out`, `test` calibrates a
-        kernel that is fitted here.
+        of a result that a resume folder holds whole. `scored` is how many examples of each side
+        will be scored, and makes `test` the held-out data of a kernel or of "auto".
         """
-        if self.kind != "kernel":
-            return self.inverse_scorer(
-                call,
-                train,
-                test,
-                asked,
-                scores_all_train=scores_all_train,
-                result_bytes=result_bytes,
-                **settings,
-            )
-        own = self._call(call, train, test, asked, settings)
-        held_out = test if is_test_held_out else None
-        test = train if test is None else test
-        return self._kernel_scorer(own, train, test, held_out, asked, result_bytes)
+        held_out, rank = self._held_out(test, asked) if scored else None, None
+        if self.is_auto and scored and asked.n_train is None:
+            sample = self.context.plan(train, Scalar("loss", self.loss)).sample
+            settings["landmarks"] = rank = affordable_rank(sample, Counts(len(train), *scored))
+        if rank or self.kind == "kernel":
+            own = self._call(call, train, test, asked, settings)
+            sides = train, train if test is None else test
+            try:
+                return self._kernel_scorer(own, *sides, held_out, rank, asked, result_bytes)
+            except NoKernelError:
+                if not self.is_auto:
+                    raise
+        return self.inverse_scorer(
+            call,
+            train,
+            test,
+            asked,
+            scores_all_train=not scored or scored[0] == len(train),
+            held_out=held_out if self.is_auto else None,
+            result_bytes=result_bytes,
+            **settings,
+        )
 
     def inverse_scorer(
         self,
@@ -108,6 +121,7 @@ class Request:
         asked: Asked,
         *,
         scores_all_train: bool = True,
+        held_out: Examples | None = None,
         result_bytes: int = 0,
         **settings: Any,
     ) -> Scorer:
@@ -135,6 +149,8 @@ class Request:
                 )
             else:
                 record = kinds.fit(context, train, recipe, self.loss, self.damping)
+        if held_out is not None:
+            record = kinds.scaled(context, record, train, held_out, self.loss)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), questions)
         return Scorer(
@@ -148,7 +164,20 @@ class Request:
             count,
             None if kind == "identity" else self.damping,
             kinds.calibration(record, self.damping),
+            kind,
+            record.fields.get("rank"),
         )
+
+    def _held_out(self, test: Examples | None, asked: Asked) -> Examples | None:
+        """`test`, unless a damping is given, or it has no loss and none is asked about."""
+        if test is None or self.damping is not None:
+            return None
+        if not asked.is_loss:
+            try:
+                self.context.plan(test, Scalar("loss", self.loss))
+            except Refusal:
+                return None
+        return test
 
     def _kernel_scorer(
         self,
@@ -156,6 +185,7 @@ class Request:
         train: Examples,
         test: Examples,
         held_out: Examples | None,
+        rank: int | None,
         asked: Asked,
         size: int,
     ) -> KernelScorer:
@@ -163,13 +193,14 @@ class Request:
         questions: Objective = asked.objective(loss)
         require_served(asked, train)
         if self.damping == 0:
-            raise Refusal('"kernel" needs a damping above 0. Leave damping out to calibrate it.')
-        if isinstance(self.curvature, Curvature):
+            raise NoKernelError('"kernel" needs a damping above 0. Leave it out to calibrate it.')
+        if isinstance(self.curvature, Curvature) and not self.is_auto:
             record = record_of(part_of(self.curvature, self.part))
             fitted_examples(self.curvature, context, train, Scalar("loss", loss), loss)
         else:
-            require_fit_for_kernel(context, len(train))
-            size += stored_bytes(len(train))
+            # "auto" must not depend on max_memory, which does not cover EK-FAC's factors either.
+            require_fit_for_kernel(context, len(train), rank, within_budget=not self.is_auto)
+            context, size = context.narrowed(self.part), size + stored_bytes(len(train), rank)
         # A folder may change the data's random draws, so it comes before the data is read.
         context = resumable(context, self.resume_dir, call, size)
         curves = read_curves(context, test, loss) if asked.is_loss else None
@@ -177,13 +208,15 @@ class Request:
         if record is None:
             # Bad test data should not wait for the fit to end.
             live_gradients(context.alone(), test, questions)
-            recipe = kinds.FitSettings.of("kernel")
-            record = kinds.fit(context, train, recipe, loss, self.damping, held_out=held_out)
+            read = functools.partial(counted_losses, context, test, loss)
+            losses = None if held_out is None else curves.counted_losses if curves else read
+            record = fit_kernel(context, train, rank, loss, losses, self.damping is None)
         return KernelScorer(
             context,
-            Steps(**record.to(context.device).tensors),
+            stored_steps(record.to(context.device).tensors),
             checked_damping(context, record, self.damping),
             kinds.calibration(record, self.damping),
+            record.fields.get("rank"),
             train,
             fitted_objective(record, loss),
             test,
@@ -200,7 +233,8 @@ class Request:
         settings: Mapping[str, Any],
     ) -> Call:
         sides = {"train": train} if test is None else {"train": train, "test": test}
-        settings = {"call": call, "curvature": self.curvature, "damping": self.damping, **settings}
+        curvature = kinds.AUTO if self.is_auto else self.curvature
+        settings = {"call": call, "curvature": curvature, "damping": self.damping, **settings}
         own = Call(self.weights, sides, settings | asked.settings(), self.loss, asked.of)
         return with_curvature(own, self.curvature) if isinstance(self.curvature, Curvature) else own
 

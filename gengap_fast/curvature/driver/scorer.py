@@ -36,6 +36,8 @@ class Scorer:
     n_train: int
     damping: float | None  # unless each block has its own
     calibration: str | None
+    kind: str
+    rank: int | None
 
     @property
     def divisor(self) -> int:

@@ -28,6 +28,10 @@ INSTEAD = 'Use "ekfac", which fit_curvature(model, train, held_out=...) scales t
 _DOUBLINGS = 64
 
 
+class NoKernelError(Refusal):
+    """The kernel does not apply, and another curvature may."""
+
+
 @dataclass(frozen=True)
 class Curves(abc.ABC):
     """The losses of n examples, in float64."""
@@ -50,6 +54,15 @@ class Curves(abc.ABC):
     @abc.abstractmethod
     def unlearned(self) -> float:
         """The number that a model gives every example if it has learned nothing."""
+
+    def counted_losses(self) -> Tensor:
+        """The losses, but for those of examples whose label is ignored."""
+        return self.at(self.values)
+
+    def importance(self) -> Tensor:
+        """How much each example curves the loss, and how hard it pulls."""
+        residuals, curvatures = self.slopes(self.values)
+        return _over_mean(curvatures) + _over_mean(residuals.square())
 
     def rises(self, changes: Tensor) -> Tensor:
         """How far each loss rises when its number moves by `changes`."""
@@ -76,6 +89,9 @@ class OfMargins(Curves):
     def unlearned(self) -> float:
         return -math.log(self.classes - 1)
 
+    def counted_losses(self) -> Tensor:
+        return self.at(self.values)[self.weights > 0]
+
 
 @dataclass(frozen=True)
 class OfOutputs(Curves):
@@ -100,7 +116,7 @@ class OfOutputs(Curves):
         share, constant = tolerances.CONVEXITY
         least = -share * curvatures.abs().max() - constant.of(curvatures.dtype)
         if not (curvatures >= least).all():
-            raise Refusal(
+            raise NoKernelError(
                 f"The loss of {self.batch.source} is not smooth and convex in the output, and "
                 '"kernel" needs that. Use "ekfac", from fit_curvature with fisher="empirical".'
             )
@@ -138,6 +154,10 @@ class Margin(Scalar):
     def components(self, prediction: Prediction, batch: Batch) -> Iterable[Component]:
         (margins,) = super().components(_with_labels(prediction), batch)
         return [lambda found, rows: margins(_with_labels(found), rows)]
+
+
+def _over_mean(values: Tensor) -> Tensor:
+    return (values / values.mean()).nan_to_num()
 
 
 def _with_labels(prediction: Prediction) -> Prediction:

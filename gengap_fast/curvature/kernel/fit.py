@@ -1,80 +1,101 @@
-"""Computes the Gram matrix, diagonalizes it and calibrates the damping."""
+"""Computes the Gram matrix or its landmarks' columns, diagonalizes, and calibrates the damping."""
+
+import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from gengap_fast.common.memory import require_room, size_text
+from gengap_fast.common.memory import more_memory, require_room, size_text
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.curvature.held_out import HELD_OUT, TRAINING_LOSS, usable_gap
-from gengap_fast.curvature.kernel.curves import INSTEAD, Margin, OfMargins
-from gengap_fast.curvature.kernel.damping import calibrate
+from gengap_fast.curvature.kernel.curves import Curves, Margin, NoKernelError, OfMargins
+from gengap_fast.curvature.kernel.damping import calibrate, least_damping
 from gengap_fast.curvature.kernel.reading import read_curves
-from gengap_fast.curvature.kernel.steps import Steps
+from gengap_fast.curvature.kernel.steps import ExactSteps, LandmarkSteps, Steps
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.reductions import WholeMatrix
-from gengap_fast.gradients.engine.tiling import reduce_tiles
+from gengap_fast.gradients.engine.tiling import reduce_tiles, squared_norms
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.records import Record, Tensors
 
-# Bytes for each entry of K. In memory: five float64 matrices at once, and two more for the data and
-# what the allocator holds on to. In a resume folder: K's tiles and the two matrices that are kept.
-_BYTES_AN_ENTRY, _STORED_BYTES_AN_ENTRY = 56, 24
+# Bytes for each entry of a square matrix that is diagonalized: five float64 copies at once, and two
+# more for the data and what the allocator holds on to.
+_SQUARE_BYTES = 56
+# How many of K's columns show its rounding.
+_TRIED_COLUMNS = 16
 
 
-def require_fit_for_kernel(context: CallContext, count: int) -> None:
+def fit_bytes(count: int, rank: int | None) -> int:
+    if rank is None or rank >= count:
+        return _SQUARE_BYTES * count**2
+    return 8 * count * rank + _SQUARE_BYTES * rank**2
+
+
+def stored_bytes(count: int, rank: int | None) -> int:
+    """In a resume folder: K's tiles, and the matrices that are kept."""
+    return 24 * count**2 if rank is None or rank >= count else 16 * count * rank
+
+
+def require_fit_for_kernel(
+    context: CallContext, count: int, rank: int | None, within_budget: bool = True
+) -> None:
     """Refuses what is known to fail before the model has run."""
     if (dtype := context.runner.model_dtype) not in (torch.float32, torch.float64):
-        raise Refusal(
+        raise NoKernelError(
             f'"kernel" solves with products of gradients, which {dtype} rounds too much. Use '
             "model.float()."
         )
-    what, size = f"The kernel of {count:,} examples", _BYTES_AN_ENTRY * count**2
-    require_room(what, size, context.device, INSTEAD)
-    if size > context.budget:
+    what, size = f"The kernel of {count:,} examples", fit_bytes(count, rank)
+    less = 'Use fit_curvature(kind="kernel") with a lower rank=, or curvature="ekfac".'
+    require_room(what, size, context.device, less)
+    if within_budget and size > context.budget:
         raise Refusal(
             f"{what} needs {size_text(size)}, and max_memory allows {size_text(context.budget)}. "
-            f'Pass max_memory="{-(-size // 10**6)}MB". Or: {INSTEAD}'
+            f"Pass {more_memory(size)}. Or: {less}"
         )
-
-
-def stored_bytes(count: int) -> int:
-    return _STORED_BYTES_AN_ENTRY * count**2
 
 
 def fit_kernel(
     context: CallContext,
     examples: Examples,
+    rank: int | None,
     loss: Loss | None,
-    held_out: Examples | None,
+    held_out: Callable[[], Tensor] | None,
+    is_calibrated: bool,
+) -> Record:
+    """Fits a kernel, or takes it from the resume folder. `held_out` gives the held-out losses."""
+    fit = functools.partial(_fitted, context, examples, rank, loss, held_out, is_calibrated)
+    return context.store.stage("kernel", fit)
+
+
+def _fitted(
+    context: CallContext,
+    examples: Examples,
+    rank: int | None,
+    loss: Loss | None,
+    held_out: Callable[[], Tensor] | None,
     is_calibrated: bool,
 ) -> Record:
     curves = read_curves(context, examples, loss)
-    residuals, curvatures = curves.slopes(curves.values)
-    if not curvatures.any():
-        raise Refusal(
+    if not curves.slopes(curves.values)[1].any():
+        raise NoKernelError(
             f'The loss has no curvature at any example of {examples.source}, so "kernel" has no '
             'Newton step to take. Use "ekfac", from fit_curvature with fisher="empirical".'
         )
-    gap = None if held_out is None else usable_gap(context, examples, held_out, loss)
-    gram = residuals.new_zeros(len(examples), len(examples))
-    live = live_gradients(context.within("gram"), examples, curves.objective)
-    reduce_tiles("Gram matrix", live, live, WholeMatrix(gram, mirrored=True))
-    if not (curvatures * gram.diagonal()).any():
-        raise Refusal(
-            f'No example of {examples.source} has a gradient, so "kernel" has no Newton step to '
-            "take. Choose params that the output depends on at these weights."
-        )
-
+    gap = usable_gap(context, curves.counted_losses(), held_out()) if held_out else None
+    rank = rank if rank and rank < len(examples) else None
+    tried, diagonalized = _products(context, examples, curves, rank)
     # Smaller batches could not help if the device runs out of memory from here on.
     context.attempts.at_once = 0
 
     def solved(_: object) -> Tensors:
-        steps = Steps.of(gram, residuals, curvatures)
-        least = steps.least_damping(gram, context.dtype)
-        found = calibrate(gram, steps, curves, gap, least, context.dtype) if is_calibrated else ()
-        return steps._asdict() | {"found": gram.new_tensor([least, *found])}
+        least = least_damping(steps := diagonalized(), tried, context.dtype)
+        found = calibrate(steps, curves, gap, least) if is_calibrated else ()
+        return steps._asdict() | {"found": tried.new_tensor([least, *found])}
 
     # On one rank, as two might round differently.
     with context.progress_bar("Eigenvectors and damping", 1) as advance:
@@ -82,7 +103,7 @@ def fit_kernel(
         advance(1 / context.ranks.size)
     least, *found = tensors.pop("found").tolist()
     number = "margin" if isinstance(curves, OfMargins) else "output"
-    fields = {"form": "kernel", "number": number, "least damping": least}
+    fields = {"form": "kernel", "number": number, "least damping": least, "rank": rank}
     if found:
         damping, is_held_out, is_cut_short = found
         fields |= {"damping": damping, "calibration": HELD_OUT if is_held_out else TRAINING_LOSS}
@@ -93,6 +114,47 @@ def fit_kernel(
                 + _wider(context, "Pass damping= to choose one")
             )
     return Record(fields, tensors).to(context.device)
+
+
+def _products(
+    context: CallContext, examples: Examples, curves: Curves, rank: int | None
+) -> tuple[Tensor, Callable[[], Steps]]:
+    """Computes K, or its landmarks' columns. Gives a few questions, and what diagonalizes it."""
+    residuals, curvatures = curves.slopes(curves.values)
+    columns = residuals.new_zeros(len(examples), rank or len(examples))
+    few = slice(None, None, -(-columns.shape[1] // _TRIED_COLUMNS))
+    live = live_gradients(context.within("gram"), examples, curves.objective)
+    if rank is None:
+        reduce_tiles("Gram matrix", live, live, WholeMatrix(columns, mirrored=True))
+        _require_gradients(examples, curvatures * columns.diagonal())
+        return columns[:, few], functools.partial(ExactSteps.of, columns, residuals, curvatures)
+    squares = squared_norms(live_gradients(context.within("norms"), examples, curves.objective))
+    _require_gradients(examples, curvatures * squares)
+    # Stored, as a resumed call's rounding could choose others.
+    choose = functools.partial(_landmarks, curves.importance() * squares, rank)
+    stage = context.store.stage("landmarks", lambda: context.ranks.from_first(choose))
+    landmarks = stage.tensors["rows"].cpu()
+    chosen = live_gradients(live.context, examples.select(landmarks), curves.objective)
+    reduce_tiles("Gram matrix", live, chosen, WholeMatrix(columns))
+    landmarks = landmarks.to(context.device)
+    parts = columns, landmarks, squares, residuals, curvatures, context.dtype
+    return columns[landmarks, few], functools.partial(LandmarkSteps.of, *parts)
+
+
+def _landmarks(importance: Tensor, rank: int) -> Record:
+    """A draw without replacement, in proportion to `importance`."""
+
+    keys = torch.empty(len(importance), dtype=importance.dtype, device="cpu")
+    keys.exponential_(generator=torch.Generator().manual_seed(0))
+    return Record({}, {"rows": (importance.cpu() / keys).topk(rank).indices.sort().values})
+
+
+def _require_gradients(examples: Examples, traces: Tensor) -> None:
+    if not traces.any():
+        raise NoKernelError(
+            f'No example of {examples.source} has a gradient, so "kernel" has no Newton step to '
+            "take. Choose params that the output depends on at these weights."
+        )
 
 
 def fitted_objective(record: Record, loss: Loss | None) -> Objective:
@@ -107,7 +169,7 @@ def checked_damping(context: CallContext, record: Record, damping: float | None)
     if damping < (least := record.fields["least damping"]):
         raise Refusal(
             f"At damping={damping:g} the kernel is singular to rounding. "
-            + _wider(context, f"Raise damping to {1.01 * least:.3g}")
+            + _wider(context, f'Raise damping to {1.01 * least:.3g}, pass curvature="ekfac"')
         )
     return damping
 

@@ -10,9 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast.common import tolerances
-from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.held_out import read_losses
-from gengap_fast.curvature.kernel.curves import INSTEAD, Curves, Margin, OfMargins, OfOutputs
+from gengap_fast.curvature.kernel.curves import (
+    INSTEAD,
+    Curves,
+    Margin,
+    NoKernelError,
+    OfMargins,
+    OfOutputs,
+)
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import Classified
 from gengap_fast.data.examples import Examples
@@ -90,7 +96,7 @@ def read_curves(context: CallContext, examples: Examples, loss: Loss | None) -> 
     if not _agree(curves.at(curves.values), losses, losses.abs().mean(), context.dtype).all():
         raise _not_one_number(examples)
     if are_probabilities and _has_poles(curves):
-        raise Refusal(
+        raise NoKernelError(
             f"The loss of {examples.source} takes the logarithm of a probability, which a step of "
             '"kernel" could take out of (0, 1). Pass forward= to give the logit, with a loss on '
             "that, such as torch.nn.BCEWithLogitsLoss()."
@@ -106,8 +112,8 @@ def _has_poles(curves: Curves) -> bool:
     return not (at_the_ends <= (losses[1:4].amax(0) - losses[1:4].amin(0)) / 10).all()
 
 
-def _not_one_number(examples: Examples) -> Refusal:
-    return Refusal(
+def _not_one_number(examples: Examples) -> NoKernelError:
+    return NoKernelError(
         '"kernel" needs a loss that is a function of one number for each example: cross-entropy on '
         "one label, with or without class weights, or a convex loss of a model's one output. That "
         f"of {examples.source} is not, as with several labels or outputs, or smoothing. {INSTEAD}"

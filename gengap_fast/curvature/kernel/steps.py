@@ -1,8 +1,4 @@
-"""The Newton step without each example, at any damping, from one eigendecomposition.
-
-With s = √w and diag(s)·K·diag(s)/n = U·Λ·Uᵀ, the curvature's eigenvalues are Λ. Nothing here
-divides by s or w, which underflow on confident examples.
-"""
+"""The Newton step without each example, at any damping, from one eigendecomposition."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -10,18 +6,19 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from gengap_fast.common import tolerances
+from gengap_fast.storage.records import Tensors
 
-# How many rows of a matrix are squared at once, and how many of K's columns show its rounding.
-_ROWS_AT_ONCE, _TRIED_COLUMNS = 256, 16
-# A negative eigenvalue is rounding, and the damping must be this many times as large.
-_ABOVE_NEGATIVE = 50
+# How many elements of a matrix are transformed at once.
+_BLOCK = 1 << 21
 
 
-class Steps(NamedTuple):
-    """All in float64."""
+class ExactSteps(NamedTuple):
+    """With s = √w and diag(s)·K·diag(s)/n = U·Λ·Uᵀ, all in float64.
 
-    eigenvalues: Tensor  # Λ, ascending
+    Nothing here divides by s or w, which underflow on confident examples.
+    """
+
+    eigenvalues: Tensor  # Λ, ascending: those of the curvature
     eigenvectors: Tensor  # U
     projections: Tensor  # K·diag(s)·U / n
     squares: Tensor  # K's diagonal
@@ -37,15 +34,15 @@ class Steps(NamedTuple):
         projections = gram @ (vectors * (roots[:, None] / count))
         return cls(values, vectors, projections, gram.diagonal().clone(), residuals, roots)
 
-    def changes(self, damping: float) -> Callable[[Tensor], Tensor]:
-        """Maps `[n, m]` Gram entries to the changes in those m numbers, without each example."""
+    def changes(self, damping: float, rows: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """Maps `[n, m]` Gram entries to the changes in those m numbers, without each of `rows`."""
         inverses = 1 / (self.eigenvalues + damping)
-        factors = self._factors(damping, inverses)[:, None]
+        chosen = slice(None) if rows is None else rows
+        factors, back = self._factors(damping, inverses)[chosen, None], self.projections[chosen]
 
         def changes(columns: Tensor) -> Tensor:
             rotated = self.eigenvectors.T @ (self.roots[:, None] * columns)
-            rotated *= inverses[:, None]
-            return (columns - self.projections @ rotated).mul_(factors)
+            return columns[chosen].addmm(back, rotated * inverses[:, None], alpha=-1).mul_(factors)
 
         return changes
 
@@ -55,20 +52,9 @@ class Steps(NamedTuple):
         explained = len(inverses) * _squared_rows(self.projections, inverses)
         return (self.squares - explained).clamp_min(0) * self._factors(damping, inverses)
 
-    def least_damping(self, gram: Tensor, dtype: torch.dtype) -> float:
-        """The damping below which the rounding of gradients in `dtype` would show in the scores."""
-        columns = gram[:, :: -(-len(gram) // _TRIED_COLUMNS)]
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(columns.shape, generator=generator, dtype=gram.dtype, device="cpu")
-        errors = columns * noise.to(gram.device) * torch.finfo(dtype).eps
-        least, damping = float(self.eigenvalues[0]), float(self.eigenvalues[-1])
-        limit = max(tolerances.INVERTIBLE * damping, -_ABOVE_NEGATIVE * least)
-        while (lower := damping / 3) >= limit:
-            changes = self.changes(lower)
-            if not changes(errors).norm() <= tolerances.SCORES * changes(columns).norm():
-                break
-            damping = lower
-        return damping
+    def forces(self, learned: Tensor) -> tuple[Tensor, Tensor]:
+        """Along each eigenvector: the loss's pull, and what a unit of damping pulls back."""
+        return self.residuals @ self.projections, (self.roots * learned) @ self.eigenvectors
 
     def _factors(self, damping: float, inverses: Tensor) -> Tensor:
         """−r / (nλ·(1 − h)). As a sum of squares, 1 − h keeps its digits where h is nearly 1."""
@@ -76,5 +62,78 @@ class Steps(NamedTuple):
         return -self.residuals / (len(inverses) * damping * unexplained)
 
 
+class LandmarkSteps(NamedTuple):
+    """As `ExactSteps`, but within the span of the gradients of k examples, the landmarks.
+
+    Every example adds its curvature there. What a gradient has outside the span moves only that
+    example's own number: with no curvature known there, products with others would be too large.
+    """
+
+    eigenvalues: Tensor  # Λ, ascending
+    features: Tensor  # [n, k]: each gradient along the curvature's eigenvectors
+    basis: Tensor  # [k, k]: from a gradient's products with the landmarks to its features
+    landmarks: Tensor  # their rows
+    squares: Tensor
+    residuals: Tensor
+    roots: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        columns: Tensor,
+        landmarks: Tensor,
+        squares: Tensor,
+        residuals: Tensor,
+        curvatures: Tensor,
+        dtype: torch.dtype,
+    ) -> Self:
+        """`columns` are the landmarks' columns of K, and are overwritten."""
+        roots, (count, rank) = curvatures.sqrt(), columns.shape
+        # At unit length, as rounding is relative to each gradient's own.
+        scales = squares[landmarks].rsqrt().nan_to_num(posinf=0)
+        values, basis = torch.linalg.eigh(columns[landmarks].mul_(scales).mul_(scales[:, None]))
+        rounding = max(torch.finfo(dtype).eps * float(values[-1]), -4 * float(values[0]))
+        basis *= scales[:, None] * torch.where(values > rounding, values.rsqrt(), 0)
+        curvature, size = columns.new_zeros(rank, rank), max(1, _BLOCK // rank)
+        for block, own in zip(columns.split(size), roots.split(size), strict=True):
+            weighted = block.copy_(block @ basis) * own[:, None]
+            curvature.addmm_(weighted.T, weighted, alpha=1 / count)
+        values, vectors = torch.linalg.eigh(curvature)
+        for block in columns.split(size):
+            block.copy_(block @ vectors)
+        return cls(values, columns, basis @ vectors, landmarks, squares, residuals, roots)
+
+    def changes(self, damping: float, rows: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """As that of `ExactSteps`, from `[k, m]` Gram entries."""
+        inverses, chosen = 1 / (self.eigenvalues + damping), slice(None) if rows is None else rows
+        factors = -self.residuals / (len(self.roots) * self._own(inverses)[1])
+        factors, back = factors[chosen, None], self.features[chosen]
+        return lambda columns: (back @ (self.basis.T @ columns * inverses[:, None])).mul_(factors)
+
+    def own_changes(self, damping: float) -> Tensor:
+        inside, unexplained = self._own(1 / (self.eigenvalues + damping))
+        outside = (self.squares - torch.linalg.vector_norm(self.features, dim=1) ** 2).clamp_min(0)
+        return -self.residuals * (inside / unexplained + outside / (len(inside) * damping))
+
+    def forces(self, learned: Tensor) -> tuple[Tensor, Tensor]:
+        values, count = self.eigenvalues.clamp_min(0), len(learned)
+        is_curved = values > torch.finfo(values.dtype).eps * len(values) * values[-1]
+        back = (self.roots.square() * learned) @ self.features / (count * values).sqrt()
+        return self.residuals @ self.features * (values / count).sqrt(), back.where(is_curved, 0)
+
+    def _own(self, inverses: Tensor) -> tuple[Tensor, Tensor]:
+        """Each gradient's solved product with itself, over n, and 1 − h."""
+        inside = _squared_rows(self.features, inverses) / len(self.roots)
+        return inside, (1 - self.roots.square() * inside).clamp_min(torch.finfo(inside.dtype).eps)
+
+
+Steps = ExactSteps | LandmarkSteps
+
+
+def stored_steps(tensors: Tensors) -> Steps:
+    return LandmarkSteps(**tensors) if "features" in tensors else ExactSteps(**tensors)
+
+
 def _squared_rows(matrix: Tensor, weights: Tensor) -> Tensor:
-    return torch.cat([rows.square() @ weights for rows in matrix.split(_ROWS_AT_ONCE)])
+    blocks = matrix.split(max(1, _BLOCK // 8 // len(weights)))
+    return torch.cat([rows.square() @ weights for rows in blocks])

@@ -109,6 +109,8 @@ def _difference(
                 if version != FORMAT.version and name in FORMER_MEANINGS
                 else ""
             )
+            if name == "curvature" and now == "auto" and " " not in str(before):
+                note = f'. Pass curvature="{before}" to go on with it'
             return f"other settings: {name} was {before!r:.200}, and is now {now!r:.200}{note}"
     signatures = {name: Signature(**own) for name, own in fields["signatures"].items()}
     if found := _other_function(signatures, context, call):

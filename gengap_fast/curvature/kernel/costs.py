@@ -1,0 +1,82 @@
+"""Whether a kernel is affordable beside EK-FAC, and with how many landmarks.
+
+Only shapes and counts decide, so that every machine chooses alike. A cost is in multiply-adds of
+float32, of which one core does some 3e10 a second.
+"""
+
+import math
+from typing import NamedTuple
+
+from gengap_fast.curvature.kernel.fit import fit_bytes
+from gengap_fast.gradients.algebra.products import STORE_COST
+from gengap_fast.gradients.algebra.terms import Gradients
+
+# A kernel may cost this much, or so many times what EK-FAC costs at least.
+_ALWAYS_AFFORDABLE, _TIMES_EKFAC = 1e12, 3
+_MOST_BYTES = 2 << 30
+_RANKS = 3072, 2048, 1536, 1024
+# A float64 eigendecomposition over n³, and turning one pair's product into a change in loss.
+_EIGH, _SCORE = 8, 500
+# A pass runs well below the speed of a large product of matrices.
+_PASS = 6
+# The gradients that are taken to be held at once.
+_PANEL_BYTES = 512 << 20
+
+
+class Counts(NamedTuple):
+    train: int
+    rows: int  # how many training examples are scored
+    columns: int  # and on how many test examples
+
+
+def affordable_rank(sample: Gradients, counts: Counts) -> int | None:
+    """The most landmarks that are affordable, which may be all the examples, or None."""
+    allowed = max(_ALWAYS_AFFORDABLE, _TIMES_EKFAC * _ekfac_cost(sample, counts))
+    for rank in (counts.train, *(rank for rank in _RANKS if rank < counts.train)):
+        if fit_bytes(counts.train, rank) <= _MOST_BYTES and _cost(sample, counts, rank) <= allowed:
+            return rank
+    return None
+
+
+def _cost(sample: Gradients, counts: Counts, rank: int) -> float:
+    count, rows, columns = counts
+    panel = max(1, _PANEL_BYTES // max(1, sample.example_bytes))
+    if rank == count:
+        pairs, solving = count**2 / 2, (_EIGH + 2) * count**3
+        passes = 1 + math.ceil(count / panel) / 2
+    else:
+        pairs, solving = count * rank, 2 * _EIGH * rank**3 + 6 * count * rank**2
+        passes = 2 + math.ceil(rank / panel)
+    solving += columns * (2 * (rank + rows) * rank + _SCORE * rows)
+    examples = passes * count + math.ceil(columns / panel) * rank + 2 * columns
+    pairs += rank * columns
+    return examples * _pass_cost(sample) + pairs * _pair_cost(sample, panel) + solving
+
+
+def _ekfac_cost(sample: Gradients, counts: Counts) -> float:
+    """Its passes, factors, rotations and pairs. Eigendecompositions are left out."""
+    count, rows, columns = counts
+    terms = [(*term.shape, term.positions) for term in sample.outer.values()]
+    factors = sum(g * t * (min(p, count * t) * p + min(q, count * t) * q) for g, q, p, t in terms)
+    pair = sum(g * min(p * q, count * t * min(p, q)) for g, q, p, t in terms) + _formed_cost(sample)
+    return (count + columns) * (_pass_cost(sample) + 2 * factors) + rows * columns * pair
+
+
+def _pass_cost(sample: Gradients) -> int:
+    products = sum(math.prod(term.shape) * term.positions for term in sample.outer.values())
+    return _PASS * products + STORE_COST * _formed_cost(sample)
+
+
+def _pair_cost(sample: Gradients, panel: int) -> float:
+    total = float(_formed_cost(sample))
+    for term in sample.outer.values():
+        (groups, q, p), positions = term.shape, term.positions
+        forming = 2 * (positions + STORE_COST) / panel
+        total += groups * min(positions**2 * (p + q), p * q * (1 + forming))
+    return total
+
+
+def _formed_cost(sample: Gradients) -> int:
+    """How many elements of an example's gradient are not kept as factors."""
+    looked_up = sum(term.gradients.shape[1:].numel() for term in sample.lookups.values())
+    return looked_up + sum(rows.shape[1] for rows in sample.dense.values())
