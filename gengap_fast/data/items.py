@@ -57,7 +57,10 @@ class OwnItems:
     def fingerprint(self) -> str:
         """Only their number, if the items are others each time under one seed."""
         first = replace(self, indices=self.indices[:_COMPARED])
-        return self._digest() if first._digest() == first._digest() else f"{len(self)} examples"
+        # The first few mostly show that, and then the rest need not be read.
+        if first._digest() == first._digest() and (whole := self._digest()) == self._digest():
+            return whole
+        return f"{len(self)} examples"
 
     def _digest(self) -> str:
         def whole(items: list[Any]) -> list[Batch]:
