@@ -13,6 +13,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.driver.asked import Asked
 from gengap_fast.curvature.exact.twice import plain_attention
 from gengap_fast.data.batches import Batch
+from gengap_fast.data.classes import IGNORED_LABEL, is_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.engine.calls import Call, resumable
@@ -146,10 +147,20 @@ def run_course(
         return run_call(recipe.original, alone, checked)
 
 
+def _with_other_label_count(examples: Examples, first: Batch) -> int | None:
+    """The place of an example with another number of labels, if all in `first` have one number."""
+    if not is_labels(first.targets) or first.targets.ndim < 2:
+        return None
+    batches = examples.batches(len(first))
+    counts = torch.cat([b.targets.ne(IGNORED_LABEL).flatten(1).sum(1).cpu() for b in batches])
+    others = (counts != counts[0]).nonzero()[:, 0]
+    return int(others[0]) if len(others) and others[0] >= len(first) else None
+
+
 def _has_shares_only_alone(course: Course) -> bool:
     """Whether examples must run alone to be weighted. Raises if that would change the loss."""
     losses, size = course.losses, min(course.recipe.batch_size, _TRIED_TOGETHER)
-    parts = singles(batch := next(course.train.shapes()).first(size))
+    parts = singles(batch := (largest := next(course.train.shapes())).first(size))
     predict, own_loss = losses.predict, losses.predict(parts[0]).own_loss
     if own_loss is None or len(batch) == 1:
         return losses.plan.one_at_a_time
@@ -160,6 +171,10 @@ def _has_shares_only_alone(course: Course) -> bool:
         predict = functools.partial(course.run().predict, offers_labels=True)
         if (whole := predict(batch)).own_loss is None or rows_read(None, whole) is not None:
             return False
+    if (odd := _with_other_label_count(largest, batch)) is not None:
+        # With equal counts, a mean over examples looks like one over labels.
+        parts = singles(batch := largest.batch([*range(len(batch) - 1), odd]))
+        whole = predict(batch)
     if has_batch_norm(course.start):
         fault = "batch norm keeps them from running alone"
     elif not _are_close(
