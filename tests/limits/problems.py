@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from tests.oracles import dense_scores
 
@@ -41,6 +42,22 @@ class Passes:
     @property
     def sizes(self):
         return [len(x) for x in self.inputs]
+
+
+class Drifting(Dataset):
+    """One example has noise from a generator of its own, so it differs at each read."""
+
+    def __init__(self, count, width, place):
+        self.count, self.width, self.place, self.read = count, width, place, set()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.read.add(index)
+        noise = torch.rand(self.width, generator=self.generator)
+        return torch.ones(self.width) + noise * (index == self.place), index % 2
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 import gengap_fast as gf
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
@@ -14,7 +14,7 @@ from gengap_fast.gradients.engine.signing import signed
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.storage import signatures
 from tests import zoo
-from tests.limits.problems import Passes, around, regression, rows, watching
+from tests.limits.problems import Drifting, Passes, around, regression, rows, watching
 from tests.oracles import assert_close
 
 SQUARED = {"curvature": "identity", "loss": F.mse_loss, "max_memory": "8GiB"}
@@ -163,22 +163,6 @@ def test_every_value_up_to_512_tells_augmented_examples_apart():
     assert_close(*found_and_expected(512), 1e-7)
     with pytest.raises(ValueError, match="too changed to tell"):
         found_and_expected(513)
-
-
-class Drifting(Dataset):
-    """One example has noise from a generator of its own, so it differs at each read."""
-
-    def __init__(self, count, width, place):
-        self.count, self.width, self.place, self.read = count, width, place, set()
-        self.generator = torch.Generator().manual_seed(0)
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        self.read.add(index)
-        noise = torch.rand(self.width, generator=self.generator)
-        return torch.ones(self.width) + noise * (index == self.place), index % 2
 
 
 @pytest.mark.parametrize("place", around(7))
