@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from examples.class_sensitivity import CASES, locality, stable_rate
 from examples.experiment import Experiment, panels
 from examples.training import network
-from gengap_fast import influence_scores, retrain, training_influence
+from gengap_fast import fit_curvature, influence_scores, retrain, training_influence
 
 
 def first_of_each_class(labels, count):
@@ -42,9 +42,9 @@ def main(arguments=None):
     options = experiment.options
     figure, axes = panels(3, len(CASES))
     for seed in experiment.seeds():
-        train, test = experiment.data(seed)
+        train, held_out = experiment.data(seed)
         rows = first_of_each_class(train[1], options.left_out)
-        test = [side[first_of_each_class(test[1], options.asked)] for side in test]
+        test = [side[first_of_each_class(held_out[1], options.asked)] for side in held_out]
         # The first run keeps every example.
         keep = torch.ones(1 + len(rows), options.size)
         keep[1 + torch.arange(len(rows)), rows] = 0
@@ -59,9 +59,11 @@ def main(arguments=None):
             }
             losses = retrain(start, train, test, keep, **recipe, control=False).values
             derivative = training_influence(start, train, test, **recipe)
-            scores = influence_scores(
-                derivative.model, train, test, curvature="ggn", damping=options.damping, loss=loss
-            )
+            model, keywords = derivative.model, {"curvature": "ggn", "damping": options.damping}
+            if loss is F.cross_entropy:
+                kernel = fit_curvature(model, train, kind="kernel", held_out=held_out, loss=loss)
+                keywords = {"curvature": kernel}
+            scores = influence_scores(model, train, test, loss=loss, **keywords)
             found = {
                 "retraining": losses[1:] - losses[0],
                 "training_influence": derivative.scores[rows],

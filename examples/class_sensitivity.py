@@ -9,8 +9,6 @@ from examples.experiment import Experiment, panels
 from examples.training import epochs_of, error, network
 from gengap_fast import class_sensitivity
 
-MOST_EXACT_PARAMETERS = 4000
-
 
 def squared_loss(output, labels):
     return (output - torch.eye(10, device=output.device)[labels]).square().sum(1).mean() / 2
@@ -61,18 +59,13 @@ def main(arguments=None):
             kind = options.model if hidden else "mlp"
             model = network(kind, train[0], options.width, hidden).eval()
             optimizer = torch.optim.SGD(model.parameters(), stable_rate(options.lr, train, loss))
-            is_small = sum(p.numel() for p in model.parameters()) <= MOST_EXACT_PARAMETERS
             run = epochs_of(model, optimizer, train, moments[-1], options.batch_size, loss)
             for epoch in filter(moments.__contains__, itertools.chain([0], run)):
-                found = class_sensitivity(
-                    model,
-                    train,
-                    test,
-                    loss=loss,
-                    curvature="ggn" if is_small else "ekfac",
-                    damping=options.damping,
-                    per_class=options.per_class,
-                )
+                keywords = {"per_class": options.per_class, "loss": loss}
+                if loss is squared_loss:
+                    # Ten outputs have no kernel, and a linear model's exact matrix is small.
+                    keywords |= {"curvature": "ggn", "damping": options.damping}
+                found = class_sensitivity(model, train, test, **keywords)
                 values = {
                     "own class over others": locality(found.matrix),
                     "sup β": found.sup_beta,

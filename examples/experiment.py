@@ -27,6 +27,8 @@ _FLAGS = {
     "bytes": {"help": "of the index, for each row"},
     "dtype": {"help": "of the base in training. Where the hardware has bfloat16, that is faster"},
     "networks": {"help": "each is mlp or cnn, a hyphen, and gelu or relu"},
+    "trainings": {"help": "names from examples/trainings.py"},
+    "pairs": {"help": "how many of the largest scores are checked, by a run each"},
     "runs": {"help": "how many subsets to train on"},
     "repeats": {"help": "how many seeds each half of the data is trained with"},
     "averaged": {"help": "how many seeds a mean of scores is over"},

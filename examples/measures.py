@@ -7,7 +7,6 @@ from gengap_fast import (
     bounds,
     class_sensitivity,
     class_stiffness,
-    fit_curvature,
     gradient_gram,
     layer_angle_distance,
     layer_geometry,
@@ -47,13 +46,13 @@ def from_gradients(model, train, test):
     some, others = ([part[:_PAIRED] for part in side] for side in (train, test))
     same = some[1][:, None] == some[1]
     elasticity = relative_similarity(model, some).fill_diagonal_(torch.nan)
-    curvature = fit_curvature(model, train)
-    sensitivity = class_sensitivity(model, train, others, curvature=curvature)
+    sensitivity = class_sensitivity(model, train, others)
     return {
         "squared gradient norm": gradient_gram(model, some).diagonal().mean(),
         "stiffness within classes, negated": -class_stiffness(model, some).matrix.diag().nanmean(),
         "S_rel between over within classes": elasticity[~same].mean() / elasticity[same].nanmean(),
-        "mean self-influence": self_influence(model, train, curvature=curvature).mean(),
+        "mean self-influence": self_influence(model, train).mean(),
+        "mean memorization": self_influence(model, train, curvature="kernel").mean(),
         f"sup β{USES_TEST_DATA}": sensitivity.sup_beta,
         f"sup E β{USES_TEST_DATA}": sensitivity.sup_mean_beta,
     }

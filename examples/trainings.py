@@ -225,6 +225,12 @@ def regression():
     return Training(start, *sides, sgd(0.01), 60, 50, loss=F.mse_loss, of="output")
 
 
+def digits():
+    train, test = datasets.digits()
+    start = network("mlp-gelu", train[0])
+    return Training(start, take(train, slice(300)), test, adamw(3e-3), 30, share=0.05, runs=20)
+
+
 TRAININGS: dict[str, Callable[[], Training]] = {
     "mlp-gelu": plain,
     "mlp-relu": functools.partial(plain, "mlp-relu"),
@@ -233,10 +239,11 @@ TRAININGS: dict[str, Callable[[], Training]] = {
     "cnn": functools.partial(plain, "cnn-relu", share=0.1, runs=30),
     "augmented-cnn": augmented_cnn,
     "text-classifier": text_classifier,
-    # These three were chosen after the method was fixed.
+    # These four were chosen after the method was fixed.
     "transformer": transformer,
     "shirts": shirts,
     "regression": regression,
+    "digits": digits,
     "wrong-labels": with_wrong_labels,
     "wrong-labels-memorized": functools.partial(
         with_wrong_labels, optimizer=adamw(3e-3), epochs=100

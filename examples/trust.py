@@ -14,7 +14,7 @@ from examples.experiment import Experiment, panels
 from gengap_fast import build_index, fit_curvature, influence_scores, retrain, training_influence
 
 NETWORKS = "mlp-gelu", "mlp-relu", "cnn-relu"
-DRAWN = "EK-FAC", "training_influence"
+DRAWN = "EK-FAC", "kernel", "training_influence"
 
 
 def network(name, images):
@@ -31,7 +31,7 @@ def network(name, images):
     return model
 
 
-def estimates(start, train, test, recipe, options):
+def estimates(start, train, test, held_out, recipe, options):
     """Each method's `[n_train, n_test]` scores. Those of one run are of the run with seed 0."""
     derivative = training_influence(start, train, test, **recipe)
     model = derivative.model
@@ -46,6 +46,12 @@ def estimates(start, train, test, recipe, options):
 
     found = {"identity": scores(curvature="identity"), "K-FAC": scores(curvature="kfac")}
     found["EK-FAC"] = scores(curvature=curvature)
+    for name, kind, calibration in (
+        ("EK-FAC, scaled", "ekfac", held_out),
+        ("kernel", "kernel", held_out),
+        ("kernel, with no held-out data", "kernel", None),
+    ):
+        found[name] = scores(curvature=fit_curvature(model, train, kind=kind, held_out=calibration))
     for damping in options.dampings:
         found[f"EK-FAC, damping {damping:g}"] = scores(curvature=curvature, damping=damping)
     seeds, runs = f"mean of {options.averaged} seeds", [derivative, *others]
@@ -93,7 +99,7 @@ def main(arguments=None):
         repeats=3,
         questions=20,
         averaged=3,
-        dampings=[1e-8, 1e-4, 1e-3, 1e-2, 1e-1, 1.0],
+        dampings=[1e-8, 1e-3, 1e-1],
         peers=False,
         seeds=1,
     )
@@ -109,8 +115,8 @@ def main(arguments=None):
     }
     figure, axes = panels(len(options.networks), len(DRAWN))
     for seed in experiment.seeds():
-        train, test = experiment.data(seed)
-        test = [side[: options.questions] for side in test]
+        train, held_out = experiment.data(seed)
+        test = [side[: options.questions] for side in held_out]
         few, half = (subsets(options.runs, options.size, share) for share in (0.02, 0.5))
         for name, column in zip(options.networks, axes.reshape(len(DRAWN), -1).T, strict=True):
             start = network(name, train[0])
@@ -119,7 +125,7 @@ def main(arguments=None):
                 "2% out": retrain(start, train, test, few, **recipe, control=False),
                 "half out": retrain(start, train, test, half, **recipe, **new_seeds, control=False),
             }
-            found = estimates(start, train, test, recipe, options)
+            found = estimates(start, train, test, held_out, recipe, options)
             for method, scores in found.items():
                 cells = {}
                 for task, real in truths.items():
