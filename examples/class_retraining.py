@@ -42,7 +42,7 @@ def main(arguments=None):
     options = experiment.options
     figure, axes = panels(3, len(CASES))
     for seed in experiment.seeds():
-        train, held_out = experiment.data(seed)
+        train, held_out = experiment.mixed(seed)
         rows = first_of_each_class(train[1], options.left_out)
         test = [side[first_of_each_class(held_out[1], options.asked)] for side in held_out]
         # The first run keeps every example.

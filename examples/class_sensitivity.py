@@ -54,7 +54,7 @@ def main(arguments=None):
     moments = sorted(set(options.at))
     figure, axes = panels(len(moments), len(CASES))
     for seed in experiment.seeds():
-        train, test = experiment.data(seed)
+        train, test = experiment.mixed(seed)
         for row, (case, (hidden, loss)) in zip(axes.reshape(3, -1), CASES.items(), strict=True):
             kind = options.model if hidden else "mlp"
             model = network(kind, train[0], options.width, hidden).eval()

@@ -85,6 +85,12 @@ class Experiment:
         order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
         return [*((x[rows], y[rows]) for rows in order.split(self.options.size)[:sets]), test]
 
+    def mixed(self, seed: int) -> list[Split]:
+        """A training and a test set of one kind. The digits' own test set has other writers."""
+        x, y = (torch.cat(column) for column in zip(*self.data(seed), strict=True))
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+        return [(x[rows], y[rows]) for rows in order.tensor_split([self.options.size])]
+
     def record(self, row: str, values: dict[str, float]) -> None:
         for column, value in values.items():
             self.results[row][column].append(float(value))

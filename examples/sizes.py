@@ -80,8 +80,8 @@ def measure(experiment: Experiment, name: str, training: Training, ax) -> None:
     chosen = class_sensitivity(model, train, test, per_class=QUESTIONS, loss=loss, **groups)
     print(name, chosen.kind, chosen.rank, chosen.calibration, flush=True)
     kind = {"kind": chosen.kind, "rank": chosen.rank}
-    default, plain = fitted(**kind, held_out=test), fitted()
-    found, cells = {"default": scores(default), "EK-FAC": scores(plain)}, {}
+    default = fitted(**kind, held_out=test if chosen.calibration == "held out" else None)
+    found, cells = {"default": scores(default), "EK-FAC": scores(fitted())}, {}
     for method, own in found.items():
         cells |= {f"{method}: size": size(real, own), f"{method}: LDS": real.lds(own).value}
     cells["default: largest"] = largest(training, model, default, experiment.options.pairs)
@@ -111,7 +111,7 @@ def measure(experiment: Experiment, name: str, training: Training, ax) -> None:
 
 
 def main(arguments=None):
-    quick = {"trainings": ["digits"], "pairs": 2}
+    quick = {"trainings": ["digits-by-other-writers"], "pairs": 2}
     experiment = Experiment(__doc__, arguments, quick, trainings=list(TRAININGS), pairs=5, seeds=1)
     names = experiment.options.trainings
     figure, _ = panels(min(4, len(names)), -(-len(names) // 4))

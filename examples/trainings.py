@@ -22,6 +22,9 @@ def adamw(lr, **options):
     return functools.partial(torch.optim.AdamW, lr=lr, fused=True, **options)
 
 
+SGD = sgd()
+
+
 @dataclass(frozen=True)
 class Training:
     """The data is (inputs, targets), or the columns of a transformers model."""
@@ -29,7 +32,7 @@ class Training:
     start: nn.Module
     train: tuple | dict
     test: tuple | dict
-    optimizer: Callable = sgd()
+    optimizer: Callable = SGD
     epochs: int = 15
     batch_size: int = 100
     warm_up: float = 0  # as a share of the steps. A cosine follows it.
@@ -226,9 +229,9 @@ def regression():
 
 
 def digits():
+    """In scikit-learn's order, in which the test digits are by other writers."""
     train, test = datasets.digits()
-    start = network("mlp-gelu", train[0])
-    return Training(start, take(train, slice(300)), test, adamw(3e-3), 30, share=0.05, runs=20)
+    return Training(network("mlp-gelu", train[0]), train, test, adamw(3e-3), share=0.05, runs=20)
 
 
 TRAININGS: dict[str, Callable[[], Training]] = {
@@ -239,17 +242,20 @@ TRAININGS: dict[str, Callable[[], Training]] = {
     "cnn": functools.partial(plain, "cnn-relu", share=0.1, runs=30),
     "augmented-cnn": augmented_cnn,
     "text-classifier": text_classifier,
-    # These four were chosen after the method was fixed.
+    # These three were chosen after the method was fixed.
     "transformer": transformer,
     "shirts": shirts,
     "regression": regression,
-    "digits": digits,
+    # These are hard to calibrate.
+    "digits-by-other-writers": digits,
     "wrong-labels": with_wrong_labels,
     "wrong-labels-memorized": functools.partial(
         with_wrong_labels, optimizer=adamw(3e-3), epochs=100
     ),
+    # These have no kernel.
     "several-labels": several_labels,
     "language-model": language_model,
+    # These take landmarks.
     "mlp-10000": functools.partial(plain, size=10_000, runs=30),
     "mlp-10000-adamw": functools.partial(
         plain, size=10_000, optimizer=adamw(3e-3), epochs=40, runs=16

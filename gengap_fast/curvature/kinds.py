@@ -11,7 +11,7 @@ from gengap_fast.curvature.exact.iterative import Iterative
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.curvature.held_out import HELD_OUT, counted_losses, scale_for, usable_gap
 from gengap_fast.curvature.identity import Identity
-from gengap_fast.curvature.kernel.fit import fit_kernel
+from gengap_fast.curvature.kernel.fit import HeldOut, fit_kernel
 from gengap_fast.curvature.kronecker.fit import Fisher, fit_kronecker
 from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.curvature.kronecker.moments import Detail, factor_dtype
@@ -69,7 +69,7 @@ def fit(
     kept, held_out = context.store, held_out if damping is None else None
     if recipe.kind == "kernel":
         read = functools.partial(counted_losses, context, loss=loss)
-        losses = None if held_out is None else functools.partial(read, held_out)
+        losses = None if held_out is None else HeldOut(functools.partial(read, held_out))
         return fit_kernel(context, examples, recipe.rank, loss, losses, damping is None)
     if kept.version == 1 and recipe.kind in FACTORED and not kept.kept("curvature"):
         # Current factors differ from those of format version 1, and the two must not be mixed.

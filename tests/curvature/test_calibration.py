@@ -15,7 +15,6 @@ from tests.curvature.problems import (
     numbers,
     overfitted,
     ridge_fit,
-    softplus,
     trained,
 )
 from tests.oracles import assert_close, flat_gradients, margin
@@ -55,22 +54,30 @@ def test_class_sensitivity_calibrates_a_kernel_on_all_of_test_and_scales_no_othe
     assert "only as rough" in repr(rough)
     by_hand = gf.class_sensitivity(*problem, curvature=fitted, damping=0.5)
     assert (by_hand.kind, by_hand.calibration, by_hand.damping) == ("kernel", None, 0.5)
-    default = gf.class_sensitivity(*problem)
-    assert (default.kind, default.calibration, default.damping) == ("ekfac", None, None)
-    assert all("quote ranks, not sizes" in repr(found) for found in (by_hand, default))
+    named = gf.class_sensitivity(*problem, curvature="ekfac")
+    assert (named.kind, named.calibration, named.damping) == ("ekfac", None, None)
+    assert all("quote ranks, not sizes" in repr(found) for found in (by_hand, named))
     # The other calls' test examples are questions, and may be few or chosen.
     scores = gf.influence_scores(model, train, test, curvature="kernel")
     assert_close(scores.abs().max(), rough.sup_beta, 1e-9)
 
 
-def test_a_ridge_fit_at_the_damping_has_the_models_training_loss():
+def test_at_the_damping_the_model_is_nearest_to_a_ridge_fit():
     model, train, _ = overfitted()
     curvature = _kernel(model, train)
     assert curvature.calibration == "training loss"
-    features, start = flat_gradients(model, train, margin), -math.log(2)
-    weights = ridge_fit(features, lambda m: softplus(start + m, None).mean(), curvature.damping)
-    fitted = softplus(start + features @ weights, None).mean()
-    assert_close(fitted, _losses(model, train).mean(), 1e-4)
+    features, margins = flat_gradients(model, train, margin), numbers(model, train, margin)
+    pulls, learned = (-margins).sigmoid(), margins + math.log(2)
+    bends = pulls * (1 - pulls)
+
+    def distance(damping):
+        """Of the minimum of the loss's quadratic about the model, plus the ridge."""
+        hessian = features.T @ (bends[:, None] * features) + 45 * damping * torch.eye(123).double()
+        weights = torch.linalg.solve(hessian, features.T @ (pulls + bends * learned))
+        return bends @ (features @ weights - learned).square()
+
+    others = (distance(times * curvature.damping) for times in (0.01, 0.3, 0.999, 1.001, 3, 100))
+    assert distance(curvature.damping) < min(others)
 
 
 @pytest.mark.parametrize("ridge", [1e-3, 0.1])
@@ -140,11 +147,13 @@ def test_a_gap_must_stand_two_standard_errors_clear(kind, otherwise):
         assert_close(gf.self_influence(model, train, curvature=curvature), expected, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("times", "expected"),
-    [(29, "held out"), (31, "training loss"), (1 / 29, "held out"), (1 / 31, "training loss")],
-)
-def test_a_damping_over_thirty_times_from_the_training_losss_is_not_trusted(times, expected):
+@pytest.mark.parametrize(("held", "limit"), [(72, 30), (60, 30), (48, 24), (12, 6)])
+@pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.parametrize(("share", "expected"), [(0.97, "held out"), (1.03, "training loss")])
+def test_a_damping_far_from_the_training_losss_is_not_trusted(
+    held, limit, direction, share, expected
+):
+    times = (share * limit) ** direction
     x, y = torch.randn(12, 30).double(), torch.randn(12, 1).double()
     model, loss = nn.Linear(30, 1).double(), nn.MSELoss()
     trained(model, (x, y), 10, loss, 0.05)
@@ -153,7 +162,8 @@ def test_a_damping_over_thirty_times_from_the_training_losss_is_not_trusted(time
     rises = gf.self_influence(model, (x, y), curvature=plain, damping=wanted, loss=loss)
     # Held-out examples that all have just the loss that this damping predicts.
     error = (loss(model(x), y) + rises.mean()).sqrt()
-    found = _kernel(model, (x, y), (x, (model(x) + error).detach()), loss=loss)
+    many = x.repeat(held // 12, 1)
+    found = _kernel(model, (x, y), (many, (model(many) + error).detach()), loss=loss)
     assert found.calibration == expected
     assert found.damping == pytest.approx(wanted if expected == "held out" else plain.damping, 1e-4)
 

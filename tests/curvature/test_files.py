@@ -21,8 +21,9 @@ FORMS = {
     "dense": {"kind": "hessian"},
     "iterative": {"kind": "ggn", "solver": "iterative"},
     "kernel": {"kind": "kernel"},
+    "landmarks": {"kind": "kernel", "rank": 4},
 }
-SINCE = {"ekfac": 2, "kernel": 3}
+SINCE = {"ekfac": 2, "kernel": 3, "landmarks": 3}
 
 
 @pytest.fixture

@@ -344,7 +344,6 @@ def test_calls_that_need_an_inverse_refuse_it(problem, is_fitted, tmp_path):
     for call, message in [
         (lambda **k: gf.token_influence(*problem, **k), "does not split by label"),
         (lambda **k: gf.build_index(model, train, tmp_path / "index", **k), "Use one of.*ekfac"),
-        (lambda **k: gf.report(*problem, path=tmp_path / "page.html", **k), "class_sensitivity"),
     ]:
         with pytest.raises(ValueError, match=message):
             call(curvature=curvature)
@@ -387,7 +386,7 @@ def test_a_folder_resumes_within_the_gram_matrix_and_within_the_scores(tmp_path)
     gram, scores = (sorted(tmp_path.glob(name)) for name in ("tile-gram-*", "tile-[0-9]*"))
     assert min(len(gram), len(scores)) > 2
     # A kill leaves the first tiles of the scores, whose sums then keep their order.
-    for lost in ([*scores, *gram[1::2], tmp_path / "stage-curvature.safetensors"], scores[1:]):
+    for lost in ([*scores, *gram[1::2], tmp_path / "stage-kernel.safetensors"], scores[1:]):
         for file in lost:
             file.unlink()
         found, count = run(resume_dir=tmp_path)

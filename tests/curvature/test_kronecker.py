@@ -260,7 +260,9 @@ def test_the_exact_fisher_of_each_loss_and_the_sampled_one_tends_to_it(name):
 
 def test_the_seed_decides_the_signs():
     model, data = zoo.mlp(), zoo.labelled(20, 6)
-    first, again, other = (class_sensitivity(model, data, data, seed=s).matrix for s in (1, 1, 2))
+    first, again, other = (
+        class_sensitivity(model, data, data, curvature="ekfac", seed=s).matrix for s in (1, 1, 2)
+    )
     assert torch.equal(first, again)
     fitted = fit_curvature(model, data, seed=1)
     assert torch.equal(first, class_sensitivity(model, data, data, curvature=fitted).matrix)
@@ -467,5 +469,5 @@ def test_a_fitted_curvature_refuses_other_weights_and_other_parameters():
         with pytest.raises(ValueError, match="have changed"):
             class_sensitivity(model, data, data, curvature=curvature)
         tensor.data.copy_(before)
-    expected = class_sensitivity(model, data, data, params="[18].*").matrix
+    expected = class_sensitivity(model, data, data, curvature="ekfac", params="[18].*").matrix
     assert torch.equal(class_sensitivity(model, data, data, curvature=curvature).matrix, expected)

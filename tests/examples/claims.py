@@ -66,6 +66,13 @@ def scoreboard(table):
     assert set(table["VC dimension"].values()) == {0}
 
 
+def sizes(table):
+    row = table["digits-by-other-writers"]
+    assert row["over noise"] > 2
+    assert 1 / 2.5 < row["default: size"] < 2.5 < row["EK-FAC: size"]
+    assert row["default: LDS"] > 0.5
+
+
 def torus(table):
     for name, row in table.items():
         correlation = row["correlation with distance"]

@@ -212,7 +212,7 @@ def test_each_data_set_and_objective_is_planned_once(monkeypatch, tmp_path):
 
     monkeypatch.setattr(context, "preflight", spy)
     data = zoo.labelled(9, 6)
-    class_sensitivity(zoo.mlp(), data, data, per_class=2, resume_dir=tmp_path)
+    class_sensitivity(zoo.mlp(), data, data, curvature="ekfac", per_class=2, resume_dir=tmp_path)
     assert sorted(planned) == [("test", "Scalar"), ("train", "ModelFisher"), ("train", "Scalar")]
 
 

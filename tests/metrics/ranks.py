@@ -77,6 +77,12 @@ def _scaled(**options):
     return gf.self_influence(model, train, curvature=curvature, **options)
 
 
+def _landmarks(**options):
+    model, train, test = _overfitted()
+    fitted = gf.fit_curvature(model, train, kind="kernel", rank=7, held_out=test, **options)
+    return gf.influence_scores(model, train, test, curvature=fitted, **options)
+
+
 SMALL = {"max_memory": 100_000}
 KERNEL = {"curvature": "kernel", **SMALL}
 CALLS = {
@@ -115,6 +121,8 @@ CALLS = {
     "kernel for one": lambda **k: gf.mean_influence(*_problem(sizes=(9, 1)), **KERNEL, **k),
     "kernel self": lambda **k: gf.self_influence(*_problem()[:2], **KERNEL, **k),
     "kernel classes": lambda **k: gf.class_sensitivity(*_overfitted(), **KERNEL, **k).matrix,
+    "landmarks": _landmarks,
+    "default classes": lambda **k: gf.class_sensitivity(*_overfitted(), **k).matrix,
     "scaled": _scaled,
     "dense ggn": _exact(gf.influence_scores, "ggn", "dense"),
     "dense hessian": _exact(gf.self_influence, "hessian", "dense"),

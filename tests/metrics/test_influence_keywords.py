@@ -115,7 +115,7 @@ CALLS = {
     "mean": mean_influence,
     "self": lambda model, train, _, **k: self_influence(model, train, **k),
     "tokens": token_influence,
-    "classes": lambda *a, **k: class_sensitivity(*a, **k).matrix,
+    "classes": lambda *a, **k: class_sensitivity(*a, **{"curvature": "ekfac"} | k).matrix,
 }
 
 

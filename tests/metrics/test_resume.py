@@ -39,7 +39,9 @@ def _kernel(*problem, **options):
 
 CALLS = {
     "influence_scores": gf.influence_scores,
-    "class_sensitivity": lambda *a, **k: gf.class_sensitivity(*a, per_class=3, **k).stderr,
+    "class_sensitivity": lambda *a, **k: (
+        gf.class_sensitivity(*a, curvature="ekfac", per_class=3, **k).stderr
+    ),
     "top_influences": lambda *a, **k: gf.top_influences(*a, 3, curvature="kfac", **k).scores,
     "mean_influence": gf.mean_influence,
     "self_influence": lambda model, train, _, **k: gf.self_influence(model, train, **k),
@@ -184,6 +186,15 @@ def test_a_stored_folder_goes_on(version, name, tmp_path):
     assert kept.items() < _stamps(folder).items()
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_default_says_how_an_old_folder_goes_on(version, tmp_path):
+    folder = shutil.copytree(stored.FOLDER / f"resume-{version}-class_sensitivity", tmp_path / "a")
+    kept = _stamps(folder)
+    with pytest.raises(ValueError, match='Pass curvature="ekfac" to go on'):
+        gf.class_sensitivity(*stored.problem(), per_class=3, resume_dir=folder)
+    assert _stamps(folder) == kept
+
+
 def _changed_weight(arguments):
     arguments["model"][3].bias.data[0] += 1e-9
 
@@ -207,8 +218,8 @@ def _fitted_curvature(arguments):
         (_changed_pixel, r"other data: test was \(4 examples"),
         (lambda a: a.update(train=[t.flip(0) for t in a["train"]]), "other data: train"),
         ({"damping": 0.1}, "damping was None, and is now 0.1"),
-        ({"curvature": "kfac"}, "curvature was 'ekfac', and is now 'kfac'"),
-        (_fitted_curvature, "curvature was 'ekfac', and is now 'fitted ekfac'"),
+        ({"curvature": "kfac"}, "curvature was 'auto', and is now 'kfac'"),
+        (_fitted_curvature, "curvature was 'auto', and is now 'fitted ekfac'"),
         ({"seed": 1}, "seed was 0"),
         ({"per_class": 2}, "per_class was None"),
         ({"params": "0.*"}, "params was"),

@@ -19,7 +19,7 @@ PAIRS = ["Local elasticity", "Class sensitivity"]
 def test_over_1000_examples_are_sampled_and_the_page_says_so(written, sizes):
     model, (train, test) = nn.Linear(4, 3), (zoo.labelled(size, 4) for size in sizes)
     page = written(model, train, test, sections=[*PAIRS, "Findings", "Bounds"])
-    largest = float(gf.influence_scores(model, train, test).abs().max())
+    largest = float(gf.class_sensitivity(model, train, test).sup_beta)
     text, is_sampled = page.sections["Class sensitivity"], max(sizes) > 1000
     assert not page.left_out
     assert (f"sup β, is {largest:.3g}." in text) != is_sampled

@@ -57,9 +57,12 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
     means = similarity[same & ~torch.eye(21, dtype=bool)].mean(), similarity[~same].mean()
     assert page.column("Pairs", "mean S_ker") == about(means)
 
-    scores = gf.influence_scores(model, train, test, damping=0.1)
+    scores, sizes = (
+        gf.influence_scores(model, train, test, curvature=kind, damping=0.1)
+        for kind in ("ekfac", "kernel")
+    )
     cells = [
-        [scores[train[1] == a][:, test[1] == b].abs().mean() for a in range(3)] for b in range(3)
+        [sizes[train[1] == a][:, test[1] == b].abs().mean() for a in range(3)] for b in range(3)
     ]
     assert page.column("Each class", "from itself") == about(torch.tensor(cells).diagonal())
     rivals = torch.tensor(cells).fill_diagonal_(0).argmax(1)
@@ -135,8 +138,8 @@ def test_only_pairs_are_sampled(written):
     assert "sample" not in whole.sections["Class sensitivity"]
     expected = whole.column("Each class", "from itself")
     assert page.column("Each class", "from itself") == pytest.approx(expected, rel=0.7)
-    for title in ("Class sensitivity", "Most influential examples"):
-        assert "rank examples, and do not give the size" in page.sections[title]
+    assert "rank examples, and do not give the size" in page.sections["Most influential examples"]
+    assert "come from the kernel, calibrated on" in page.sections["Class sensitivity"]
 
 
 def test_the_gap_has_a_95_percent_interval(written):

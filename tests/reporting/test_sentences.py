@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gengap_fast as gf
+from gengap_fast.metrics.sensitivity import sensitivity_of
 from tests import zoo
 
 
@@ -69,8 +70,8 @@ def test_the_pairs_that_interfere_are_chosen_among_the_confused(written, monkeyp
     matrix = torch.zeros(10, 10)
     matrix[0, 3:7], matrix[range(4), range(1, 5)] = 9, 6.75
     monkeypatch.setattr(
-        "gengap_fast.reporting.subject.class_sensitivity",
-        lambda *args, **options: replace(gf.class_sensitivity(*args, **options), matrix=matrix),
+        "gengap_fast.reporting.subject.sensitivity_of",
+        lambda *args: replace(sensitivity_of(*args), matrix=matrix),
     )
     data = with_errors(*[(1, 2)] * confused, *[(0, 2)] * (10 - confused))
     text = written(reader(10), data, data, sections="Findings").sections["Findings"]

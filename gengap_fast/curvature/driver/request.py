@@ -34,6 +34,7 @@ from gengap_fast.curvature.held_out import counted_losses
 from gengap_fast.curvature.kernel.costs import Counts, affordable_rank
 from gengap_fast.curvature.kernel.curves import NoKernelError
 from gengap_fast.curvature.kernel.fit import (
+    HeldOut,
     checked_damping,
     fit_kernel,
     fitted_objective,
@@ -90,7 +91,7 @@ class Request:
         of a result that a resume folder holds whole. `scored` is how many examples of each side
         will be scored, and makes `test` the held-out data of a kernel or of "auto".
         """
-        held_out, rank = self._held_out(test, asked) if scored else None, None
+        is_held_out, rank = bool(scored) and self._calibrates(test, asked), None
         if self.is_auto and scored and asked.n_train is None:
             sample = self.context.plan(train, Scalar("loss", self.loss)).sample
             settings["landmarks"] = rank = affordable_rank(sample, Counts(len(train), *scored))
@@ -98,7 +99,7 @@ class Request:
             own = self._call(call, train, test, asked, settings)
             sides = train, train if test is None else test
             try:
-                return self._kernel_scorer(own, *sides, held_out, rank, asked, result_bytes)
+                return self._kernel_scorer(own, *sides, is_held_out, rank, asked, result_bytes)
             except NoKernelError:
                 if not self.is_auto:
                     raise
@@ -108,7 +109,7 @@ class Request:
             test,
             asked,
             scores_all_train=not scored or scored[0] == len(train),
-            held_out=held_out if self.is_auto else None,
+            held_out=test if self.is_auto and is_held_out else None,
             result_bytes=result_bytes,
             **settings,
         )
@@ -168,23 +169,21 @@ class Request:
             record.fields.get("rank"),
         )
 
-    def _held_out(self, test: Examples | None, asked: Asked) -> Examples | None:
-        """`test`, unless a damping is given, or it has no loss and none is asked about."""
+    def _calibrates(self, test: Examples | None, asked: Asked) -> bool:
+        """Not under a given damping, nor if `test` has no loss and is not asked for one."""
         if test is None or self.damping is not None:
-            return None
-        if not asked.is_loss:
-            try:
-                self.context.plan(test, Scalar("loss", self.loss))
-            except Refusal:
-                return None
-        return test
+            return False
+        try:
+            return asked.is_loss or bool(self.context.plan(test, Scalar("loss", self.loss)))
+        except Refusal:
+            return False
 
     def _kernel_scorer(
         self,
         call: Call,
         train: Examples,
         test: Examples,
-        held_out: Examples | None,
+        is_held_out: bool,
         rank: int | None,
         asked: Asked,
         size: int,
@@ -209,8 +208,8 @@ class Request:
             # Bad test data should not wait for the fit to end.
             live_gradients(context.alone(), test, questions)
             read = functools.partial(counted_losses, context, test, loss)
-            losses = None if held_out is None else curves.counted_losses if curves else read
-            record = fit_kernel(context, train, rank, loss, losses, self.damping is None)
+            held = HeldOut(curves.counted_losses if curves else read, test) if is_held_out else None
+            record = fit_kernel(context, train, rank, loss, held, self.damping is None)
         return KernelScorer(
             context,
             stored_steps(record.to(context.device).tensors),

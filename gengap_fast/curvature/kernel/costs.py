@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from gengap_fast.curvature.kernel.fit import fit_bytes
+from gengap_fast.curvature.kernel.likeness import COMPARED
 from gengap_fast.gradients.algebra.products import STORE_COST
 from gengap_fast.gradients.algebra.terms import Gradients
 
@@ -49,7 +50,7 @@ def _cost(sample: Gradients, counts: Counts, rank: int) -> float:
         passes = 2 + math.ceil(rank / panel)
     solving += columns * (2 * (rank + rows) * rank + _SCORE * rows)
     examples = passes * count + math.ceil(columns / panel) * rank + 2 * columns
-    pairs += rank * columns
+    pairs += rank * columns + 1.5 * min(COMPARED, count) ** 2
     return examples * _pass_cost(sample) + pairs * _pair_cost(sample, panel) + solving
 
 

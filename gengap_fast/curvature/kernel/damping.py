@@ -29,18 +29,19 @@ _ABOVE_NEGATIVE = 50
 
 
 class Calibrated(NamedTuple):
-    damping: float
-    is_held_out: bool
-    is_cut_short: bool  # whether rounding forbids a lower damping, which would change the scores
+    trained: float  # the damping by the training loss
+    is_cut_short: bool  # whether rounding forbids a lower one, which would change the scores
+    held_out: float = 0  # the damping by the gap, if that gives one
 
 
 def calibrate(steps: Steps, curves: Curves, gap: Gap | None, least: float) -> Calibrated:
-    """The damping by the gap, or else by the training loss."""
+    """The dampings by the training loss and by the gap."""
 
     def rise(damping: float) -> float:
         return float(curves.rises(steps.own_changes(damping)).nan_to_num(torch.inf).sum())
 
     trained = _by_training_loss(steps, curves, least)
+    is_cut_short = trained == least and rise(10 * least) < (1 - _STILL_MOVING) * rise(least)
     if gap is not None:
 
         def excess(logarithm: float) -> float:
@@ -51,9 +52,8 @@ def calibrate(steps: Steps, curves: Curves, gap: Gap | None, least: float) -> Ca
         low, high = ((end, excess(end)) for end in map(math.log, ends))
         if low[1] >= 0 >= high[1]:
             found = math.exp(root_between(excess, low, high, _PRECISION))
-            return Calibrated(max(found, least), True, False)
-    is_cut_short = trained == least and rise(10 * least) < (1 - _STILL_MOVING) * rise(least)
-    return Calibrated(trained, False, is_cut_short)
+            return Calibrated(trained, is_cut_short, max(found, least))
+    return Calibrated(trained, is_cut_short)
 
 
 def least_damping(steps: Steps, columns: Tensor, dtype: torch.dtype) -> float:

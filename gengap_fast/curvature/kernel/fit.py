@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.curvature.held_out import HELD_OUT, TRAINING_LOSS, usable_gap
 from gengap_fast.curvature.kernel.curves import Curves, Margin, NoKernelError, OfMargins
 from gengap_fast.curvature.kernel.damping import calibrate, least_damping
+from gengap_fast.curvature.kernel.likeness import is_same_kind
 from gengap_fast.curvature.kernel.reading import read_curves
 from gengap_fast.curvature.kernel.steps import ExactSteps, LandmarkSteps, Steps
 from gengap_fast.data.examples import Examples
@@ -27,6 +29,13 @@ from gengap_fast.storage.records import Record, Tensors
 _SQUARE_BYTES = 56
 # How many of K's columns show its rounding.
 _TRIED_COLUMNS = 16
+# A test set is compared with the training set if it lowers the damping this many times.
+_SUSPECT = 2
+
+
+class HeldOut(NamedTuple):
+    losses: Callable[[], Tensor]
+    test: Examples | None = None  # the data, if nobody has said that it is of train's kind
 
 
 def fit_bytes(count: int, rank: int | None) -> int:
@@ -64,10 +73,10 @@ def fit_kernel(
     examples: Examples,
     rank: int | None,
     loss: Loss | None,
-    held_out: Callable[[], Tensor] | None,
+    held_out: HeldOut | None,
     is_calibrated: bool,
 ) -> Record:
-    """Fits a kernel, or takes it from the resume folder. `held_out` gives the held-out losses."""
+    """Fits a kernel, or takes it from the resume folder."""
     fit = functools.partial(_fitted, context, examples, rank, loss, held_out, is_calibrated)
     return context.store.stage("kernel", fit)
 
@@ -77,7 +86,7 @@ def _fitted(
     examples: Examples,
     rank: int | None,
     loss: Loss | None,
-    held_out: Callable[[], Tensor] | None,
+    held_out: HeldOut | None,
     is_calibrated: bool,
 ) -> Record:
     curves = read_curves(context, examples, loss)
@@ -86,7 +95,7 @@ def _fitted(
             f'The loss has no curvature at any example of {examples.source}, so "kernel" has no '
             'Newton step to take. Use "ekfac", from fit_curvature with fisher="empirical".'
         )
-    gap = usable_gap(context, curves.counted_losses(), held_out()) if held_out else None
+    gap = usable_gap(context, curves.counted_losses(), held_out.losses()) if held_out else None
     rank = rank if rank and rank < len(examples) else None
     tried, diagonalized = _products(context, examples, curves, rank)
     # Smaller batches could not help if the device runs out of memory from here on.
@@ -105,9 +114,12 @@ def _fitted(
     number = "margin" if isinstance(curves, OfMargins) else "output"
     fields = {"form": "kernel", "number": number, "least damping": least, "rank": rank}
     if found:
-        damping, is_held_out, is_cut_short = found
-        fields |= {"damping": damping, "calibration": HELD_OUT if is_held_out else TRAINING_LOSS}
-        if is_cut_short:
+        trained, is_cut_short, held = found
+        test = held_out.test if held_out and 0 < _SUSPECT * held < trained else None
+        if test is not None and not is_same_kind(context, examples, test, curves.objective):
+            held = 0
+        fields |= {"damping": held or trained, "calibration": HELD_OUT if held else TRAINING_LOSS}
+        if is_cut_short and not held:
             warn(
                 f"The training loss calls for a damping below {least:.3g}, where rounding would "
                 "show. So the kernel takes that one, and its scores may be too small. "
