@@ -24,6 +24,7 @@ def test_class_sensitivity_of_resnet18(board, slow):
         workloads.small_image_resnet18, counts, board.device
     )
     options = {"per_class": per_class, "params": None if is_real else "layer1.*", "progress": False}
+    options["curvature"] = "ekfac"
     name = "ResNet-18, {:,} × {:,}".format(*counts)
     beside_the_reference(
         board, name, lambda: class_sensitivity(model, *sides, **options).matrix, 1e-3

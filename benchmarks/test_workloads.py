@@ -92,7 +92,7 @@ def test_class_sensitivity(board, request, pytestconfig, name, build, counts):
     with_plain = pytestconfig.getoption("--with-slow") or board.device.type != "cpu"
     board.race(
         f"{name} sensitivity",
-        lambda: class_sensitivity(model, train, test, progress=False).matrix,
+        lambda: class_sensitivity(model, train, test, curvature="ekfac", progress=False).matrix,
         plain=[lambda: plain_torch.class_sensitivity(model, train, test)] if with_plain else [],
         peers=_influence_peers(model, train, test)
         if pytestconfig.getoption("--with-peers")
