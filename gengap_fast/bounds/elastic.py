@@ -100,7 +100,7 @@ def sensitivity_bounds(
         sup_mean_beta=float(sensitivity.sup_mean_beta), max_loss=largest, n=n, delta=delta, eta=eta
     )
     unmet = [_LEFT_OUT] * sensitivity.suprema_are_underestimates
-    unmet += [_NOT_CALIBRATED] * (sensitivity.calibration is None and sensitivity.damping is None)
+    unmet += [_NOT_CALIBRATED] * (sensitivity.calibration is None)
     unmet += ["A score is above max_loss, which no change in the loss can be."] * (beta > largest)
     deviation = (4 * n * beta + largest) * math.sqrt(-math.log(delta) / (2 * n))
     terms = {"mean": 2 * beta, "deviation": deviation}

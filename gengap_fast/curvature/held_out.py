@@ -78,7 +78,7 @@ def sizes_note(kind: str, calibration: str | None, rank: int | None = None) -> s
         return "scaled on held-out data: quote sizes only as rough"
     if rank is not None:
         return f"calibrated on held-out data, with {rank:,} landmarks: quote sizes only as rough"
-    return "calibrated on held-out data: sizes may be quoted"
+    return "calibrated on held-out data: sizes may be quoted, though the largest tend to run high"
 
 
 def counted_losses(context: CallContext, examples: Examples, loss: Loss | None) -> Tensor:

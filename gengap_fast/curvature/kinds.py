@@ -1,6 +1,7 @@
 """From the name of a kind to a fitted record, and from a record to its operator."""
 
 import functools
+import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -82,9 +83,14 @@ def fit(
 
 
 def scaled(
-    context: CallContext, record: Record, train: Examples, held_out: Examples, loss: Loss | None
+    context: CallContext,
+    record: Record,
+    train: Examples,
+    held_out: Examples,
+    loss: Loss | None,
+    most: float = math.inf,
 ) -> Record:
-    """A Kronecker curvature with its scale, or as it is if the gap is of no use."""
+    """A Kronecker curvature with its scale, up to `most`. As it is, if the gap is of no use."""
 
     def fields() -> Record:
         losses = (counted_losses(context, examples, loss) for examples in (train, held_out))
@@ -92,7 +98,7 @@ def scaled(
             return Record({}, {})
         inverse = Kronecker(record.to(context.device), context.dtype).inverse(None)
         scale = scale_for(context, inverse, train, loss, gap)
-        return Record({"scale": scale, "calibration": HELD_OUT} if scale else {}, {})
+        return Record({"scale": min(scale, most), "calibration": HELD_OUT} if scale else {}, {})
 
     return record._replace(fields=record.fields | context.store.stage("scale", fields).fields)
 

@@ -187,6 +187,12 @@ class Examples:
         for number in sorted(np.unique(numbers), key=lambda k: -survey.shapes[k].example_bytes):
             yield self.select(numbers == number)
 
+    def mean_share(self) -> float:
+        """The mean size of an example, over that of the largest."""
+        survey = self._data.survey
+        sizes = np.array([shape.example_bytes or 1 for shape in survey.shapes])
+        return float(sizes[survey.shape_numbers[self._positions]].mean() / sizes.max())
+
     def one_with_each_set_of_columns(self) -> Iterator[Batch]:
         survey, seen = self._data.survey, set()
         numbers, firsts = np.unique(survey.shape_numbers[self._positions], return_index=True)

@@ -171,11 +171,10 @@ def class_sensitivity(
     def work(request: Request) -> ClassSensitivity:
         sides = request.context.read(train, "train"), request.context.read(test, "test")
         groups, asked = (train_groups, test_groups), Asked(of, n_train=n_train)
-        request = replace(request, is_auto=is_auto)
         return sensitivity_of(request, sides, sides, groups, per_class, asked)
 
     named = "ekfac" if is_auto else curvature
-    return run_request(work, model, options, named, damping, loss, resume_dir, seed)
+    return run_request(work, model, options, named, damping, loss, resume_dir, seed, is_auto)
 
 
 def sensitivity_of(

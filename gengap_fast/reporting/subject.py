@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from gengap_fast.bounds.starts import read_start
 from gengap_fast.common.memory import more_memory, size_text
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.common.naming import Selector
-from gengap_fast.curvature.driver.request import Request, run_request
+from gengap_fast.curvature.driver.request import run_request
 from gengap_fast.curvature.exact.dense import bytes_if_over_budget
 from gengap_fast.curvature.fitted import (
     Curvature,
@@ -284,12 +283,10 @@ class Subject:
         sides = self.train.examples, self.test.examples
         parts = self.train_sample.examples, self.test_sample.examples
 
-        def work(request: Request) -> ClassSensitivity:
-            return sensitivity_of(replace(request, is_auto=given == AUTO), sides, parts)
-
+        work = functools.partial(sensitivity_of, sides=sides, parts=parts)
         curvature = given if getattr(given, "kind", given) == "kernel" else self.curvature()
         shared = settings.options, curvature, settings.damping, settings.loss
-        return run_request(work, self.model, *shared, None)
+        return run_request(work, self.model, *shared, None, is_auto=given == AUTO)
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:

@@ -63,6 +63,41 @@ def test_where_no_kernel_applies_it_is_scaled_ekfac(options, tmp_path):
     assert "only as rough" in repr(found)
 
 
+@pytest.mark.parametrize(("wanted", "taken"), [(1.9, 1.9), (2.1, 2), (50, 2)])
+def test_the_default_scales_ekfac_up_by_at_most_2(wanted, taken):
+    model, loss = nn.Linear(6, 2).double(), nn.MSELoss()
+    train = blobs(20, 1)[0], torch.randn(20, 2).double()
+    rise = wanted * gf.self_influence(model, train, loss=loss).mean()
+    error = (loss(model(train[0]), train[1]) + rise).sqrt()
+    problem = model, train, (train[0], (model(train[0]) + error).detach())
+    options = {"loss": loss, "train_groups": [0] * 20, "test_groups": [0] * 20}
+    plain, found = (
+        gf.class_sensitivity(*problem, curvature=k, **options) for k in ("ekfac", "auto")
+    )
+    assert_close(found.sup_beta, taken * plain.sup_beta, 1e-9)
+
+
+def test_a_model_that_gives_only_its_loss_takes_ekfac():
+    class OnlyLoss(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(super().forward(x), labels)}
+
+    train, test = (dict(zip(("x", "labels"), blobs(9, k), strict=True)) for k in (1, 2))
+    assert gf.class_sensitivity(OnlyLoss(6, 3).double(), train, test).kind == "ekfac"
+
+
+def test_an_output_of_test_examples_without_a_label_is_not_calibrated():
+    model, train, (x, y) = overfitted()
+    found = gf.class_sensitivity(model, train, (x, y.index_fill(0, torch.tensor(99), -1)), of=0)
+    assert (found.kind, found.calibration) == ("ekfac", None)
+
+
+def test_one_long_example_does_not_cost_the_others_their_kernel():
+    counts = Counts(3000, 200, 200)
+    assert affordable_rank(_layer(256, 256, 512), counts, 12 / 512) == 3000
+    assert affordable_rank(_layer(256, 256, 512), counts) != 3000
+
+
 def test_half_precision_takes_ekfac():
     model, train, test = overfitted()
     assert gf.class_sensitivity(model.bfloat16(), train, test).kind == "ekfac"

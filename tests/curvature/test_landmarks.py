@@ -29,11 +29,12 @@ def test_a_score_is_a_newton_step_within_the_span_of_the_landmarks(max_memory):
         hessian = inside.T @ (bends[:, None] * inside) / 45 + damping * torch.eye(20).double()
         steps.append(-pulls[i] / 45 * torch.linalg.solve(hessian, inside[i]))
     steps, options = torch.stack(steps), {"curvature": curvature, "max_memory": max_memory}
+    # An example's own margin also loses what only the damping held, and that sets the scale.
+    within = (steps * inside).sum(1)
+    whole = within - pulls * (own - inside @ span.T).square().sum(1) / (45 * damping)
     found = gf.influence_scores(model, train, test, of="margin", **options)
-    assert_close(found, steps @ (other @ span).T, 1e-9)
-    # An example's own margin also loses what only the damping held.
-    outside = (own - inside @ span.T).square().sum(1)
-    left_out = margins + (steps * inside).sum(1) - pulls * outside / (45 * damping)
+    assert_close(found, (whole.sum() / within.sum()).sqrt() * steps @ (other @ span).T, 1e-9)
+    left_out = margins + whole
     rises = nn.functional.softplus(-left_out) - nn.functional.softplus(-margins)
     assert_close(gf.self_influence(model, train, **options), rises, 1e-9)
 
@@ -48,6 +49,18 @@ def test_landmarks_that_span_every_gradient_give_the_whole_kernel(dtype, toleran
     assert curvature.damping == pytest.approx(whole.damping, rel=1e-2)
     found = gf.influence_scores(model, train, test, curvature=curvature)
     assert_close(found, newton_scores(model, train, test, curvature.damping), tolerance)
+
+
+@pytest.mark.parametrize("rank", [25, 50, 100])
+def test_few_landmarks_keep_the_size_on_a_network_that_memorizes(rank):
+    model = nn.Sequential(nn.Linear(30, 64), nn.Tanh(), nn.Linear(64, 3)).double()
+    train, test = blobs(300, 1, width=30), blobs(300, 2, width=30)
+    trained(model, train, 400)
+    whole, few = (
+        gf.influence_scores(model, train, test, of="margin", curvature=curvature).std()
+        for curvature in (_fitted(model, train, k, held_out=test) for k in (None, rank))
+    )
+    assert 1 / 2 < few / whole < 2
 
 
 @pytest.mark.parametrize(("rank", "expected"), [(44, 44), (45, None), (46, None)])

@@ -71,7 +71,7 @@ def test_the_pairs_that_interfere_are_chosen_among_the_confused(written, monkeyp
     matrix[0, 3:7], matrix[range(4), range(1, 5)] = 9, 6.75
     monkeypatch.setattr(
         "gengap_fast.reporting.subject.sensitivity_of",
-        lambda *args: replace(sensitivity_of(*args), matrix=matrix),
+        lambda *args, **named: replace(sensitivity_of(*args, **named), matrix=matrix),
     )
     data = with_errors(*[(1, 2)] * confused, *[(0, 2)] * (10 - confused))
     text = written(reader(10), data, data, sections="Findings").sections["Findings"]

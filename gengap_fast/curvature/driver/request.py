@@ -55,6 +55,10 @@ from gengap_fast.storage.fingerprints import weights_fingerprint
 
 Result = TypeVar("Result")
 
+# A memorized example's loss rises far more than its slope says. The scale that would make up for
+# that is much too large for other examples' losses, so "auto" stops at this.
+_MOST_SCALE = 2
+
 
 @dataclass(frozen=True)
 class Request:
@@ -68,7 +72,8 @@ class Request:
     resume_dir: Folder | None
     weights: Mapping[str, str]
     part: list[str]  # the parameters that are chosen of a fitted curvature, if those are not all
-    is_auto: bool = False  # whether `curvature` is only what to take where no kernel suits
+    is_auto: bool  # whether `curvature` is only what to take where no kernel suits
+    choice: dict[str, int | None]  # that of "auto", which outlasts a restart with another plan
 
     @property
     def kind(self) -> str:
@@ -94,7 +99,8 @@ class Request:
         is_held_out, rank = bool(scored) and self._calibrates(test, asked), None
         if self.is_auto and scored and asked.n_train is None:
             sample = self.context.plan(train, Scalar("loss", self.loss)).sample
-            settings["landmarks"] = rank = affordable_rank(sample, Counts(len(train), *scored))
+            found = affordable_rank(sample, Counts(len(train), *scored), train.mean_share())
+            settings["landmarks"] = rank = self.choice.setdefault("landmarks", found)
         if rank or self.kind == "kernel":
             own = self._call(call, train, test, asked, settings)
             sides = train, train if test is None else test
@@ -151,7 +157,7 @@ class Request:
             else:
                 record = kinds.fit(context, train, recipe, self.loss, self.damping)
         if held_out is not None:
-            record = kinds.scaled(context, record, train, held_out, self.loss)
+            record = kinds.scaled(context, record, train, held_out, self.loss, _MOST_SCALE)
         inverse = kinds.operator(context, record, kind, examples, self.loss).inverse(self.damping)
         require_above_rounding(context, inverse, (train, objective), questions)
         return Scorer(
@@ -174,7 +180,7 @@ class Request:
         if test is None or self.damping is not None:
             return False
         try:
-            return asked.is_loss or bool(self.context.plan(test, Scalar("loss", self.loss)))
+            return asked.is_loss or len(counted_losses(self.context, test, self.loss)) > 0
         except Refusal:
             return False
 
@@ -247,6 +253,7 @@ def run_request(
     loss: Loss | None,
     resume_dir: Folder | None,
     seed: int = 0,
+    is_auto: bool = False,
 ) -> Result:
     """As `run_call`, but checks the shared influence arguments and gives `work` a `Request`."""
     with attempts_at(model, options) as attempts:
@@ -264,6 +271,8 @@ def run_request(
         else:
             require_choice("curvature", curvature, kinds.KINDS)
 
+        choice: dict[str, int | None] = {}
+
         def attempt() -> Result:
             with open_context(model, options, attempts) as context:
                 # Take the fingerprint before any pass, which may write to the weights.
@@ -274,7 +283,17 @@ def run_request(
                     part = chosen_part(curvature, model, params)
                     context.ranks.require_same("params", part)
                     context = context.renamed(names)
-                settings = curvature, damping, seed, loss, resume_dir, weights, part
+                settings = (
+                    curvature,
+                    damping,
+                    seed,
+                    loss,
+                    resume_dir,
+                    weights,
+                    part,
+                    is_auto,
+                    choice,
+                )
                 return work(Request(context, *settings))
 
         return attempts.until_settled(attempt)

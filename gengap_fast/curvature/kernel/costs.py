@@ -30,18 +30,37 @@ class Counts(NamedTuple):
     columns: int  # and on how many test examples
 
 
-def affordable_rank(sample: Gradients, counts: Counts) -> int | None:
-    """The most landmarks that are affordable, which may be all the examples, or None."""
-    allowed = max(_ALWAYS_AFFORDABLE, _TIMES_EKFAC * _ekfac_cost(sample, counts))
+class _Example(NamedTuple):
+    """The shapes of a mean example's gradient."""
+
+    terms: list[tuple[int, int, int, float]]  # each weight's groups, q, p and positions
+    formed: float  # how many elements are not kept as factors
+    nbytes: float
+
+    @property
+    def pass_cost(self) -> float:
+        return _PASS * sum(map(math.prod, self.terms)) + STORE_COST * self.formed
+
+
+def affordable_rank(sample: Gradients, counts: Counts, share: float = 1) -> int | None:
+    """The most landmarks that are affordable, which may be all the examples, or None.
+
+    `sample` is of the largest examples, and a mean one has this `share` of their size.
+    """
+    terms = [(*term.shape, max(1, share * term.positions)) for term in sample.outer.values()]
+    formed = share * sum(term.gradients.shape[1:].numel() for term in sample.lookups.values())
+    formed += sum(rows.shape[1] for rows in sample.dense.values())
+    example = _Example(terms, formed, max(1, share * sample.example_bytes))
+    allowed = max(_ALWAYS_AFFORDABLE, _TIMES_EKFAC * _ekfac_cost(example, counts))
     for rank in (counts.train, *(rank for rank in _RANKS if rank < counts.train)):
-        if fit_bytes(counts.train, rank) <= _MOST_BYTES and _cost(sample, counts, rank) <= allowed:
+        if fit_bytes(counts.train, rank) <= _MOST_BYTES and _cost(example, counts, rank) <= allowed:
             return rank
     return None
 
 
-def _cost(sample: Gradients, counts: Counts, rank: int) -> float:
+def _cost(example: _Example, counts: Counts, rank: int) -> float:
     count, rows, columns = counts
-    panel = max(1, _PANEL_BYTES // max(1, sample.example_bytes))
+    panel = max(1, _PANEL_BYTES // example.nbytes)
     if rank == count:
         pairs, solving = count**2 / 2, (_EIGH + 2) * count**3
         passes = 1 + math.ceil(count / panel) / 2
@@ -51,33 +70,16 @@ def _cost(sample: Gradients, counts: Counts, rank: int) -> float:
     solving += columns * (2 * (rank + rows) * rank + _SCORE * rows)
     examples = passes * count + math.ceil(columns / panel) * rank + 2 * columns
     pairs += rank * columns + 1.5 * min(COMPARED, count) ** 2
-    return examples * _pass_cost(sample) + pairs * _pair_cost(sample, panel) + solving
+    pair = example.formed + sum(
+        g * min(t**2 * (p + q), p * q * (1 + 2 * (t + STORE_COST) / panel))
+        for g, q, p, t in example.terms
+    )
+    return examples * example.pass_cost + pairs * pair + solving
 
 
-def _ekfac_cost(sample: Gradients, counts: Counts) -> float:
+def _ekfac_cost(example: _Example, counts: Counts) -> float:
     """Its passes, factors, rotations and pairs. Eigendecompositions are left out."""
-    count, rows, columns = counts
-    terms = [(*term.shape, term.positions) for term in sample.outer.values()]
+    (count, rows, columns), terms = counts, example.terms
     factors = sum(g * t * (min(p, count * t) * p + min(q, count * t) * q) for g, q, p, t in terms)
-    pair = sum(g * min(p * q, count * t * min(p, q)) for g, q, p, t in terms) + _formed_cost(sample)
-    return (count + columns) * (_pass_cost(sample) + 2 * factors) + rows * columns * pair
-
-
-def _pass_cost(sample: Gradients) -> int:
-    products = sum(math.prod(term.shape) * term.positions for term in sample.outer.values())
-    return _PASS * products + STORE_COST * _formed_cost(sample)
-
-
-def _pair_cost(sample: Gradients, panel: int) -> float:
-    total = float(_formed_cost(sample))
-    for term in sample.outer.values():
-        (groups, q, p), positions = term.shape, term.positions
-        forming = 2 * (positions + STORE_COST) / panel
-        total += groups * min(positions**2 * (p + q), p * q * (1 + forming))
-    return total
-
-
-def _formed_cost(sample: Gradients) -> int:
-    """How many elements of an example's gradient are not kept as factors."""
-    looked_up = sum(term.gradients.shape[1:].numel() for term in sample.lookups.values())
-    return looked_up + sum(rows.shape[1] for rows in sample.dense.values())
+    pair = sum(g * min(p * q, count * t * min(p, q)) for g, q, p, t in terms) + example.formed
+    return (count + columns) * (example.pass_cost + 2 * factors) + rows * columns * pair

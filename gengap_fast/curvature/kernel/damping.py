@@ -1,7 +1,7 @@
 """Finds the damping that stands for the length of training."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -34,13 +34,27 @@ class Calibrated(NamedTuple):
     held_out: float = 0  # the damping by the gap, if that gives one
 
 
-def calibrate(steps: Steps, curves: Curves, gap: Gap | None, least: float) -> Calibrated:
+class Start(NamedTuple):
+    """Of a model that has learned nothing."""
+
+    values: Tensor
+    curvatures: Tensor
+
+    @classmethod
+    def of(cls, curves: Curves) -> Self:
+        values = torch.full_like(curves.values, curves.unlearned())
+        return cls(values, curves.slopes(values)[1])
+
+
+def calibrate(
+    steps: Steps, curves: Curves, start: Start, gap: Gap | None, least: float
+) -> Calibrated:
     """The dampings by the training loss and by the gap."""
 
     def rise(damping: float) -> float:
         return float(curves.rises(steps.own_changes(damping)).nan_to_num(torch.inf).sum())
 
-    trained = _by_training_loss(steps, curves, least)
+    trained = _by_training_loss(steps, curves.values, start, least)
     is_cut_short = trained == least and rise(10 * least) < (1 - _STILL_MOVING) * rise(least)
     if gap is not None:
 
@@ -72,17 +86,16 @@ def least_damping(steps: Steps, columns: Tensor, dtype: torch.dtype) -> float:
     return damping
 
 
-def _by_training_loss(steps: Steps, curves: Curves, least: float) -> float:
+def _by_training_loss(steps: Steps, values: Tensor, start: Start, least: float) -> float:
     """The damping at which the model is nearest to a minimum of the training loss plus a ridge.
 
     The ridge pulls towards a model that has learned nothing. The distance is the length of a
     Newton step from the model, as the curvature measures it, and is zero for a true ridge fit.
     """
-    start = torch.full_like(curves.values, curves.unlearned())
-    pull, back = steps.forces(curves.values - start)
+    pull, back = steps.forces(values - start.values)
     # For a model that has learned nothing it would be infinite. The mean eigenvalue at the start
     # stands in for the largest where every example's w has vanished.
-    at_start = float((curves.slopes(start)[1] * steps.squares).mean()) / len(start)
+    at_start = float((start.curvatures * steps.squares).mean()) / len(values)
     low, high = least, max(float(steps.eigenvalues[-1]), at_start, least)
     shares = torch.linspace(0, 1, _GRID, dtype=pull.dtype, device=pull.device)[:, None]
     while True:

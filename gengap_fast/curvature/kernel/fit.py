@@ -11,7 +11,7 @@ from gengap_fast.common.memory import more_memory, require_room, size_text
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.curvature.held_out import HELD_OUT, TRAINING_LOSS, usable_gap
 from gengap_fast.curvature.kernel.curves import Curves, Margin, NoKernelError, OfMargins
-from gengap_fast.curvature.kernel.damping import calibrate, least_damping
+from gengap_fast.curvature.kernel.damping import Start, calibrate, least_damping
 from gengap_fast.curvature.kernel.likeness import is_same_kind
 from gengap_fast.curvature.kernel.reading import read_curves
 from gengap_fast.curvature.kernel.steps import ExactSteps, LandmarkSteps, Steps
@@ -35,18 +35,22 @@ _SUSPECT = 2
 
 class HeldOut(NamedTuple):
     losses: Callable[[], Tensor]
-    test: Examples | None = None  # the data, if nobody has said that it is of train's kind
+    in_doubt: Examples | None = None  # the data, unless the user says that it is of train's kind
+
+
+def _landmark_count(count: int, rank: int | None) -> int | None:
+    return rank if rank and rank < count else None
 
 
 def fit_bytes(count: int, rank: int | None) -> int:
-    if rank is None or rank >= count:
-        return _SQUARE_BYTES * count**2
-    return 8 * count * rank + _SQUARE_BYTES * rank**2
+    rank = _landmark_count(count, rank)
+    return 8 * count * rank + _SQUARE_BYTES * rank**2 if rank else _SQUARE_BYTES * count**2
 
 
 def stored_bytes(count: int, rank: int | None) -> int:
     """In a resume folder: K's tiles, and the matrices that are kept."""
-    return 24 * count**2 if rank is None or rank >= count else 16 * count * rank
+    rank = _landmark_count(count, rank)
+    return 16 * count * rank if rank else 24 * count**2
 
 
 def require_fit_for_kernel(
@@ -77,18 +81,8 @@ def fit_kernel(
     is_calibrated: bool,
 ) -> Record:
     """Fits a kernel, or takes it from the resume folder."""
-    fit = functools.partial(_fitted, context, examples, rank, loss, held_out, is_calibrated)
-    return context.store.stage("kernel", fit)
-
-
-def _fitted(
-    context: CallContext,
-    examples: Examples,
-    rank: int | None,
-    loss: Loss | None,
-    held_out: HeldOut | None,
-    is_calibrated: bool,
-) -> Record:
+    if kept := context.store.kept("kernel"):
+        return kept
     curves = read_curves(context, examples, loss)
     if not curves.slopes(curves.values)[1].any():
         raise NoKernelError(
@@ -96,14 +90,16 @@ def _fitted(
             'Newton step to take. Use "ekfac", from fit_curvature with fisher="empirical".'
         )
     gap = usable_gap(context, curves.counted_losses(), held_out.losses()) if held_out else None
-    rank = rank if rank and rank < len(examples) else None
+    # Here, so that every rank sees a refusal.
+    start = Start.of(curves) if is_calibrated else None
+    rank = _landmark_count(len(examples), rank)
     tried, diagonalized = _products(context, examples, curves, rank)
     # Smaller batches could not help if the device runs out of memory from here on.
     context.attempts.at_once = 0
 
     def solved(_: object) -> Tensors:
         least = least_damping(steps := diagonalized(), tried, context.dtype)
-        found = calibrate(steps, curves, gap, least) if is_calibrated else ()
+        found = calibrate(steps, curves, start, gap, least) if start else ()
         return steps._asdict() | {"found": tried.new_tensor([least, *found])}
 
     # On one rank, as two might round differently.
@@ -115,7 +111,7 @@ def _fitted(
     fields = {"form": "kernel", "number": number, "least damping": least, "rank": rank}
     if found:
         trained, is_cut_short, held = found
-        test = held_out.test if held_out and 0 < _SUSPECT * held < trained else None
+        test = held_out.in_doubt if held_out and 0 < _SUSPECT * held < trained else None
         if test is not None and not is_same_kind(context, examples, test, curves.objective):
             held = 0
         fields |= {"damping": held or trained, "calibration": HELD_OUT if held else TRAINING_LOSS}
@@ -125,7 +121,7 @@ def _fitted(
                 "show. So the kernel takes that one, and its scores may be too small. "
                 + _wider(context, "Pass damping= to choose one")
             )
-    return Record(fields, tensors).to(context.device)
+    return context.store.stage("kernel", lambda: Record(fields, tensors).to(context.device))
 
 
 def _products(

@@ -194,7 +194,7 @@ def _outputs(
     if output.numel() != len(batch):
         return None
     if own is not None:
-        if (call := own.call) is None or call.target.numel() != len(batch):
+        if own.is_output or (call := own.call) is None or call.target.numel() != len(batch):
             return None
         loss = functools.partial(call.function, **call.options)
         output, targets = output.reshape(-1, 1), call.target.reshape(-1, 1)

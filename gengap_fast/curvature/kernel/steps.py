@@ -67,6 +67,7 @@ class LandmarkSteps(NamedTuple):
 
     Every example adds its curvature there. What a gradient has outside the span moves only that
     example's own number: with no curvature known there, products with others would be too large.
+    To make up for those, the others' changes are scaled to the spread that the whole would give.
     """
 
     eigenvalues: Tensor  # Λ, ascending
@@ -106,14 +107,17 @@ class LandmarkSteps(NamedTuple):
     def changes(self, damping: float, rows: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         """As that of `ExactSteps`, from `[k, m]` Gram entries."""
         inverses, chosen = 1 / (self.eigenvalues + damping), slice(None) if rows is None else rows
-        factors = -self.residuals / (len(self.roots) * self._own(inverses)[1])
+        unexplained, inside, outside = self._own(damping)
+        # A change's variance over the questions goes with its example's own change.
+        sizes = self.residuals.abs()
+        scale = (1 + (sizes @ outside / (sizes @ inside)).nan_to_num(0, 0)).sqrt()
+        factors = -scale * self.residuals / (len(self.roots) * unexplained)
         factors, back = factors[chosen, None], self.features[chosen]
         return lambda columns: (back @ (self.basis.T @ columns * inverses[:, None])).mul_(factors)
 
     def own_changes(self, damping: float) -> Tensor:
-        inside, unexplained = self._own(1 / (self.eigenvalues + damping))
-        outside = (self.squares - torch.linalg.vector_norm(self.features, dim=1) ** 2).clamp_min(0)
-        return -self.residuals * (inside / unexplained + outside / (len(inside) * damping))
+        _, inside, outside = self._own(damping)
+        return -self.residuals * (inside + outside)
 
     def forces(self, learned: Tensor) -> tuple[Tensor, Tensor]:
         values, count = self.eigenvalues.clamp_min(0), len(learned)
@@ -121,10 +125,13 @@ class LandmarkSteps(NamedTuple):
         back = (self.roots.square() * learned) @ self.features / (count * values).sqrt()
         return self.residuals @ self.features * (values / count).sqrt(), back.where(is_curved, 0)
 
-    def _own(self, inverses: Tensor) -> tuple[Tensor, Tensor]:
-        """Each gradient's solved product with itself, over n, and 1 − h."""
-        inside = _squared_rows(self.features, inverses) / len(self.roots)
-        return inside, (1 - self.roots.square() * inside).clamp_min(torch.finfo(inside.dtype).eps)
+    def _own(self, damping: float) -> tuple[Tensor, Tensor, Tensor]:
+        """1 − h, and each example's own change over −r: from within the span, and from outside."""
+        count, lengths = len(self.roots), torch.linalg.vector_norm(self.features, dim=1)
+        solved = _squared_rows(self.features, 1 / (self.eigenvalues + damping)) / count
+        unexplained = (1 - self.roots.square() * solved).clamp_min(torch.finfo(solved.dtype).eps)
+        outside = (self.squares - lengths.square()).clamp_min(0) / (count * damping)
+        return unexplained, solved / unexplained, outside
 
 
 Steps = ExactSteps | LandmarkSteps
