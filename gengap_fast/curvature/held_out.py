@@ -39,10 +39,9 @@ def read_losses(
 ) -> Iterator[tuple[Batch, Prediction, Tensor]]:
     """Each batch, in any order, with its prediction and losses. Every rank reads all."""
     live = live_gradients(context, examples, Scalar("loss", loss))
-    for batch in live.verified(examples.by_shape().batches(live.batch_size)):
+    context.attempts.at_once = min(live.batch_size, len(examples))
+    for batch, prediction in live.predictions(examples.by_shape().batches(live.batch_size)):
         context.tidy()
-        context.attempts.at_once = len(batch)
-        prediction = live.predict(batch)
         require_finite([("loss", losses := live.scalars(prediction, batch).detach())], "{}", batch)
         yield batch, prediction, losses
     context.attempts.at_once = 0

@@ -306,8 +306,7 @@ def _read_side(context: CallContext, data: Data, name: str, settings: Settings) 
     is_cross_entropy = are_probabilities = True
     try:
         live = live_gradients(context, examples, objective)
-        for batch in live.verified(examples.by_shape().batches(live.batch_size)):
-            prediction = live.predict(batch)
+        for batch, prediction in live.predictions(examples.by_shape().batches(live.batch_size)):
             rows.append(batch.rows)
             losses.append(live.scalars(prediction, batch).detach().cpu().double())
             require_finite([("loss", losses[-1])], "{}", batch)

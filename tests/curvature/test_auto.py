@@ -98,6 +98,35 @@ def test_one_long_example_does_not_cost_the_others_their_kernel():
     assert affordable_rank(_layer(256, 256, 512), counts) != 3000
 
 
+@pytest.mark.parametrize("far", [10, 11])
+def test_a_loss_that_is_straight_at_most_examples_has_no_kernel(far):
+    model, x = nn.Linear(6, 1).double(), blobs(20, 1)[0]
+    errors = torch.where(torch.arange(20) < far, 50, 0.5)[:, None] * torch.randn(20, 1).sign()
+    train, options = (x, (model(x) + errors).detach()), {"kind": "kernel", "loss": nn.HuberLoss()}
+    if far == 10:
+        assert gf.fit_curvature(model, train, **options).damping > 0
+    else:
+        with pytest.raises(ValueError, match="no curvature at most examples"):
+            gf.fit_curvature(model, train, **options)
+
+
+@pytest.mark.parametrize(("margin", "kind"), [(-6.4, "kernel"), (-6.6, "ekfac")])
+def test_a_diverged_model_has_no_kernel(margin, kind):
+    model, data = nn.Linear(2, 2, bias=False).double(), (torch.eye(2), torch.arange(2))
+    model.weight.data = margin * torch.eye(2).double()
+    assert gf.class_sensitivity(model, data, data).kind == kind
+
+
+def test_a_model_that_is_worse_than_a_constant_has_learned_nothing():
+    model, x = nn.Linear(6, 1, bias=False).double(), blobs(40, 1)[0]
+    train = x, 100 + torch.randn(40, 1).double()
+    found = gf.fit_curvature(
+        model, train, kind="kernel", held_out=(x, train[1] + 1), loss=F.mse_loss
+    )
+    assert found.calibration == "training loss"
+    assert found.damping == pytest.approx(float(torch.linalg.eigvalsh(2 * x.T @ x / 40)[-1]))
+
+
 def test_half_precision_takes_ekfac():
     model, train, test = overfitted()
     assert gf.class_sensitivity(model.bfloat16(), train, test).kind == "ekfac"

@@ -24,6 +24,8 @@ from gengap_fast.gradients.model.runner import Prediction
 
 INSTEAD = 'Use "ekfac", which fit_curvature(model, train, held_out=...) scales to a rough size.'
 
+# A loss is straight if a Newton step is this many times the way along its slope to a loss of zero.
+_OVERSHOOT = 100
 # How often the search for the best constant output doubles its reach.
 _DOUBLINGS = 64
 
@@ -58,6 +60,12 @@ class Curves(abc.ABC):
     def counted_losses(self) -> Tensor:
         """The losses, but for those of examples whose label is ignored."""
         return self.at(self.values)
+
+    def are_mostly_straight(self) -> bool:
+        """Whether a Newton step would far overshoot on most examples, as in Huber's linear part."""
+        residuals, curvatures = self.slopes(self.values)
+        is_straight = residuals.square() > _OVERSHOOT * curvatures * self.at(self.values).abs()
+        return not curvatures.any() or 2 * int(is_straight.sum()) > len(is_straight)
 
     def importance(self) -> Tensor:
         """How much each example curves the loss, and how hard it pulls."""

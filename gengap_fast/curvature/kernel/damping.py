@@ -39,11 +39,13 @@ class Start(NamedTuple):
 
     values: Tensor
     curvatures: Tensor
+    is_beaten: bool  # whether the model has a lower training loss
 
     @classmethod
     def of(cls, curves: Curves) -> Self:
         values = torch.full_like(curves.values, curves.unlearned())
-        return cls(values, curves.slopes(values)[1])
+        is_beaten = bool(curves.at(curves.values).sum() < curves.at(values).sum())
+        return cls(values, curves.slopes(values)[1], is_beaten)
 
 
 def calibrate(
@@ -56,7 +58,7 @@ def calibrate(
 
     trained = _by_training_loss(steps, curves.values, start, least)
     is_cut_short = trained == least and rise(10 * least) < (1 - _STILL_MOVING) * rise(least)
-    if gap is not None:
+    if gap is not None and start.is_beaten:
 
         def excess(logarithm: float) -> float:
             return math.log(max(rise(math.exp(logarithm)) / gap.total, math.ulp(0)))
@@ -97,6 +99,8 @@ def _by_training_loss(steps: Steps, values: Tensor, start: Start, least: float) 
     # stands in for the largest where every example's w has vanished.
     at_start = float((start.curvatures * steps.squares).mean()) / len(values)
     low, high = least, max(float(steps.eigenvalues[-1]), at_start, least)
+    if not start.is_beaten:
+        return high
     shares = torch.linspace(0, 1, _GRID, dtype=pull.dtype, device=pull.device)[:, None]
     while True:
         tried = low * (high / low) ** shares

@@ -84,9 +84,9 @@ def fit_kernel(
     if kept := context.store.kept("kernel"):
         return kept
     curves = read_curves(context, examples, loss)
-    if not curves.slopes(curves.values)[1].any():
+    if curves.are_mostly_straight():
         raise NoKernelError(
-            f'The loss has no curvature at any example of {examples.source}, so "kernel" has no '
+            f'The loss has no curvature at most examples of {examples.source}, so "kernel" has no '
             'Newton step to take. Use "ekfac", from fit_curvature with fisher="empirical".'
         )
     gap = usable_gap(context, curves.counted_losses(), held_out.losses()) if held_out else None

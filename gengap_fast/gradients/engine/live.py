@@ -7,7 +7,9 @@ rest is for the data, for joining a panel's batches, and for what the allocator 
 Gradients that are kept from a fit take an eighth, and then no batch of theirs runs.
 """
 
+import functools
 import math
+import operator
 from collections import ChainMap, Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -97,16 +99,20 @@ class LiveGradients:
             deque(self._components(capture, batch), maxlen=0)
         return dict(ChainMap(*self.context.ranks.gather(capture.fallback)))
 
+    def predictions(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Prediction]]:
+        """Forward passes whose outputs are checked."""
+        return map(functools.partial(self._predicted, self.plan.capture.fork(math.inf)), batches)
+
     def verified(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields `batches` after checking outputs, for a caller that runs the model itself."""
-        capture, verifier = self.plan.capture.fork(math.inf), self.context.verifier
-        for batch in batches:
-            trace = capture.trace(batch, self.objective)
-            if sample := verifier.choose(trace, None):
-                alone = [[position] for position in sample.differentiated]
-                verifier.check_outputs(trace, [*alone, *sample.groups])
-            del trace
-            yield batch
+        return map(operator.itemgetter(0), self.predictions(batches))
+
+    def _predicted(self, capture: Capture, batch: Batch) -> tuple[Batch, Prediction]:
+        verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
+        if sample := verifier.choose(trace, None):
+            alone = [[position] for position in sample.differentiated]
+            verifier.check_outputs(trace, [*alone, *sample.groups])
+        return batch, trace.prediction
 
     def predict(self, batch: Batch) -> Prediction:
         return predicted_for(self.context.runner, self.objective, batch)
