@@ -33,7 +33,7 @@ def test_a_score_is_a_newton_step_within_the_span_of_the_landmarks(max_memory):
     within = (steps * inside).sum(1)
     whole = within - pulls * (own - inside @ span.T).square().sum(1) / (45 * damping)
     found = gf.influence_scores(model, train, test, of="margin", **options)
-    assert_close(found, (whole.sum() / within.sum()).sqrt() * steps @ (other @ span).T, 1e-9)
+    assert_close(found, (whole / within).sqrt()[:, None] * steps @ (other @ span).T, 1e-9)
     left_out = margins + whole
     rises = nn.functional.softplus(-left_out) - nn.functional.softplus(-margins)
     assert_close(gf.self_influence(model, train, **options), rises, 1e-9)

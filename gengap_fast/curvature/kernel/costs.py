@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gengap_fast.curvature.kernel.fit import fit_bytes
 from gengap_fast.curvature.kernel.likeness import COMPARED
+from gengap_fast.curvature.kronecker.moments import WIDEST_FACTOR
 from gengap_fast.gradients.algebra.products import STORE_COST
 from gengap_fast.gradients.algebra.terms import Gradients
 
@@ -78,8 +79,13 @@ def _cost(example: _Example, counts: Counts, rank: int) -> float:
 
 
 def _ekfac_cost(example: _Example, counts: Counts) -> float:
-    """Its passes, factors, rotations and pairs. Eigendecompositions are left out."""
+    """Its passes, its factors in float64, their eigenvectors, its rotations and its pairs."""
     (count, rows, columns), terms = counts, example.terms
-    factors = sum(g * t * (min(p, count * t) * p + min(q, count * t) * q) for g, q, p, t in terms)
+    # Each side of a block: its groups, its positions, its width, and the rank of its basis.
+    sides = [(g, t, w, min(w, count * t)) for g, *widths, t in terms for w in widths]
+    sides = [side for side in sides if side[2] <= WIDEST_FACTOR]
+    rotation = sum(g * t * width * rank for g, t, width, rank in sides)
+    bases = _EIGH * sum(g * rank**3 for g, _, _, rank in sides)
     pair = sum(g * min(p * q, count * t * min(p, q)) for g, q, p, t in terms) + example.formed
-    return (count + columns) * (example.pass_cost + 2 * factors) + rows * columns * pair
+    passes = (count + columns) * (example.pass_cost + rotation) + 2 * count * rotation
+    return passes + bases + rows * columns * pair

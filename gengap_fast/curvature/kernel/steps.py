@@ -67,7 +67,7 @@ class LandmarkSteps(NamedTuple):
 
     Every example adds its curvature there. What a gradient has outside the span moves only that
     example's own number: with no curvature known there, products with others would be too large.
-    To make up for those, the others' changes are scaled to the spread that the whole would give.
+    To make up for those, its other changes are scaled to the spread that all of it would give.
     """
 
     eigenvalues: Tensor  # Λ, ascending
@@ -109,9 +109,8 @@ class LandmarkSteps(NamedTuple):
         inverses, chosen = 1 / (self.eigenvalues + damping), slice(None) if rows is None else rows
         unexplained, inside, outside = self._own(damping)
         # A change's variance over the questions goes with its example's own change.
-        sizes = self.residuals.abs()
-        scale = (1 + (sizes @ outside / (sizes @ inside)).nan_to_num(0, 0)).sqrt()
-        factors = -scale * self.residuals / (len(self.roots) * unexplained)
+        scales = (1 + (outside / inside).nan_to_num(0, 0)).sqrt()
+        factors = -scales * self.residuals / (len(self.roots) * unexplained)
         factors, back = factors[chosen, None], self.features[chosen]
         return lambda columns: (back @ (self.basis.T @ columns * inverses[:, None])).mul_(factors)
 
