@@ -232,8 +232,8 @@ def _layer(inputs, outputs, positions=1):
         ((784, 128), (6193, 6193, 10**6), 3072),
         ((784, 128), (254_976, 10**5, 10**5), 1024),
         ((784, 128), (254_977, 10**5, 10**5), None),
-        # A wide convolution's pairs cost far more than its passes.
-        ((4608, 512, 196), (50_000, 100, 100), None),
+        # On short texts, pairs cost far more than passes.
+        ((512, 512, 16), (50_000, 100, 100), None),
     ],
 )
 def test_the_rank_that_is_affordable(layer, counts, expected):
