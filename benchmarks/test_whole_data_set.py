@@ -61,9 +61,12 @@ def test_the_default_class_sensitivity(board, fashion, kind, counts, per_class):
         options = {"curvature": curvature, "per_class": per_class, "progress": False}
         return timed(lambda: class_sensitivity(model, train, test, **options), board.device)
 
-    unit, ekfac = min(timed(one_pass, board.device)[0] for _ in range(2)), call("ekfac")[0]
+    unit, (ekfac, other) = min(timed(one_pass, board.device)[0] for _ in range(2)), call("ekfac")
     memory, (seconds, found) = with_peak_memory(lambda: call("auto"), board.device)
-    assert (found.matrix.argmax(1).cpu() == torch.arange(10)).sum() >= 8
+    # Two classes sway themselves more than each other, and EK-FAC shows the same pattern.
+    own = found.matrix.diagonal()
+    assert (found.matrix * found.matrix.T <= own.outer(own)).all()
+    assert torch.stack([found.matrix, other.matrix]).flatten(1).log().corrcoef()[0, 1] > 0.9
     cells = {"landmarks": found.rank or "all", "calibration": found.calibration}
     cells |= {"time": Seconds(seconds), "passes": round(seconds / unit)}
     cells |= {"over EK-FAC": round(seconds / ekfac, 1), "memory": Bytes.of(memory)}

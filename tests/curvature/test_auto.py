@@ -99,15 +99,13 @@ def test_one_long_example_does_not_cost_the_others_their_kernel():
 
 
 @pytest.mark.parametrize("far", [10, 11])
-def test_a_loss_that_is_straight_at_most_examples_has_no_kernel(far):
+def test_a_loss_that_is_straight_at_most_examples_has_no_calibrated_kernel(far):
     model, x = nn.Linear(6, 1).double(), blobs(20, 1)[0]
     errors = torch.where(torch.arange(20) < far, 50, 0.5)[:, None] * torch.randn(20, 1).sign()
     train, options = (x, (model(x) + errors).detach()), {"kind": "kernel", "loss": nn.HuberLoss()}
-    if far == 10:
-        assert gf.fit_curvature(model, train, **options).damping > 0
-    else:
-        with pytest.raises(ValueError, match="no curvature at most examples"):
-            gf.fit_curvature(model, train, **options)
+    found = gf.fit_curvature(model, train, **options)
+    assert found.damping > 0
+    assert found.calibration == ("training loss" if far == 10 else None)
 
 
 @pytest.mark.parametrize(("margin", "kind"), [(-6.4, "kernel"), (-6.6, "ekfac")])

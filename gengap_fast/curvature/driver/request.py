@@ -215,7 +215,9 @@ class Request:
             live_gradients(context.alone(), test, questions)
             read = functools.partial(counted_losses, context, test, loss)
             held = HeldOut(curves.counted_losses if curves else read, test) if is_held_out else None
-            record = fit_kernel(context, train, rank, loss, held, self.damping is None)
+            record = fit_kernel(
+                context, train, rank, loss, held, self.damping is None, self.is_auto
+            )
         return KernelScorer(
             context,
             stored_steps(record.to(context.device).tensors),

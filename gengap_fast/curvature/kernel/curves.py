@@ -65,7 +65,7 @@ class Curves(abc.ABC):
         """Whether a Newton step would far overshoot on most examples, as in Huber's linear part."""
         residuals, curvatures = self.slopes(self.values)
         is_straight = residuals.square() > _OVERSHOOT * curvatures * self.at(self.values).abs()
-        return not curvatures.any() or 2 * int(is_straight.sum()) > len(is_straight)
+        return 2 * int(is_straight.sum()) > len(is_straight)
 
     def importance(self) -> Tensor:
         """How much each example curves the loss, and how hard it pulls."""

@@ -79,12 +79,14 @@ def fit_kernel(
     loss: Loss | None,
     held_out: HeldOut | None,
     is_calibrated: bool,
+    is_auto: bool = False,
 ) -> Record:
     """Fits a kernel, or takes it from the resume folder."""
     if kept := context.store.kept("kernel"):
         return kept
     curves = read_curves(context, examples, loss)
-    if curves.are_mostly_straight():
+    is_straight = curves.are_mostly_straight()
+    if (is_straight and is_auto) or not curves.slopes(curves.values)[1].any():
         raise NoKernelError(
             f'The loss has no curvature at most examples of {examples.source}, so "kernel" has no '
             'Newton step to take. Use "ekfac", from fit_curvature with fisher="empirical".'
@@ -114,7 +116,9 @@ def fit_kernel(
         test = held_out.in_doubt if held_out and 0 < _SUSPECT * held < trained else None
         if test is not None and not is_same_kind(context, examples, test, curves.objective):
             held = 0
-        fields |= {"damping": held or trained, "calibration": HELD_OUT if held else TRAINING_LOSS}
+        # Where Newton steps overshoot, no damping makes their sizes right.
+        calibration = None if is_straight else HELD_OUT if held else TRAINING_LOSS
+        fields |= {"damping": held or trained, "calibration": calibration}
         if is_cut_short and not held:
             warn(
                 f"The training loss calls for a damping below {least:.3g}, where rounding would "
