@@ -37,14 +37,12 @@ class Gap(NamedTuple):
 def read_losses(
     context: CallContext, examples: Examples, loss: Loss | None
 ) -> Iterator[tuple[Batch, Prediction, Tensor]]:
-    """Each batch, in any order, with its prediction and losses. Every rank reads all."""
+    """This rank's batches, in any order, with their predictions and losses."""
     live = live_gradients(context, examples, Scalar("loss", loss))
-    context.attempts.at_once = min(live.batch_size, len(examples))
-    for batch, prediction in live.predictions(examples.by_shape().batches(live.batch_size)):
+    for batch, prediction in live.predictions(context.share(examples, live.batch_size)):
         context.tidy()
         require_finite([("loss", losses := live.scalars(prediction, batch).detach())], "{}", batch)
         yield batch, prediction, losses
-    context.attempts.at_once = 0
 
 
 def usable_gap(context: CallContext, own: Tensor, held: Tensor) -> Gap | None:
@@ -88,4 +86,4 @@ def counted_losses(context: CallContext, examples: Examples, loss: Loss | None) 
         if not losses.all() and (classes := as_classes(prediction, batch, loss)):
             losses = losses[classes.weights[:, 0] > 0]
         parts.append(losses.cpu().double())
-    return torch.cat(parts)
+    return torch.cat([part for own in context.ranks.gather(parts) for part in own])

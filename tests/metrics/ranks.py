@@ -145,7 +145,7 @@ def examples_run(**options):
     model, train, test = _problem("thin", (600, 20))
     seen = []
     model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    gf.class_sensitivity(model, train, test, **options)
+    gf.class_sensitivity(model, train, test, curvature="ekfac", **options)
     return sum(seen)
 
 

@@ -59,7 +59,7 @@ def test_resnet18_matches_the_loop_parameter_by_parameter():
         result = class_sensitivity(model, train, test, curvature="identity", params=name)
         assert_fields(result, left[name] @ right[name].T / 4, train[1], test[1])
     # With damping far above every eigenvalue, EK-FAC is the identity over the damping.
-    damped = class_sensitivity(model, train, test, damping=1e14)
+    damped = class_sensitivity(model, train, test, curvature="ekfac", damping=1e14)
     assert_close(
         1e14 * damped.signed, class_means(gram_of(left, right) / 4, train[1], test[1]), 1e-9
     )

@@ -22,7 +22,7 @@ from gengap_fast.curvature.kernel.curves import (
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import Classified
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.trees import layout_of, leaves, map_leaves
+from gengap_fast.data.trees import layout_of, leaves, map_leaves, map_tensors
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.binary import as_classes
 from gengap_fast.gradients.losses.objectives import Scalar
@@ -50,58 +50,74 @@ class _Margins(NamedTuple):
 class _Outputs(NamedTuple):
     values: Tensor
     losses: Tensor
-    loss: Loss
     targets: Any
-    batch: Batch
+
+
+class _Part(NamedTuple):
+    """What a batch shows, on the CPU."""
+
+    positions: Tensor
+    margins: _Margins | None
+    outputs: _Outputs | None
+    are_probabilities: bool
 
 
 def read_curves(context: CallContext, examples: Examples, loss: Loss | None) -> Curves:
     """The examples' losses as functions of one number. Any other loss is refused."""
-    positions, margins, outputs = [], [], []
-    has_margins = has_outputs = True
-    are_probabilities = False
-    for batch, prediction, losses in read_losses(context, examples, loss):
-        positions.append(examples.positions_of(batch))
-        are_probabilities |= as_read_by(loss, prediction).probabilities is not None
-        with torch.no_grad():
-            if has_margins and (found := _margins(loss, prediction, batch, losses)):
-                margins.append(found)
-            if has_outputs and (own := _outputs(loss, prediction, batch, losses)):
-                outputs.append(own)
-        has_margins, has_outputs = len(margins) == len(positions), len(outputs) == len(positions)
-        if not (has_margins or has_outputs):
-            raise _not_one_number(examples)
+    # Every rank reads the first example, which rules out most other losses at once.
+    ((first, prediction, losses),) = read_losses(context.alone(), examples.select([0]), loss)
+    _, function = _outputs(loss, prediction, first, losses) or (None, None)
+    if function is None and _margins(loss, prediction, first, losses) is None:
+        raise _not_one_number(examples)
+    own = [_part(examples, loss, *found) for found in read_losses(context, examples, loss)]
+    parts = [part for found in context.ranks.gather(own) for part in found]
+    positions, margins, outputs, are_probabilities = zip(*parts, strict=True)
     order = torch.cat(positions).argsort()
 
     def joined(*parts: Tensor) -> Tensor:
         whole = torch.cat([part.to(context.device) for part in parts])[order]
         return whole.double() if whole.is_floating_point() else whole
 
-    if has_margins:
+    if all(margins):
         values, weights, classes = zip(*margins, strict=True)
         return OfMargins(Margin(loss), joined(*values), joined(*weights), max(2, *classes))
-    values, expected, functions, targets, batches = zip(*outputs, strict=True)
+    if function is None or not all(outputs):
+        raise _not_one_number(examples)
+    values, expected, targets = zip(*outputs, strict=True)
     shapes = {(x.shape[1:], layout_of(y)) for x, y in zip(values, targets, strict=True)}
     if len(shapes) > 1:
         raise _not_one_number(examples)
     curves = OfOutputs(
         Scalar("output", loss),
         joined(*values).flatten(),
-        functions[0],
+        function,
         values[0].shape[1:],
         map_leaves(joined, *targets),
-        batches[0],
+        first,
     )
     losses = joined(*expected)
     if not _agree(curves.at(curves.values), losses, losses.abs().mean(), context.dtype).all():
         raise _not_one_number(examples)
-    if are_probabilities and _has_poles(curves):
+    if any(are_probabilities) and _has_poles(curves):
         raise NoKernelError(
             f"The loss of {examples.source} takes the logarithm of a probability, which a step of "
             '"kernel" could take out of (0, 1). Pass forward= to give the logit, with a loss on '
             "that, such as torch.nn.BCEWithLogitsLoss()."
         )
     return curves
+
+
+@torch.no_grad()
+def _part(
+    examples: Examples, loss: Loss | None, batch: Batch, prediction: Prediction, losses: Tensor
+) -> _Part:
+    outputs, _ = _outputs(loss, prediction, batch, losses) or (None, None)
+    margins = _margins(loss, prediction, batch, losses)
+    are_probabilities = as_read_by(loss, prediction).probabilities is not None
+    part: _Part = map_tensors(
+        Tensor.cpu, _Part(examples.positions_of(batch), margins, outputs, are_probabilities)
+    )
+    return part
 
 
 def _has_poles(curves: Curves) -> bool:
@@ -188,8 +204,8 @@ def _losses_at(loss: Loss | None, prediction: Prediction, batch: Batch, output: 
 
 def _outputs(
     loss: Loss | None, prediction: Prediction, batch: Batch, losses: Tensor
-) -> _Outputs | None:
-    """None unless the model has one output, and its loss can be called on any value of that."""
+) -> tuple[_Outputs, Loss] | None:
+    """None unless the model has one output, and a loss that can be called on any value of that."""
     output, targets, own, *_ = prediction
     if output.numel() != len(batch):
         return None
@@ -204,7 +220,7 @@ def _outputs(
         loss = bare.as_called(loss)
     if loss is None or not all(isinstance(leaf, Tensor) for leaf in leaves(targets)):
         return None
-    return _Outputs(output.detach(), losses, loss, targets, batch.take([0]))
+    return _Outputs(output.detach(), losses, targets), loss
 
 
 def _agree(found: Tensor, expected: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
