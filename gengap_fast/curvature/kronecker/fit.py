@@ -1,5 +1,6 @@
 """Fits the bases in one pass over the data, and then the eigenvalues that they do not give."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,8 @@ class Fisher(NamedTuple):
         objective: Objective = Scalar("loss", self.loss)
         if self.kind != "empirical":
             objective = ModelFisher(self.loss, self.kind == "sampled", self.seed, self.has_lead)
-        return live_gradients(context, examples, objective, lambda gradients: gradients)
+        live = live_gradients(context, examples, objective, lambda gradients: gradients)
+        return replace(live, wants_factors=True)
 
 
 def fit_kronecker(

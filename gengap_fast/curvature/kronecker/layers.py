@@ -6,10 +6,11 @@ model, and not on how a batch happened to be sorted, cut into chunks or routed.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.curvature.kronecker.moments import Detail, LayerMoments
+from gengap_fast.curvature.kronecker.positions import read_masks
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.gradients.capture.capture import Capture
@@ -123,23 +124,24 @@ class _Gatherer:
         for name, term in layers.items():
             if name not in self._moments:
                 self._moments[name] = LayerMoments(term.form, self._context.device, self._detail)
-            if self._is_in_form(name, term) and name in self._chosen:
-                self._moments[name].add_inputs(term)
-                if not self._has_lead:
-                    self._moments[name].add_gradients(term)
+        first = self._in_form(layers, layers)
+        for name, masks in read_masks(first).items():
+            self._moments[name].add_inputs(first[name], masks)
+            if not self._has_lead:
+                self._moments[name].add_gradients(first[name], masks)
         for gradients in later if layers else ():
-            for name in layers:
-                if (
-                    self._is_in_form(name, found := gradients.outer.get(name))
-                    and name in self._chosen
-                ):
-                    assert found is not None
-                    self._moments[name].add_gradients(found)
+            terms = self._in_form(layers, gradients.outer)
+            for name, masks in read_masks(terms).items():
+                self._moments[name].add_gradients(terms[name], masks)
 
-    def _is_in_form(self, name: str, term: FactoredGradient | None) -> bool:
-        if term is None or term.form != self._moments[name].form:
-            self._irregular.add(name)
-        return name not in self._irregular
+    def _in_form(
+        self, names: Collection[str], terms: Mapping[str, FactoredGradient]
+    ) -> dict[str, FactoredGradient]:
+        """The named terms that this pass gathers. One that has another form is no block."""
+        self._irregular.update(
+            k for k in names if k not in terms or terms[k].form != self._moments[k].form
+        )
+        return {k: terms[k] for k in names if k in self._chosen and k not in self._irregular}
 
 
 def sorted_out(gradients: Gradients) -> tuple[dict[str, FactoredGradient], set[str]]:

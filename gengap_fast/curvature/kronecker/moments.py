@@ -2,18 +2,18 @@
 
 import functools
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gengap_fast import kernels
-from gengap_fast.common import tolerances
 from gengap_fast.common.memory import require_room
-from gengap_fast.common.tensors import random_directions, row_peaks
+from gengap_fast.common.tensors import random_directions
 from gengap_fast.curvature.kronecker import spectra
+from gengap_fast.curvature.kronecker.positions import Masks, is_sequence, rows_at
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Form
 from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.kernels import Factor
@@ -84,14 +84,10 @@ class SecondMoment:
         if not examples:
             return
         self.count += examples // self._groups * positions
-        # Padding has rows of zeros, which add nothing. Far more rows are not worth a search.
-        if self._rows is None or examples * positions > 4 * self._most_rows:
+        if self._rows is None or sum(map(len, self._rows)) + examples * positions > self._most_rows:
             self._accumulate(self._as_sums(), factor)
-            return
-        rows = factor.matrices().flatten(0, 1)
-        self._rows.append(rows.clone() if self._ones else rows[rows.any(1)])
-        if sum(map(len, self._rows)) > self._most_rows:
-            self._as_sums()
+        else:
+            self._rows.append(factor.matrices().flatten(0, 1).clone())
 
     def absorb(self, other: "SecondMoment") -> None:
         count = self.count + other.count
@@ -122,6 +118,7 @@ class SecondMoment:
             rows = F.pad(
                 torch.cat([self._none(), *self._rows]).double(), (0, self._ones), value=1.0
             )
+            rows = rows[rows.any(1)]
             # A row of zeros stands in for none, as a basis must not be empty.
             rows = rows if len(rows) else rows.new_zeros(1, self._size)
             values, vectors = (found[None] for found in spectra.of_rows(rows, dtype))
@@ -202,77 +199,58 @@ class LayerMoments:
         )
         self._s, self._idle_s = (SecondMoment(groups, q, False, detail, device) for _ in range(2))
         # For each member of a stack, how many of its rows are only zero placeholders.
-        self._blanks = torch.zeros(groups, 1, dtype=torch.int64, device=device)
+        self._blanks = np.zeros((groups, 1), np.int64)
         self._is_sequence = False
         self.is_selective = False  # whether A leaves out some examples or positions
         self.skips_zeros = False  # whether S leaves out some positions, as their input is zero
 
-    def add_inputs(self, term: FactoredGradient) -> None:
+    def add_inputs(self, term: FactoredGradient, masks: Masks) -> None:
         """Adds a layer's inputs, but not at positions that add nothing to its gradient.
 
         Those are a sequence's padding: a mask after the layer leaves no gradient there, and one
         before it no input. An example with one position always counts, unless others show that the
         layer takes sequences.
         """
+        is_live = masks.has_input & masks.is_clear
+        self._a.add(rows := rows_at(term, "a", is_live, self._dtype))
         if term.is_stack:
-            self._add_stacked_inputs(term)
+            self._blanks += rows.shape[0] // len(self._blanks) * rows.shape[1]
+            self._blanks -= is_live.sum((0, 2))[:, None]
             return
-        self._is_sequence |= term.gradients.shape[3] > 1 or _is_long(term)
-        is_live = _by_position(term, _has_gradient(term, (1, 2)))
-        if (has_input := _has_input(term)) is not None:
-            is_live &= has_input
-        if is_live.all():
-            self._a.add(replace(term, inputs=term.inputs.to(self._dtype)).a)
-            return
-        self._a.add(_inputs_at(term, is_live, self._dtype))
-        if self._is_sequence:
-            self.is_selective = True
-        else:
-            self._idle_a.add(_inputs_at(term, ~is_live, self._dtype))
+        self._is_sequence |= is_sequence(term)
+        is_idle = ~is_live & (masks.has_gradient | (not term.has_filler))
+        self.is_selective |= term.has_filler or (self._is_sequence and bool(is_idle.any()))
+        if not self._is_sequence and is_idle.any():
+            self._idle_a.add(rows_at(term, "a", is_idle, self._dtype))
 
-    def _add_stacked_inputs(self, term: FactoredGradient) -> None:
-        """Adds the inputs of a stack of layers, such as experts, which each have their own rows."""
-        is_live = _has_gradient(term, (2,))
-        if (has_input := _has_input(term)) is not None:
-            is_live &= has_input
-        self._a.add(replace(term, inputs=term.inputs.to(self._dtype) * is_live[:, :, None]).a)
-        self._blanks += (~is_live).sum((0, 2))[:, None]
-
-    def add_gradients(self, term: FactoredGradient) -> None:
-        term = replace(term, gradients=term.gradients.to(self._dtype))
-        if (has_input := _has_input(term)) is None or has_input.all():
-            self._s.add(term.s)
-            return
-        kept = has_input[:, :, None] if term.is_stack else has_input[:, None, None]
-        kept = kept.view(*kept.shape, *[1] * (term.gradients.ndim - kept.ndim))
-        self._s.add(replace(term, gradients=term.gradients * kept).s)
-        left_out = term.gradients * ~kept
+    def add_gradients(self, term: FactoredGradient, masks: Masks) -> None:
+        self._s.add(rows_at(term, "s", masks.has_gradient & masks.has_input, self._dtype))
+        left_out = masks.has_gradient & ~masks.has_input
         if self._is_sequence or term.is_stack:
             self.skips_zeros |= bool(left_out.any())
-        else:
-            self._idle_s.add(replace(term, gradients=left_out).s)
+        elif left_out.any():
+            self._idle_s.add(rows_at(term, "s", left_out, self._dtype))
 
     def join(self, ranks: Ranks) -> None:
         idle = self._idle_a.count > 0, self._idle_s.count > 0
         flags = ranks.gather((self._is_sequence, self.is_selective, self.skips_zeros, *idle))
-        is_sequence, self.is_selective, self.skips_zeros, *has_idle = map(
-            any, zip(*flags, strict=True)
-        )
-        self.is_selective |= is_sequence and has_idle[0]
-        self.skips_zeros |= is_sequence and has_idle[1]
-        if not is_sequence:
+        is_long, self.is_selective, self.skips_zeros, *has_idle = map(any, zip(*flags, strict=True))
+        self.is_selective |= is_long and has_idle[0]
+        self.skips_zeros |= is_long and has_idle[1]
+        if not is_long:
             self._a.absorb(self._idle_a)
             self._s.absorb(self._idle_s)
         del self._idle_a, self._idle_s
         self._a.join(ranks)
         self._s.join(ranks)
-        ranks.sum_(self._blanks)
+        self._blanks = np.sum(ranks.gather(self._blanks), 0)
 
     def eigen(self, examples: int, dtype: torch.dtype) -> Tensors:
         """The bases, and two spectra whose outer product is K-FAC's."""
         (a_spectrum, a_basis), (s_spectrum, s_basis) = self._a.eigen(dtype), self._s.eigen(dtype)
         # A and S are means over the rows, and T is the rows over the examples.
-        found = {"a_spectrum": a_spectrum / (self._a.count - self._blanks).clamp_min(1)}
+        counts = torch.from_numpy(self._a.count - self._blanks).clamp_min(1)
+        found = {"a_spectrum": a_spectrum / counts.to(a_spectrum)}
         found["s_spectrum"] = s_spectrum / examples
         for name, basis in (("a_basis", a_basis), ("s_basis", s_basis)):
             if basis is not None:
@@ -284,44 +262,3 @@ def _with_steady_signs(basis: Tensor) -> Tensor:
     """Fixes each eigenvector's sign: rounding could flip it, and change an index's stored bits."""
     sides = random_directions(basis.shape[1], 1, basis).T @ basis
     return basis.mul_(torch.ones_like(sides).copysign_(sides))
-
-
-def _has_gradient(term: FactoredGradient, axes: tuple[int, ...]) -> Tensor:
-    """A mask of where the output gradient is above rounding anywhere along `axes`."""
-    peaks = torch.maximum(term.gradients.amax(axes), -term.gradients.amin(axes))
-    # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
-    floors = tolerances.NO_GRADIENT[peaks.dtype] * row_peaks(peaks)
-    return peaks > floors.view(-1, *[1] * (peaks.ndim - 1))
-
-
-def _has_input(term: FactoredGradient) -> Tensor | None:
-    """A mask of the positions whose input is not all zero. None may stand for all."""
-    # A bias gives each position a 1. Else the first channel usually settles it.
-    if term.bias or term.inputs[:, :, 0].all():
-        return None
-    if term.is_stack:
-        return term.inputs.any(2)
-    entries = term.inputs.any((1, 2), keepdim=True)
-    patches = replace(term, inputs=entries).a.values[:, 0]
-    return _by_position(term, patches.flatten(len(term.windows) + 1).any(-1))
-
-
-def _is_long(term: FactoredGradient) -> bool:
-    """Whether the layer is a convolution along one axis."""
-    return sum(size > 1 for size in term.gradients.shape[4:]) == 1
-
-
-def _by_position(term: FactoredGradient, mask: Tensor) -> Tensor:
-    """A mask over `[n, rows, *places]`, for each position of a sequence. An image is one."""
-    return mask if _is_long(term) else mask.reshape(*mask.shape[:2], -1).any(2)
-
-
-def _inputs_at(term: FactoredGradient, chosen: Tensor, dtype: torch.dtype) -> Factor:
-    """The layer's inputs under `chosen`: a mask over examples and rows, or all positions."""
-    if chosen.ndim > 2:
-        patches = term.a.values.movedim(1, chosen.ndim)[chosen]
-        return Factor(patches.flatten(2).to(dtype)[:, :, None])
-    inputs, gradients = (
-        t.movedim(3, 1)[chosen].unsqueeze(3) for t in (term.inputs, term.gradients)
-    )
-    return replace(term, inputs=inputs.to(dtype), gradients=gradients).a

@@ -45,6 +45,7 @@ class FactoredGradient:
     bias: str | None = None  # the parameter whose gradient is Σ_t s_it
     transposed: bool = False  # whether the weight is stored as p × q
     is_layer: bool = True  # whether this is one call, on the input and output of a layer
+    has_filler: bool = False  # whether the positions with no gradient only fill up routed rows
 
     @staticmethod
     def joined(terms: Sequence["FactoredGradient"]) -> "FactoredGradient":

@@ -1,13 +1,14 @@
 """Adds up the terms of all uses into each parameter's gradient, factored where it can be."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gengap_fast.gradients.algebra.stacks import StackRows
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, are_one_matrix
 from gengap_fast.gradients.capture.rules.base import Term
 from gengap_fast.gradients.capture.uses import Operand, Use, View
@@ -17,7 +18,8 @@ class Assembly:
     """Collects the gradient terms of one batch's recorded calls, and sums them by parameter.
 
     Parameters in `slow` take the fallback, so their terms are dropped. A stack of matrices whose
-    members get very unequal numbers of rows is formed, unless `wants_factors`.
+    members get very unequal numbers of rows is formed, unless `wants_factors`. `reserve` is told
+    the bytes that its factors then take.
     """
 
     def __init__(
@@ -26,8 +28,9 @@ class Assembly:
         parameters: Mapping[str, Tensor],
         slow: Collection[str],
         wants_factors: bool,
+        reserve: Callable[[int], None],
     ) -> None:
-        self._wants_factors = wants_factors
+        self._wants_factors, self._reserve, self._padded = wants_factors, reserve, 0
         self._stacks: dict[str, Tensor] = {}  # formed, from their members
         self._count = count
         self._parameters = parameters
@@ -53,8 +56,8 @@ class Assembly:
             if operand and term is not None:
                 self._add_term(operand, term)
 
-    def gradients(self, irregular: Collection[str]) -> Gradients:
-        """The summed gradients. Parameters in `irregular` are never marked `is_layer`."""
+    def gradients(self, routed: Mapping[str, bool]) -> Gradients:
+        """The summed gradients. `routed` says of such weights whether each row showed its owner."""
         self._pull_back()
         self._join_layers()
         result = Gradients(self._count)
@@ -79,8 +82,10 @@ class Assembly:
                 result.lookups[name] = Lookup.joined(lookups)
             if outers:
                 term = FactoredGradient.joined(outers)
-                is_layer = term.is_layer and not lookups and name not in irregular
-                result.outer[name] = replace(term, is_layer=is_layer)
+                # An example's only row counts in a curvature even with no gradient.
+                is_whole = routed.get(name, True) or term.is_stack or term.gradients.shape[3] > 1
+                is_layer = term.is_layer and not lookups and is_whole
+                result.outer[name] = replace(term, is_layer=is_layer, has_filler=name in routed)
         result.dense = self._dense
         return result
 
@@ -96,7 +101,8 @@ class Assembly:
             if len({(term.form, at[1]) for at, terms in members.items() for term in terms}) == 1:
                 joined = {at[0]: FactoredGradient.joined(terms) for at, terms in members.items()}
                 _, count = next(iter(members))
-                if self._wants_factors or not _is_smaller_formed(joined.values(), count):
+                most = max(term.inputs.nbytes + term.gradients.nbytes for term in joined.values())
+                if self._stays_factored(_is_smaller_formed(joined.values(), count), count * most):
                     self._outers[name].append(FactoredGradient.stacked(joined, count))
                     continue
             for member, terms in members.items():
@@ -104,6 +110,12 @@ class Assembly:
                     self._add_member(name, member, term.formed())
         for name, values in self._stacks.items():
             self._add_dense(name, values)
+
+    def _stays_factored(self, is_smaller_formed: bool, size: int) -> bool:
+        if is_smaller_formed and self._wants_factors:
+            self._padded += size
+            self._reserve(self._padded)
+        return self._wants_factors or not is_smaller_formed
 
     def _add_member(self, name: str, member: tuple[int, int], values: Tensor) -> None:
         (number, count), size = member, values.shape[1]
@@ -121,6 +133,12 @@ class Assembly:
 
     def _add_term(self, operand: Operand, term: Term) -> None:
         view = operand.view
+        if isinstance(term, StackRows) and view and view == View(view.name, view.transposed):
+            term, view = term._replace(transposed=not view.transposed), View(view.name)
+            if not self._stays_factored(term.is_smaller_formed, term.factored_bytes):
+                self._add_dense(view.name, term.formed())
+                return
+            term = term.factored()
         if view is None:
             key, formed = operand.edge[:2], _formed(term)
             earlier = self._derived.get(key)
@@ -175,7 +193,7 @@ class Assembly:
         for name, values in zip(leaves, found, strict=False):
             self._add_dense(name, values.view(self._count, -1))
         for use, values in zip(lookups, found[len(leaves) :], strict=True):
-            indices = use.input_rows()
+            indices = use.call.input_rows()
             assert indices is not None
             indices = indices.to(values.device).expand(self._count, -1)
             self.add(use, indices, values.view(self._count, use.rows, -1))

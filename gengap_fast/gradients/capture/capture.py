@@ -22,7 +22,13 @@ from gengap_fast.gradients.capture.fallback import looped_gradients
 from gengap_fast.gradients.capture.lessons import Lessons
 from gengap_fast.gradients.capture.mixing.flow import Flow
 from gengap_fast.gradients.capture.origins import Origins
-from gengap_fast.gradients.capture.ownership import Layout, RowOwnership, find_layouts
+from gengap_fast.gradients.capture.ownership import (
+    Layout,
+    Routing,
+    RowOwnership,
+    all_hold,
+    find_layouts,
+)
 from gengap_fast.gradients.capture.recorder import Recorder
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.capture.uses import Use
@@ -59,7 +65,6 @@ class Capture:
         self.lessons = lessons
         self.channels_last: set[torch.Size] = set()  # the shapes of example that run so
         self.wants_factors = False  # even where they take far more memory than a gradient
-        self._routed: set[str] = set()
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs, self._room = False, math.inf
         self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
@@ -67,7 +72,7 @@ class Capture:
     def fork(self, room: float) -> "Capture":
         """A copy for one pass, which restarts the call if a batch needs over `room` bytes."""
         other = copy.copy(self)
-        other.fallback, other._routed = dict(self.fallback), set(self._routed)
+        other.fallback = dict(self.fallback)
         other.fallback.update(dict.fromkeys(self.lessons.looped, _DIFFERS))
         other._shared_sites, other._room = set(self._shared_sites), room
         return other
@@ -176,18 +181,21 @@ class Capture:
         else:
             ownerships = self._find_layouts(scalars, uses, output_gradients, routings)
         self._learn(uses, ownerships)
-        assembly = Assembly(len(scalars), self.parameters, self.fallback, self.wants_factors)
+        reserve, routed = functools.partial(self._reserve, batch=batch), dict[str, bool]()
+        assembly = Assembly(len(batch), self.parameters, self.fallback, self.wants_factors, reserve)
         device, dtype = self.runner.device, self.runner.dtype
         for use, (layout, *_) in zip(reversed(uses), reversed(ownerships), strict=True):
             # Popped, so that each is freed as soon as its terms are made.
             rows = output_gradients.pop()
             if layout is None:
                 continue
-            if (inputs := use.input_rows()) is not None:
+            if isinstance(layout, Routing):
+                routed |= dict.fromkeys(use.names, layout.is_complete)
+            if (inputs := use.call.input_rows()) is not None:
                 inputs = layout.by_example(inputs)
                 inputs = inputs.to(device, dtype if inputs.is_floating_point() else None)
             assembly.add(use, inputs, layout.by_example(rows, padding=True).to(device, dtype))
-        return assembly.gradients(self._routed)
+        return assembly.gradients(routed)
 
     def _learn(self, uses: Sequence[Use], ownerships: Sequence[RowOwnership]) -> None:
         wrong = {
@@ -203,8 +211,6 @@ class Capture:
                 self.fallback.update(
                     {name: _SHARED for name in use.names if name not in self.fallback}
                 )
-            elif not isinstance(layout, Layout):
-                self._routed.update(use.names)
 
     def _find_layouts(
         self,
@@ -218,7 +224,7 @@ class Capture:
         counts, known = self._layouts.get(graph, (set(), []))
         # A cached layout is trusted only if seen at another batch size, which shows that rows grow
         # with the batch. A table of two rows, one per class, can look like two examples' rows.
-        if counts - {count} and all(map(RowOwnership.holds_for, known, gradients)):
+        if counts - {count} and all_hold(known, gradients):
             return known
         ownerships = find_layouts(
             count,

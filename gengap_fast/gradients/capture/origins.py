@@ -78,9 +78,10 @@ class Origins:
         if not parameter.is_contiguous() or not tensor.numel():
             return None
         transposed = not tensor.is_contiguous()
-        if transposed and not (tensor.ndim == 2 and tensor.mT.is_contiguous()):
+        is_whole = tensor.numel() == parameter.numel()
+        if transposed and not (2 <= tensor.ndim <= 2 + is_whole and tensor.mT.is_contiguous()):
             return None
-        if tensor.numel() == parameter.numel():
+        if is_whole:
             return View(name, transposed)
         block = tensor.shape[::-1] if transposed else tensor.shape
         offset = tensor.storage_offset() - parameter.storage_offset()

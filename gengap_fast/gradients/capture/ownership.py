@@ -37,12 +37,13 @@ class Routing(NamedTuple):
 
     rows: Tensor  # [examples, most], filled up with row 0
     is_filler: Tensor
+    is_complete: bool  # whether every row has a gradient, and so has shown its owner
 
     def by_example(self, rows: Tensor, *, padding: bool = False) -> Tensor:
         """Regroups `rows` as `[examples, most, *one row]`. With `padding`, filler is zero."""
         gathered = rows[self.rows]
         if padding:
-            gathered[self.is_filler] = 0
+            gathered.masked_fill_(self.is_filler.view(*self.rows.shape, *[1] * (rows.ndim - 1)), 0)
         return gathered
 
 
@@ -53,15 +54,6 @@ class RowOwnership(NamedTuple):
     untested: Tensor | None = None
     noise: float = 0  # the share of an example's largest gradient that may lie there regardless
 
-    def holds_for(self, gradients: Tensor) -> bool:
-        """Whether this layout serves another batch: its untested rows must have no gradient."""
-        if self.untested is None:
-            return True
-        outer, inner = self.untested.shape
-        peaks = row_peaks(gradients).view(outer, -1, inner)
-        is_quiet = peaks <= self.noise * peaks.amax((0, 2), keepdim=True)
-        return bool((is_quiet | ~self.untested[:, None]).all())
-
     def joined(self, earlier: "RowOwnership") -> "RowOwnership":
         """Merges in what an earlier batch has shown about the same layout."""
         if self.untested is None or self.layout != earlier.layout:
@@ -70,6 +62,17 @@ class RowOwnership(NamedTuple):
             untested=None if earlier.untested is None else self.untested & earlier.untested,
             noise=max(self.noise, earlier.noise),
         )
+
+
+def all_hold(ownerships: Sequence[RowOwnership], gradients: Sequence[Tensor]) -> bool:
+    """Whether these layouts serve another batch: their untested rows must have no gradient."""
+    flags = []
+    for ownership, rows in zip(ownerships, gradients, strict=True):
+        if (untested := ownership.untested) is not None:
+            peaks = row_peaks(rows).view(len(untested), -1, untested.shape[1])
+            is_quiet = peaks <= ownership.noise * peaks.amax((0, 2), keepdim=True)
+            flags.append((is_quiet | ~untested[:, None]).all().to(gradients[0].device))
+    return not flags or bool(torch.stack(flags).all())
 
 
 def find_layouts(
@@ -221,9 +224,8 @@ class _Owners:
         sizes = numbers.bincount(minlength=count)
         places = torch.arange(max(int(sizes.max()), 1), device=sizes.device)
         is_filler = places >= sizes[:, None]
-        return Routing(
-            torch.zeros_like(is_filler).long().masked_scatter(~is_filler, rows[order]), is_filler
-        )
+        chosen = torch.zeros_like(is_filler).long().masked_scatter(~is_filler, rows[order])
+        return Routing(chosen, is_filler, len(rows) == len(self._peaks))
 
 
 def _possible_layouts(rows: int, count: int) -> list[Layout]:

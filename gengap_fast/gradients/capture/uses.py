@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gengap_fast.gradients.capture.rules.base import LayerCall
@@ -59,6 +58,3 @@ class Use:
     @property
     def rows(self) -> int:
         return math.prod(self.call.row_shape)
-
-    def input_rows(self) -> Tensor | None:
-        return None if self.call.input is None else self.call.by_row(self.call.input.detach())

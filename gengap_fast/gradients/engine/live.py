@@ -61,6 +61,7 @@ class LiveGradients:
     crossed: bool  # whether tiles have every pair of components, or the sum over equal ones
     kept: KeptGradients | None = None  # filled as it rides on another objective's pass
     ride: Callable[[], object] | None = None  # makes that pass, if it has not been made
+    wants_factors: bool = False  # even where they take far more memory than a gradient
 
     def each(self, label: str | None = None, rider: "LiveGradients | None" = None) -> Pass:
         """A pass over this rank's batches, in any order. `rider` reuses the forward passes."""
@@ -121,7 +122,9 @@ class LiveGradients:
         return scalars_of(self.objective, prediction, batch)
 
     def _capture(self) -> Capture:
-        return self.plan.capture.fork(self.context.budget // 3)
+        capture = self.plan.capture.fork(self.context.budget // 3)
+        capture.wants_factors = self.wants_factors
+        return capture
 
     def _components(
         self, capture: Capture, batch: Batch, riding: "tuple[LiveGradients, Capture] | None" = None

@@ -1,7 +1,5 @@
 """Products with a stack of matrices, as of experts: a linear map for each member."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
@@ -49,17 +47,8 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | None:
-    """Expands `torch._grouped_mm`: each matrix takes the rows up to its entry of `offs`."""
-    if bias is not None or out_dtype not in (None, input.dtype):
-        return None
-    if offs is None:
-        return matmul(host, input, mat2)
-    if (input.ndim, mat2.ndim) != (2, 3) or not host.is_weight(mat2):
-        return None
-    ends = itertools.pairwise([0, *offs.tolist(), len(input)])
-    *runs, rest = input.split([end - start for start, end in ends])
-    products = [rows @ mat2[member] for member, rows in enumerate(runs) if len(rows)]
-    return torch.cat([*products, rest.new_zeros(len(rest), mat2.shape[2])])
+    is_plain = offs is None and bias is None and out_dtype in (None, input.dtype)
+    return matmul(host, input, mat2) if is_plain else None
 
 
 def _members(side: Tensor, count: int) -> tuple[Tensor, ...]:

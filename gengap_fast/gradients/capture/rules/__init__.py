@@ -11,6 +11,7 @@ from gengap_fast.gradients.capture.rules import elementwise, embedding, linear, 
 from gengap_fast.gradients.capture.rules.base import LayerCall
 from gengap_fast.gradients.capture.rules.batch_norm import batch_norm
 from gengap_fast.gradients.capture.rules.convolution import convolution
+from gengap_fast.gradients.capture.rules.grouped import grouped_mm
 from gengap_fast.gradients.capture.rules.prelu import prelu
 from gengap_fast.gradients.capture.rules.transposed_convolution import transposed_convolution
 
@@ -21,6 +22,7 @@ _FUNCTIONS: dict[Rule, list[Any]] = {
     linear.linear: [F.linear, linear.linear_of_zeros],
     linear.matmul: [torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm],
     linear.addmm: [torch.addmm, Tensor.addmm],
+    grouped_mm: [torch._grouped_mm],
     convolution: [F.conv1d, F.conv2d, F.conv3d],
     transposed_convolution: [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d],
     embedding.embedding: [F.embedding],

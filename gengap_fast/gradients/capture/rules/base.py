@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from gengap_fast.gradients.algebra.stacks import StackRows
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup
 
 # Whether an argument is a parameter, or is made from parameters and constants alone.
 IsWeight = Callable[[Any], bool]
 # One argument's gradient for each example. A tensor is `[n, elements]`.
-Term = FactoredGradient | Lookup | Tensor
+Term = FactoredGradient | Lookup | StackRows | Tensor
 Sizes = int | Sequence[int]
 
 
@@ -42,6 +43,9 @@ class LayerCall(ABC):
     def by_row(self, tensor: Tensor) -> Tensor:
         """Reshapes the input or the output's gradient to `[rows, *one row]`."""
         return tensor.reshape(-1, *tensor.shape[len(self.row_shape) :])
+
+    def input_rows(self) -> Tensor | None:
+        return None if self.input is None else self.by_row(self.input.detach())
 
     @abstractmethod
     def terms(
