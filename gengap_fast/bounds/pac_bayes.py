@@ -65,6 +65,27 @@ def pac_bayes_bound(
         >>> pac_bayes_bound(model, (x, (x > 0).long()), sigma=0.25).vacuous
         False
     """
+    options = forward, collate_fn, batch_size, progress
+    found = bound_below(math.inf, model, data, start, sigma, samples, delta, seed, *options)
+    assert found is not None
+    return found
+
+
+def bound_below(
+    ceiling: float,
+    model: nn.Module,
+    data: Data,
+    start: Weights | None,
+    sigma: float | Sequence[float] = _SIGMAS,
+    samples: int = 200,
+    delta: float = 0.05,
+    seed: int = 0,
+    forward: Forward | None = None,
+    collate_fn: Collate | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Bound | None:
+    """The bound, or None as soon as it is sure to lie above `ceiling`."""
     sigmas = sorted(
         {require_number("sigma", s, above=0) for s in np.ravel(sigma).tolist()}, reverse=True
     )
@@ -88,18 +109,20 @@ def pac_bayes_bound(
         if output.requires_grad:
             require_own_parameters(output, list(context.runner.model.parameters()))
         best: dict[str, float] = {}
-        value = math.inf
+        value = ceiling
         for width in sigmas:
             kl = distance / width * distance / width / 2
             capacity = math.sqrt((kl + math.log(count) + confidence) / (2 * (count - 1)))
-            if best and capacity + sampling >= value:
+            is_first = not best and ceiling == math.inf
+            if not is_first and capacity + sampling >= value:
                 break  # Narrower ones cost more still.
-            error = _noisy_error(context, examples, moved, width, samples, seed)
-            if not best or error + sampling + capacity < value:
+            most = math.inf if is_first else value - sampling - capacity
+            error = _noisy_error(context, examples, moved, width, samples, seed, most)
+            if is_first or error + sampling + capacity < value:
                 value = error + sampling + capacity
                 best = {"noisy_error": error, "sampling": sampling, "capacity": capacity}
                 best |= {"sigma": width, "kl": kl}
-    return bound("PAC-Bayes bound", value, best, 1, unmet)
+    return bound("PAC-Bayes bound", value, best, 1, unmet) if best else None
 
 
 def _moved_parameters(
@@ -136,7 +159,10 @@ def _noisy_error(
     width: float,
     samples: int,
     seed: int,
+    most: float,
 ) -> float:
+    """The mean error over the draws, or infinity as soon as that is sure to exceed `most`."""
+
     def predictions() -> Iterator[tuple[Batch, Prediction, float]]:
         for batch in examples.by_shape().batches(context.options.batch_size or _BATCH_SIZE):
             yield batch, context.runner.predict(batch), 0.0
@@ -152,6 +178,8 @@ def _noisy_error(
             # An output that is not finite is an error too.
             errors += int((~(read_logits(predictions()).margins() > 0)).sum())
             advance(1)
+            if is_over := errors > most * samples * len(examples):
+                break
     for parameter, centre in zip(moved, centres, strict=True):
         parameter.data = centre
-    return errors / (samples * len(examples))
+    return math.inf if is_over else errors / (samples * len(examples))

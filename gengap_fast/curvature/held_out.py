@@ -39,7 +39,8 @@ def read_losses(
 ) -> Iterator[tuple[Batch, Prediction, Tensor]]:
     """This rank's batches, in any order, with their predictions and losses."""
     live = live_gradients(context, examples, Scalar("loss", loss))
-    for batch, prediction in live.predictions(context.share(examples, live.batch_size)):
+    batches = live.padded(context.share(examples, live.batch_size))
+    for batch, prediction in live.predictions(batches):
         context.tidy()
         require_finite([("loss", losses := live.scalars(prediction, batch).detach())], "{}", batch)
         yield batch, prediction, losses

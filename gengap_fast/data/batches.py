@@ -1,4 +1,4 @@
-"""Some examples of one shape, which the model can run together."""
+"""Some examples of one shape, or padded to one, which the model can run together."""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -24,6 +24,7 @@ class Batch:
     rows: Tensor  # each example's number in its data set
     source: str  # the argument that it came from
     label_key: str | None = None  # under which a mapping held the targets
+    unpadded: tuple["Batch", ...] = ()  # what it was joined from, if it has been padded
 
     def __len__(self) -> int:
         return self.rows.shape[0]

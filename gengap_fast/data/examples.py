@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, split_evenly
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
+from gengap_fast.data.padding import Lengths, lengths_of
 from gengap_fast.data.sources import DataSource, Indexed, Sequential, Subset
 from gengap_fast.data.survey import Survey
 from gengap_fast.ecosystems.pandas import Axes
@@ -170,15 +172,40 @@ class Examples:
         """A random selection of at most `most` examples, which is the same each time."""
         return self.select(np.random.RandomState(0).permutation(len(self)) < most)
 
-    def order_by_shape(self) -> Positions | None:
-        """The positions, with those of one shape together. None if they are so already."""
-        numbers = self._data.survey.shape_numbers[self._positions]
+    def order_by_shape(self, by_size: bool = True) -> Positions | None:
+        """The positions, with those of one shape together. None if they are so already.
+
+        The shapes go from small to large, or else in the order in which they first appear.
+        """
+        survey = self._data.survey
+        numbers = survey.shape_numbers[self._positions]
+        if by_size and len(survey.shapes) > 1:
+            sizes = np.array([shape.example_bytes for shape in survey.shapes])
+            numbers = sizes.argsort(kind="stable").argsort()[numbers]
         return None if (np.diff(numbers) >= 0).all() else numbers.argsort(kind="stable")
 
     def by_shape(self) -> "Examples":
         """The examples grouped by shape for fuller batches, if they can be read in any order."""
         order = self.order_by_shape() if self.takes_any_order else None
         return self if order is None else self.select(order)
+
+    def short_and_longest(self, fewest: int) -> tuple[Batch, Lengths] | None:
+        """A short example and the greatest lengths, if `fewest` shapes differ only in length."""
+        survey = self._data.survey
+        outline, count = Counter(shape.outline for shape in survey.shapes).most_common(1)[0]
+        if count < fewest:
+            return None
+        numbers = [k for k, shape in enumerate(survey.shapes) if shape.outline == outline]
+        lengths = np.array([survey.shapes[k].lengths for k in numbers])
+        longest = lengths.max(0)
+        # Each tensor that varies must get some padding. The very shortest may have no label.
+        short = np.flatnonzero(((lengths < longest) | (lengths.min(0) == longest)).all(1))
+        if not len(short):
+            return None
+        chosen = numbers[short[lengths[short].sum(1).argsort(kind="stable")[len(short) // 4]]]
+        example = self.whole.batch([int((survey.shape_numbers == chosen).argmax())])
+        is_as_read = lengths_of(example) == survey.shapes[chosen].lengths
+        return (example, tuple(longest.tolist())) if is_as_read else None
 
     def shapes(self) -> Iterator["Examples"]:
         """One selection for each shape of example, the largest shape first."""

@@ -14,6 +14,7 @@ from gengap_fast.common.memory import Tidier, size_text
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions, joined
 from gengap_fast.data.fingerprints import RunDigest, checksums, fingerprint
+from gengap_fast.data.padding import Lengths, lengths_of, outline_of
 from gengap_fast.data.shuffling import Opening, require_fixed_order
 from gengap_fast.data.sources import DataSource, Sequential
 
@@ -26,6 +27,8 @@ class Shape(NamedTuple):
     example_bytes: int
     runs_alone: bool
     columns: frozenset[str]  # the names of its inputs, if they have any
+    outline: Hashable
+    lengths: Lengths
 
 
 class Survey:
@@ -59,7 +62,8 @@ class Survey:
             size += (own := batch.nbytes()) + _BATCH_OVERHEAD
             if number == len(self.shapes):
                 columns = frozenset(batch.inputs if isinstance(batch.inputs, dict) else ())
-                self.shapes.append(Shape(own // len(batch), batch.runs_alone, columns))
+                sizes = outline_of(batch), lengths_of(batch)
+                self.shapes.append(Shape(own // len(batch), batch.runs_alone, columns, *sizes))
             if isinstance(batch.targets, Tensor) and batch.targets.numel() == len(batch):
                 labels.append(batch.targets.to("cpu", copy=True))
             waiting.append(batch)

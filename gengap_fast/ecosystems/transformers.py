@@ -50,6 +50,13 @@ def is_model(model: nn.Module) -> bool:
     return isinstance(inner, _loaded("modeling_utils", "PreTrainedModel"))
 
 
+def pad_token(model: nn.Module) -> int:
+    """The token by which a classifier finds the end of its text, or 0 if there is none."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    tokens = (getattr(config, "pad_token_id", None) for config in configs)
+    return next((token for token in tokens if isinstance(token, int) and token >= 0), 0)
+
+
 def turn_cache_off(stack: contextlib.ExitStack, modules: Iterable[nn.Module]) -> None:
     """Until `stack` ends. With a cache of keys and values, packed texts see each other."""
     kind = _loaded("modeling_utils", "PreTrainedModel")

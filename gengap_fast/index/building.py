@@ -214,7 +214,9 @@ def _write_shards(
         require_finite([("length", lengths + totals)], "{} of the gradient", batch)
         # With this scale, an example's estimate on itself is its exact score.
         scales = (lengths / totals).masked_fill(totals == 0, 0).float()
-        checks = torch.from_numpy(checksums(batch).view(np.int32))
+        checks = torch.from_numpy(
+            np.concatenate([*map(checksums, batch.unpadded or [batch])]).view(np.int32)
+        )
         own = signs, scales, lengths * objective.factors.to(lengths), batch.rows.int(), checks
         return Stored(*(tensor.cpu() for tensor in own))
 

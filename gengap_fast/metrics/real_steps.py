@@ -119,11 +119,11 @@ class Stepper:
         value, loss = scalar(prediction, slice(None))[0], self._loss_of(prediction, example)
         source = prediction.probabilities.source if prediction.probabilities else prediction.output
         slope = _slope(loss, value, source, example)
-        squared_norm = sum(float(part.square().sum()) for part in self._gradients(value))
         gradients, value = self._gradients(loss), value.detach()
-        is_negligible = self._rate * abs(slope) * squared_norm < _NEGLIGIBLE * max(
-            1, abs(float(value))
-        )
+        # ∇L is the slope times ∇f, so the step moves f by lr · ‖∇L‖² over the slope.
+        norm = math.hypot(*map(float, torch._foreach_norm(gradients)))
+        moved = self._rate * norm * (norm / abs(slope)) if slope else 0
+        is_negligible = moved < _NEGLIGIBLE * max(1, abs(float(value)))
         if is_negligible and undo:
             return None
         before = self._column_values()
@@ -193,8 +193,9 @@ class Stepper:
     @contextlib.contextmanager
     def _stepped(self, gradients: list[Tensor], undo: bool) -> Iterator[None]:
         weights, values = [parameter.data for parameter in self._parameters], self._values
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.data = torch.add(parameter.data, gradient, alpha=-self._rate)
+        stepped = torch._foreach_add(weights, gradients, alpha=-self._rate)
+        for parameter, weight in zip(self._parameters, stepped, strict=True):
+            parameter.data = weight
         self._values = None
         yield
         if undo:

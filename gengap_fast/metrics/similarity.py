@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
-from gengap_fast import kernels
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import ELASTICITY
 from gengap_fast.common.naming import Selector
 from gengap_fast.common.results import Result
-from gengap_fast.curvature.exact.flat import parameter_count
-from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
-from gengap_fast.data.groups import Groups, class_table
+from gengap_fast.data.groups import class_table
 from gengap_fast.data.labels import Labels, Names
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.algebra.contractions import add_sums, own_products
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.metrics.class_pairs import pair_means, pair_totals, read_classes
+from gengap_fast.metrics.class_pairs import pair_means, product_totals, read_classes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,10 +28,6 @@ if TYPE_CHECKING:
 __all__ = ["ClassSimilarity", "class_similarity"]
 
 _LABEL = "Class similarity"
-# With fewer examples in a class, its pairs cost less than its summed gradient.
-_LARGE_CLASS = 32
-# A class's pairs are lost to rounding below this share of its examples' products with themselves.
-_CANCELLED = 0.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,51 +95,9 @@ def class_similarity(
     def work(context: CallContext) -> ClassSimilarity:
         objective = Scalar(of, loss)
         examples, classes = read_classes(context, data, groups, loss)
-        live, count = live_gradients(context, examples, objective), len(classes.names)
-        fits = 8 * count * parameter_count(context) <= context.budget // 3
-        if fits and len(examples.whole) == len(examples) >= _LARGE_CLASS * count:
-            totals = _from_sums(live, classes)
-        else:
-            totals = pair_totals(_LABEL, live, classes)
+        totals = product_totals(_LABEL, live_gradients(context, examples, objective), classes)
         return ClassSimilarity(
             pair_means(context, totals, classes), classes.names_on(context.device)
         )
 
     return run_call(model, options, work)
-
-
-def _from_sums(live: LiveGradients, classes: Groups) -> Tensor:
-    """`pair_totals` in one pass, as the sum of the products is the product of the class sums."""
-    context, count = live.context, len(classes.names)
-    sizes = [parameter.numel() for parameter in context.parameters.values()]
-    sums = torch.zeros(count, sum(sizes), dtype=torch.float64, device=context.device)
-    squares = sums.new_zeros(count)
-
-    def groups(batch: Batch) -> Tensor:
-        return classes.members[live.examples.positions_of(batch)]
-
-    batches = context.share(live.examples, live.batch_size, _LABEL)
-    in_order = (b.take(groups(b).argsort(stable=True).numpy()) for b in batches)
-    for batch, (gradients,) in live.of(in_order):
-        own, first = own_products(gradients, {}, context.scratch_bytes).to(squares), 0
-        present, counts = groups(batch).unique(return_counts=True)
-        for group, size in zip(present.tolist(), counts.tolist(), strict=True):
-            part, first = slice(first, first + size), first + size
-            by_name = dict(zip(context.parameters, sums[group].split(sizes), strict=True))
-            add_sums(by_name, gradients.part(part))
-            squares[group] += own[part].sum()
-    totals, sums = sums.new_zeros(count, count), context.ranks.sum_(sums)
-    kernels.dense_gram(totals, sums, sums)
-    totals, squares = totals.cpu(), context.ranks.sum_(squares).cpu()
-    del sums
-    totals.diagonal().sub_(squares)
-    if not totals.to(context.dtype).isfinite().all():
-        # The pass over pairs raises an error that names the examples at fault.
-        return pair_totals(_LABEL, live, classes)
-    is_lost = (totals.diagonal().abs() < _CANCELLED * squares) & (classes.sizes > 1)
-    for group in is_lost.nonzero()[:, 0].tolist():
-        is_member = classes.members == group
-        alone = replace(live, examples=live.examples.select(is_member))
-        members = replace(classes, members=classes.members[is_member])
-        totals[group, group] = pair_totals(_LABEL, alone, members)[group, group]
-    return totals

@@ -16,7 +16,6 @@ from gengap_fast.data.collating import Collate
 from gengap_fast.data.groups import class_table
 from gengap_fast.data.labels import Labels, Names
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.cells import Place
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.pairs import (
@@ -25,17 +24,23 @@ from gengap_fast.gradients.engine.pairs import (
     gram_with_norms,
     read_sides,
 )
-from gengap_fast.gradients.engine.tiling import squared_norms
 from gengap_fast.gradients.losses.objectives import LossDirection
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.metrics.class_pairs import pair_means, pair_totals, read_classes
+from gengap_fast.metrics.class_pairs import (
+    cosines,
+    pair_means,
+    pair_totals,
+    product_totals,
+    read_classes,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["ClassStiffness", "class_stiffness", "stiffness"]
 
+_LABEL = "Class stiffness"
 _KINDS = ("cosine", "sign")
 
 
@@ -66,7 +71,7 @@ class ClassStiffness(Result):
         """
         from gengap_fast.plotting.plots import plot_class_means
 
-        return plot_class_means(self.matrix, self.classes, "Class stiffness", "mean stiffness", ax)
+        return plot_class_means(self.matrix, self.classes, _LABEL, "mean stiffness", ax)
 
 
 @documented(ELASTICITY)
@@ -113,7 +118,7 @@ def stiffness(
         )
         # In blocks, so that no float64 copy of the whole result is made.
         for block, squares in zip(gram.split(256), rows.split(256), strict=True):
-            block.copy_(_cosines(block, squares, columns))
+            block.copy_(cosines(block, squares, columns))
         return gram
 
     return run_call(model, options, work)
@@ -158,19 +163,11 @@ def class_stiffness(
         objective = LossDirection(loss)
         examples, classes = read_classes(context, data, groups, loss)
         live = live_gradients(context, examples, objective)
-        squares = squared_norms(live) if kind == "cosine" else None
-
-        def measure(place: Place, values: Tensor) -> Tensor:
-            if squares is None:
-                return values.sign()
-            return _cosines(values, squares[place.rows], squares[place.columns])
-
-        means = pair_means(context, pair_totals("Class stiffness", live, classes, measure), classes)
+        if kind == "cosine":
+            totals = product_totals(_LABEL, live, classes, of_cosines=True)
+        else:
+            totals = pair_totals(_LABEL, live, classes, lambda _, values: values.sign())
+        means = pair_means(context, totals, classes)
         return ClassStiffness(means, classes.names_on(context.device))
 
     return run_call(model, options, work)
-
-
-def _cosines(products: Tensor, row_squares: Tensor, column_squares: Tensor) -> Tensor:
-    norms = row_squares.double().sqrt().outer(column_squares.double().sqrt())
-    return (products / norms).masked_fill_(norms == 0, 0).clamp_(-1, 1)

@@ -5,12 +5,12 @@ from typing import Any
 
 from gengap_fast.bounds import (
     Bound,
-    pac_bayes_bound,
     sensitivity_bounds,
     spectral_margin_bound,
     vc_bound,
 )
 from gengap_fast.bounds.constants import Chain
+from gengap_fast.bounds.pac_bayes import bound_below
 from gengap_fast.common.messages import Refusal
 from gengap_fast.networks.network import Network, whole_model_context
 from gengap_fast.reporting.attempts import Missing
@@ -29,16 +29,14 @@ def bounds(subject: Subject) -> list[Block]:
     data = subject.model, subject.train.labelled(settings.loss)
     options: dict[str, Any] = {name: subject.shared[name] for name in ("forward", "batch_size")}
 
-    def noisy() -> Bound:
+    def noisy() -> Bound | None:
         if sum(p.numel() for p in subject.model.parameters()) * len(data[1]) > _MOST_NOISY_WORK:
             raise Refusal(
                 "It takes hundreds of passes over the data, and this model or train is large. "
                 "Call bounds.pac_bayes_bound."
             )
         draws = {"samples": _NOISY_SAMPLES, "seed": settings.seed, **options}
-        return pac_bayes_bound(
-            *data, start=settings.start, progress=settings.options.progress, **draws
-        )
+        return bound_below(1, *data, settings.start, progress=settings.options.progress, **draws)
 
     def from_influence() -> Any:
         largest = max(side.require_losses().max() for side in (subject.train, subject.test))
@@ -46,7 +44,7 @@ def bounds(subject: Subject) -> list[Block]:
             subject.sensitivity(), max_loss=float(largest), delta=0.05, eta=0.01
         )
 
-    kinds: dict[tuple[str, str], Callable[[], Bound]] = {
+    kinds: dict[tuple[str, str], Callable[[], Bound | None]] = {
         ("Stability of SGD, α = 1", "test error"): lambda: _monitored(subject),
         ("Spectral margin, γ = 1", "test error"): lambda: spectral_margin_bound(
             *data, start=settings.start, margin=1, **options
@@ -62,6 +60,8 @@ def bounds(subject: Subject) -> list[Block]:
             rows.append(
                 [name, None, "failed" if found.fault else "left out", bounded, found.reason]
             )
+        elif found is None:
+            rows.append([name, None, "vacuous", bounded, "It is above 1 at every width."])
         else:
             verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
             rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])

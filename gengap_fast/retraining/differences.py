@@ -10,12 +10,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.checkpoint import CheckpointError
 
 from gengap_fast.common import tolerances
 from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.copies import copy_of
 from gengap_fast.gradients.model.float64 import InFloat64
 from gengap_fast.retraining.course import Course
+from gengap_fast.retraining.kinks import Kinks
 from gengap_fast.trainer.recipe import MakeOptimizer
 
 # From the positions of each question's test examples to the questions' values at the end of a run,
@@ -41,7 +43,8 @@ class DerivativeCheck:
         """Raises unless `slopes` are the derivative of `values`.
 
         Float32, also where a float64 model asks for it, cannot take a step that is short enough to
-        avoid kinks. So where they disagree, a float64 copy of the run decides, for all of test.
+        avoid kinks, and only the common ones are held fixed. So where they disagree, a float64 copy
+        of the run decides, for all of test.
         """
         course = self._course
         is_wide = course.context.runner.model_dtype == torch.float64
@@ -69,9 +72,29 @@ class DerivativeCheck:
             self._runs[step] = self._course.all_values(run)
         return torch.stack([self._runs[step][positions].mean() for positions in questions])
 
+    def _take_both_ways(self) -> None:
+        """Takes the two float32 runs, step by step behind a plain one that shows the kinks."""
+        course, kinks = self._course, Kinks()
+        guided = replace(course, recipe=replace(course.recipe, mode=lambda: kinks))
+        runs = {h: guided.run(1 + h * self._direction) for h in (_FLOAT32_STEP, -_FLOAT32_STEP)}
+        plain = guided.run(torch.ones_like(self._direction))
+        try:
+            for number, step in enumerate(course.steps()):
+                if kinks.pieces or not number:
+                    kinks.note()
+                    plain.take([step])
+                for run in runs.values():
+                    kinks.repeat()
+                    run.take([step])
+        except CheckpointError:
+            return  # The model's own checkpoints run again outside the mode.
+        self._runs |= {size: course.all_values(run) for size, run in runs.items()}
+
     def _agrees_in_float32(
         self, questions: Sequence[Tensor], values: Tensor, slopes: Tensor
     ) -> bool:
+        if _FLOAT32_STEP not in self._runs:
+            self._take_both_ways()
         ahead, behind = (self._values(questions, sign * _FLOAT32_STEP) for sign in (1, -1))
         allowed = tolerances.FLOAT32_DIFFERENCE * _FLOAT32_STEP * slopes.norm(dim=1)
         errors = (ahead - behind) / 2 - _FLOAT32_STEP * slopes @ self._direction

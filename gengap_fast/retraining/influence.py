@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -51,7 +52,7 @@ _BLOWN_UP = 20
 # What a step's graph takes beside its tensors, for each parameter.
 _NODE_BYTES = 16 << 10
 _MOST_QUESTIONS_TOGETHER = 32
-_TRIED_STEPS = 3
+_TRIED_STEPS, _SHORT_RUN = 3, 12
 
 
 @documented(TRAINING)
@@ -133,7 +134,9 @@ def training_influence(
             return {"slopes": slopes}
 
         def differentiated(cell: Cell, advance: Advance) -> Tensors:
-            return {"slopes": passes.slopes(questions(cell.rows), advance)}
+            is_tried = course.step_count > _SHORT_RUN
+            with contextlib.nullcontext() if is_tried else _needing_second_derivatives(course):
+                return {"slopes": passes.slopes(questions(cell.rows), advance)}
 
         stored = next(iter(context.store.finished()), None)
         require_replayed(context, course.start, stored, again, tolerances.REPLAYED_SLOPES[dtype])
@@ -190,17 +193,24 @@ def _derivative(
 
 
 def _try_first_steps(course: Course) -> None:
-    """Refuses at once what the first few steps show."""
+    """Refuses at once what the first few steps show. A short run shows it soon enough."""
     short = replace(course, step_count=min(course.step_count, _TRIED_STEPS))
     question = [torch.zeros(1, dtype=torch.int64, device="cpu")]
-    try:
+    with _needing_second_derivatives(short):
         require_repeatable(short)
-        DerivativeCheck(short, _derivative).require(question, *_derivative(short, question))
+        if course.step_count > _SHORT_RUN:
+            DerivativeCheck(short, _derivative).require(question, *_derivative(short, question))
+
+
+@contextlib.contextmanager
+def _needing_second_derivatives(course: Course) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         # What a plain run meets too is the model's own fault.
-        short.run().take(short.steps())
+        course.run().take(course.steps())
         raise Refusal(
             "training_influence needs second derivatives, in float64 too, and torch has none for "
             f"this model ({str(error).partition(chr(10))[0].rstrip('.')}). Use retrain."

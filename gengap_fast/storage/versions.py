@@ -52,7 +52,7 @@ def current_curvature(file: Record) -> Record:
 
 def current_call(file: Record) -> dict[str, Any]:
     """The fields of the file that says whose a resume folder is."""
-    fields = {"grouped": [], **file.fields}
+    fields = {"grouped": [], "by_size": False, **file.fields}
     if "signatures" not in fields:
         fields["signatures"] = {k: _of_sample(x)._asdict() for k, x in file.tensors.items()}
     if file.version == 1 and fields["settings"].get("curvature fisher") == "sampled":

@@ -139,3 +139,13 @@ def test_the_advice_for_a_frozen_adapter_chooses_it(config):
         gf.gradient_gram(model.requires_grad_(False), DATA)
     patterns = re.findall(r"'(\*\w+\*)'", str(caught.value))
     assert_close(gf.gradient_gram(model, DATA, params=patterns), expected, 1e-5)
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_doras_magnitudes_have_a_fast_rule(batch_size):
+    config = peft.LoraConfig(
+        r=2, target_modules="all-linear", use_dora=True, init_lora_weights=False
+    )
+    model = peft.get_peft_model(causal_model(), config)
+    assert_close(gf.gradient_gram(model, DATA, batch_size=batch_size), gram_by_loop(model), 1e-5)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gengap_fast import gradient_gram
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from tests import zoo
-from tests.gradients.exactness import assert_matches, captured, own_loss_gradients
+from tests.gradients.exactness import assert_exact, assert_matches, captured, own_loss_gradients
 from tests.gradients.test_rules import check, weight
 from tests.oracles import assert_close, loop_gram
 
@@ -259,3 +259,19 @@ def test_a_bag_breaks_ties_as_torch_does_under_second_derivatives(offsets):
     expected = torch.autograd.grad(bag(*given).sum(), bag.weight)
     with twice_differentiable():
         assert torch.equal(*torch.autograd.grad(bag(*given).sum(), bag.weight), *expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: torch.addcmul(net.shift, x, net.gain, value=0.5),
+        lambda net, x: x.addcmul(net.gain, x.tanh()),
+        lambda net, x: torch.addcmul(x, net.gain, net.shift),
+    ],
+)
+def test_addcmul(function):
+    parts = {name: nn.Parameter(torch.randn(4)) for name in ("gain", "shift")}
+    model = zoo.Net(
+        lambda net, x: net.head(function(net, x).mean(1)), head=nn.Linear(4, 3), **parts
+    )
+    assert_exact(model.double(), torch.randn(5, 3, 4).double(), torch.arange(5) % 3)

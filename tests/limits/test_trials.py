@@ -240,8 +240,8 @@ def test_the_rounding_of_the_scores_is_tried_on_16_examples(count):
         scores(model, (x, y))
 
 
-@pytest.mark.parametrize("steps", [1, 2, 3, 4])
-def test_a_run_is_replayed_for_2_steps_and_differentiated_for_3_before_it_starts(steps):
+@pytest.mark.parametrize("steps", [1, 2, 3, 12, 13])
+def test_a_run_is_replayed_for_2_steps_and_one_of_over_12_is_differentiated_for_3_first(steps):
     model, step = nn.Linear(2, 3).double(), 1e-5 * torch.eye(steps).double()
     train, test = ((x.double(), y) for x, y in (zoo.labelled(n, 2) for n in (steps, 1)))
     recipe = RECIPE | {"batch_size": 1}
@@ -252,4 +252,4 @@ def test_a_run_is_replayed_for_2_steps_and_differentiated_for_3_before_it_starts
         found = gf.training_influence(model, train, test, **recipe).scores
     less, more = (loops.plain_values(model, train, test, 1 + s, **recipe) for s in (-step, step))
     assert_close(found, (less - more) / 2e-5, 1e-7)
-    assert (spans[:2], lengths[0]) == ([range(min(steps, 2))] * 2, min(steps, 3))
+    assert (spans[:2], lengths[0]) == ([range(min(steps, 2))] * 2, 3 if steps > 12 else steps)

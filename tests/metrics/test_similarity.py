@@ -50,7 +50,7 @@ def test_one_large_gradient_does_not_drown_its_class():
 
 
 def test_large_classes_take_one_pass_and_no_pairs(monkeypatch):
-    monkeypatch.setattr("gengap_fast.metrics.similarity.pair_totals", None)
+    monkeypatch.setattr("gengap_fast.metrics.class_pairs.pair_totals", None)
     groups = ["lone", *["many"] * 99]
     result = class_similarity(nn.Linear(4, 1), torch.rand(100, 4), groups=groups)
     assert result.classes == ("lone", "many")

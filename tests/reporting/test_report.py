@@ -82,9 +82,20 @@ def test_its_numbers_are_those_of_the_calls_and_the_model_is_left_alone(written)
         gf.monitored_bound(run["monitor"], train, batch_size=40),
         gf.bounds.spectral_margin_bound(model, train, start=run["start"], margin=1),
         gf.bounds.vc_bound(model, train),
-        gf.bounds.pac_bayes_bound(model, train, start=run["start"], samples=50),
     ]
-    assert [float(page.bounds[name][0]) for name in FROM_WEIGHTS] == about(bounds)
+    *shown, noisy = (page.bounds[name] for name in FROM_WEIGHTS)
+    assert [float(row[0]) for row in shown] == about(bounds)
+    assert gf.bounds.pac_bayes_bound(model, train, start=run["start"], samples=50).vacuous
+    assert list(noisy[:2]) == ["–", "vacuous"]
+
+
+def test_a_pac_bayes_bound_that_says_something_is_that_of_the_call(written):
+    model, x = nn.Linear(1, 2, bias=False), torch.tensor([[1.0], [-1.0]]).repeat(200, 1)
+    model.weight.data = torch.tensor([[-1.0], [1.0]])
+    data = x, (x[:, 0] > 0).long()
+    bound = gf.bounds.pac_bayes_bound(model, data, samples=50)
+    assert not bound.vacuous
+    assert [float(written(model, data, data).bounds[FROM_WEIGHTS[-1]][0])] == about([bound])
 
 
 def test_names_stay_text(written):

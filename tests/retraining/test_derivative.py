@@ -356,3 +356,15 @@ def test_a_bias_before_batch_norm_under_adam_is_not_refused(seed):
     narrow = gf.training_influence(*arguments, **recipe).scores
     wide = gf.training_influence(arguments[0].double(), *arguments[1:], **recipe).scores
     assert_close(narrow, wide, 0.1)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU(True), nn.ReLU6(), nn.LeakyReLU()])
+def test_the_common_kinks_need_no_float64_run(activation, monkeypatch):
+    layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), activation, nn.MaxPool2d(2), nn.Flatten()
+    model, train = nn.Sequential(*layers, nn.Linear(200, 3)), zoo.labelled(256, 2, 12, 12)
+    test = train[0][:2], train[1][:2]
+    recipe = {"optimizer": lambda p: optim.SGD(p, 0.05), "epochs": 2, "batch_size": 32}
+    with monkeypatch.context() as patch:
+        patch.setattr("gengap_fast.retraining.differences.InFloat64", None)
+        found = gf.training_influence(model, train, test, **recipe).scores
+    assert_close(found, gf.training_influence(model.double(), train, test, **recipe).scores, 1e-2)

@@ -19,6 +19,7 @@ from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.graph import nodes_under, operation, prepare_backward
 
 Parts = Sequence[Tensor | None]  # one for each parameter, and None for zero
+Times = Callable[[Parts], Parts]  # multiplies by one batch's curvature, whose graph it holds
 
 _TRUSTED_FUNCTIONS = frozenset({"_WideCrossEntropy", ""})
 _CHECKED_EXAMPLES = 4
@@ -33,16 +34,20 @@ class SecondDerivatives:
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._gauss_newton = gauss_newton
 
-    def add_products(self, products: Tensor, vectors: Tensor, batch: Batch) -> None:
+    def graph(self, batch: Batch) -> Times:
+        with twice_differentiable():
+            return self._ggn(batch) if self._gauss_newton else self._hessian(batch)
+
+    def add_products(self, products: Tensor, vectors: Tensor, batch: Batch, graph: Times) -> None:
         """Adds the curvature times each row of `vectors`, summed over the batch, to `products`."""
         with twice_differentiable():
-            times = self._ggn(batch) if self._gauss_newton else self._hessian(batch)
             for product, vector in zip(products, vectors, strict=True):
-                product += self._joined(times(self._split(vector)))
+                product += self._joined(graph(self._split(vector)))
         if not products.sum().isfinite():
             # Halving finds the example, and raises there.
             for half in (slice(len(batch) // 2), slice(len(batch) // 2, None)) * (len(batch) > 1):
-                self.add_products(torch.zeros_like(products), vectors, batch.take(half))
+                part = batch.take(half)
+                self.add_products(torch.zeros_like(products), vectors, part, self.graph(part))
             raise Refusal(
                 f"The second derivatives of the loss are not finite for {batch.name(0)}. "
                 "Check that example, or use model.double()."
@@ -124,11 +129,11 @@ class SecondDerivatives:
         prepare_backward(losses)
         return losses.sum()
 
-    def _hessian(self, batch: Batch) -> Callable[[Parts], Parts]:
+    def _hessian(self, batch: Batch) -> Times:
         slopes = derivatives([self._total(batch)], self._parameters, [None], create_graph=True)
         return lambda vector: derivatives(slopes, self._parameters, vector)
 
-    def _ggn(self, batch: Batch) -> Callable[[Parts], Parts]:
+    def _ggn(self, batch: Batch) -> Times:
         output, hessian_times = output_hessian(self._loss, self._losses.predict(batch), batch)
         prepare_backward(output)
         # Jᵀu is linear in u, so its own backward pass multiplies by J.

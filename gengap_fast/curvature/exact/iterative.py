@@ -57,8 +57,10 @@ class Iterative:
         return Record({"value": exact_default_damping(mean)}, {})
 
     def _solve(self, damping: float, context: CallContext, gradients: Gradients) -> Gradients:
+        product = self._curvature.product(context)
+
         def times(vectors: Tensor) -> Tensor:
-            return self._curvature.times(vectors, context).add_(vectors, alpha=damping)
+            return product(vectors).add_(vectors, alpha=damping)
 
         agreed = context.ranks.copy_first_
         targets = agreed(as_rows(gradients).to(torch.float64, copy=True))

@@ -1,24 +1,25 @@
 """The Hessian or Gauss-Newton matrix of a mean loss: its products, its trace, or all of it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from gengap_fast import kernels
 from gengap_fast.common.messages import Refusal
-from gengap_fast.curvature.exact.derivatives import SecondDerivatives
+from gengap_fast.curvature.exact.derivatives import SecondDerivatives, Times
 from gengap_fast.curvature.exact.flat import as_rows, flattened, parameter_count
+from gengap_fast.curvature.exact.outer_sums import add_outer_sums
 from gengap_fast.curvature.exact.twice import twice_differentiable
 from gengap_fast.curvature.fisher import ModelFisher
 from gengap_fast.data.batches import split_evenly
 from gengap_fast.data.examples import Examples
+from gengap_fast.gradients.algebra.terms import compacted
 from gengap_fast.gradients.capture.capture import mixes_gradients
 from gengap_fast.gradients.engine.context import CallContext
-from gengap_fast.gradients.engine.live import LiveGradients, live_gradients
+from gengap_fast.gradients.engine.live import LiveGradients, Prepare, live_gradients
 from gengap_fast.gradients.engine.resume import ResumeStore
 from gengap_fast.gradients.engine.tiling import squared_norms
 from gengap_fast.gradients.losses.objectives import Scalar
@@ -69,16 +70,29 @@ class ExactCurvature:
                 'Use "ggn", which does not.'
             )
 
-    def times(self, vectors: Tensor, context: CallContext) -> Tensor:
-        """The curvature times each float64 row of `vectors`."""
-        products = torch.zeros_like(vectors)
-        if self._fault:
-            for rows in self._fisher_rows(context):
-                products.addmm_(vectors @ rows.T, rows)
-        else:
-            for batch in context.share(self._examples, self._size):
-                self._derivatives.add_products(products, vectors, batch)
-        return context.mean_(products, self._examples)
+    def product(self, context: CallContext) -> Callable[[Tensor], Tensor]:
+        """A function that multiplies float64 rows. It keeps the batches' graphs, as many as fit."""
+        room = context.budget // 4 // self._graph_bytes
+        graphs: dict[int, Times] = {}
+
+        def times(vectors: Tensor) -> Tensor:
+            products, count = torch.zeros_like(vectors), 0
+            if self._fault:
+                for _, found in live_gradients(
+                    context, self._examples, *self._fisher(context)
+                ).each():
+                    for rows in (as_rows(gradients).double() for gradients in found):
+                        products.addmm_(vectors @ rows.T, rows)
+                return context.mean_(products, self._examples)
+            for number, batch in enumerate(context.share(self._examples, self._size)):
+                graph = graphs.get(number) or self._derivatives.graph(batch)
+                self._derivatives.add_products(products, vectors, batch, graph)
+                if (count := count + len(batch)) <= room:
+                    graphs[number] = graph
+                del graph
+            return context.mean_(products, self._examples)
+
+        return times
 
     def matrix(self) -> tuple[Tensor, bool]:
         """The float64 matrix, and whether only its upper triangle is filled in."""
@@ -88,8 +102,10 @@ class ExactCurvature:
             for span, rows in self._rows(_ROWS_TOGETHER):
                 matrix[span.start : span.stop] = rows
             return matrix, False
-        for columns in map(Tensor.t, self._fisher_rows(context, "Gauss-Newton matrix")):
-            kernels.dense_gram(matrix, columns, columns, upper=True)
+        sizes = {name: parameter.numel() for name, parameter in context.parameters.items()}
+        flat = live_gradients(context, self._examples, *self._fisher(context))
+        for _, components in replace(flat, prepare=compacted).each("Gauss-Newton matrix"):
+            add_outer_sums(matrix, components, sizes, context.scratch_bytes)
         return context.mean_(matrix, self._examples), True
 
     def trace(self, together: int) -> Tensor:
@@ -104,25 +120,23 @@ class ExactCurvature:
 
     def _rows(self, together: int) -> Iterator[tuple[range, Tensor]]:
         self.require_products()
-        context = self._context
+        context, times = self._context, self.product(self._context)
         with context.progress_bar("Second derivatives", self.size) as advance:
             for span in split_evenly(range(self.size), together):
                 units = torch.zeros(
                     len(span), self.size, dtype=torch.float64, device=context.device
                 )
                 units.diagonal(span.start).fill_(1)
-                yield span, self.times(units, context)
+                yield span, times(units)
                 advance(len(span) / context.ranks.size)
 
-    def _fisher_rows(self, context: CallContext, label: str | None = None) -> Iterator[Tensor]:
-        objective, prepare = (
-            ModelFisher(self._loss, False, 0),
-            functools.partial(flattened, context),
-        )
-        for _, components in live_gradients(context, self._examples, objective, prepare).each(
-            label
-        ):
-            yield from (as_rows(gradients).double() for gradients in components)
+    def _fisher(self, context: CallContext) -> tuple[ModelFisher, Prepare]:
+        return ModelFisher(self._loss, False, 0), functools.partial(flattened, context)
+
+    @functools.cached_property
+    def _graph_bytes(self) -> int:
+        """For one example. Two derivatives hold twice the graph."""
+        return 2 * graph_bytes(self._losses) + self._losses.plan.data_bytes
 
     @functools.cached_property
     def _fault(self) -> str | None:

@@ -13,6 +13,7 @@ from gengap_fast import kernels
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.tensors import random_directions
 from gengap_fast.curvature.kronecker import spectra
+from gengap_fast.curvature.kronecker.patches import add_products
 from gengap_fast.curvature.kronecker.positions import Masks, is_sequence, rows_at
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Form
 from gengap_fast.gradients.engine.ranks import Ranks
@@ -172,8 +173,7 @@ class SecondMoment:
             sums[..., -1] += rows.square_().sum(1)
             return
         if self._groups == 1:
-            columns = values[0].movedim(tuple(range(row_axes)), tuple(range(-row_axes, 0)))
-            kernels.dense_gram(sums[0, :p, :p], columns, columns, column_axes=row_axes, upper=True)
+            add_products(sums[0, :p, :p], values[0], row_axes)
         else:
             products = values.new_empty(self._groups, p, p)
             kernels.example_gradients(products, by_group, by_group)

@@ -7,7 +7,7 @@ from gengap_fast import kernels
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Lookup, add_rows
 
 # Costs, in multiply-adds of the dense kernel, of a product of gathered elements and of a write.
-_GATHERED_COST, _SCATTERED_COST = 200, 100
+GATHERED_COST, _SCATTERED_COST = 200, 100
 
 
 def add_lookups(
@@ -24,7 +24,7 @@ def add_lookups(
     firsts = torch.searchsorted(right, left)
     partners = torch.searchsorted(right, left, right=True) - firsts
     alike = torch.searchsorted(left, left, right=True) - torch.searchsorted(left, left)
-    is_common = _GATHERED_COST * alike * partners > out.numel() + _SCATTERED_COST * sum(out.shape)
+    is_common = GATHERED_COST * alike * partners > out.numel() + _SCATTERED_COST * sum(out.shape)
     _add_rows_formed(out, x, y, left[is_common].unique(), weights, upper, block_bytes)
 
     ends = partners.masked_fill_(is_common, 0).cumsum(0)

@@ -10,13 +10,16 @@ from torch import Tensor
 from gengap_fast import kernels
 from gengap_fast.gradients.algebra.cancellation import cancels
 from gengap_fast.gradients.algebra.lookup_products import (
+    GATHERED_COST,
     add_lookup_and_dense,
     add_lookup_and_outer,
     add_lookups,
     weighted,
 )
 from gengap_fast.gradients.algebra.matrices import product
-from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, factors_agree
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, factors_agree
+
+Lookups = tuple[Lookup | None, Lookup | None]  # of the left side and the right
 
 # The cost of one more kernel call, in multiply-adds.
 _CALL_COST = 2_000_000
@@ -66,10 +69,12 @@ class Products:
                 self._add_mixed(out.T, right, left.dense[name], name)
             elif name in dense and self._stays_factored(out, left, right, name):
                 del dense[name]
+                is_done, lookups = False, (left.lookups.get(name), right.lookups.get(name))
                 if (x := left.outer.get(name)) and (y := right.outer.get(name)):
-                    self._add_outer(out, x, y, self._diagonal(x, name), upper)
+                    is_done = self._add_outer(out, x, y, self._diagonal(x, name), upper, lookups)
                     dense.pop(x.bias or "", None)
-                self._add_lookups(out, left, right, name)
+                if not is_done:
+                    self._add_lookups(out, left, right, name)
             advance(share)
 
         small: list[tuple[Tensor, Tensor]] = []
@@ -148,7 +153,9 @@ class Products:
         y: FactoredGradient,
         weights: Tensor | None,
         upper: bool,
-    ) -> None:
+        lookups: Lookups,
+    ) -> bool:
+        """Adds two layers' products. True if it took in the `lookups` of a tied embedding too."""
         groups, q, p = x.shape
         pairs = out.numel() / 2 if upper else out.numel()
         single = x.positions == y.positions == 1
@@ -160,14 +167,19 @@ class Products:
             factored_cost = pairs * x.positions * y.positions * (p + q)
         else:
             factored_cost = pairs * p * q if single else math.inf
+        # Formed blocks are rows of the table, to which an embedding's rows are simply added.
+        lookups = (None, None) if x.transposed else lookups
+        for lookup, head in zip(lookups, (y, x), strict=True):
+            crossings = lookup.indices.shape[1] * head.positions if lookup else 0
+            factored_cost += pairs * crossings * (p + GATHERED_COST)
         is_dearer = groups * factored_cost + (groups - 1) * _CALL_COST > groups * dense_cost
         if is_dearer or any(cancels(side, self._block_bytes(out)) for side in (x, y)[upper:]):
-            self._add_formed(out, x, y, weights, upper)
-            return
+            self._add_formed(out, x, y, weights, upper, lookups)
+            return not x.transposed
         if weights is not None and min(out.shape) < _FEW_COLUMNS and max(out.shape) > _TILE_WIDTH:
             cells, many, few = (out, x, y) if len(out) > out.shape[1] else (out.T, y, x)
             _add_one_by_one(cells, many, few, weights)
-            return
+            return False
         for group in range(groups):
             sides = [x, y]
             if groups > 1:
@@ -183,6 +195,7 @@ class Products:
                 kernels.pair_scores(out, left_a, left_s, right_a, right_s, weights[group])
             else:
                 kernels.pair_scores(out, left_s, left_a, right_s, right_a, weights[group].T)
+        return False
 
     def _add_formed(
         self,
@@ -191,6 +204,7 @@ class Products:
         y: FactoredGradient | Tensor,
         weights: Tensor | None,
         upper: bool,
+        lookups: Lookups = (None, None),
     ) -> None:
         """Adds products by forming gradients a few output channels at a time. `y` may be formed."""
         groups, q, p = x.shape
@@ -201,10 +215,12 @@ class Products:
         # A linear layer's blocks use its weight's memory order, like `weights` and a formed `y`.
         is_by_row = len(x.windows) == 1 and not x.transposed
 
-        def formed(block: Tensor, side: FactoredGradient | Tensor, channels: slice) -> Tensor:
-            if isinstance(side, Tensor):
+        def formed(block: Tensor, number: int, channels: slice) -> Tensor:
+            if isinstance(side := (x, y)[number], Tensor):
                 return block.copy_(side[:, :, channels])
             replace(side, gradients=side.gradients[:, :, channels]).form_into(block)
+            if lookup := lookups[number]:
+                lookup.add_to(block[:, 0], channels.start)
             return block
 
         for first in range(0, q, step):
@@ -212,8 +228,8 @@ class Products:
             shape = sum(counts), groups, *((width, p) if is_by_row else (p, width))
             stored = self._buffer(x.inputs, math.prod(shape)).view(shape).split(counts)
             left, right = (block if is_by_row else block.mT for block in (stored[0], stored[-1]))
-            formed(left, x, channels)
-            values = left if upper else formed(right, y, channels)
+            formed(left, 0, channels)
+            values = left if upper else formed(right, 1, channels)
             if weights is not None:
                 torch.mul(values, torch.empty_like(right[0]).copy_(weights[:, channels]), out=right)
             kernels.dense_gram(out, stored[0], stored[-1], column_axes=3, upper=upper)

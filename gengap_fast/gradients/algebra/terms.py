@@ -196,6 +196,13 @@ class Lookup:
         out = self.gradients.new_zeros(len(self.indices) * len(rows), self.gradients.shape[2])
         return add_rows(out, cells, self.gradients[examples, positions]).view(len(self.indices), -1)
 
+    def add_to(self, block: Tensor, first: int) -> None:
+        """Adds the gradients of the table's rows from `first` on to `block`, `[n, rows, width]`."""
+        places = self.indices - first
+        examples, positions = ((places >= 0) & (places < block.shape[1])).nonzero(as_tuple=True)
+        cells = examples * block.shape[1] + places[examples, positions]
+        add_rows(block.view(-1, block.shape[2]), cells, self.gradients[examples, positions])
+
     def by_example_and_row(self) -> tuple[Tensor, Tensor, Tensor]:
         """(examples, table rows, summed gradients) for each used (example, row) pair, sorted."""
         examples = torch.arange(len(self.indices), device=self.indices.device)[:, None]

@@ -20,7 +20,7 @@ from gengap_fast.gradients.capture.assembly import Assembly
 from gengap_fast.gradients.capture.coverage import Coverage
 from gengap_fast.gradients.capture.fallback import looped_gradients
 from gengap_fast.gradients.capture.lessons import Lessons
-from gengap_fast.gradients.capture.mixing.flow import Flow
+from gengap_fast.gradients.capture.mixing.flow import Flow, Mixing
 from gengap_fast.gradients.capture.origins import Origins
 from gengap_fast.gradients.capture.ownership import (
     Layout,
@@ -68,6 +68,7 @@ class Capture:
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs, self._room = False, math.inf
         self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
+        self._batch_first: set[Hashable] = set()  # the structures of passes that have proved so
 
     def fork(self, room: float) -> "Capture":
         """A copy for one pass, which restarts the call if a batch needs over `room` bytes."""
@@ -151,6 +152,11 @@ class Capture:
             scalars = component(trace.prediction, slice(None))
             require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
             coverage.walk(scalars)
+            # A guess that no gradient tests can still make constants look like data, as in DoRA.
+            untested = {u.guessed_site for u in trace.recorder.uses if u not in coverage.reached}
+            if coverage.missed - self.fallback.keys() and untested - {None}:
+                self._shared_sites |= untested - {None}
+                raise _WrongGuessError
             for name in coverage.missed:
                 function = trace.recorder.unruled.get(name)
                 self.fallback.setdefault(name, _NO_RULE.format(function) if function else _UNSEEN)
@@ -159,7 +165,7 @@ class Capture:
                 u for u in trace.recorder.uses if u in coverage.reached and u.output_shape.numel()
             ]
             uses = uses if scalars.requires_grad else []
-            gradients = self._fast_gradients(uses, scalars, routings, trace.batch)
+            gradients = self._fast_gradients(uses, scalars, routings, trace)
             used = coverage.missed.union(*(use.names for use in uses)) & self.fallback.keys()
             if slow := {name: p for name, p in self.parameters.items() if name in used}:
                 size = sum(parameter.numel() for parameter in slow.values())
@@ -173,13 +179,18 @@ class Capture:
             self.lessons.require_within(self._room, "passing", size, len(batch))
 
     def _fast_gradients(
-        self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], batch: Batch
+        self, uses: Sequence[Use], scalars: Tensor, routings: Sequence[Hashable], trace: Trace
     ) -> Gradients:
-        output_gradients = _backward(scalars, uses, torch.ones_like(scalars))
-        if len(batch) == 1 or not uses:
-            ownerships = [RowOwnership(Layout(1, use.rows // len(batch)), True) for use in uses]
+        batch, output_gradients = trace.batch, _backward(scalars, uses, torch.ones_like(scalars))
+        structure = _structure(trace.recorder, uses, routings)
+        plain = [Layout(1, use.rows // len(batch)) for use in uses]
+        if len(batch) == 1 or not uses or structure in self._batch_first:
+            ownerships = [RowOwnership(layout, True) for layout in plain]
         else:
-            ownerships = self._find_layouts(scalars, uses, output_gradients, routings)
+            is_kept = structure is None and is_routed_by_shape(routings)
+            ownerships = self._find_layouts(scalars, uses, output_gradients, routings, is_kept)
+            if structure and [ownership.layout for ownership in ownerships] == plain:
+                self._batch_first.add(structure)
         self._learn(uses, ownerships)
         reserve, routed = functools.partial(self._reserve, batch=batch), dict[str, bool]()
         assembly = Assembly(len(batch), self.parameters, self.fallback, self.wants_factors, reserve)
@@ -218,6 +229,7 @@ class Capture:
         uses: Sequence[Use],
         gradients: Sequence[Tensor],
         routings: Sequence[Hashable],
+        is_kept: bool,
     ) -> list[RowOwnership]:
         count = len(scalars)
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
@@ -230,8 +242,9 @@ class Capture:
             count,
             gradients,
             lambda w: _backward(scalars, uses, sent(w, scalars.device, scalars.dtype)),
+            is_kept,
         )
-        if is_routed_by_shape(routings) and all(ownership.certain for ownership in ownerships):
+        if is_kept and all(ownership.certain for ownership in ownerships):
             if [one.layout for one in known] != [one.layout for one in ownerships]:
                 counts, known = set(), ownerships
             self._layouts[graph] = (
@@ -239,6 +252,17 @@ class Capture:
                 list(map(RowOwnership.joined, ownerships, known)),
             )
         return ownerships
+
+
+def _structure(recorder: Recorder, uses: Sequence[Use], routings: Sequence[Hashable]) -> Hashable:
+    """A key for passes that differ only in their sizes, and keep the examples apart and first.
+
+    None for any other pass.
+    """
+    is_apart = recorder.flow.mixing == Mixing.NONE and is_routed_by_shape(routings)
+    if not is_apart or not all(use.is_batch_first for use in uses):
+        return None
+    return recorder.signature, tuple((*use.names, len(use.call.row_shape)) for use in uses)
 
 
 def _backward(scalars: Tensor, uses: Sequence[Use], weights: Tensor) -> list[Tensor]:

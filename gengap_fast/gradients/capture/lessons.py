@@ -16,6 +16,7 @@ class Restart(Exception):
 class Lessons:
     looped: set[str] = field(default_factory=set)  # the parameters that failed a check
     keeps_layout: bool = False  # whether images must not run channels last
+    never_pads: bool = False  # whether padding has moved an output
     # The output's axis that follows the batch's longest example, if any. Examples then run alone.
     length_axis: int = 0
     # The fewest bytes to plan for one example, "passing" through the model or "held" in a panel.
@@ -29,6 +30,7 @@ class Lessons:
     def learn(self, fields: dict[str, Any]) -> None:
         self.looped.update(fields["looped"])
         self.keeps_layout |= fields["keeps_layout"]
+        self.never_pads |= fields.get("never_pads", False)
         self.length_axis = self.length_axis or fields.get("length_axis", 0)
         self.halvings = max(self.halvings, fields.get("halvings", 0))
         for kind, size in fields.get("least_bytes", {}).items():

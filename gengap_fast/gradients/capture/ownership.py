@@ -76,15 +76,18 @@ def all_hold(ownerships: Sequence[RowOwnership], gradients: Sequence[Tensor]) ->
 
 
 def find_layouts(
-    count: int, gradients: Sequence[Tensor], backward: Callable[[Tensor], Sequence[Tensor]]
+    count: int,
+    gradients: Sequence[Tensor],
+    backward: Callable[[Tensor], Sequence[Tensor]],
+    is_kept: bool,
 ) -> list[RowOwnership]:
     """Finds which example owns each row, for each recorded call.
 
     `gradients` are the calls' output gradients with all examples weighted 1. `backward` gives them
-    for other weights.
+    for other weights. Unless the finding `is_kept` for other batches, it need only fit this one.
     """
     base = 2 * (4 if any(rows.dtype == torch.float16 for rows in gradients) else 32)
-    owners = _read(count, gradients, backward, base)
+    owners = _read(count, gradients, backward, base, is_kept)
     ownerships = [
         owners[index].ownership(count)
         if index in owners
@@ -92,7 +95,7 @@ def find_layouts(
         for index, rows in enumerate(gradients)
     ]
     if faint := [k for k, own in owners.items() if own.is_too_faint(ownerships[k])]:
-        by_sign = _read(count, gradients, backward, _SIGNS)
+        by_sign = _read(count, gradients, backward, _SIGNS, is_kept)
         for index in faint:
             ownerships[index] = by_sign[index].ownership(count)
     return ownerships
@@ -103,27 +106,40 @@ def _read(
     gradients: Sequence[Tensor],
     backward: Callable[[Tensor], Sequence[Tensor]],
     base: int,
+    is_kept: bool,
 ) -> dict[int, "_Owners"]:
     """Reads one digit of the owners' numbers in each pass. Leaves out plainly batch-first rows."""
     place = 1
     owners: dict[int, _Owners] = {}
     while place < count:
         weights = _weights(torch.arange(count, device="cpu") // place % base, base)
-        for index, (plain, weighted) in enumerate(zip(gradients, backward(weights), strict=True)):
-            if count > base or base == _SIGNS or not _is_batch_first(plain, weighted, weights):
-                if index not in owners:
-                    owners[index] = _Owners(plain, 0 if base == _SIGNS else _underflow(plain))
+        pairs = list(zip(gradients, backward(weights), strict=True))
+        are_plain = [False] * len(pairs)
+        if base != _SIGNS and (count <= base or not is_kept):
+            flags = [
+                _is_batch_first(*pair, weights, is_kept).to(pairs[0][0].device) for pair in pairs
+            ]
+            are_plain = torch.stack(flags).tolist()
+        for index, (plain, weighted) in enumerate(pairs):
+            if index not in owners and not are_plain[index]:
+                owners[index] = _Owners(plain, 0 if base == _SIGNS else _underflow(plain))
+                for earlier in range(round(math.log(place, base))):
+                    owners[index].read_as_batch_first(count, base**earlier, base)
+            if index in owners:
                 owners[index].read_digit(weighted, place, base)
         place *= base
     return owners
 
 
-def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor) -> bool:
+def _is_batch_first(plain: Tensor, weighted: Tensor, weights: Tensor, is_kept: bool) -> Tensor:
     """Whether the rows are exactly batch-first: a shortcut for the usual case."""
-    if len(plain) % len(weights) or not row_peaks(plain).min() > _underflow(plain):
-        return False
+    if len(plain) % len(weights):
+        return torch.zeros((), dtype=torch.bool, device=plain.device)
+    peaks = row_peaks(plain)
+    is_clear = (peaks > _underflow(plain)) | ((peaks == 0) & (not is_kept))
     plain, weighted = (rows.reshape(len(weights), -1) for rows in (plain, weighted))
-    return torch.equal(plain * sent(weights, plain.device, plain.dtype)[:, None], weighted)
+    is_equal = plain * sent(weights, plain.device, plain.dtype)[:, None] == weighted
+    return is_clear.all() & is_equal.all()
 
 
 def _underflow(values: Tensor) -> float:
@@ -166,6 +182,14 @@ class _Owners:
         self._readings.append(_Reading(place, base, digits, errors, row_peaks(weighted)))
         # NaN passes here, to be reported with its example.
         self._errors = self._errors.maximum((errors.double() / self._peaks).nan_to_num(0))
+
+    def read_as_batch_first(self, count: int, place: int, base: int) -> None:
+        """Takes the reading of a pass that found the rows exactly batch-first."""
+        owners = (
+            torch.arange(len(self._plain), device=self._plain.device) * count // len(self._plain)
+        )
+        weights = _weights(owners // place % base, base).to(self._plain)
+        self.read_digit(self._plain * weights[:, None], place, base)
 
     def ownership(self, count: int) -> RowOwnership:
         dtype = self._plain.dtype

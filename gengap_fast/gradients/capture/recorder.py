@@ -153,6 +153,8 @@ class Recorder(TorchFunctionMode):
         outputs = list(_tensors((args[0] if func is Tensor.__setitem__ else output,)))
         if meets_data:
             self._follow(func, args, kwargs, tensors, outputs)
+        if call is not None and meets_data:
+            use.is_batch_first = self.flow.is_batch_first(output)
         for tensor in outputs:
             if meets_data:
                 self._origins.mark_as_data(tensor)
@@ -210,6 +212,7 @@ class Recorder(TorchFunctionMode):
         if query.ndim > 2 and self._origins.is_data(query) and self._origins.operand(attn_mask):
             zeros = attn_mask.new_zeros(len(query), *[1] * (query.ndim - 1))
             self._origins.mark_as_data(zeros)
+            self.flow.note("zeros_like", ((query,), {}), [query], [zeros])
             attn_mask = self.__torch_function__(torch.add, (), (zeros, attn_mask))
         return (query, key, value, attn_mask, *args), kwargs
 

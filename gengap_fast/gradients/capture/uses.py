@@ -49,6 +49,7 @@ class Use:
     is_step: bool  # whether it is one of a recurrent layer's, which all count as one call
     # Set for a call on constants whose rows are assumed to be per-example, until that is tested.
     guessed_site: Hashable = None
+    is_batch_first: bool = False  # as far as following the examples through the pass shows
 
     @property
     def names(self) -> list[str]:

@@ -90,6 +90,11 @@ class GradientCheck:
 
         return Verdict(set().union(*map(differing, positions)), outputs)
 
+    def agrees(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> bool:
+        """Whether one example's `captured` gradient is that of `scalar`, and is not zero."""
+        found = self._errors(captured, scalar, precision)
+        return bool(found.sizes.any()) and not found.beyond(tolerances.GRADIENTS[precision][0])
+
     def _errors(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> _Errors:
         prepare_backward(scalar)
         found: dict[str, Tensor] = {}

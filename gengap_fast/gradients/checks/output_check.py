@@ -36,12 +36,12 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Ref
     whole = trace.prediction.output.detach()
     worst, compared, distant = None, 0, 0
     for company, output in reruns:
-        gaps, compared = _gaps(output, whole[company]), compared + len(company)
-        if (gap := float(gaps.max())) <= close:
+        errors, compared = gaps(output, whole[company]), compared + len(company)
+        if (gap := float(errors.max())) <= close:
             continue
-        distant += int((_gaps(output, whole[company], _floor(trace)) > far).sum())
+        distant += int((gaps(output, whole[company], _floor(trace)) > far).sum())
         if worst is None or gap > worst.gap:
-            place = int(gaps.argmax())
+            place = int(errors.argmax())
             worst = _Difference(gap, company[place], company, output[place].detach().clone())
     if worst is None:
         return None
@@ -49,7 +49,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Ref
     position, example = worst.position, trace.batch.name(worst.position)
     everyone = list(range(len(whole)))
     repeated = trace.again(everyone, trace.is_channels_last).output.detach()
-    if _gaps(repeated, whole).max() > close:
+    if gaps(repeated, whole).max() > close:
         return Refusal(
             f"The model gives {example} another result each time, even in eval mode. Look for "
             "F.dropout without training=self.training, or other sampling, and turn it off."
@@ -78,8 +78,8 @@ def _needs_company(
     close, far = tolerances.OUTPUTS[trace.precision]
     copies = trace.again([position] * len(company), is_channels_last).output.detach()
     expected = output.expand(len(company), *output.shape)
-    is_other = _gaps(copies, expected)[company.index(position)] > close
-    return bool(is_other or _gaps(copies, expected, _floor(trace)).max() > far)
+    is_other = gaps(copies, expected)[company.index(position)] > close
+    return bool(is_other or gaps(copies, expected, _floor(trace)).max() > far)
 
 
 def _way_out(trace: Trace, position: int) -> str:
@@ -93,7 +93,7 @@ def _floor(trace: Trace) -> float:
     return tolerances.LEAST_OUTPUT * trace.largest_input
 
 
-def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
+def gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
     """Each example's relative error. Non-finite `expected` values are reported elsewhere."""
     if found.shape != expected.shape:
         return torch.full((len(found),), math.inf, device="cpu")
@@ -103,5 +103,5 @@ def _gaps(found: Tensor, expected: Tensor, floor: float = 0) -> Tensor:
         ignored = ~expected.isfinite() | ((expected < _MASKED) & (found == expected))
         errors, sizes = (norms(x.masked_fill(ignored, 0), 1) for x in (found - expected, expected))
     least = max(floor * math.sqrt(expected.shape[1]), torch.finfo(sizes.dtype).smallest_normal)
-    gaps: Tensor = (errors / sizes.clamp_min(least)).nan_to_num(math.inf)
-    return gaps
+    shares: Tensor = (errors / sizes.clamp_min(least)).nan_to_num(math.inf)
+    return shares

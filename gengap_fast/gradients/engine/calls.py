@@ -85,6 +85,7 @@ def _mark(context: CallContext, call: Call) -> Record:
         "data": {name: examples.fingerprint() for name, examples in call.sides.items()},
         "settings": {**call.settings, "params": list(context.parameters)},
         "grouped": [name for name, examples in call.sides.items() if examples.takes_any_order],
+        "by_size": True,
         "signatures": {name: signature._asdict() for name, signature in signatures.items()},
     }
     return Record(fields, {})

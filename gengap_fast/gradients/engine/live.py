@@ -24,6 +24,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
+from gengap_fast.gradients.checks.padding import require_unchanged
 from gengap_fast.gradients.checks.preflight import Plan
 from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
@@ -69,13 +70,25 @@ class LiveGradients:
 
     def of(self, batches: Iterable[Batch], rider: "LiveGradients | None" = None) -> Pass:
         """A pass over `batches`. It forks the plan, so earlier passes cannot change its bits."""
-        kept = self.kept
+        kept, batches = self.kept, self.padded(batches, rider)
         if kept and self.ride and kept.is_whole and not kept.examples:
             self.ride()
         if kept and kept.examples:
             return ((batch, map(self.prepare, [kept.of(batch.rows)])) for batch in batches)
         capture, riding = self._capture(), (rider, rider._capture()) if rider else None
         return ((batch, self._components(capture, batch, riding)) for batch in batches)
+
+    def padded(
+        self, batches: Iterable[Batch], rider: "LiveGradients | None" = None
+    ) -> Iterable[Batch]:
+        """`batches` in their order, with short ones joined where padding changes nothing."""
+        paddings = {
+            self.context.padding(live.examples, live.objective) if self.batch_size > 1 else None
+            for live in (self, rider or self)
+        }
+        if (padding := paddings.pop()) is None or paddings:
+            return batches
+        return padding.merged(batches, self.batch_size, self.batch_size * self.plan.data_bytes)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
         """The gradients of the examples in `span`, with one entry for each component."""
@@ -110,6 +123,7 @@ class LiveGradients:
 
     def _predicted(self, capture: Capture, batch: Batch) -> tuple[Batch, Prediction]:
         verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
+        require_unchanged(trace, ())
         if sample := verifier.choose(trace, None):
             alone = [[position] for position in sample.differentiated]
             verifier.check_outputs(trace, [*alone, *sample.groups])
@@ -134,6 +148,7 @@ class LiveGradients:
         verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
         if sample := verifier.choose(trace, type(self.objective)):
             verifier.check_outputs(trace, sample.groups)
+        require_unchanged(trace, sample.differentiated if sample else ())
         if riding and (kept := riding[0].kept) and kept.is_whole:
             kept.add(batch.rows, compacted(*riding[0]._checked(riding[1], trace, sample)))
         yield from map(self.prepare, self._checked(capture, trace, sample))

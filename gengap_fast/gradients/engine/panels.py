@@ -38,9 +38,9 @@ class LivePanels:
 
     @classmethod
     def of(cls, live: LiveGradients) -> Self:
-        """Panels that group examples by shape, which fills batches and avoids padding."""
+        """Panels that group examples by shape, which fills batches with little padding."""
         examples = live.examples
-        order = examples.order_by_shape() if live.context.store.groups(examples) else None
+        order = live.context.store.order(examples)
         return cls(live if order is None else replace(live, examples=examples.select(order)), order)
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import Refusal
+from gengap_fast.data.batches import Positions
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.ranks import Ranks
@@ -45,9 +46,9 @@ class ResumeStore:
         """The store for another table of tiles than the call's result."""
         return self
 
-    def groups(self, examples: Examples) -> bool:
-        """Whether tiles take the examples shape by shape, and not in the data set's order."""
-        return examples.takes_any_order
+    def order(self, examples: Examples) -> Positions | None:
+        """The order in which tiles take the examples, or None for the data set's own."""
+        return examples.order_by_shape() if examples.takes_any_order else None
 
     def discard(self) -> None:
         """Deletes all stored stages and tiles."""
@@ -72,7 +73,7 @@ class ResumeFolder(ResumeStore):
         """`mark` is the folder's `CALL_FILE`, which must be this call's."""
         self._path, self._ranks, self._device, self._prefix = path, ranks, device, "tile-"
         self._owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
-        self.version, self._grouped = mark.version or FORMAT.version, current_call(mark)["grouped"]
+        self.version, self._call = mark.version or FORMAT.version, current_call(mark)
         for partial in path.glob(f"{PARTIAL_PREFIX}*") if ranks.rank == 0 else ():
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -91,8 +92,9 @@ class ResumeFolder(ResumeStore):
         (store := copy.copy(self))._prefix = f"tile-{name}-"
         return store
 
-    def groups(self, examples: Examples) -> bool:
-        return examples.source in self._grouped
+    def order(self, examples: Examples) -> Positions | None:
+        is_grouped = examples.source in self._call["grouped"]
+        return examples.order_by_shape(self._call["by_size"]) if is_grouped else None
 
     def discard(self) -> None:
         # Tiles first, so that none outlives the stages that it was made from.

@@ -1,17 +1,19 @@
 """Runs a model wholly in float64, also where its code asks for float32."""
 
+import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from gengap_fast.common.memory import require_room
 from gengap_fast.common.messages import Refusal
 from gengap_fast.gradients.model.copies import copy_of
+from gengap_fast.gradients.model.depthwise import conv2d
 
 
 def float64_copy(model: nn.Module) -> nn.Module:
@@ -43,30 +45,30 @@ class InFloat64(TorchFunctionMode):
                 tensor.data = tensor.data.float()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        # The first argument of these is written to, or only asked about.
-        kept = 1 if name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view) else 0
-        if func is Tensor.float:
-            func = Tensor.double
-        kwargs = kwargs or {}
-        if func is Tensor.__setitem__ or (name.endswith("_") and not name.endswith("__")):
-            self._widen_target(*args, *kwargs.values())
-        wide = {key: _widened(value) for key, value in kwargs.items()}
+        func, kept, is_writing = _treatment(func)
+        if is_writing:
+            self._widen_target(*args, *(kwargs or {}).values())
+        wide = {key: _widened(value) for key, value in kwargs.items()} if kwargs else {}
         result = func(*args[:kept], *map(_widened, args[kept:]), **wide)
         if (
             self._originals
             and isinstance(result, Tensor | tuple)
-            and not isinstance(result, torch.Size)
+            and type(result) is not torch.Size
         ):
-            for value in tree_leaves((args, kwargs)):
-                if used := self._originals.get(id(value)):
-                    raise Refusal(
-                        f"Real steps move a copy of the model, but {used!r} of the original is "
-                        "still used, by a lambda or other closure in the model, forward= or "
-                        "loss=. Make it a method, or use the model that forward= is given."
-                    )
+            self._require_copies((*args, *kwargs.values()) if kwargs else args)
         # Results in the default dtype are widened here, as that setting is process-wide.
         return _widened(result) if isinstance(result, Tensor) and not kept else result
+
+    def _require_copies(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, list | tuple):
+                self._require_copies(value)
+            elif used := self._originals.get(id(value)):
+                raise Refusal(
+                    f"Real steps move a copy of the model, but {used!r} of the original is "
+                    "still used, by a lambda or other closure in the model, forward= or "
+                    "loss=. Make it a method, or use the model that forward= is given."
+                )
 
     def _widen_target(self, target: Any = None, *sources: Any) -> None:
         """Widens a float32 tensor before float64 is written to it, which would round.
@@ -84,6 +86,16 @@ class InFloat64(TorchFunctionMode):
             )
         target.data = target.data.double()
         self._widened = [*(one for one in self._widened if one() is not None), weakref.ref(target)]
+
+
+@functools.lru_cache(4096)
+def _treatment(func: Any) -> tuple[Any, int, bool]:
+    """What to call, how many first arguments stay as they are, and whether it writes to one."""
+    name = getattr(func, "__name__", "")
+    # The first argument of these is written to, or only asked about.
+    kept = int(name.endswith("_") or func in (Tensor.to, Tensor.numpy, Tensor.view))
+    is_writing = func is Tensor.__setitem__ or (name.endswith("_") and not name.endswith("__"))
+    return {Tensor.float: Tensor.double, F.conv2d: conv2d}.get(func, func), kept, is_writing
 
 
 def _widened(value: Any) -> Any:

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import gengap_fast as gf
@@ -171,3 +172,29 @@ def test_running_out_of_memory_keeps_the_finished_tiles(tmp_path):
     assert not failures
     assert stamps == [path.stat().st_mtime_ns for path in kept] != []
     assert_close(resumed, expected, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "call", [gf.gradient_gram, functools.partial(gf.fit_curvature, kind="kfac")]
+)
+@pytest.mark.parametrize("lengths", [lambda k: 6, lambda k: 6 + k // 4, lambda k: 6 + k])
+def test_the_waits_for_a_batch_do_not_grow_with_depth(call, lengths, monkeypatch):
+    monkeypatch.setattr("gengap_fast.gradients.checks.verification._ALLOWANCE", 0)
+
+    def waits(depth, batches):
+        sizes = {
+            "vocab_size": 30,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_attention_heads": 2,
+        }
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=depth)
+        model = transformers.LlamaForCausalLM(config).to(DEVICE)
+        texts = (torch.randint(30, (20 + lengths(k),)) for k in range(4 * batches))
+        rows = [{"input_ids": ids, "labels": ids} for ids in texts]
+        with ledger() as spent:
+            call(model, rows, batch_size=4)
+        return spent.waits.total()
+
+    shallow, deep = (waits(depth, 4) - waits(depth, 3) for depth in (2, 8))
+    assert 0 < deep <= shallow <= 24

@@ -16,12 +16,18 @@ from gengap_fast.gradients.capture.expansions.einsum import einsum
 # or None to let the original function run.
 Expansion = Callable[..., Any]
 
+
+def addcmul(_: Any, input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return torch.add(input, tensor1 * tensor2, alpha=value)
+
+
 EXPANSIONS: dict[Any, Expansion] = {
     F.embedding_bag: embedding_bag,
     torch.einsum: einsum,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], stacks.matmul),
     **dict.fromkeys([torch.bmm, Tensor.bmm], stacks.bmm),
     **dict.fromkeys([torch.baddbmm, Tensor.baddbmm], stacks.baddbmm),
+    **dict.fromkeys([torch.addcmul, Tensor.addcmul], addcmul),
     torch._grouped_mm: stacks.grouped_mm,
 }
 for _name, _cell in recurrent.CELLS.items():

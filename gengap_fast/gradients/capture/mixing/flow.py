@@ -1,6 +1,6 @@
 """Follows the examples' axis from call to call, and rates how far a pass may mix examples.
 
-The rating only decides how much `checks/verification.py` compares. It never refuses a model.
+The rating only decides how much is tested. It never refuses a model.
 """
 
 import enum
@@ -44,6 +44,10 @@ class Flow:
         # The weak reference is checked too, as Python may have reused the id.
         entry = self._places.get(id(value))
         return entry[1] if entry and entry[0]() is value else None
+
+    def is_batch_first(self, tensor: Tensor) -> bool:
+        inner, remainder = divmod(len(tensor), self._count) if tensor.ndim else (0, 1)
+        return not remainder and self.place_of(tensor) == Rows(0, inner)
 
     def note(self, name: str, call: Call, tensors: list[Tensor], outputs: list[Tensor]) -> None:
         """Places the `outputs` of a call that read the values of `tensors`."""
