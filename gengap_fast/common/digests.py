@@ -1,8 +1,10 @@
 """Short digests that tell whether values are the same as before, on any device."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_BLOCK = 1 << 20
+_BLOCK, _THREADED = 1 << 20, 1 << 17
 
 
 def digest(values: Iterable[Any]) -> str:
@@ -22,6 +24,14 @@ def digest(values: Iterable[Any]) -> str:
         else:
             state.update(json.dumps(value, sort_keys=True).encode())
     return state.hexdigest()[:32]
+
+
+def digests(groups: Sequence[Sequence[Tensor]]) -> list[str]:
+    """The `digest` of each group. Large ones are shared among torch's number of threads."""
+    is_large = [sum(tensor.numel() for tensor in group) >= _THREADED for group in groups]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        large = pool.map(digest, itertools.compress(groups, is_large))
+        return [next(large) if own else digest(x) for x, own in zip(groups, is_large, strict=True)]
 
 
 class TensorDigest:

@@ -30,6 +30,7 @@ class Shards:
         self._folder = folder
         self.spans = [range(start, stop) for start, stop, _ in listed]
         self.checksums = [checksum for *_, checksum in listed]
+        self._sent: dict[tuple[int, torch.device], Stored] = {}
         self._stamps: dict[int, tuple[int, ...]] = {}
         for number in range(len(listed)):
             self._mapped(number)
@@ -40,11 +41,15 @@ class Shards:
     def __iter__(self) -> Iterator[Stored]:
         return map(self._mapped, range(len(self.spans)))
 
-    def part(self, span: range) -> Stored:
-        """The rows `span`, which lie in one shard. They are memory-mapped, not copied."""
+    def part(self, span: range, kept_on: torch.device | None = None) -> Stored:
+        """The rows `span`, which lie in one shard: mapped, or from a copy `kept_on` a device."""
         number = bisect.bisect(self.spans, span.start, key=lambda own: own.start) - 1
-        first = span.start - self.spans[number].start
-        return Stored(*(tensor[first : first + len(span)] for tensor in self._mapped(number)))
+        first, shard = span.start - self.spans[number].start, self._mapped(number)
+        if kept_on is not None:
+            if (number, kept_on) not in self._sent:
+                self._sent[number, kept_on] = Stored(*(tensor.to(kept_on) for tensor in shard))
+            shard = self._sent[number, kept_on]
+        return Stored(*(tensor[first : first + len(span)] for tensor in shard))
 
     def looked_up(self, rows: Tensor, field: str) -> Tensor:
         """The stored `field` of the training examples numbered `rows`, which must ascend."""
@@ -71,8 +76,9 @@ class Shards:
 class StoredPanels:
     """The training side of the tile loop."""
 
-    def __init__(self, shards: Shards, most: int, device: torch.device) -> None:
-        self._shards, self._most, self._device = shards, most, device
+    def __init__(self, shards: Shards, most: int, device: torch.device, stays: bool) -> None:
+        """With `stays`, the shards remain on the device for the next question."""
+        self._shards, self._most, self._device, self._stays = shards, most, device, stays
         self._last: tuple[range, Stored] | None = None
 
     def __len__(self) -> int:
@@ -83,6 +89,8 @@ class StoredPanels:
 
     def panel(self, span: range, advance: Advance) -> Stored:
         advance(len(span))
+        if self._stays:
+            return self._shards.part(span, self._device)
         return Stored(*(tensor.to(self._device) for tensor in self._part(span)))
 
     def positions(self, span: range) -> slice | Tensor:

@@ -45,11 +45,12 @@ class Sketcher:
 
     def signs(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
         """The sketches' packed signs, uint8 `[n, bytes]`, and each sketch's product with them."""
-        places = torch.arange(8, dtype=torch.uint8, device=context.device)[:, None]
         codes, totals = [], []
         for sketches in self._sketches(context, prepared):
-            planes = (sketches > 0).view(len(sketches), 8, -1).to(torch.uint8)
-            codes.append((planes << places).sum(1, dtype=torch.uint8))
+            code, *planes = (sketches > 0).view(torch.uint8).view(len(sketches), 8, -1).unbind(1)
+            for place, plane in enumerate(planes, 1):
+                code.add_(plane, alpha=1 << place)
+            codes.append(code.clone())
             totals.append(sketches.abs_().sum(1))
         return torch.cat(codes), torch.cat(totals).double()
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
-from gengap_fast.common.digests import digest
+from gengap_fast.common.digests import digests
 from gengap_fast.common.messages import listed
 from gengap_fast.common.naming import walk_modules
 from gengap_fast.common.tensors import is_wrapper
@@ -13,12 +13,17 @@ from gengap_fast.ecosystems.peft import plain_names
 
 def weights_fingerprint(model: nn.Module) -> dict[str, str]:
     """The dtype, shape and digest of each parameter and buffer, by name."""
-    return {
-        prefix + name: f"{tensor.dtype} {list(tensor.shape)} {digest(_contents(tensor))}"
+    tensors = {
+        prefix + name: tensor
         for prefix, _, module in walk_modules(model)
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
         # Non-persistent buffers are caches, such as a table of rotary angles.
         if tensor is not None and name not in module._non_persistent_buffers_set
+    }
+    found = digests(list(map(_contents, tensors.values())))
+    return {
+        k: f"{x.dtype} {list(x.shape)} {own}"
+        for (k, x), own in zip(tensors.items(), found, strict=True)
     }
 
 

@@ -66,7 +66,8 @@ def test_a_dense_ggn_that_sums_over_classes_first(classes, max_memory):
 
 @pytest.mark.parametrize(("max_memory", "are_kept"), [("1GiB", True), ("100kB", False)])
 def test_an_iterative_solve_keeps_the_graphs_that_fit(max_memory, are_kept):
-    model, data = zoo.mlp().double(), (torch.randn(90, 6).double(), torch.arange(90) % 3)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3)).double()
+    data = torch.randn(90, 2, 3).double(), torch.arange(90) % 3
     test, options = (data[0][:1], data[1][:1]), {"batch_size": 60, "max_memory": max_memory}
     curvature = gf.fit_curvature(model, data, kind="ggn", solver="iterative", **options)
     with watching(SecondDerivatives, "graph", lambda _, batch: len(batch)) as sizes:

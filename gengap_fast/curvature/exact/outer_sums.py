@@ -28,15 +28,20 @@ class _Part(NamedTuple):
 
 
 def add_outer_sums(
-    matrix: Tensor, components: Iterator[Gradients], sizes: Mapping[str, int], scratch_bytes: int
+    matrix: Tensor,
+    components: Iterator[Gradients],
+    parameters: Mapping[str, Tensor],
+    scratch_bytes: int,
 ) -> None:
-    """Adds to the upper triangle of `matrix`, whose rows are the parameters in `sizes`."""
-    rows = torch.arange(len(matrix), device=matrix.device).split(list(sizes.values()))
-    places = dict(zip(sizes, rows, strict=True))
+    """Adds to the upper triangle of `matrix`."""
+    sizes = [parameter.numel() for parameter in parameters.values()]
+    rows = torch.arange(len(matrix), device=matrix.device).split(sizes)
+    places = dict(zip(parameters, rows, strict=True))
     for first in components:
         most = scratch_bytes // max(1, 3 * first.count * first.example_bytes)
         group = [first, *itertools.islice(components, max(0, most - 1))]
-        if parts := _parts(group, places) if len(group) >= _FEWEST else None:
+        parts = _parts(group, places) if len(group) >= _FEWEST else []
+        if any(part.a.shape[1] > 1 for part in parts):
             for x, y in itertools.combinations_with_replacement(parts, 2):
                 _add_block(matrix, x, y, scratch_bytes)
             continue
@@ -46,7 +51,7 @@ def add_outer_sums(
 
 
 def _parts(group: Sequence[Gradients], places: Mapping[str, Tensor]) -> list[_Part]:
-    """The layers with one row, and all the rest as one part. Empty if there is no such layer."""
+    """The layers with one row, and all the rest as one part."""
     parts, rest = [], dict(places)
     for name, term in group[0].outer.items():
         terms = [one.outer[name] for one in group if name in one.outer and name not in one.lookups]
@@ -58,10 +63,9 @@ def _parts(group: Sequence[Gradients], places: Mapping[str, Tensor]) -> list[_Pa
             if term.bias:
                 own = torch.cat([own, rest.pop(term.bias)[:, None]], 1)
                 a = torch.cat([a, a.new_ones(len(a), 1)], 1)
-            parts.append(
-                _Part(own, torch.stack([t.gradients[:, 0, :, 0] for t in terms], 1).double(), a)
-            )
-    if parts and rest:
+            s = torch.stack([t.gradients[:, 0, :, 0] for t in terms], 1)
+            parts.append(_Part(own, s.double(), a))
+    if rest:
         s = torch.stack([_formed(gradients, rest) for gradients in group], 1)
         parts.append(_Part(torch.cat([*rest.values()])[:, None], s, s.new_ones(len(s), 1)))
     return parts
@@ -69,14 +73,20 @@ def _parts(group: Sequence[Gradients], places: Mapping[str, Tensor]) -> list[_Pa
 
 def _add_block(matrix: Tensor, x: _Part, y: _Part, scratch_bytes: int) -> None:
     (q, p), (r, u) = x.places.shape, y.places.shape
-    block = matrix.new_zeros(q * r, p * u)
+    block = matrix.new_zeros(q, r, p * u)
     if p * u == 1:
-        kernels.dense_gram(block.view(q, r), x.s.flatten(0, 1).T, y.s.flatten(0, 1).T)
+        kernels.dense_gram(block[..., 0], x.s.flatten(0, 1).T, y.s.flatten(0, 1).T)
     else:
-        step = max(1, scratch_bytes // (8 * (q * r + p * u)))
+        # With itself, a part's products are symmetric in the two outputs.
+        i, j = torch.triu_indices(q, r, 0 if x is y else -q, device=matrix.device)
+        sums, step = block[i, j], max(1, scratch_bytes // (8 * (2 * q * r + p * u)))
         for sides in zip(*(side.split(step) for side in (x.s, y.s, x.a, y.a)), strict=True):
-            slopes, inputs = product(sides[0].mT, sides[1]), sides[2][..., None] * sides[3][:, None]
-            kernels.dense_gram(block, slopes.flatten(1).T, inputs.flatten(1).T)
+            slopes = product(sides[0].mT, sides[1]).flatten(1).index_select(1, i * r + j)
+            inputs = sides[2][..., None] * sides[3][:, None]
+            kernels.dense_gram(sums, slopes.T, inputs.flatten(1).T)
+        block[i, j] = sums
+        if x is y:
+            block[j, i] = sums
     block = block.view(q, r, p, u).transpose(1, 2).reshape(q * p, r * u)
     rows, columns = x.places.flatten(), y.places.flatten()
     matrix[rows[:, None], columns] += block

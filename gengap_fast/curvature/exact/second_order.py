@@ -102,10 +102,10 @@ class ExactCurvature:
             for span, rows in self._rows(_ROWS_TOGETHER):
                 matrix[span.start : span.stop] = rows
             return matrix, False
-        sizes = {name: parameter.numel() for name, parameter in context.parameters.items()}
+        # Batches are sized as if all were formed, as those of a model with no such layer are.
         flat = live_gradients(context, self._examples, *self._fisher(context))
         for _, components in replace(flat, prepare=compacted).each("Gauss-Newton matrix"):
-            add_outer_sums(matrix, components, sizes, context.scratch_bytes)
+            add_outer_sums(matrix, components, context.parameters, context.scratch_bytes)
         return context.mean_(matrix, self._examples), True
 
     def trace(self, together: int) -> Tensor:

@@ -13,6 +13,7 @@ from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Loo
 
 # With no cheaper way, squared norms are read off the diagonals of tiles of this many examples.
 _TOGETHER_ON_A_CPU, _TOGETHER_ON_A_GPU = 16, 128
+_CACHED_BYTES = 1 << 20
 
 
 def as_one(gradients: Gradients, scale: float) -> Gradients:
@@ -98,8 +99,17 @@ def own_products(gradients: Gradients, weights: Mapping[str, Tensor], scratch_by
         weighted = rows * weights[name].flatten() if name in weights else rows
         totals += _sums(weighted * rows)
     for name, term in gradients.outer.items():
-        if term.positions > 1 or name in gradients.lookups:
+        is_long = term.positions > 1
+        if name in gradients.lookups or (is_long and name not in weights):
             rest.outer[name] = term
+            continue
+        if is_long:
+            size = _CACHED_BYTES if totals.is_cpu else scratch_bytes
+            if not (step := min(size, scratch_bytes) // weights[name].nbytes):
+                rest.outer[name] = term
+            for first in range(0, gradients.count, step) if step else ():
+                rows = term.part(slice(first, first + step)).formed()
+                totals[first : first + step] += _sums(rows.square_().mul_(weights[name].flatten()))
             continue
         a, s = term.a.by_group(), term.s.by_group()
         if name in weights:

@@ -154,7 +154,8 @@ class Recorder(TorchFunctionMode):
         if meets_data:
             self._follow(func, args, kwargs, tensors, outputs)
         if call is not None and meets_data:
-            use.is_batch_first = self.flow.is_batch_first(output)
+            is_guessed = bool(site) and output.shape[:1] == (self._examples,)
+            use.is_batch_first = is_guessed or self.flow.is_batch_first(output)
         for tensor in outputs:
             if meets_data:
                 self._origins.mark_as_data(tensor)

@@ -30,6 +30,8 @@ _ROUTED_BY_SHAPE = frozenset(
 )
 # These also route by shape alone, for as long as the listed arguments stay the same.
 _CUTS = {
+    "AsStrided": ("stride", "storage_offset"),
+    "Roll": ("dims", "shifts"),
     "Select": ("dim", "index"),
     "Slice": ("dim", "start", "end", "step"),
     "Split": ("dim", "split_size"),

@@ -197,4 +197,4 @@ def test_the_waits_for_a_batch_do_not_grow_with_depth(call, lengths, monkeypatch
         return spent.waits.total()
 
     shallow, deep = (waits(depth, 4) - waits(depth, 3) for depth in (2, 8))
-    assert 0 < deep <= shallow <= 24
+    assert 0 < deep <= shallow

@@ -3,7 +3,7 @@ import torch
 
 import gengap_fast as gf
 from tests import zoo
-from tests.devices.standin import DEVICE
+from tests.devices.standin import DEVICE, ledger
 from tests.oracles import assert_close
 
 
@@ -23,3 +23,16 @@ def test_an_index_of_the_cpu_answers_on_a_device(normalize, tmp_path):
     ):
         assert found.device.type == torch.device(DEVICE).type
         assert_close(found, own, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("max_memory", "stays"), [(4 * 150 * 4096, True), (4 * 150 * 4096 - 4, False)]
+)
+def test_an_index_that_fits_is_sent_once(max_memory, stays, tmp_path):
+    model, rows = zoo.mlp().to(DEVICE), zoo.labelled(150, 6)
+    index, test = gf.build_index(model, rows, tmp_path), zoo.labelled(1, 6)
+    first = index.scores(test, max_memory=max_memory)
+    with ledger() as spent:
+        second = index.scores(test, max_memory=max_memory)
+    assert any("index/shards.py" in place for place in spent.waits) != stays
+    assert torch.equal(first, second)
