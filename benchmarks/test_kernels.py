@@ -57,6 +57,8 @@ def _cases(device):
     yield factored("factored_gram, the last stage of ResNet-18", *convolution(64, 512, 512, 4))
     tokens = Factor(random(16, 64, 768)), Factor(random(16, 64, 50_257))
     yield factored("factored_gram, the head of distilgpt2", *tokens)
+    halves = (Factor(factor.values.bfloat16().float()) for factor in tokens)
+    yield factored("factored_gram, that head in bfloat16", *halves)
     yield formed("example_gradients, the first layer of the CNN", *convolution(256, 3, 32, 32))
     yield formed("example_gradients, the second layer of the CNN", *convolution(256, 32, 64, 16))
     yield formed("example_gradients, the third stage of ResNet-18", *convolution(64, 256, 64, 8))

@@ -71,7 +71,7 @@ class FactoredGramKernel {
   void multiply_factors(double* products, const Factor& left, const Factor& right, Range rows,
                         Range columns, int thread) const {
     Index row_offsets[kRowBlock], column_offsets[kColumns];
-    const Blocks chunks(left.features.length, kDepth, 16);
+    const Blocks chunks(left.features.length, kDepth, 32);
     block_products(products, kColumns, side(left, rows, row_offsets),
                    side(right, columns, column_offsets), chunks, {0, chunks.count}, panels_[thread],
                    [&](Index i) { return first_needed(rows.first + i, columns); });

@@ -94,7 +94,19 @@ __attribute__((noinline)) void multiply_fetching(T* out, const Strip<T>& strip, 
       [&](int r, int v, Vec<T> sum) { store(out + r * kPanel<T> + v * kLanes<T>, sum); });
 }
 
-// Adds the product to float64 sums of the same layout, or starts them with it.
+// Adds a tile to float64 sums of the same layout, or starts them with it.
+template <class T>
+GENGAP_INLINE void add_tile(double* sums, Index stride, bool start, const Tile<T>& tile,
+                            Index width) {
+  for (int r = 0; r < kStrip; ++r) {
+    for (Index j = 0; j < width; j += kLanes<double>) {
+      double* cells = sums + r * stride + j;
+      const Doubles values = load_doubles(tile.values[r] + j);
+      store(cells, start ? values : load(cells) + values);
+    }
+  }
+}
+
 template <class T>
 inline void multiply_add(double* sums, Index stride, bool start, const Strip<T>& strip,
                          const Index* steps, const T* panel, Index depth, Index width,
@@ -106,13 +118,7 @@ inline void multiply_add(double* sums, Index stride, bool start, const Strip<T>&
   } else {
     multiply(tile.values[0], kPanel<T>, strip, steps, panel, depth, width);
   }
-  for (int r = 0; r < kStrip; ++r) {
-    for (Index j = 0; j < width; j += kLanes<double>) {
-      double* cells = sums + r * stride + j;
-      const Doubles values = load_doubles(tile.values[r] + j);
-      store(cells, start ? values : load(cells) + values);
-    }
-  }
+  add_tile(sums, stride, start, tile, width);
 }
 
 template <class T>

@@ -301,3 +301,19 @@ def test_sign_scores_do_not_overflow(kernel_device, level):
     out = torch.zeros(2, 5, dtype=torch.float64, device=kernel_device)
     kernels.sign_scores(out, codes, levels)
     assert (out == 8 * 2200 * level).all()
+
+
+@pytest.mark.parametrize(("n", "t", "p", "q"), [(9, 7, 32, 64), (9, 8, 96, 33), (45, 9, 1056, 64)])
+@pytest.mark.parametrize("spoil", [None, "a value", "tiny values"])
+@pytest.mark.parametrize("upper", [False, True])
+def test_factors_that_hold_bfloat16_values(kernel_device, n, t, p, q, spoil, upper):
+    a, s = (operand((n, t, k), torch.bfloat16, kernel_device).float() for k in (p, q))
+    if spoil == "a value":
+        a[-1, -1, -1] = 1000.3
+    elif spoil:
+        a, s = a * 2.0**-65, s * 2.0**50
+    factors = [Factor(a), Factor(s)] * 2
+    out = torch.zeros(n, n, dtype=torch.float64, device=kernel_device)
+    kernels.factored_gram(out, *factors, upper=upper)
+    mask = torch.triu if upper else lambda tensor: tensor
+    assert_close(mask(out), mask(factored_gram(*factors, False)), TOLERANCE[torch.float32])
