@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import floors
-from benchmarks.report import Bytes, Ratio, Seconds
+from benchmarks.report import Bytes, Ratio
 from benchmarks.timing import Timing, interleaved, timed, with_peak_memory
 from gengap_fast import active_backend, use_backend
 from gengap_fast.kernels import cpu
 
 OURS, PLAIN, REFERENCE = "ours", "plain torch", "reference"
-# A rival whose first call takes longer than this is not called again.
+# A contender whose first call takes longer than this is not called again.
 LONGEST_REPEATED = 8
 
 
@@ -48,16 +48,18 @@ class Board:
             with use_backend("reference"):
                 return ours()
 
-        memory, racing, timings, faults = {}, {REFERENCE: reference, OURS: ours}, {}, {}
-        _, (_, expected) = self._first_call(reference)
-        memory[OURS], (_, result) = self._first_call(ours)
+        racing, timings, faults = {REFERENCE: reference, OURS: ours}, {}, {}
+        plain_seconds, expected = timed(reference, self.device)
+        memory, (seconds, result) = with_peak_memory(lambda: timed(ours, self.device), self.device)
         assert _error(result, expected) <= tolerances[0]
+        if seconds > LONGEST_REPEATED:
+            racing, timings = {}, {REFERENCE: Timing([plain_seconds]), OURS: Timing([seconds])}
 
         ways = {f"{PLAIN} {number}": Peer(way) for number, way in enumerate(plain)}
         for label, (run, own_expected, set_up) in (ways | (peers or {})).items():
             try:
                 set_up()
-                memory[label], (seconds, result) = self._first_call(run)
+                seconds, result = timed(run, self.device)
             except ImportError:
                 faults[label] = "not installed"
                 continue
@@ -83,23 +85,15 @@ class Board:
         fastest = min(ways, key=lambda label: timings[label].median, default=None)
         cells = {
             OURS: timings[OURS],
-            PLAIN: timings.get(fastest),
-            REFERENCE: timings[REFERENCE],
-            "floor": floor and Seconds(floor),
             "plain/ours": over_ours(fastest),
             "reference/ours": over_ours(REFERENCE),
             "ours/floor": floor and Ratio(timings[OURS].median / floor),
-            "memory": Bytes.of(memory[OURS]),
-            "of plain": Bytes.of(memory.get(fastest)),
+            "memory": Bytes.of(memory),
         }
         self.add("Workloads", name, cells)
         for label in peers or ():
             cells = {"peer": label, "time": faults.get(label) or timings[label]}
-            cells |= {"peer/ours": over_ours(label), "memory": Bytes.of(memory.get(label))}
-            self.add("Peers", name, cells)
-
-    def _first_call(self, function):
-        return with_peak_memory(lambda: timed(function, self.device), self.device)
+            self.add("Peers", name, cells | {"peer/ours": over_ours(label)})
 
     def machine(self):
         if self.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Draws the README's chart: python -m benchmarks.chart docs/speed.svg results.json ..."""
+"""Draws the README's chart: python -m benchmarks.chart docs/speed.svg results.json"""
 
 import argparse
 import json
@@ -11,30 +11,21 @@ from matplotlib.ticker import NullFormatter
 SHOWN = {
     "ResNet-50 distance": "Distance, ResNet-50",
     "GPT-2 distance": "Distance, GPT-2",
-    "MLP Gram": "Gram matrix, MLP",
-    "CNN Gram": "Gram matrix, small CNN",
-    "ResNet-18 Gram": "Gram matrix, ResNet-18",
+    "MLP Gram, 4,096": "Gram matrix, MLP",
+    "CNN Gram, 1,024": "Gram matrix, small CNN",
+    "ResNet-18 Gram, 64": "Gram matrix, ResNet-18",
     "distilgpt2 Gram": "Gram matrix, distilgpt2",
     "MLP sensitivity": "Class sensitivity, MLP",
-    "CNN sensitivity": "Class sensitivity, small CNN",
-    "LoRA transformer scores": "Influence, GPT-2 with LoRA",
-    "full transformer scores": "Influence, GPT-2",
+    "ResNet-18 sensitivity": "Class sensitivity, ResNet-18",
+    "LoRA scores": "Influence, LoRA on ragged texts",
 }
 
 
-def draw(runs):
-    """A workload's bars come from the last run that has it."""
-    latest = {row["name"]: (row, run) for run in runs for row in run["tables"]["Workloads"]}
-    peers = [
-        row
-        for run in runs
-        for row in run["tables"].get("Peers", [])
-        if row["peer/ours"] and latest[row["name"]][1] is run
-    ]
-    raced = {row["name"] for row in peers} | {
-        k for k, (row, _) in latest.items() if row["plain/ours"]
-    }
-    rows = [latest[name][0] for name in SHOWN if name in raced]
+def draw(run):
+    latest = {row["name"]: row for row in run["tables"]["Workloads"]}
+    peers = [row for row in run["tables"].get("Peers", []) if row["peer/ours"]]
+    raced = {row["name"] for row in peers} | {k for k, row in latest.items() if row["plain/ours"]}
+    rows = [latest[name] for name in SHOWN if name in raced]
     figure = Figure(figsize=(8, 1.3 + 0.45 * len(rows)), layout="constrained")
     ax = figure.subplots()
 
@@ -59,20 +50,20 @@ def draw(runs):
     ax.set_title(
         "Time of plain torch, and of the fastest peer that ran correctly, over ours", fontsize=11
     )
-    hardware = runs[0]["machine"].split(";")[0]
-    ax.set_xlabel(f"{hardware}. Rivals that take over 8 s are timed once.", fontsize=8)
+    hardware = run["machine"].split(";")[0]
+    ax.set_xlabel(f"{hardware}. Calls that take over 8 s are timed once.", fontsize=8)
     return figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("results", type=Path, nargs="+", help="what --results wrote")
+    parser.add_argument("results", type=Path, help="what --results wrote")
     arguments = parser.parse_args()
-    runs = [json.loads(path.read_bytes()) for path in arguments.results]
-    if not all("Workloads" in run["tables"] for run in runs):
-        parser.error("some of the results have no workloads to draw")
-    figure = draw(runs)
+    run = json.loads(arguments.results.read_bytes())
+    if "Workloads" not in run["tables"]:
+        parser.error("the results have no workloads to draw")
+    figure = draw(run)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(arguments.picture, metadata={"Date": None, "Creator": None})
 

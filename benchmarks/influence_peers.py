@@ -72,10 +72,13 @@ def trak_margins(models, train, test, dimensions=512):
             return -torch.tensor(traker.finalize_scores("test"))
 
 
-def run_kronfluence(model, task, rows, columns, *, empirical, damping=None, batch_sizes):
+def run_kronfluence(
+    model, task, rows, columns, *, empirical, damping=None, batch_sizes, collate=None
+):
     """EK-FAC scores as `[n_train, n_test]`, with the 1/n that kronfluence leaves out."""
     from kronfluence.analyzer import Analyzer, prepare_model
     from kronfluence.arguments import FactorArguments, ScoreArguments
+    from kronfluence.utils.dataset import DataLoaderKwargs
 
     dtype, device = (first := next(model.parameters())).dtype, first.device
     factor_options = FactorArguments(
@@ -100,6 +103,7 @@ def run_kronfluence(model, task, rows, columns, *, empirical, damping=None, batc
             disable_tqdm=True,
             output_dir=folder,
         )
+        analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
         analyzer.fit_all_factors("factors", rows, batch_sizes[0], factor_args=factor_options)
         analyzer.compute_pairwise_scores(
             "scores",

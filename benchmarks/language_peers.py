@@ -12,12 +12,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.influence_peers import run_kronfluence
 
 BATCH = 32
-DATTRI_DAMPING = 1e-6
 
 
 def covered_layers(model):
@@ -42,8 +40,8 @@ def _with_linear_layers(model):
     return model
 
 
-def _summed_loss(logits, ids):
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten(), reduction="sum")
+def summed_loss(logits, labels):
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
 
 
 def kronfluence(model, train, test, folder):
@@ -51,7 +49,7 @@ def kronfluence(model, train, test, folder):
 
     class LanguageModelling(Task):
         def compute_train_loss(self, batch, model, sample=False):
-            return _summed_loss(model(input_ids=batch[0]).logits, batch[0])
+            return summed_loss(model(input_ids=batch[0].clamp_min(0)).logits, batch[0])
 
         def compute_measurement(self, batch, model):
             return self.compute_train_loss(batch, model)
@@ -61,12 +59,14 @@ def kronfluence(model, train, test, folder):
 
         def get_attention_mask(self, batch):
             # The last position predicts nothing.
-            return F.pad(torch.ones_like(batch[0][:, 1:]), (0, 1))
+            return F.pad((batch[0][:, 1:] >= 0).long(), (0, 1))
 
-    sides = (TensorDataset(side["input_ids"].cpu()) for side in (train, test))
-    arguments = _with_linear_layers(model), LanguageModelling(), *sides
+    def collate(rows):
+        return [nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], True, -100)]
+
+    arguments = _with_linear_layers(model), LanguageModelling(), train, test
     return functools.partial(
-        run_kronfluence, *arguments, empirical=True, batch_sizes=(BATCH, BATCH)
+        run_kronfluence, *arguments, empirical=True, batch_sizes=(BATCH, BATCH), collate=collate
     )
 
 
@@ -79,7 +79,9 @@ def bergson(model, train, test, folder):
 
     saved = _saved_for_bergson(model, folder)
     for name, side in (("train", train), ("test", test)):
-        Dataset.from_dict({"input_ids": side["input_ids"].tolist()}).save_to_disk(folder / name)
+        Dataset.from_dict({"input_ids": [row["input_ids"].tolist() for row in side]}).save_to_disk(
+            folder / name
+        )
 
     def run():
         with tempfile.TemporaryDirectory() as work:
@@ -88,7 +90,7 @@ def bergson(model, train, test, folder):
                 model=str(saved),
                 data=config.DataConfig(str(folder / "train")),
                 include_bias=True,
-                token_batch_size=BATCH * train["input_ids"].shape[1],
+                token_batch_size=BATCH * 64,
             )
             hessian_pipeline(
                 index,
@@ -118,23 +120,3 @@ def _saved_for_bergson(model, folder):
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "model")
     return folder / "model"
-
-
-def dattri(model, train, test, folder):
-    from dattri.algorithm.influence_function import IFAttributorEKFAC
-    from dattri.task import AttributionTask
-
-    own = _with_linear_layers(model)
-    rows, columns = (DataLoader(TensorDataset(side["input_ids"]), BATCH) for side in (train, test))
-
-    def loss(parameters, batch):
-        logits = torch.func.functional_call(own, parameters, (batch[0],), strict=False).logits
-        return _summed_loss(logits, batch[0]) / batch[0][:, 1:].numel()
-
-    def run():
-        task = AttributionTask(loss, own, own.state_dict())
-        attributor = IFAttributorEKFAC(task, covered_layers(own), str(own.device), DATTRI_DAMPING)
-        attributor.cache(rows)
-        return attributor.attribute(rows, columns) / len(rows.dataset)
-
-    return run

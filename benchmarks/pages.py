@@ -1,23 +1,24 @@
 """Writes the committed results into the docs: python -m benchmarks.pages
 
-A table stands between `<!-- results: FILE: TITLE -->` and `<!-- end -->`, where FILE is in
-`benchmarks/results`. With no title, the line that describes the machine stands there.
+A table stands between `<!-- results: TITLE -->` and `<!-- end -->`. With no title, the line that
+describes the machine stands there.
 """
 
 import json
 import re
 from pathlib import Path
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results.json"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-_PLACE = re.compile(r"(<!-- results: ([\w.]+)(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_PLACE = re.compile(r"(<!-- results(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def filled(page):
+    results = json.loads(RESULTS.read_bytes())
+
     def fill(match):
-        results = json.loads((RESULTS / match[2]).read_bytes())
-        text = _table(*results["shown"][match[3]]) if match[3] else f"{results['machine']}."
-        return f"{match[1]}\n{text}\n\n{match[4]}"
+        text = _table(*results["shown"][match[2]]) if match[2] else f"{results['machine']}."
+        return f"{match[1]}\n{text}\n\n{match[3]}"
 
     return _PLACE.sub(fill, page)
 

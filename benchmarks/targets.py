@@ -43,7 +43,9 @@ def gram(build, count, device):
 
 def sensitivity(build, counts, device):
     model, train, test = workloads.classifier_with_data(build, counts, device)
-    call = functools.partial(gf.class_sensitivity, model, train, test, progress=False)
+    call = functools.partial(
+        gf.class_sensitivity, model, train, test, curvature="ekfac", progress=False
+    )
     return Job(call, training_pass(model, train), lambda found: found.matrix)
 
 

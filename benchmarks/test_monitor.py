@@ -12,14 +12,23 @@ from benchmarks.timing import Timing, timed
 from gengap_fast import Monitor
 
 
+def deep():
+    layers = (layer for _ in range(300) for layer in (torch.nn.Linear(32, 32), torch.nn.Tanh()))
+    model = workloads.Chain(*layers)
+    for linear in list(model.children())[::2]:
+        torch.nn.init.orthogonal_(linear.weight)  # or the gradients would vanish
+    return model, (32,)
+
+
 @pytest.mark.parametrize(
     ("name", "build", "batch", "reference", "rounds"),
     [
         ("CNN", workloads.cnn, 128, None, 50),
         ("CNN, reference", workloads.cnn, 128, "start", 50),
+        ("300 small layers", deep, 32, None, 100),
         ("ResNet-18", workloads.small_image_resnet18, 32, None, 5),
     ],
-    ids=["M-cnn", "M-cnn-reference", "M-resnet"],
+    ids=["M-cnn", "M-cnn-reference", "M-deep", "M-resnet"],
 )
 def test_monitor(board, name, build, batch, reference, rounds):
     model, (x, y) = workloads.classifier_with_data(build, [batch], board.device)
@@ -61,7 +70,6 @@ def test_monitor(board, name, build, batch, reference, rounds):
     step = whole("bare")
     cells = {
         "step": step,
-        "monitor": added("watched"),
         "monitor/step": Share(added("watched").median / step.median),
         "plain torch/step": Share(added("plain").median / step.median),
         "with/without": Ratio(whole("watched").median / step.median),

@@ -18,7 +18,7 @@ def cost_in_passes(board, job):
     ways = dict(enumerate([job.call, job.unit, lambda: job.unit(8)]))
     call, whole, cut = interleaved(ways, 5 if first < 0.5 else 2, board.device).values()
     passes = [Passes(call.median / unit.median) for unit in (whole, cut)]
-    return {"time": call, "a pass": whole, "passes": passes[0], "of 8 batches": passes[1]}
+    return {"time": call, "passes": passes[0], "of 8 batches": passes[1]}
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)

@@ -1,5 +1,6 @@
 """What share of a call goes to checking its gradients, and to the preflight that plans it."""
 
+import functools
 import statistics
 from collections import Counter
 
@@ -33,7 +34,9 @@ CALLS = {
     "CNN Gram": classifier_call(gradient_gram, workloads.cnn, [256]),
     "ResNet-18 Gram": classifier_call(gradient_gram, workloads.small_image_resnet18, [64]),
     "distilgpt2 Gram": language_model_call,
-    "CNN sensitivity": classifier_call(class_sensitivity, workloads.cnn, [1024, 256]),
+    "CNN sensitivity": classifier_call(
+        functools.partial(class_sensitivity, curvature="ekfac"), workloads.cnn, [1024, 256]
+    ),
 }
 
 

@@ -28,16 +28,15 @@ def test_weight_metrics(board, name, build, dtype):
     for v, w in zip(a.parameters(), b.parameters(), strict=True):
         v.grad = 1e-3 * torch.randn_like(v)
         w.data += v.grad
-    lists = [[w for w in model.parameters() if w.ndim >= 2] for model in (a, b)]
-    read = 2 * sum(w.nbytes for w in lists[0])
+    read = 2 * sum(w.nbytes for w in a.parameters() if w.ndim >= 2)
     race = functools.partial(
         board.race, tolerances=(1e-9, 1e-2), rounds=3, floor=read / board.bandwidth
     )
-    for label, sides in (("distance", (a, b)), ("distance, lists", lists)):
-        ours, plain = (
-            functools.partial(f, *sides) for f in (layer_angle_distance, plain_torch.distance)
-        )
-        race(f"{name} {label}", ours, plain=[plain])
+    race(
+        f"{name} distance",
+        lambda: layer_angle_distance(a, b),
+        plain=[lambda: plain_torch.distance(a, b)],
+    )
     race(
         f"{name} zeta",
         lambda: zeta(a),
@@ -49,8 +48,8 @@ def test_weight_metrics(board, name, build, dtype):
 @pytest.mark.parametrize(
     ("name", "build", "count"),
     [
-        ("MLP", workloads.mlp, 512),
-        ("CNN", workloads.cnn, 256),
+        ("MLP", workloads.mlp, 4096),
+        ("CNN", workloads.cnn, 1024),
         ("ResNet-18", workloads.small_image_resnet18, 64),
     ],
     ids=["MLP", "CNN", "ResNet-18"],
@@ -62,15 +61,18 @@ def test_gram(board, pytestconfig, name, build, count):
     layouts = {"": x} | (
         {", channels last": x.to(memory_format=torch.channels_last)} if name == "CNN" else {}
     )
+    # The others form every gradient, which for thousands of examples takes minutes and many GiB.
+    is_few = count < 1000
     peers = {
         label + layout: Peer(run)
         for layout, inputs in layouts.items()
         for label, run in gram_peers(model, inputs, y).items()
+        if is_few or label in ("ASDL", "nngeometry")
     }
     board.race(
-        f"{name} Gram",
+        f"{name} Gram, {count:,}",
         lambda: gradient_gram(model, (x, y), progress=False),
-        plain=[functools.partial(plain_torch.gram, model, own, y) for own in layouts.values()],
+        plain=[functools.partial(plain_torch.gram, model, x, y)] * is_few,
         peers=peers if pytestconfig.getoption("--with-peers") else {},
         tolerances=(1e-5, 2e-4),
         rounds=3,
@@ -81,22 +83,24 @@ def test_gram(board, pytestconfig, name, build, count):
 
 @pytest.mark.parametrize(
     ("name", "build", "counts"),
-    [("MLP", workloads.mlp, (2048, 512)), ("CNN", workloads.cnn, (1024, 256))],
-    ids=["MLP", "CNN"],
+    [("MLP", workloads.mlp, (2048, 512)), ("ResNet-18", workloads.small_image_resnet18, (256, 32))],
+    ids=["MLP", "ResNet-18"],
 )
 def test_class_sensitivity(board, request, pytestconfig, name, build, counts):
-    if name == "MLP" and board.device.type == "cpu":
+    if board.device.type == "cpu":
         request.getfixturevalue("slow")
     model, train, test = workloads.classifier_with_data(build, counts, board.device)
     x, y = (torch.cat(parts) for parts in zip(train, test, strict=True))
-    with_plain = pytestconfig.getoption("--with-slow") or board.device.type != "cpu"
+    # The peers leave out batch norm.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.requires_grad_(False)
+    peers = _influence_peers(model, train, test) if pytestconfig.getoption("--with-peers") else {}
     board.race(
         f"{name} sensitivity",
         lambda: class_sensitivity(model, train, test, curvature="ekfac", progress=False).matrix,
-        plain=[lambda: plain_torch.class_sensitivity(model, train, test)] if with_plain else [],
-        peers=_influence_peers(model, train, test)
-        if pytestconfig.getoption("--with-peers")
-        else {},
+        plain=[lambda: plain_torch.class_sensitivity(model, train, test)] * (name == "MLP"),
+        peers={k: peer for k, peer in peers.items() if name == "MLP" or k == "kronfluence"},
         tolerances=(1e-4, 1e-2),
         rounds=2,
         floor=floors.score_operations(floors.layer_sizes(model, x), *counts) / board.flops,
@@ -112,7 +116,7 @@ def _influence_peers(model, train, test, damping=1e-4):
 
     sides = model, train, test
     # With all the queries in one batch, kronfluence passes over the training set only once.
-    sizes = 256, len(test[1])
+    sizes = min(256, len(train[1]) // 4), len(test[1])
     return {
         "kronfluence": Peer(lambda: influence_peers.kronfluence_sensitivity(*sides, sizes)),
         "curvlinops": Peer(

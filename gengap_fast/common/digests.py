@@ -29,6 +29,8 @@ def digest(values: Iterable[Any]) -> str:
 def digests(groups: Sequence[Sequence[Tensor]]) -> list[str]:
     """The `digest` of each group. Large ones are shared among torch's number of threads."""
     is_large = [sum(tensor.numel() for tensor in group) >= _THREADED for group in groups]
+    for device in {tensor.device for group in groups for tensor in group if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()  # Other threads read on another stream.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         large = pool.map(digest, itertools.compress(groups, is_large))
         return [next(large) if own else digest(x) for x, own in zip(groups, is_large, strict=True)]

@@ -267,7 +267,8 @@ class Examples:
         """Groups `positions` into as few batches as their shapes allow."""
         if self.has_one_shape or not len(positions):
             return [positions][: len(positions)]
-        order = (chosen := self.select(positions)).order_by_shape()
+        # Not by size: a training step's random draws follow this order, and stored runs replay it.
+        order = (chosen := self.select(positions)).order_by_shape(by_size=False)
         order = np.arange(len(chosen)) if order is None else order
         return [positions[order[cut]] for cut in chosen.select(order).cuts(len(chosen))]
 

@@ -40,7 +40,7 @@ def scan(
     questions = LivePanels.of(live_gradients(context, test, objective, prepare))
     by_pairs = context.budget // 16 // (BYTES_A_PAIR * max(map(len, questions.spans())))
     most = max(1, min(by_pairs, context.budget // 6 // contents.settings.example_bytes))
-    fits = len(contents.shards) * contents.settings.example_bytes <= context.budget // 4
+    fits = len(contents.shards) * contents.settings.example_bytes <= context.budget // 6
     stays = fits and context.device.type != "cpu"
     stored = StoredPanels(contents.shards, most, context.device, stays)
     run_tiles("Index", context, stored, questions, functools.partial(_estimates, normalize), into)

@@ -30,7 +30,7 @@ class Shards:
         self._folder = folder
         self.spans = [range(start, stop) for start, stop, _ in listed]
         self.checksums = [checksum for *_, checksum in listed]
-        self._sent: dict[tuple[int, torch.device], Stored] = {}
+        self.sent: dict[tuple[int, torch.device], Stored] = {}
         self._stamps: dict[int, tuple[int, ...]] = {}
         for number in range(len(listed)):
             self._mapped(number)
@@ -46,9 +46,9 @@ class Shards:
         number = bisect.bisect(self.spans, span.start, key=lambda own: own.start) - 1
         first, shard = span.start - self.spans[number].start, self._mapped(number)
         if kept_on is not None:
-            if (number, kept_on) not in self._sent:
-                self._sent[number, kept_on] = Stored(*(tensor.to(kept_on) for tensor in shard))
-            shard = self._sent[number, kept_on]
+            if (number, kept_on) not in self.sent:
+                self.sent[number, kept_on] = Stored(*(tensor.to(kept_on) for tensor in shard))
+            shard = self.sent[number, kept_on]
         return Stored(*(tensor[first : first + len(span)] for tensor in shard))
 
     def looked_up(self, rows: Tensor, field: str) -> Tensor:
@@ -79,6 +79,8 @@ class StoredPanels:
     def __init__(self, shards: Shards, most: int, device: torch.device, stays: bool) -> None:
         """With `stays`, the shards remain on the device for the next question."""
         self._shards, self._most, self._device, self._stays = shards, most, device, stays
+        if not stays:
+            shards.sent.clear()
         self._last: tuple[range, Stored] | None = None
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,6 +156,8 @@ def with_a_closed_branch():
         lambda: pooling(lambda net, x, mask: x.mean(1)),
         lambda: pooling(lambda net, x, mask: (x * mask).mean(1)),
         lambda: pooling(lambda net, x, mask: x[:, -1]),
+        lambda: pooling(lambda net, x, mask: ((x + 2) * mask).amax(1)),
+        lambda: pooling(lambda net, x, mask: F.adaptive_max_pool1d(((x + 2) * mask).mT, 1)[..., 0]),
         with_a_zero_row,
         with_a_low_row,
         with_a_closed_branch,
@@ -182,6 +185,44 @@ def test_a_loss_by_position_must_ignore_the_padding(loss, is_padded, padded):
     found = gf.gradient_gram(model, rows, loss=loss, collate_fn=default_collate)
     assert_close(found, gram_of(model, rows, loss), 1e-12)
     assert bool(padded) == is_padded
+
+
+def test_padding_that_breaks_a_model_is_given_up():
+    def run(net, x):
+        return net.head(x / x.norm(dim=2, keepdim=True)).mT
+
+    model = Net(run, head=nn.Linear(4, 3)).double()
+    rows = [(torch.randn(len(ids), 4).double(), ids % 3) for ids in texts()]
+    found = gf.gradient_gram(model, rows, loss=F.cross_entropy, collate_fn=default_collate)
+    assert_close(found, gram_of(model, rows), 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["kfac", "ekfac"])
+def test_a_convolution_over_time_and_features_is_fitted_with_no_padding(kind):
+    def pool(net, x, mask):
+        return masked_mean(net, net.conv(F.pad(x, (1, 1, 2, 0))[:, None]).tanh().mean(1), mask)
+
+    model, rows = pooling(pool, conv=nn.Conv2d(1, 2, 3)), labelled()
+    alone = gf.self_influence(model, rows, curvature=kind, batch_size=1)
+    assert_close(gf.self_influence(model, rows, curvature=kind), alone, 1e-9)
+
+
+def test_a_table_with_a_row_for_each_class_is_not_taken_for_a_batch():
+    def run(net, x):
+        return (x[:, None] * net.turn(net.classes)).sum(2)
+
+    model = Net(run, turn=nn.Linear(3, 4)).double()
+    model.register_buffer("classes", torch.randn(2, 3).double())
+    data = torch.randn(8, 4).double(), torch.tensor([0, 1, 0, 1, 1, 0, 0, 1])
+    alone = gf.gradient_gram(model, data, of="logit", batch_size=1)
+    assert_close(gf.gradient_gram(model, data, of="logit", batch_size=2), alone, 1e-12)
+
+
+def test_a_training_step_takes_its_shapes_as_they_first_appear():
+    examples = Examples.of(
+        *(Batch(torch.ones(1, k), None, torch.tensor([k]), "x") for k in (3, 1, 2))
+    )
+    assert [cut.tolist() for cut in examples.cuts_of(np.arange(3))] == [[0], [1], [2]]
 
 
 def test_padding_that_counts_only_in_a_later_batch_starts_the_call_again(padded):

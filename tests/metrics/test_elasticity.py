@@ -14,8 +14,10 @@ from gengap_fast import (
     relative_similarity,
     stiffness,
 )
+from gengap_fast.metrics import class_pairs
 from tests import zoo
 from tests.compiling import CountingBackend
+from tests.limits.problems import watching
 from tests.oracles import (
     as_float64,
     assert_close,
@@ -272,6 +274,17 @@ def test_cosines_of_confident_examples_in_float32(scale, loss):
     model.weight.data, y = scale * torch.eye(3), torch.arange(6) % 3
     rows = loop_gradients(model, x, y, lambda out, target: -margin(out, target))
     assert_close(stiffness(model, (x, y), loss=loss), cosines(rows, rows), 1e-4)
+
+
+@pytest.mark.parametrize(("count", "has_pairs"), [(95, True), (96, False)])
+def test_the_stiffness_of_large_classes_comes_from_their_sums(count, has_pairs):
+    model, (x, y) = zoo.mlp().double(), zoo.labelled(count, 6)
+    rows, distinct = loop_gradients(model, x, y), 1 - torch.eye(count, dtype=torch.float64)
+    with watching(class_pairs, "pair_totals", lambda *_: 1) as passes:
+        found = class_stiffness(model, (x, y)).matrix
+    expected = class_means(cosines(rows, rows) * distinct, y, y) / class_means(distinct, y, y)
+    assert_close(found, expected, 1e-12)
+    assert bool(passes) == has_pairs
 
 
 def test_zero_and_tiny_gradients():

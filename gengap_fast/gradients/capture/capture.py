@@ -68,7 +68,8 @@ class Capture:
         self._shared_sites: set[Hashable] = set()
         self._copy_inputs, self._room = False, math.inf
         self._layouts: dict[Hashable, tuple[set[int], list[RowOwnership]]] = {}
-        self._batch_first: set[Hashable] = set()  # the structures of passes that have proved so
+        # For each structure of a pass, the batch sizes at which it has proved batch-first.
+        self._batch_first: dict[Hashable, set[int]] = {}
 
     def fork(self, room: float) -> "Capture":
         """A copy for one pass, which restarts the call if a batch needs over `room` bytes."""
@@ -184,13 +185,16 @@ class Capture:
         batch, output_gradients = trace.batch, _backward(scalars, uses, torch.ones_like(scalars))
         structure = _structure(trace.recorder, uses, routings)
         plain = [Layout(1, use.rows // len(batch)) for use in uses]
-        if len(batch) == 1 or not uses or structure in self._batch_first:
+        counts = self._batch_first.get(structure, set())
+        # A finding is trusted only at another batch size, which shows that rows grow with the
+        # batch. A table of two rows, one per class, can look like two examples' rows.
+        if len(batch) == 1 or not uses or counts - {len(batch)}:
             ownerships = [RowOwnership(layout, True) for layout in plain]
         else:
             is_kept = structure is None and is_routed_by_shape(routings)
             ownerships = self._find_layouts(scalars, uses, output_gradients, routings, is_kept)
-            if structure and [ownership.layout for ownership in ownerships] == plain:
-                self._batch_first.add(structure)
+            if structure and [x for x, *_ in ownerships if isinstance(x, Layout)] == plain:
+                self._batch_first[structure] = counts | {len(batch)}
         self._learn(uses, ownerships)
         reserve, routed = functools.partial(self._reserve, batch=batch), dict[str, bool]()
         assembly = Assembly(len(batch), self.parameters, self.fallback, self.wants_factors, reserve)
@@ -234,8 +238,6 @@ class Capture:
         count = len(scalars)
         graph = routings, tuple((*use.names, use.rows / count) for use in uses)
         counts, known = self._layouts.get(graph, (set(), []))
-        # A cached layout is trusted only if seen at another batch size, which shows that rows grow
-        # with the batch. A table of two rows, one per class, can look like two examples' rows.
         if counts - {count} and all_hold(known, gradients):
             return known
         ownerships = find_layouts(

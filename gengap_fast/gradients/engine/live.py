@@ -24,7 +24,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
-from gengap_fast.gradients.checks.padding import require_unchanged
+from gengap_fast.gradients.checks.padding import blaming_padding, require_unchanged
 from gengap_fast.gradients.checks.preflight import Plan
 from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
@@ -82,10 +82,13 @@ class LiveGradients:
         self, batches: Iterable[Batch], rider: "LiveGradients | None" = None
     ) -> Iterable[Batch]:
         """`batches` in their order, with short ones joined where padding changes nothing."""
-        paddings = {
-            self.context.padding(live.examples, live.objective) if self.batch_size > 1 else None
-            for live in (self, rider or self)
-        }
+        # Kronecker factors take in all of an image's patches, and so would count the padding's.
+        sizes = (term.gradients.shape[4:] for term in self.plan.sample.outer.values())
+        if self.batch_size == 1 or (
+            self.wants_factors and any(len(own) - own.count(1) > 1 for own in sizes)
+        ):
+            return batches
+        paddings = {self.context.padding(x.examples, x.objective) for x in (self, rider or self)}
         if (padding := paddings.pop()) is None or paddings:
             return batches
         return padding.merged(batches, self.batch_size, self.batch_size * self.plan.data_bytes)
@@ -122,11 +125,12 @@ class LiveGradients:
         return map(operator.itemgetter(0), self.predictions(batches))
 
     def _predicted(self, capture: Capture, batch: Batch) -> tuple[Batch, Prediction]:
-        verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
-        require_unchanged(trace, ())
-        if sample := verifier.choose(trace, None):
-            alone = [[position] for position in sample.differentiated]
-            verifier.check_outputs(trace, [*alone, *sample.groups])
+        with blaming_padding(batch, capture.lessons):
+            verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
+            require_unchanged(trace, ())
+            if sample := verifier.choose(trace, None):
+                alone = [[position] for position in sample.differentiated]
+                verifier.check_outputs(trace, [*alone, *sample.groups])
         return batch, trace.prediction
 
     def predict(self, batch: Batch) -> Prediction:
@@ -145,13 +149,14 @@ class LiveGradients:
     ) -> Iterator[Gradients]:
         self.context.tidy()
         self.context.attempts.at_once = len(batch)
-        verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
-        if sample := verifier.choose(trace, type(self.objective)):
-            verifier.check_outputs(trace, sample.groups)
-        require_unchanged(trace, sample.differentiated if sample else ())
-        if riding and (kept := riding[0].kept) and kept.is_whole:
-            kept.add(batch.rows, compacted(*riding[0]._checked(riding[1], trace, sample)))
-        yield from map(self.prepare, self._checked(capture, trace, sample))
+        with blaming_padding(batch, capture.lessons):
+            verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
+            if sample := verifier.choose(trace, type(self.objective)):
+                verifier.check_outputs(trace, sample.groups)
+            require_unchanged(trace, sample.differentiated if sample else ())
+            if riding and (kept := riding[0].kept) and kept.is_whole:
+                kept.add(batch.rows, compacted(*riding[0]._checked(riding[1], trace, sample)))
+            yield from map(self.prepare, self._checked(capture, trace, sample))
 
     def _checked(
         self, capture: Capture, trace: Trace, sample: Sample | None

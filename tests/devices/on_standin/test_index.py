@@ -26,7 +26,7 @@ def test_an_index_of_the_cpu_answers_on_a_device(normalize, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("max_memory", "stays"), [(4 * 150 * 4096, True), (4 * 150 * 4096 - 4, False)]
+    ("max_memory", "stays"), [(6 * 150 * 4096, True), (6 * 150 * 4096 - 6, False)]
 )
 def test_an_index_that_fits_is_sent_once(max_memory, stays, tmp_path):
     model, rows = zoo.mlp().to(DEVICE), zoo.labelled(150, 6)
