@@ -67,7 +67,9 @@ CALLS = {
 }
 OF_TEXTS = {
     "token_influence": _fitted(
-        lambda p: functools.partial(gf.token_influence, p.model, p.test, p.test)
+        lambda p: functools.partial(
+            gf.token_influence, p.model, p.test, p.test, n_train=len(p.train.dataset)
+        )
     )
 }
 OF_CLASSIFIERS = {

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from benchmarks import calls, kinds
 from benchmarks.report import Passes, Ratio, Seconds
 from benchmarks.timing import timed
+from gengap_fast.common.messages import Refusal
 
 QUESTIONS = 8
 # With the number of training examples.
@@ -85,7 +86,7 @@ def test_sweep(board, slow):
             torch.manual_seed(0)
             try:
                 seconds, _ = timed(set_up(problem), board.device)
-            except ValueError as error:
+            except Refusal as error:
                 refused.append((f"{label}, {name}", str(error).partition(". ")[0]))
             else:
                 found[label, name] = seconds, seconds / unit

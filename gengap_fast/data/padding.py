@@ -29,6 +29,8 @@ class Padding:
     token: int  # that fills a column of `input_ids`. Other inputs are filled with 0.
     label: int  # that fills targets
     allowance: float  # how many positions of padding cost as much as one more batch
+    # The output's axes that grow with a tensor's length, each with that tensor's number.
+    growing: tuple[tuple[int, int], ...] = ()
 
     def merged(self, batches: Iterable[Batch], most: int, most_bytes: int) -> Iterator[Batch]:
         """`batches` in their order, with neighbours joined wherever that saves work."""
@@ -66,6 +68,7 @@ class Padding:
         return replace(whole, unpadded=tuple(batches))
 
     def padded(self, batch: Batch, lengths: Lengths) -> Batch:
+        """`batch` at these lengths, which may also cut padding off."""
         wanted = iter(lengths)
 
         def longer(fill: int) -> Callable[[Any, Tensor], Tensor]:

@@ -21,6 +21,7 @@ from gengap_fast.data.draws import Draws
 from gengap_fast.data.trees import leaves
 from gengap_fast.ecosystems.datasets import is_plain_table
 
+_RUN_BYTES = 16 << 10
 _LARGEST_CHUNK = 32
 
 
@@ -244,19 +245,23 @@ class Sequential:
 
     def _from_the_start(self, draws: Draws) -> Iterator[Batch]:
         count, values, end = 0, None, object()
-        while True:
-            with contextlib.ExitStack() as stack:
-                # A one-shot iterator is never read again, so it keeps the caller's seeding.
-                if not self.is_one_shot:
-                    stack.enter_context(keeping_random_state())
-                    seed_all(draws.seed_for(count))
-                values = iter(self._data) if values is None else values
-                if (value := next(values, end)) is end:
-                    return
-                batches = list(self._split(value))
-            for batch in filter(len, batches):
-                yield replace(batch, rows=batch.rows + count)
-                count += len(batch)
+        value, most = None, 1
+        while value is not end:
+            batches, size = list[Batch](), 0
+            # Saving the generators takes longer than a small item, so a growing run shares that.
+            with contextlib.nullcontext() if self.is_one_shot else keeping_random_state():
+                while len(batches) < most and size < _RUN_BYTES:
+                    # A one-shot iterator is never read again, so it keeps the caller's seeding.
+                    if not self.is_one_shot:
+                        seed_all(draws.seed_for(count))
+                    values = iter(self._data) if values is None else values
+                    if (value := next(values, end)) is end:
+                        break
+                    for batch in filter(len, self._split(value)):
+                        batches.append(replace(batch, rows=batch.rows + count))
+                        count, size = count + len(batch), size + batch.nbytes()
+            yield from batches
+            most = 1 if self.is_one_shot else 1 + count // 8
 
 
 @dataclass

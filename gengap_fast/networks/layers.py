@@ -7,7 +7,7 @@ eval-mode batch norm that follows a layer directly is part of it.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.model.float64 import InFloat64
-from gengap_fast.gradients.model.runner import ModelRunner, Prediction
+from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, ModelRunner, Prediction
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _PRODUCTS = frozenset({"matmul", "mm"})
@@ -101,7 +101,7 @@ def read_layers(
         raise NotHomogeneousError("TorchScript hides its layers. Pass the model as Python runs it.")
     # The first call may run the model to find its inputs' dtypes, which the chain must not see.
     runner.inputs(batch, False)
-    with InFloat64(), _Chain(parameters, None, None, perform_plainly) as chain:
+    with _as_a_chain(runner, batch), _Chain(parameters, None, None, perform_plainly) as chain:
         prediction = runner.predict(batch)
     return chain.layers, prediction
 
@@ -113,11 +113,30 @@ def run_layers(
     produce: Produce,
     perform: Perform,
 ) -> Prediction:
-    with InFloat64(), _Chain(context.parameters, layers, produce, perform) as chain:
+    with (
+        _as_a_chain(context.runner, batch),
+        _Chain(context.parameters, layers, produce, perform) as chain,
+    ):
         prediction = context.runner.predict(batch)
     if len(chain.layers) != len(layers):
         raise NotHomogeneousError("which layers run depends on the data.")
     return prediction
+
+
+@contextlib.contextmanager
+def _as_a_chain(runner: ModelRunner, batch: Batch) -> Iterator[None]:
+    """Runs in float64. A model that fails only here is no chain."""
+    try:
+        with InFloat64():
+            yield
+    except (Refusal, torch.OutOfMemoryError):
+        raise
+    except USER_CODE_ERRORS as error:
+        runner.predict(batch)
+        raise NotHomogeneousError(
+            "it does not run with other values in place of its layers' outputs, as recurrent "
+            f"layers and routed experts do not ({str(error).partition(chr(10))[0]})."
+        ) from error
 
 
 def perform_plainly(layers_run: int, call: FunctionCall) -> Any:

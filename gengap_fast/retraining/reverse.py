@@ -13,6 +13,9 @@ from gengap_fast.retraining.stops import FirstOrderStops
 from gengap_fast.retraining.taped import TapedRun, TapedStep
 from gengap_fast.retraining.updates import Adjoints
 
+# On a CPU, a larger step is faster one question at a time, which stays in the cache.
+_BATCHED_BYTES = 4 << 20
+
 
 class ReversePass:
     """Each question is the mean test scalar of some examples. They share each step's graph."""
@@ -22,7 +25,8 @@ class ReversePass:
         shape = len(questions), len(course.train)
         self.slopes = torch.zeros(shape, dtype=torch.float64, device=course.context.device)
         self.values = torch.zeros(len(questions), dtype=torch.float64, device="cpu")
-        self._is_batched = len(questions) > 1
+        is_small = course.losses.plan.pass_bytes * course.recipe.batch_size <= _BATCHED_BYTES
+        self._is_batched = len(questions) > 1 and (is_small or not self.slopes.is_cpu)
         self._adjoints: list[Adjoints] = []
         self._statistics: dict[int, Tensor] = {}
 

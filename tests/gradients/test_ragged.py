@@ -100,6 +100,14 @@ def test_texts_of_many_lengths_run_together_and_keep_their_gradients(build, padd
     assert padded == [len(rows)]
 
 
+@pytest.mark.parametrize("build", [llama, t5, bert])
+def test_directions_are_padded_too(build, padded):
+    model, rows = build()
+    gram = gram_by_loop(model, own_losses(model, rows))
+    assert_close(gf.stiffness(model, rows), gram / gram.diag().outer(gram.diag()).sqrt(), 1e-5)
+    assert padded
+
+
 @pytest.mark.parametrize("build", [llama, mixtral, t5, bert])
 @pytest.mark.parametrize("kind", ["kfac", "ekfac"])
 def test_a_padded_fit_is_that_of_the_examples_alone(build, kind, padded):
@@ -185,6 +193,38 @@ def test_a_loss_by_position_must_ignore_the_padding(loss, is_padded, padded):
     found = gf.gradient_gram(model, rows, loss=loss, collate_fn=default_collate)
     assert_close(found, gram_of(model, rows, loss), 1e-12)
     assert bool(padded) == is_padded
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+@pytest.mark.parametrize("first", range(4, 8))
+def test_a_stride_that_drops_the_end_of_some_lengths(stride, first):
+    model = pooling(lambda net, x, mask: F.avg_pool1d((x * mask).mT, stride).sum(2))
+    rows = labelled(range(first, first + 17))
+    assert_close(gf.gradient_gram(model, rows), gram_of(model, rows), 1e-12)
+
+
+@pytest.mark.parametrize("rare", range(0, 18, 3))
+def test_a_loss_that_reads_the_padding_for_one_example(rare):
+    def loss(out, y):
+        losses = F.cross_entropy(out.mT, y, reduction="none")
+        return F.cross_entropy(out.mT, y) + (losses * (y == 1)).mean()
+
+    model = nn.Sequential(nn.Embedding(WORDS, 6), nn.Tanh(), nn.Linear(6, WORDS)).double()
+    rows = [(ids, ids.flip(0)) for ids in texts()]
+    rows[rare][1][0] = 1
+    found = gf.gradient_gram(model, rows, loss=loss, collate_fn=default_collate)
+    assert_close(found, gram_of(model, rows, loss), 1e-12)
+
+
+@pytest.mark.parametrize("length", range(3, 21, 2))
+def test_a_model_that_reads_the_padding_for_one_example(length):
+    def run(net, ids):
+        x, is_rare = net.table(ids), (ids == 1).any(1, keepdim=True)
+        return net.head(masked_mean(net, x, (ids != 0)[..., None]) + is_rare * x.mean(1))
+
+    model, rows = Net(run, table=nn.Embedding(WORDS, 6), head=nn.Linear(6, 3)).double(), labelled()
+    next(ids for ids, _ in rows if len(ids) == length)[1] = 1
+    assert_close(gf.gradient_gram(model, rows), gram_of(model, rows), 1e-12)
 
 
 def test_padding_that_breaks_a_model_is_given_up():

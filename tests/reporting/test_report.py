@@ -350,3 +350,28 @@ def test_a_mistake_in_the_call_raises_and_writes_nothing(tmp_path, change, messa
     with pytest.raises((TypeError, ValueError), match=message):
         gf.report(model, data, **{"test": data, "path": tmp_path / "r.html"} | change(model))
     assert not list(tmp_path.iterdir())
+
+
+def _recurrent():
+    return zoo.Net(
+        lambda net, x: net.head(net.cell(x)[0][:, -1]), cell=nn.GRU(4, 4, batch_first=True)
+    )
+
+
+def _routed():
+    def run(net, x):
+        chosen = net.gate(x)[..., 0] > 0
+        return net.head(
+            x.masked_scatter(chosen[..., None], net.expert(x[chosen]) * x[chosen]).mean(1)
+        )
+
+    return zoo.Net(run, gate=nn.Linear(4, 1), expert=nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("build", [_recurrent, _routed])
+def test_a_recurrent_or_routed_model_is_no_chain_and_gets_its_report(build, written):
+    model, data = build(), zoo.labelled(30, 9, 4)
+    model.head = nn.Linear(4, 3)
+    assert written(model, data, data).bounds["Stability"][1] == "left out"
+    with pytest.raises(ValueError, match="not a homogeneous chain"):
+        gf.normalized_loss(model, data)

@@ -368,3 +368,10 @@ def test_the_common_kinks_need_no_float64_run(activation, monkeypatch):
         patch.setattr("gengap_fast.retraining.differences.InFloat64", None)
         found = gf.training_influence(model, train, test, **recipe).scores
     assert_close(found, gf.training_influence(model.double(), train, test, **recipe).scores, 1e-2)
+
+
+def test_questions_together_and_one_by_one_agree(monkeypatch):
+    model, train, test = zoo.mlp().double(), zoo.labelled(12, 6), zoo.labelled(3, 6)
+    together = gf.training_influence(model, train, test, **SGD).scores
+    monkeypatch.setattr("gengap_fast.retraining.reverse._BATCHED_BYTES", 0)
+    assert_close(gf.training_influence(model, train, test, **SGD).scores, together, 1e-12)

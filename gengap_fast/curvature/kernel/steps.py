@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from gengap_fast.gradients.algebra.matrices import product
 from gengap_fast.storage.records import Tensors
 
 # How many elements of a matrix are transformed at once.
@@ -31,7 +32,7 @@ class ExactSteps(NamedTuple):
         values, vectors = torch.linalg.eigh((gram * roots).mul_(roots[:, None] / count))
         # In the order in which they are stored, so that a loaded copy rounds alike.
         vectors = vectors.contiguous()
-        projections = gram @ (vectors * (roots[:, None] / count))
+        projections = product(gram[None], (vectors * (roots[:, None] / count))[None])[0]
         return cls(values, vectors, projections, gram.diagonal().clone(), residuals, roots)
 
     def changes(self, damping: float, rows: Tensor | None = None) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from gengap_fast.common.tensors import norms, random_directions
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.classes import is_labels
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.padding import Padding, outline_of
+from gengap_fast.data.padding import Padding, lengths_of, outline_of
 from gengap_fast.data.trees import leaves, map_leaves, tensors_in
 from gengap_fast.ecosystems.transformers import pad_token
 from gengap_fast.gradients.capture.capture import Capture
@@ -27,8 +28,9 @@ from gengap_fast.gradients.capture.lessons import Lessons, Restart
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
 from gengap_fast.gradients.checks.output_check import gaps
+from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.losses.objectives import Objective, predicted_for
-from gengap_fast.gradients.losses.per_example import ignored_label
+from gengap_fast.gradients.losses.per_example import for_each_example, ignored_label
 from gengap_fast.gradients.model.indices import IndexGuard
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Prediction
 
@@ -39,6 +41,7 @@ FEWEST_SHAPES = 8
 _READING, _CALLING_ON_A_CPU, _CALLING_ON_A_GPU = 32, 5e6, 5e8
 # How many times their usual size the values are that stand in the padding during the trial.
 _NOISE = 8
+_STRIDES = 8
 # Functions that choose among values. Those of the first group leave one or a few along an axis.
 _CHOOSING = re.compile(
     r"((?:a|arg)?m(?:ax|in)|aminmax|topk|kthvalue|(?:nan)?(?:median|quantile))"
@@ -72,21 +75,57 @@ def blaming_padding(batch: Batch, lessons: Lessons) -> Iterator[None]:
         raise Restart from None
 
 
-def require_unchanged(trace: Trace, positions: Sequence[int]) -> None:
-    """Starts the call again with no padding, if that has moved an output.
+class PaddingCheck:
+    """Checks the padded batches of one call, and starts the call again with none if one fails."""
 
-    It compares the shortest example of the batch, and those at `positions`.
-    """
-    if not (parts := trace.batch.unpadded):
-        return
-    places = [(part, k) for part in parts for k in range(len(part))]
-    sizes = [size for part in parts for size in [part.nbytes() // len(part)] * len(part)]
-    for position in {sizes.index(min(sizes)), *positions}:
-        part, k = places[position]
-        alone = trace.runner.predict(part.take([k]), trace.with_labels)
-        if not _is_start(alone, trace, position) or trace.prediction.output.isnan().any():
+    def __init__(self, padding: Padding, objective: Objective) -> None:
+        self.padding, self._function = padding, objective.users_function
+        self._remainders: set[tuple[int, int]] = set()
+
+    def run(self, trace: Trace, sample: Sample | None) -> None:
+        if not self._holds(trace, sample):
             trace.lessons.never_pads = True
             raise Restart
+
+    def _holds(self, trace: Trace, sample: Sample | None) -> bool:
+        lengths = [own for part in trace.batch.unpadded for own in [lengths_of(part)] * len(part)]
+        order = sorted(range(len(lengths)), key=lambda k: sum(lengths[k]))
+        groups = [[k] for k in {order[0], *(sample.differentiated if sample else ())}]
+        # A stride drops the end of some lengths only, so each remainder is tried once.
+        for k in order[: (len(order) + 1) // 2]:
+            if new := set(enumerate(n % _STRIDES for n in lengths[k])) - self._remainders:
+                self._remainders |= new
+                groups += [[k]] * ([k] not in groups)
+        # Without the longest, all others have less padding, which shows even a rare effect.
+        groups += [[k for k in order if lengths[k] != lengths[order[-1]]]] * bool(sample)
+        for rows in groups:
+            longest = tuple(map(max, zip(*(lengths[k] for k in rows), strict=True)))
+            part = self.padding.padded(trace.batch.take(rows), longest)
+            if not _is_start(trace.runner.predict(part, trace.with_labels), trace, rows):
+                return False
+        return not trace.prediction.output.isnan().any() and self._has_same_losses(trace)
+
+    def _has_same_losses(self, trace: Trace) -> bool:
+        """A user's function may read the padding for some labels only, so all are compared."""
+        batch, output, growing = trace.batch, trace.prediction.output.detach(), self.padding.growing
+        longest, own = lengths_of(batch), []
+        if self._function is None or (not growing and not _has_ragged_targets(batch)):
+            return True
+        for part, rows in zip(
+            batch.unpadded, output.split([*map(len, batch.unpadded)]), strict=True
+        ):
+            for axis, k in growing:
+                rows = rows.narrow(axis, 0, rows.shape[axis] - longest[k] + lengths_of(part)[k])
+            own.append(
+                for_each_example(*self._function, rows, trace.runner.targets(part, rows), part)
+            )
+        found = for_each_example(*self._function, output, trace.prediction.targets, batch)
+        close = tolerances.OUTPUTS[trace.runner.dtype].close
+        return torch.allclose(found, torch.cat(own), close, close * float(found.abs().median()))
+
+
+def _has_ragged_targets(batch: Batch) -> bool:
+    return len({lengths_of(replace(part, inputs=None)) for part in batch.unpadded}) > 1
 
 
 def _tried(
@@ -113,28 +152,32 @@ def _tried(
     with _NoisyEmbeddings(short, padded):
         with _Choices() as choices:
             trace = capture.trace(padded, objective)
-        if choices.sizes != own_choices.sizes or not _is_start(alone, trace, 0):
+        if choices.sizes != own_choices.sizes or not _is_start(alone, trace, [0]):
             return None
         found = capture.gradients(trace, objective)
         component, gradients = next(found)
         values = component(trace.prediction, slice(None)).detach()
-        if alone.output.shape != (output := trace.prediction.output).shape:
-            # The scalars must be as many, and must not read the output's padding.
-            noisy = trace.prediction.with_output(_with_noise(output.detach(), alone.output))
-            others = list(itertools.islice(objective.components(noisy, padded), 2))
-            if len(others) > 1 or not others[0](noisy, slice(None)).detach().allclose(values):
-                return None
+    # The scalars must be as many, and there may be one for each position.
+    others = itertools.islice(objective.components(trace.prediction, padded), 1, 2)
+    if alone.output.shape != (output := trace.prediction.output).shape and any(others):
+        return None
     own = next(iter(objective.components(alone, short)))(alone, slice(None))
     if gaps(values, own.detach(), 1).max() > tolerances.OUTPUTS[trace.precision].close:
         return None
-    check = GradientCheck(capture.parameters, scratch)
-    return padding if check.agrees(gradients, own[0], trace.precision) else None
+    if not GradientCheck(capture.parameters, scratch).agrees(gradients, own[0], trace.precision):
+        return None
+    # Where two tensors have grown alike, the later one is the targets.
+    tensors = {b - a: k for k, (a, b) in enumerate(zip(lengths_of(short), longest, strict=True))}
+    gains = dict(enumerate(b - a for a, b in zip(alone.output.shape, output.shape, strict=True)))
+    if not all(gain in tensors for gain in gains.values() if gain):
+        return None
+    return replace(padding, growing=tuple((axis, tensors[n]) for axis, n in gains.items() if n))
 
 
-def _is_start(alone: Prediction, padded: Trace, position: int) -> bool:
-    """Whether an example's output in a padded batch starts with the one that it has alone."""
+def _is_start(alone: Prediction, padded: Trace, rows: list[int]) -> bool:
+    """Whether the outputs of `rows` in a padded batch start with those under less padding."""
     own, whole = alone.output.detach(), padded.prediction.output.detach()
-    start = whole[position : position + 1][tuple(map(slice, own.shape))]
+    start = whole[tuple(map(slice, (len(whole), *own.shape[1:])))][rows]
     return bool(gaps(start, own).max() <= tolerances.OUTPUTS[padded.precision].close)
 
 

@@ -17,12 +17,11 @@ from gengap_fast.common.progress import Advance, progress_bar
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
-from gengap_fast.data.padding import Padding
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.lessons import Lessons, Restart
-from gengap_fast.gradients.checks.padding import find_padding
+from gengap_fast.gradients.checks.padding import PaddingCheck, find_padding
 from gengap_fast.gradients.checks.preflight import Plan, preflight
 from gengap_fast.gradients.checks.reach import require_reach
 from gengap_fast.gradients.checks.verification import Verifier
@@ -128,7 +127,7 @@ class CallContext:
     signatures: dict[Hashable, Signature] = field(default_factory=dict)  # those that it has taken
     agreed: set[Hashable] = field(default_factory=set)  # the plans that all ranks have compared
     _plans: dict[Hashable, Plan] = field(default_factory=dict)
-    _paddings: dict[Hashable, Padding | None] = field(default_factory=dict)
+    _paddings: dict[Hashable, PaddingCheck | None] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
@@ -202,14 +201,14 @@ class CallContext:
             self._plans[key] = plan
         return self._plans[key]
 
-    def padding(self, examples: Examples, objective: Objective) -> Padding | None:
+    def padding(self, examples: Examples, objective: Objective) -> PaddingCheck | None:
         """How examples of several lengths may share a batch, if they may."""
         plan, lessons = self.plan(examples, objective), self.attempts.lessons
         if lessons.never_pads or lessons.length_axis or plan.one_at_a_time:
             return None
         if (key := (examples.identity, objective.key)) not in self._paddings:
             found = find_padding(plan.capture, examples, objective, self.scratch_bytes)
-            self._paddings[key] = found
+            self._paddings[key] = PaddingCheck(found, objective) if found else None
         return self._paddings[key]
 
     def share(self, examples: Examples, size: int, label: str | None = None) -> Iterator[Batch]:

@@ -24,7 +24,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.algebra.terms import Gradients, compacted, concatenated
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.trace import Trace
-from gengap_fast.gradients.checks.padding import blaming_padding, require_unchanged
+from gengap_fast.gradients.checks.padding import blaming_padding
 from gengap_fast.gradients.checks.preflight import Plan
 from gengap_fast.gradients.checks.verification import Sample
 from gengap_fast.gradients.engine.context import CallContext
@@ -88,10 +88,10 @@ class LiveGradients:
             self.wants_factors and any(len(own) - own.count(1) > 1 for own in sizes)
         ):
             return batches
-        paddings = {self.context.padding(x.examples, x.objective) for x in (self, rider or self)}
-        if (padding := paddings.pop()) is None or paddings:
+        own, other = (self.context.padding(x.examples, x.objective) for x in (self, rider or self))
+        if own is None or other is None or own.padding != other.padding:
             return batches
-        return padding.merged(batches, self.batch_size, self.batch_size * self.plan.data_bytes)
+        return own.padding.merged(batches, self.batch_size, self.batch_size * self.plan.data_bytes)
 
     def panel(self, span: range, advance: Advance) -> list[Gradients]:
         """The gradients of the examples in `span`, with one entry for each component."""
@@ -127,10 +127,10 @@ class LiveGradients:
     def _predicted(self, capture: Capture, batch: Batch) -> tuple[Batch, Prediction]:
         with blaming_padding(batch, capture.lessons):
             verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
-            require_unchanged(trace, ())
             if sample := verifier.choose(trace, None):
                 alone = [[position] for position in sample.differentiated]
                 verifier.check_outputs(trace, [*alone, *sample.groups])
+            self._check_padding(trace, sample)
         return batch, trace.prediction
 
     def predict(self, batch: Batch) -> Prediction:
@@ -153,10 +153,14 @@ class LiveGradients:
             verifier, trace = self.context.verifier, capture.trace(batch, self.objective)
             if sample := verifier.choose(trace, type(self.objective)):
                 verifier.check_outputs(trace, sample.groups)
-            require_unchanged(trace, sample.differentiated if sample else ())
+            self._check_padding(trace, sample)
             if riding and (kept := riding[0].kept) and kept.is_whole:
                 kept.add(batch.rows, compacted(*riding[0]._checked(riding[1], trace, sample)))
             yield from map(self.prepare, self._checked(capture, trace, sample))
+
+    def _check_padding(self, trace: Trace, sample: Sample | None) -> None:
+        if trace.batch.unpadded and (check := self.context.padding(self.examples, self.objective)):
+            check.run(trace, sample)
 
     def _checked(
         self, capture: Capture, trace: Trace, sample: Sample | None
