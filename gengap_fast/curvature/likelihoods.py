@@ -47,8 +47,12 @@ class Categorical:
     axis: int
 
     def hessian_times(self, output: Tensor, vector: Tensor) -> Tensor:
-        p, r = self._probabilities(output), by_position(vector, self.axis)
-        return self._like(output, self.weights[..., None] * p * (r - (p * r).sum(2, keepdim=True)))
+        logits, vector = (by_position(x, self.axis).flatten(0, 1) for x in (output, vector))
+        products, weights = logits.new_empty(logits.shape), self.weights.reshape(-1, 1)
+        for rows in _blocks(logits):
+            p, r = logits[rows].softmax(1, torch.float64), vector[rows].double()
+            products[rows] = (r - (p * r).sum(1, keepdim=True)).mul_(p.mul_(weights[rows]))
+        return self._like(output, products)
 
     def roots(self, output: Tensor) -> Iterator[Tensor]:
         p = self._probabilities(output)
@@ -67,8 +71,7 @@ class Categorical:
         vectors = torch.empty_like(logits, memory_format=torch.contiguous_format)
         drawn = signs(self.weights != 0, logits.shape[1]).flatten(0, 1)
         scales = self.weights.sqrt().reshape(-1, 1)
-        step = max(1, _BLOCK // logits.shape[1])
-        for rows in (slice(first, first + step) for first in range(0, len(logits), step)):
+        for rows in _blocks(logits):
             largest, top = logits[rows].max(1, keepdim=True)
             roots = (logits[rows] - largest).div_(2).exp_()
             roots /= roots.square().sum(1, keepdim=True).sqrt()
@@ -83,6 +86,12 @@ class Categorical:
     def _like(self, output: Tensor, values: Tensor) -> Tensor:
         moved = values.view(output.movedim(self.axis, -1).shape).movedim(-1, self.axis)
         return moved.to(output.dtype)
+
+
+def _blocks(logits: Tensor) -> Iterator[slice]:
+    """Runs of rows that stay in the cache."""
+    step = max(1, _BLOCK // logits.shape[1])
+    return (slice(first, first + step) for first in range(0, len(logits), step))
 
 
 def _balanced(values: Tensor, places: Tensor) -> Tensor:
