@@ -21,6 +21,7 @@ from gengap_fast.gradients.engine.resume import ResumeFolder
 from tests.oracles import assert_close
 from tests.zoo import Net
 
+pytestmark = pytest.mark.real_device("transformers counts its tokens with a GPU's histc", "mixtral")
 WORDS = 30
 SMALL = {"vocab_size": WORDS, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 2}
