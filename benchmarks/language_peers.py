@@ -90,7 +90,7 @@ def bergson(model, train, test, folder):
                 model=str(saved),
                 data=config.DataConfig(str(folder / "train")),
                 include_bias=True,
-                token_batch_size=BATCH * 64,
+                token_batch_size=model.config.n_positions,
             )
             hessian_pipeline(
                 index,

@@ -10,7 +10,8 @@ from benchmarks import workloads
 
 @torch.no_grad()
 def distance(a, b):
-    pairs = [(v, w) for v, w in zip(a.parameters(), b.parameters(), strict=True) if v.ndim >= 2]
+    sides = (side if isinstance(side, list) else side.parameters() for side in (a, b))
+    pairs = [(v, w) for v, w in zip(*sides, strict=True) if v.ndim >= 2]
     wide = ((v.float(), w.float()) for v, w in pairs)
     return sum((v / v.norm() - w / w.norm()).norm() for v, w in wide)
 
