@@ -95,19 +95,18 @@ def own_products(gradients: Gradients, weights: Mapping[str, Tensor], scratch_by
     """Each g_i · D · g_i, in float64. `weights` holds D, as for `Products`."""
     totals: Tensor = _zeros(gradients)
     rest = Gradients(gradients.count, lookups=gradients.lookups)
+    block_bytes = min(_CACHED_BYTES, scratch_bytes) if totals.is_cpu else scratch_bytes
     for name, rows in gradients.dense.items():
         weighted = rows * weights[name].flatten() if name in weights else rows
         totals += _sums(weighted * rows)
     for name, term in gradients.outer.items():
-        is_long = term.positions > 1
-        if name in gradients.lookups or (is_long and name not in weights):
+        is_long, is_tied = term.positions > 1, name in gradients.lookups
+        step = block_bytes // weights[name].nbytes if name in weights else 0
+        if is_tied or (is_long and not step):
             rest.outer[name] = term
             continue
         if is_long:
-            size = _CACHED_BYTES if totals.is_cpu else scratch_bytes
-            if not (step := min(size, scratch_bytes) // weights[name].nbytes):
-                rest.outer[name] = term
-            for first in range(0, gradients.count, step) if step else ():
+            for first in range(0, gradients.count, step):
                 rows = term.part(slice(first, first + step)).formed()
                 totals[first : first + step] += _sums(rows.square_().mul_(weights[name].flatten()))
             continue

@@ -29,7 +29,7 @@ from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
 from gengap_fast.gradients.checks.output_check import gaps
 from gengap_fast.gradients.checks.verification import Sample
-from gengap_fast.gradients.losses.objectives import Objective, predicted_for
+from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
 from gengap_fast.gradients.losses.per_example import for_each_example, ignored_label
 from gengap_fast.gradients.model.indices import IndexGuard
 from gengap_fast.gradients.model.runner import USER_CODE_ERRORS, Prediction
@@ -147,21 +147,19 @@ def _tried(
     targets = zip(leaves(short.targets), leaves(padded.targets), strict=True)
     if not all(own is long or is_labels(own) for own, long in targets):
         return None
-    inputs = map_leaves(lambda long, own: _with_noise(long, own), padded.inputs, short.inputs)
-    padded = Batch(inputs, padded.targets, short.rows, short.source, short.label_key)
+    padded = replace(padded, inputs=map_leaves(_with_noise, padded.inputs, short.inputs))
     with _NoisyEmbeddings(short, padded):
         with _Choices() as choices:
             trace = capture.trace(padded, objective)
         if choices.sizes != own_choices.sizes or not _is_start(alone, trace, [0]):
             return None
-        found = capture.gradients(trace, objective)
-        component, gradients = next(found)
+        component, gradients = next(capture.gradients(trace, objective))
         values = component(trace.prediction, slice(None)).detach()
     # The scalars must be as many, and there may be one for each position.
     others = itertools.islice(objective.components(trace.prediction, padded), 1, 2)
     if alone.output.shape != (output := trace.prediction.output).shape and any(others):
         return None
-    own = next(iter(objective.components(alone, short)))(alone, slice(None))
+    own = scalars_of(objective, alone, short)
     if gaps(values, own.detach(), 1).max() > tolerances.OUTPUTS[trace.precision].close:
         return None
     if not GradientCheck(capture.parameters, scratch).agrees(gradients, own[0], trace.precision):
