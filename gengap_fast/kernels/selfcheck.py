@@ -39,6 +39,11 @@ def _factored_gram(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:
     for left, right in zip(_factors(draw), _factors(draw), strict=True):
         backend.factored_gram(out := draw(5, 5).double(), *left, *right, bias=True)
         yield out
+        # A bfloat16 model's factors, and those whose gradients only look like one's.
+        a, s = (f._replace(values=f.values.bfloat16().to(f.values)) for f in left)
+        for other in a, right[0]:
+            backend.factored_gram(out := draw(5, 5).double(), a, s, other, s)
+            yield out
 
 
 def _example_gradients(backend: ModuleType, draw: _Draw) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ import torch
 
 from gengap_fast.kernels import Factor, selfcheck
 from gengap_fast.kernels.operands import LaunchError
+from tests.oracles import assert_close
 
 pytest.importorskip("triton")
 
@@ -67,6 +68,26 @@ def test_the_small_triton_tiles_of_sm_80_give_the_reference_results(monkeypatch,
     monkeypatch.setattr("gengap_fast.kernels.triton.launch._generation", lambda device: 8)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert selfcheck.find_fault(backend, kernel, device, torch.float32) is None
+
+
+@pytest.mark.parametrize("spoilt", [None, "a", "s"])
+def test_bfloat16_values_take_one_tf32_product_and_others_three(monkeypatch, spoilt):
+    from gengap_fast.kernels import triton as backend
+    from gengap_fast.kernels.triton import factored, launch
+
+    device, seen = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
+    if launch.INTERPRETED:
+        monkeypatch.setattr(launch, "_generation", lambda device: 9)
+        whole = factored.tile_product
+        monkeypatch.setattr(factored, "tile_product", lambda *a: seen.append(1) or whole(*a))
+    values = {k: torch.randn(5, 9, 32).bfloat16().float().to(device) for k in "as"}
+    if spoilt:
+        values[spoilt][-1, -1, -1] = 1000.3
+    out = torch.zeros(5, 5, dtype=torch.float64, device=device)
+    backend.factored_gram(out, *[*map(Factor, values.values())] * 2)
+    rows = (values["a"].double().mT @ values["s"].double()).flatten(1)
+    assert_close(out, rows @ rows.T, 1e-6)
+    assert bool(seen) == (launch.INTERPRETED and spoilt is not None)
 
 
 def test_the_triton_scan_of_sm_75_is_exact_in_floats(monkeypatch):

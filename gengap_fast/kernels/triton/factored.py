@@ -10,7 +10,13 @@ from torch import Tensor
 
 from gengap_fast.kernels.operands import Factor
 from gengap_fast.kernels.triton import launch as host
-from gengap_fast.kernels.triton.tiles import add_tile, offsets, tile_product
+from gengap_fast.kernels.triton.tiles import (
+    add_tile,
+    is_narrow,
+    narrow_product,
+    offsets,
+    tile_product,
+)
 
 # SPAN for sequences and images. Each other value would be one more kernel to compile.
 _SPAN = 8
@@ -31,26 +37,50 @@ def _factor_product(
     """A side is a pointer and its axes. Its rows are examples, positions and a mask."""
     x, x_axes = left
     y, y_axes = right
-    return tile_product(
-        (
-            x + offsets(left_rows[0], x_axes[0]) + offsets(left_rows[1], x_axes[1]),
-            left_rows[2],
-            x_axes[2],
-        ),
-        (
-            y + offsets(right_rows[0], y_axes[0]) + offsets(right_rows[1], y_axes[1]),
-            right_rows[2],
-            y_axes[2],
-        ),
-        0,
-        features,
-        # Most cards are slow in float64, so only the sum over positions is widened.
-        x.dtype.element_ty,
-        ALIGNED,
-        TILE,
-        STEP,
-        PRECISION,
-    )
+    rows = x + offsets(left_rows[0], x_axes[0]) + offsets(left_rows[1], x_axes[1])
+    columns = y + offsets(right_rows[0], y_axes[0]) + offsets(right_rows[1], y_axes[1])
+    first, second = (rows, left_rows[2], x_axes[2]), (columns, right_rows[2], y_axes[2])
+    # Most cards are slow in float64, so only the sum over positions is widened.
+    dtype: tl.constexpr = x.dtype.element_ty
+    if PRECISION == "tf32":
+        product = narrow_product(first, second, features, TILE, STEP)
+    else:
+        product = tile_product(first, second, 0, features, dtype, ALIGNED, TILE, STEP, PRECISION)
+    return product
+
+
+@triton.jit
+def _tile(
+    factors: tl.tuple,
+    examples: tl.tuple,
+    first: tl.tensor,
+    ends: tl.tuple,
+    features: tl.tuple,
+    bias: tl.tensor,
+    SPAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The sums over the left positions from `first`, and all the right ones, up to `ends`."""
+    WIDTH: tl.constexpr = TILE // SPAN
+    left_a, left_s, right_a, right_s = factors
+    i, has_row, j, has_column = examples
+    lanes, total = tl.arange(0, TILE), tl.zeros((WIDTH, WIDTH), tl.float64)
+    for first_t in range(first, ends[0], SPAN):
+        for first_u in range(0, ends[1], SPAN):
+            t, u = first_t + lanes % SPAN, first_u + lanes % SPAN
+            rows, columns = (i, t, has_row & (t < ends[0])), (j, u, has_column & (u < ends[1]))
+            a = _factor_product(
+                left_a, rows, right_a, columns, features[0], ALIGNED, TILE, STEP, PRECISION
+            )
+            s = _factor_product(
+                left_s, rows, right_s, columns, features[1], ALIGNED, TILE, STEP, PRECISION
+            )
+            pairs = tl.reshape((a + bias) * s, (WIDTH, SPAN, WIDTH, SPAN))
+            total += tl.sum(tl.sum(pairs, 3), 1).to(tl.float64)
+    return total
 
 
 @host.kernel
@@ -85,23 +115,25 @@ def factored_gram_kernel(
         return
     lanes = tl.arange(0, TILE)
     i, j = first_row + lanes // SPAN, first_column + lanes // SPAN
-    total = tl.zeros((WIDTH, WIDTH), tl.float64)
-    first = tl.program_id(1) * split_positions
-    for first_t in range(first, tl.minimum(first + split_positions, left_positions), SPAN):
-        for first_u in range(0, right_positions, SPAN):
-            t, u = first_t + lanes % SPAN, first_u + lanes % SPAN
-            rows = (i, t, (i < left_count) & (t < left_positions))
-            columns = (j, u, (j < right_count) & (u < right_positions))
-            left, right = (left_a, axes[0]), (right_a, axes[2])
-            a = _factor_product(
-                left, rows, right, columns, a_features, ALIGNED, TILE, STEP, PRECISION
+    examples, first = (i, i < left_count, j, j < right_count), tl.program_id(1) * split_positions
+    factors = (left_a, axes[0]), (left_s, axes[1]), (right_a, axes[2]), (right_s, axes[3])
+    ends = tl.minimum(first + split_positions, left_positions), right_positions
+    features = a_features, s_features
+    total, is_done = tl.zeros((WIDTH, WIDTH), tl.float64), False
+    # With any strides, the second loop would spill registers.
+    if PRECISION == "tf32x3" and ALIGNED:
+        # One value of each example tells whether a narrow model's shortcut is worth a try.
+        firsts = left_s + offsets(i, axes[1][0])
+        sample = tl.load(firsts, (i < left_count) & (s_features > 0), other=0.0)
+        if (tl.min(is_narrow(sample).to(tl.int32)) == 1) & (tl.max(tl.abs(sample)) > 0):
+            total = _tile(
+                factors, examples, first, ends, features, bias, SPAN, ALIGNED, TILE, STEP, "tf32"
             )
-            left, right = (left_s, axes[1]), (right_s, axes[3])
-            s = _factor_product(
-                left, rows, right, columns, s_features, ALIGNED, TILE, STEP, PRECISION
-            )
-            pairs = tl.reshape((a + bias) * s, (WIDTH, SPAN, WIDTH, SPAN))
-            total += tl.sum(tl.sum(pairs, 3), 1).to(tl.float64)
+            is_done = tl.min((total == total).to(tl.int32)) == 1
+    if not is_done:
+        total = _tile(
+            factors, examples, first, ends, features, bias, SPAN, ALIGNED, TILE, STEP, PRECISION
+        )
     rows_out, columns_out = first_row + tl.arange(0, WIDTH), first_column + tl.arange(0, WIDTH)
     add_tile(out, out_strides, rows_out, left_count, columns_out, right_count, total)
 

@@ -91,6 +91,36 @@ def tile_product(
 
 
 @triton.jit
+def narrow_product(
+    left: tl.tuple,
+    right: tl.tuple,
+    end: tl.tensor,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """As `tile_product` of whole aligned rows, in one TF32 product where float32 takes three.
+
+    That is exact for bfloat16 and float16 values. Any other value makes its row or column NaN.
+    """
+    total, end = tl.zeros((TILE, TILE), tl.float32), end // 4 * 4
+    for block in range(0, end, _DEPTH):
+        part = tl.zeros((TILE, TILE), tl.float32)
+        for step in range(block, tl.minimum(block + _DEPTH, end), STEP):
+            k = step // STEP * STEP + tl.arange(0, STEP)
+            x, y = _load(left, k, k < end, True), _load(right, k, k < end, True)
+            x, y = tl.where(is_narrow(x), x, float("nan")), tl.where(is_narrow(y), y, float("nan"))
+            part = tl.dot(x, tl.trans(y), part, input_precision="tf32")
+        total += part
+    return total
+
+
+@triton.jit
+def is_narrow(values: tl.tensor) -> tl.tensor:
+    """Whether TF32 holds float32 values exactly."""
+    return (values.to(tl.int32, bitcast=True) & 0x1FFF) == 0
+
+
+@triton.jit
 def add_tile(
     out: tl.tensor,
     strides: tl.tuple,
