@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.engine.calls import Call, resumable
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import live_gradients
-from gengap_fast.gradients.engine.signing import difference, own_sample, signed
+from gengap_fast.gradients.engine.signing import difference, may_wait, signed
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.parameters import (
@@ -343,11 +343,12 @@ def fitted_examples(
     train: Examples,
     objective: Objective,
     loss: Loss | None,
+    later: list[Callable[[], None]] | None = None,
 ) -> Examples:
     """The examples that the curvature was fitted on, or `train` if those are not needed.
 
     This also checks that the model, loss and forward are those of the fit. `objective` is what
-    the call differentiates on `train`.
+    the call differentiates on `train`. The check may be added to `later`, for after that pass.
     """
     at_hand = (examples for examples in (train, curvature._examples) if examples is not None)
     found = next((e for e in at_hand if e.as_stored(curvature._data)), None)
@@ -366,15 +367,20 @@ def fitted_examples(
     stored, dtype = curvature._signature, context.runner.model_dtype
     if any(stored.differing(other, dtype) for other in context.ranks.gather(stored)):
         raise Refusal("With distributed=True, every rank must pass the same curvature.")
-    sample = None if found is None else own_sample(found)
-    if stored.values and (
-        fault := difference(stored, context, (train, objective), Scalar("loss", loss), sample)
-    ):
-        note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
-        raise Refusal(
-            f"The curvature was fitted with another loss or forward pass: {fault}. Use the "
-            f"loss=, forward= and model's settings of the fit, or fit again.{note}"
-        )
+    at_fit = Scalar("loss", loss)
+
+    def check() -> None:
+        if fault := difference(stored, context, (train, objective), at_fit, found):
+            note = f" {WEIGHTS_CANCELLED}" if curvature._record.fields.get("fitted_by") == 1 else ""
+            raise Refusal(
+                f"The curvature was fitted with another loss or forward pass: {fault}. Use the "
+                f"loss=, forward= and model's settings of the fit, or fit again.{note}"
+            )
+
+    if later is not None and found is train and may_wait(stored, context, train, at_fit):
+        later.append(check)
+    elif stored.values:
+        check()
     return train if found is None else found
 
 

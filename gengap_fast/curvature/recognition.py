@@ -1,6 +1,6 @@
 """Recognizes a user's loss by its Hessian, whatever it is called and however it is written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -78,6 +78,19 @@ def hessian_product(losses: Losses, output: Tensor) -> Callable[[Tensor], Tensor
     return times
 
 
+def _candidates(
+    at_zero: Callable[[Tensor], Tensor], output: Tensor
+) -> Iterator[Gaussian | Categorical]:
+    """Each costs a product with the Hessian, so the likeliest for a large output comes first."""
+    for axis in _class_axes(output):
+        classes = output.shape[axis]
+        first = torch.zeros_like(output).index_fill_(axis, output.new_zeros(1).long(), 1)
+        corner = by_position(at_zero(first), axis)[..., 0]
+        yield Categorical(corner * classes**2 / (classes - 1), axis)
+    diagonal = at_zero(torch.ones_like(output))
+    yield from (Gaussian(diagonal), Bernoulli(4 * diagonal))
+
+
 def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical | None:
     """The candidate likelihood whose Hessian matches that of `losses`, if any.
 
@@ -96,16 +109,8 @@ def _with_same_hessian(losses: Losses, output: Tensor) -> Gaussian | Categorical
     direction = random() - 0.5
     checks = [(point, times(direction)) for point, times in points]
 
-    diagonal = at_zero(torch.ones_like(output))
-    candidates: list[Gaussian | Categorical] = [Gaussian(diagonal), Bernoulli(4 * diagonal)]
-    for axis in _class_axes(output):
-        classes = output.shape[axis]
-        first = torch.zeros_like(output).index_fill_(axis, output.new_zeros(1).long(), 1)
-        corner = by_position(at_zero(first), axis)[..., 0]
-        candidates.append(Categorical(corner * classes**2 / (classes - 1), axis))
-
     tolerance = tolerances.half_the_digits(output.dtype) / 10
-    for candidate in candidates:
+    for candidate in _candidates(at_zero, output):
         scale = candidate.weights.reshape(len(output), -1).amax(1)
         errors = (row_peaks(candidate.hessian_times(x, direction) - true) for x, true in checks)
         if (candidate.weights >= 0).all() and all((e <= tolerance * scale).all() for e in errors):

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 import gengap_fast as gf
 from gengap_fast.gradients.checks.gradient_check import GradientCheck
+from gengap_fast.gradients.engine import signing
 from gengap_fast.gradients.engine.context import Options, run_call
 from gengap_fast.gradients.engine.signing import signed
 from gengap_fast.gradients.losses.objectives import Scalar
@@ -203,6 +204,33 @@ def test_a_signature_has_the_losses_of_32_examples(count):
     found = signature(model, (x, y), F.mse_loss)[signatures.LOSSES]
     assert len(found) == 32
     assert found == pytest.approx((model(x) - y).square()[drawn(count, 32), 0].tolist(), rel=1e-5)
+
+
+class Scaled(nn.Linear):
+    """No setting shows `factor`, and it spares the inputs that a signature makes up."""
+
+    factor = staticmethod(lambda x: 1)
+
+    def forward(self, x):
+        Scaled.sizes.append(len(x))
+        return super().forward(x) * Scaled.factor(x)
+
+
+@pytest.mark.parametrize("count", around(1024))
+def test_up_to_1024_examples_a_curvature_is_checked_on_the_pass_itself(count, monkeypatch):
+    model, (x, y) = Scaled(3, 2), zoo.labelled(count, 3)
+    model, y = model.to(x.dtype), y % 2
+    monkeypatch.setattr(Scaled, "sizes", [], raising=False)
+    curvature = gf.fit_curvature(model, (x, y))
+    with watching(signing, "_on_sample", lambda *args, **_: len(args[1])) as samples:
+        gf.self_influence(model, (x, y), curvature=curvature)
+    assert len(samples) == (count > 1024)
+    real = x[drawn(count, 32), 0]
+    monkeypatch.setattr(Scaled, "factor", lambda x: 1 + torch.isin(x[:, :1], real[1:]))
+    Scaled.sizes.clear()
+    with pytest.raises(ValueError, match="fitted with another loss or forward pass"):
+        gf.self_influence(model, (x, y), curvature=curvature)
+    assert (max(Scaled.sizes) > 64) == (count <= 1024)
 
 
 @pytest.mark.parametrize(

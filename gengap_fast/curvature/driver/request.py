@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch import nn
@@ -74,6 +74,7 @@ class Request:
     part: list[str]  # the parameters that are chosen of a fitted curvature, if those are not all
     is_auto: bool  # whether `curvature` is only what to take where no kernel suits
     choice: dict[str, int | None]  # that of "auto", which outlasts a restart with another plan
+    checks: list[Callable[[], None]] = field(default_factory=list)  # to run before it returns
 
     @property
     def kind(self) -> str:
@@ -140,7 +141,8 @@ class Request:
         if isinstance(self.curvature, Curvature):
             if not asked.normalize:
                 require_scale_holds(self.curvature, count, self.damping)
-            examples = fitted_examples(self.curvature, context, train, objective, self.loss)
+            later = None if self.part or self.resume_dir is not None else self.checks
+            examples = fitted_examples(self.curvature, context, train, objective, self.loss, later)
             record = record_of(part_of(self.curvature, self.part))
             context = resumable(context.narrowed(self.part), self.resume_dir, own, result_bytes)
         else:
@@ -296,6 +298,9 @@ def run_request(
                     is_auto,
                     choice,
                 )
-                return work(Request(context, *settings))
+                result = work(request := Request(context, *settings))
+                for check in request.checks:
+                    check()
+                return result
 
         return attempts.until_settled(attempt)

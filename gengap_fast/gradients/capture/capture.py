@@ -151,7 +151,8 @@ class Capture:
             objective.components(trace.prediction, trace.batch), first, None
         ):
             scalars = component(trace.prediction, slice(None))
-            require_finite([("loss or output", scalars.detach())], "{}", trace.batch)
+            trace.scalars = scalars.detach()
+            require_finite([("loss or output", trace.scalars)], "{}", trace.batch)
             coverage.walk(scalars)
             # A guess that no gradient tests can still make constants look like data, as in DoRA.
             untested = {u.guessed_site for u in trace.recorder.uses if u not in coverage.reached}

@@ -26,6 +26,7 @@ class Trace:
     runner: ModelRunner
     is_channels_last: bool
     lessons: Lessons
+    scalars: Tensor | None = None  # those that were last differentiated
 
     @property
     def precision(self) -> torch.dtype:

@@ -14,7 +14,7 @@ from gengap_fast.gradients.engine.resume import (
     ResumeFolder,
     read_mark,
 )
-from gengap_fast.gradients.engine.signing import difference, own_sample, signed
+from gengap_fast.gradients.engine.signing import difference, signed
 from gengap_fast.gradients.losses.objectives import Of, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.storage.files import checked_path, require_disk
@@ -125,11 +125,8 @@ def _other_function(
 ) -> str | None:
     for name, examples in call.sides.items():
         stored, objective = signatures[name], call.objective(name)
-        sample = own_sample(examples)
-        if found := difference(stored, context, (examples, objective), objective, sample):
+        if found := difference(stored, context, (examples, objective), objective, examples):
             return f"on {name}, {found}"
-        if stored.example is not None:
-            context.signatures[examples, objective.key] = stored
     dtype = context.runner.model_dtype
     is_other = call.curvature and signatures[_CURVATURE].differing(call.curvature, dtype)
     return "the two curvatures were fitted with different ones" if is_other else None

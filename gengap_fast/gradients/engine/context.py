@@ -125,6 +125,8 @@ class CallContext:
     ranks: Ranks
     store: ResumeStore = field(default_factory=ResumeStore)
     signatures: dict[Hashable, Signature] = field(default_factory=dict)  # those that it has taken
+    # The rows and scalars of each batch, under the keys of the plans for which they are wanted.
+    noted: dict[Hashable, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
     agreed: set[Hashable] = field(default_factory=set)  # the plans that all ranks have compared
     _plans: dict[Hashable, Plan] = field(default_factory=dict)
     _paddings: dict[Hashable, PaddingCheck | None] = field(default_factory=dict)

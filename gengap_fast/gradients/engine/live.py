@@ -169,6 +169,9 @@ class LiveGradients:
         for number, (component, gradients) in enumerate(found, 1):
             if sample and number.bit_count() == 1:
                 verifier.check_gradients(trace, sample, component, gradients, capture.fallback)
+            noted = self.context.noted.get((self.examples.identity, self.objective.key))
+            if noted is not None and trace.scalars is not None:
+                noted.append((trace.batch.rows, trace.scalars))
             yield gradients
 
 

@@ -41,6 +41,7 @@ Values = dict[str, list[float]]
 
 _RANDOM_EXAMPLES, _MOST_CLASSES, _RANGED_EXAMPLES = 32, 1024, 4096
 _LARGEST_BATCH, _KEPT_VALUES, _MOST_FIXED_OUTPUTS = 64, 256, 1 << 20
+_MOST_TO_WAIT_FOR = 1024
 _FUNCTIONS = ["loss", "forward"]
 
 
@@ -53,7 +54,7 @@ def signed(
     """
     if (key := (examples, objective.key)) in context.signatures:
         return context.signatures[key]
-    sample, size = own_sample(examples), _batch_size(context, examples, objective)
+    sample, size = _sample(examples), _batch_size(context, examples, objective)
     values = _on_sample(context, sample, objective, size if is_verified else 1, with_fixed=True)
     values[parts.GRADIENTS] = _gradient_norm(context, sample, objective, values)
     example = described(_sample(examples, _RANGED_EXAMPLES))
@@ -76,12 +77,12 @@ def difference(
     context: CallContext,
     at_hand: tuple[Examples, Objective],
     objective: Objective | None,
-    sample: Examples | None = None,
+    own: Examples | None = None,
 ) -> str | None:
     """How the call's model, loss and forward differ from those of `stored`, if they do.
 
     `at_hand` is any data of the call, with what it differentiates there. `objective` is the
-    signature's, or None if the call has no use for that. `sample` is the signature's own examples.
+    signature's, or None if the call has no use for that. `own` is the signature's own data.
     """
     model, dtype = context.runner.model, context.runner.model_dtype
     names = (stored.example or {}).get("columns", ())
@@ -107,22 +108,33 @@ def difference(
         if differing <= parts.OF_THE_LOSS:
             return "the loss gives other values or gradients"
         return "the model gives other outputs or gradients"
-    if objective and sample is not None and parts.LOSSES in stored.values:
-        is_same = _is_same_on_sample(stored, context, sample, objective, "loss" in doubtful)
-        return None if is_same else "the losses or gradients of its examples differ"
+    if objective and own is not None and parts.LOSSES in stored.values:
+        if not _is_same_on_sample(stored, context, own, objective, "loss" in doubtful):
+            return "the losses or gradients of its examples differ"
+        if stored.example is not None:
+            now = stored._replace(settings=model_settings(model), given=[given])
+            context.signatures[own, objective.key] = now
+        return None
     tried = set(map(parts.kind, stored.values.keys() & found.keys()))
     return _untried_difference(stored, tried, given, objective)
 
 
-def own_sample(examples: Examples) -> Examples:
-    """The examples of a data set that its signature has the values of."""
-    return _sample(examples, _RANDOM_EXAMPLES)
+def may_wait(stored: Signature, context: CallContext, examples: Examples, loss: Objective) -> bool:
+    """Whether to seek a `difference` after a pass over `examples`, which will note their losses.
+
+    That saves a pass over the sample. It suits little data, and a call that no user's function
+    makes likely to differ.
+    """
+    is_plain = stored.given == [[]] and not _given(context, loss)
+    if waits := is_plain and len(examples) <= _MOST_TO_WAIT_FOR and context.ranks.size == 1:
+        context.noted[examples.identity, loss.key] = []
+    return waits
 
 
 def require_same_on_ranks(context: CallContext, examples: Examples, objective: Objective) -> None:
     if (key := (examples.identity, objective.key)) in context.agreed:
         return
-    sample = own_sample(examples)
+    sample = _sample(examples)
     size = _batch_size(context, examples, objective)
     own = Signature(_on_sample(context, sample, objective, size, with_fixed=False))
     first, *others = context.ranks.gather(own)
@@ -188,7 +200,7 @@ def _setting_that_counts(
     return None
 
 
-def _sample(examples: Examples, count: int) -> Examples:
+def _sample(examples: Examples, count: int = _RANDOM_EXAMPLES) -> Examples:
     """`count` random examples and the first of each class, as classes may be weighted."""
     chosen = np.random.RandomState(0).permutation(len(examples)) < count
     if is_labels(labels := examples.labels()) and labels.ndim == 1:
@@ -206,11 +218,19 @@ def _batch_size(context: CallContext, examples: Examples, objective: Objective) 
 
 
 def _is_same_on_sample(
-    stored: Signature, context: CallContext, sample: Examples, objective: Objective, fixed: bool
+    stored: Signature, context: CallContext, own: Examples, objective: Objective, fixed: bool
 ) -> bool:
-    if len(sample) != len(stored.values[parts.LOSSES]):
+    if len(sample := _sample(own)) != len(stored.values[parts.LOSSES]):
         return False
     found = {parts.GRADIENTS: _gradient_norm(context, sample, objective, stored.values)}
+    if noted := context.noted.get((own.identity, objective.key)):
+        rows, losses = map(torch.cat, zip(*noted, strict=True))
+        by_row = dict(zip(rows.tolist(), _listed(losses), strict=True))
+        found[parts.LOSSES] = [
+            by_row.get(k, math.nan) for k in sample.places_in(own.whole).tolist()
+        ]
+        if not stored.differing(Signature(found), context.runner.model_dtype):
+            return True
     for size in sorted({_batch_size(context, sample, objective), 1}, reverse=True):
         found |= _on_sample(context, sample, objective, size, fixed)
         if not stored.differing(Signature(found), context.runner.model_dtype):
