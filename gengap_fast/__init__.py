@@ -33,8 +33,10 @@ from gengap_fast.metrics.influence import (
     top_influences,
 )
 from gengap_fast.metrics.neighbours import TopInfluences
+from gengap_fast.metrics.noise import GradientNoise, gradient_noise
 from gengap_fast.metrics.normalized import normalized_loss
 from gengap_fast.metrics.sensitivity import ClassSensitivity, class_sensitivity
+from gengap_fast.metrics.sharpness import Sharpness, sharpness
 from gengap_fast.metrics.similarity import ClassSimilarity, class_similarity
 from gengap_fast.metrics.stiffness import ClassStiffness, class_stiffness, stiffness
 from gengap_fast.metrics.tokens import token_influence
@@ -42,6 +44,7 @@ from gengap_fast.reporting.report import Report, report
 from gengap_fast.retraining.influence import training_influence
 from gengap_fast.retraining.results import Retraining, TrainingInfluence
 from gengap_fast.retraining.retrain import retrain
+from gengap_fast.training.examples import ExampleHistory
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.stability import monitored_bound
 
@@ -55,13 +58,16 @@ __all__ = [
     "Clustering",
     "Curvature",
     "DistributionalGap",
+    "ExampleHistory",
     "FeatureCalibration",
     "GradientIndex",
+    "GradientNoise",
     "LayerGeometry",
     "Monitor",
     "RandomizationTest",
     "Report",
     "Retraining",
+    "Sharpness",
     "TopInfluences",
     "TrainingInfluence",
     "TwinRuns",
@@ -79,6 +85,7 @@ __all__ = [
     "feature_calibration",
     "fit_curvature",
     "gradient_gram",
+    "gradient_noise",
     "influence_scores",
     "kernelized_similarity",
     "layer_angle_distance",
@@ -94,6 +101,7 @@ __all__ = [
     "report",
     "retrain",
     "self_influence",
+    "sharpness",
     "stiffness",
     "token_influence",
     "top_influences",

@@ -35,6 +35,12 @@ def listed(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(items[:most]) + more if items else "none"
 
 
+def joined(items: Iterable[str]) -> str:
+    """As a sentence lists them: "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def require_choice(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise Refusal(f"{what} is {value!r}. Use one of: {listed(choices, len(choices))}.")

@@ -31,12 +31,29 @@ def checksums(batch: Batch) -> NDArray[np.uint32]:
     """A checksum per example: the sum of its leaves' CRC-32, in any order. Indexes store it."""
     sums = np.zeros(len(batch), np.uint32)
     for leaf in filter(has_rows, leaves((batch.inputs, batch.targets))):
-        if isinstance(leaf, Tensor):
-            rows: Iterable[Any] = raw_bytes(leaf).reshape(len(leaf), leaf.nbytes // len(leaf))
-        else:
-            rows = (ascii(_described(row)).encode() for row in leaf)
-        sums += np.fromiter(map(zlib.crc32, rows), np.uint32)
+        sums += np.fromiter(map(zlib.crc32, _row_bytes(leaf)), np.uint32)
     return sums
+
+
+def input_digests(batch: Batch) -> list[bytes]:
+    """A digest of each example's inputs, long enough that no two of millions agree by chance."""
+    inputs = batch.inputs
+    inputs = (
+        tuple(inputs[k] for k in sorted(inputs, key=str)) if isinstance(inputs, dict) else inputs
+    )
+    digests = [hashlib.sha256() for _ in range(len(batch))]
+    for leaf in filter(has_rows, leaves(inputs)):
+        shape = repr(tuple(leaf.shape[1:])).encode()
+        for own, row in zip(digests, _row_bytes(leaf), strict=True):
+            own.update(shape)
+            own.update(row)
+    return [own.digest()[:16] for own in digests]
+
+
+def _row_bytes(leaf: Any) -> Iterable[Any]:
+    if isinstance(leaf, Tensor):
+        return raw_bytes(leaf).reshape(len(leaf), leaf.nbytes // len(leaf))
+    return (ascii(_described(row)).encode() for row in leaf)
 
 
 class RunDigest:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from typing_extensions import override
 
-from gengap_fast.integrations.base import checked_options
+from gengap_fast.common.messages import Refusal
+from gengap_fast.integrations.base import checked_options, checked_track
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.tracking.feed import Feed
 from gengap_fast.training.trainer_monitor import PREFIX, TrainerMonitor
 
 try:
@@ -27,11 +30,14 @@ class MonitorCallback(Callback):
     The trainer's checkpoints hold the monitor's state, so a resumed run keeps its history.
 
     Args:
+        track: Whether to follow each training example, as `Monitor.track` does. A dict passes that
+            method's keywords too, such as `{"validation": data}`.
         **monitor_options: The keywords of `Monitor`, such as `reference="start"`.
     """
 
-    def __init__(self, **monitor_options: Any) -> None:
-        self._options = checked_options(monitor_options)
+    def __init__(self, *, track: bool | Mapping[str, Any] = False, **monitor_options: Any) -> None:
+        self._options, self._track = checked_options(monitor_options), checked_track(track)
+        self._loaders: _Loaders | None = None
         self._run: TrainerMonitor | None = None
         self._is_training = False
         self._loaded: dict[str, Any] | None = None
@@ -64,6 +70,8 @@ class MonitorCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # An earlier `test(ckpt_path=...)` loads a state too.
         self._loaded = None
+        if self._track is not None and stage == "fit":
+            self._loaders = _Loaders(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -80,6 +88,11 @@ class MonitorCallback(Callback):
             write=functools.partial(_write, trainer),
         )
         self._loaded, self._is_training, self._records = None, True, 0
+        if self._loaders and self._track is not None:
+            loader = trainer.train_dataloader
+            if isinstance(loader, list | tuple | Mapping):
+                raise Refusal("track needs one training DataLoader, and the trainer has several.")
+            self._run.track_with(self._loaders.feed, loader, self._track)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -89,6 +102,7 @@ class MonitorCallback(Callback):
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if run := self._run:
+            run.end_batch()
             run.attempt("The trainer's logger", lambda: self._after_batch(trainer, run))
 
     @override
@@ -118,6 +132,36 @@ class MonitorCallback(Callback):
         self._is_training = False
         if self._run:
             self._run.close()
+        if self._loaders:
+            self._loaders.close()
+            self._loaders = None
+
+
+class _Loaders:
+    """Takes the place of a strategy's `process_dataloader`, which gets every loader in the end.
+
+    Lightning makes the first epoch's iterator before any callback hears that training starts.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._process, self.feed = (
+            trainer,
+            trainer.strategy.process_dataloader,
+            Feed(),
+        )
+        vars(trainer.strategy)["process_dataloader"] = self
+        # A second `fit` keeps the loader of the first.
+        if isinstance(trainer.train_dataloader, torch.utils.data.DataLoader):
+            self.feed.watch(trainer.train_dataloader)
+
+    def __call__(self, loader: Any) -> Any:
+        loader = self._process(loader)
+        if self._trainer.training:
+            self.feed.watch(loader)
+        return loader
+
+    def close(self) -> None:
+        vars(self._trainer.strategy).pop("process_dataloader", None)
 
 
 def _logging_step(trainer: Trainer) -> int:

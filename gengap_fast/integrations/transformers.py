@@ -12,10 +12,11 @@ import torch
 from typing_extensions import override
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.integrations.base import checked_options
+from gengap_fast.integrations.base import checked_options, checked_track
 from gengap_fast.integrations.completions import completions
 from gengap_fast.storage.files import replacing
 from gengap_fast.training.monitor import Monitor
+from gengap_fast.training.tracking.feed import Feed
 from gengap_fast.training.trainer_monitor import TrainerMonitor
 from gengap_fast.weights.files.checkpoints import load_whole
 
@@ -37,11 +38,13 @@ class MonitorCallback(TrainerCallback):
     Each checkpoint folder gets the monitor's state, so a resumed run keeps its history.
 
     Args:
+        track: Whether to follow each training example, as `Monitor.track` does. A dict passes that
+            method's keywords too, such as `{"validation": data}`.
         **monitor_options: The keywords of `Monitor`, such as `reference="start"`.
     """
 
-    def __init__(self, **monitor_options: Any) -> None:
-        self._options = checked_options(monitor_options)
+    def __init__(self, *, track: bool | Mapping[str, Any] = False, **monitor_options: Any) -> None:
+        self._options, self._track = checked_options(monitor_options), checked_track(track)
         self._run: TrainerMonitor | None = None
         self._run_folder = Path()
         self._saved: Path | None = None
@@ -93,6 +96,14 @@ class MonitorCallback(TrainerCallback):
             trainer_step=state.global_step,
             write=functools.partial(_write, trainer),
         )
+        if self._track is not None:
+            self._run.track_with(feed := Feed(), kwargs["train_dataloader"], self._track)
+            vars(trainer)["get_batch_samples"] = functools.partial(_batch_samples, trainer, feed)
+
+    @override
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        if self._run:
+            self._run.end_batch()
 
     @override
     def on_log(
@@ -148,6 +159,16 @@ class _SaveModel:
                 if isinstance(callback, MonitorCallback):
                     callback._save(Path(output_dir), self._trainer.args)
         return result
+
+
+def _batch_samples(trainer: Trainer, feed: Feed, batches: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of a trainer's `get_batch_samples`, which meets each epoch's loader.
+
+    To resume in mid-epoch it makes another, of which no callback hears.
+    """
+    if inspect.isgenerator(batches) and inspect.getgeneratorstate(batches) == inspect.GEN_CREATED:
+        feed.watch(inspect.getgeneratorlocals(batches)["self"])
+    return type(trainer).get_batch_samples(trainer, batches, *args, **kwargs)
 
 
 def _training_call() -> Mapping[str, Any]:

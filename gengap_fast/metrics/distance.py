@@ -75,9 +75,10 @@ class LayerGeometry(Result):
         Returns:
             The axes.
         """
-        from gengap_fast.plotting.plots import plot_layer_geometry
+        from gengap_fast.plotting.plots import plot_by_layer
 
-        return plot_layer_geometry(self.names, self.distance, ax)
+        values = {"distance": self.distance}
+        return plot_by_layer(self.names, values, "normalized distance", "Distance by layer", ax)
 
 
 GEOMETRY_COLUMNS = ("distance", "angle", "euclidean", "norm_a", "norm_b")

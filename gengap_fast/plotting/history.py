@@ -1,11 +1,14 @@
 """Draws what a monitor has recorded."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.gridspec import GridSpec
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from gengap_fast.common.results import displayable
@@ -15,16 +18,35 @@ Curves = Mapping[str, Sequence[tuple[int, float]]]
 
 _MOST_PROBES = 8
 _MAIN_INCHES, _PROBE_INCHES = 3.4, 1.2
+_LINE_INCHES, _LINE_LETTERS = 0.14, 92
 
 
-def history_height(probes: int) -> float:
-    return _MAIN_INCHES + _PROBE_INCHES * min(probes, _MOST_PROBES)
+def history_height(probes: int, sentences: Sequence[str] = ()) -> float:
+    lines = len(_lines(sentences))
+    return _MAIN_INCHES + _PROBE_INCHES * min(probes, _MOST_PROBES) + _LINE_INCHES * lines
 
 
-def plot_history(history: Mapping[str, Tensor], probes: Curves, ax: Axes | None) -> Axes:
-    """Draws ζ and the distance, with any probes below them in the space of `ax`."""
-    ax = axes_or_new(ax, 7, history_height(len(probes)))
-    last = _plot_probes(probes, ax) if probes else ax
+def _lines(sentences: Sequence[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(_LINE_LETTERS, initial_indent="• ", subsequent_indent="   ")
+    return [line for sentence in sentences for line in wrapper.wrap(displayable(sentence))]
+
+
+def plot_history(
+    history: Mapping[str, Tensor],
+    probes: Curves,
+    marked_step: int | None,
+    sentences: Sequence[str],
+    ax: Axes | None,
+) -> Axes:
+    """Draws ζ and the distance, with any probes and sentences below them in the space of `ax`."""
+    ax = axes_or_new(ax, 7, history_height(len(probes), sentences))
+    *_, last = panels = [ax, *(_plot_probes(probes, ax) if probes else ())]
+    for panel in panels if marked_step is not None else ():
+        panel.axvline(marked_step or 0, color="0.5", linestyle=":")
+    if sentences:
+        place: dict[str, Any] = {"xycoords": "axes fraction", "textcoords": "offset points"}
+        text: dict[str, Any] = {"va": "top", "fontsize": 8, "parse_math": False, "usetex": False}
+        last.annotate("\n".join(_lines(sentences)), (0, 0), (0, -38), **place, **text)
     steps, zetas = history["step"].numpy(), history["zeta"].numpy()
     marker = "." if len(steps) <= 100 else ""
     lines = ax.plot(steps, zetas, marker=marker, label="ζ")
@@ -45,8 +67,8 @@ def plot_history(history: Mapping[str, Tensor], probes: Curves, ax: Axes | None)
     return ax
 
 
-def _plot_probes(probes: Curves, ax: Axes) -> Axes:
-    """Draws each probe in its own axes, as their scales differ. Returns the lowest axes."""
+def _plot_probes(probes: Curves, ax: Axes) -> Iterator[Axes]:
+    """Draws each probe in its own axes, as their scales differ."""
     shown, box = list(itertools.islice(probes.items(), _MOST_PROBES)), ax.get_position()
     place = ax.get_subplotspec() or GridSpec(1, 1, None, box.x0, box.y0, box.x1, box.y1)[0]
     rows = place.subgridspec(1 + len(shown), 1, height_ratios=[3] + [1] * len(shown))
@@ -60,4 +82,19 @@ def _plot_probes(probes: Curves, ax: Axes) -> Axes:
         if number == len(shown) < len(probes):
             title += f" ({len(probes) - number} more are in probe_history)"
         below.set_title(title, loc="left", fontsize=9, parse_math=False, usetex=False)
-    return below
+        yield below
+
+
+def plot_examples(learned_at: Tensor, losses: Tensor, forgotten: Tensor, ax: Axes | None) -> Axes:
+    ax = axes_or_new(ax, 7, 4.5)
+    last = int(learned_at.max()) if len(learned_at) else -1
+    never = max(1.1 * last, last + 1)
+    steps = learned_at.double().where(learned_at >= 0, never)
+    points = ax.scatter(steps, losses, 6, forgotten, vmin=0, linewidths=0, rasterized=True)
+    ax.figure.colorbar(points, ax=ax, label="times forgotten", ticks=MaxNLocator(integer=True))
+    ticks = [int(t) for t in MaxNLocator(6, integer=True).tick_values(0, max(last, 1)) if t <= last]
+    ax.set_xticks([*ticks, never], [*map(str, ticks), "not yet"])
+    if (losses > 0).any():
+        ax.set_yscale("log")
+    ax.set(xlabel="learned at step", ylabel="mean loss", title="The training examples")
+    return ax

@@ -1,6 +1,6 @@
 """Draws the results of the three kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,12 +15,19 @@ from gengap_fast.plotting.axes import axes_or_new, class_ticks, name_ticks, turn
 _MOST_CELLS, _ROWS_AT_ONCE = 400, 64
 
 
-def plot_layer_geometry(names: Sequence[str], distances: Tensor, ax: Axes | None) -> Axes:
-    count, most = len(names), 80
+def plot_by_layer(
+    names: Sequence[str], values: Mapping[str, Tensor], unit: str, title: str, ax: Axes | None
+) -> Axes:
+    """Draws a bar for each layer and each of `values`."""
+    count, most, height = len(names), 80, 0.8 / len(values)
     ax = axes_or_new(ax, 7, 1.5 + 0.2 * min(count, most))
-    ax.barh(range(count), distances.tolist())
+    for number, (label, own) in enumerate(values.items()):
+        places = np.arange(count) + (number - (len(values) - 1) / 2) * height
+        ax.barh(places, own.tolist(), height, label=label)
+    if len(values) > 1:
+        ax.legend()
     name_ticks(ax.yaxis, names, range(count), most)
-    ax.set(ylim=(count - 0.5, -0.5), xlabel="normalized distance", title="Distance by layer")
+    ax.set(ylim=(count - 0.5, -0.5), xlabel=unit, title=title)
     return ax
 
 

@@ -55,6 +55,7 @@ def bounds(subject: Subject) -> list[Block]:
         ("Uniform stability", "gap in loss"): lambda: from_influence().uniform,
     }
     rows: list[list[Any]] = []
+    subject.results["bounds"] = {}
     for (name, bounded), compute in kinds.items():
         if isinstance(found := subject.attempt(compute), Missing):
             rows.append(
@@ -63,6 +64,7 @@ def bounds(subject: Subject) -> list[Block]:
         elif found is None:
             rows.append([name, None, "vacuous", bounded, "It is above 1 at every width."])
         else:
+            subject.results["bounds"][name] = found
             verdict = "vacuous" if found.vacuous else "an estimate" if found.unmet else "holds"
             rows.append([name, found.value, verdict, bounded, " ".join(found.unmet)])
     header = ["bound", "value", "verdict", "on", "unmet assumptions, or why it is left out"]

@@ -22,6 +22,7 @@ def elasticity(subject: Subject) -> list[Block]:
     examples = subject.test_sample.labelled(subject.settings.loss)
     options = subject.settings.options._asdict()
     found = class_similarity(subject.model, examples, of="margin", **options)
+    subject.results["class_similarity"] = found
     ticks, sizes = _ticks(subject, found.classes), labels.unique(return_counts=True)[1]
     picture = drawn(replace(found, classes=ticks).plot, "The mean S_ker by class", _square(ticks))
     pairs, own = sizes.outer(sizes) - sizes.diag(), sizes.diag() > 0
@@ -99,6 +100,7 @@ def _suprema(found: ClassSensitivity) -> str:
 def calibration(subject: Subject) -> list[Block]:
     (labels, _), (_, predictions) = subject.train.require_classes(), subject.test.require_classes()
     found = feature_calibration(None, labels, predictions, seed=subject.settings.seed)
+    subject.results["feature_calibration"] = found
     ticks = _ticks(subject, found.classes)
 
     def draw(ax: Any) -> None:

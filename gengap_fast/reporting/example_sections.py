@@ -18,13 +18,46 @@ _LONGEST_TEXT = 240
 
 
 def doubtful_labels(subject: Subject) -> list[Block]:
-    rows, cosines = subject.doubtful()
+    (rows, _, votes, rivals), history = subject.doubtful(), subject.history()
     if not len(rows):
-        return ["No example stands out.", *_label_notes(subject)]
-    caption = "Examples that work against the others"
-    caption += f", the first {_LISTED_LABELS} of {len(rows):,}" * (len(rows) > _LISTED_LABELS)
-    table = _table(subject, caption, rows[:_LISTED_LABELS], {"mean cosine": cosines})
-    return [table, *_label_notes(subject)]
+        return ["No example stands out."]
+    caption, shown = _first("Labels that look wrong", rows), rows[:_LISTED_LABELS]
+    columns: dict[str, Any] = {
+        "neighbours suggest": dict(zip(shown.tolist(), subject.names(rivals[shown]), strict=True)),
+        "share that agree": votes,
+    }
+    if history is None:
+        note = "With the monitor of a tracked run, the order would use each example's losses too."
+        return [_table(subject, caption, shown, columns), note]
+    return [_table(subject, caption, shown, columns | {"mean loss in training": history.mean_loss})]
+
+
+def copies(subject: Subject) -> list[Block]:
+    found, train = subject.copies(), subject.train
+    blocks: list[Block] = []
+    for caption, side, pairs, are_exact in (
+        ("Test examples that are also in train", subject.test, found.leaks, found.exact_leaks),
+        ("Training examples that repeat another", train, found.duplicates, found.exact_duplicates),
+    ):
+        rows = []
+        for (source, row), is_exact in zip(
+            pairs[:_LISTED_LABELS].tolist(), are_exact, strict=False
+        ):
+            cells: dict[str, Any] = {}
+            for name, own, number in ("copy", side, row), ("train", train, source):
+                cells[name if name == "train" else f"{name} in {own.examples.source}"] = number
+                cells[f"{name}'s input"] = _content(subject, own, number)
+                cells[f"{name}'s label"] = _classes(subject, own, number).get("label")
+            rows.append(cells | {"match": "exact" if is_exact else "near"})
+        header = [name for name in (rows or [{}])[0] if any(r[name] is not None for r in rows)]
+        table = Table(_first(caption, pairs), header, [[r[name] for name in header] for r in rows])
+        blocks.append(table if rows else f"{caption}: none were found.")
+    exact_only = "These inputs are neither numbers nor tokens, so only exact copies are found."
+    return blocks if found.finds_near else [*blocks, exact_only]
+
+
+def _first(caption: str, rows: Tensor) -> str:
+    return caption + f", the first {_LISTED_LABELS} of {len(rows):,}" * (len(rows) > _LISTED_LABELS)
 
 
 def _label_notes(subject: Subject) -> list[Block]:
@@ -40,6 +73,7 @@ def worst_errors(subject: Subject) -> list[Block]:
     train, test = subject.train, subject.test
     worst = test.require_losses().argsort(descending=True, stable=True)
     worst = (worst if test.labels is None else worst[test.errors()[worst] > 0])[:_ERRORS]
+    subject.results["worst_errors"] = worst
     if not len(worst):
         return ["The model gets every test example right."]
     options = subject.cosine_options()
@@ -64,6 +98,7 @@ def influential_examples(subject: Subject) -> list[Block]:
     subject.test.require_losses()
     means = mean_influence(subject.model, train.examples, subject.test.examples, **options).cpu()
     selves = self_influence(subject.model, train.examples, **options).cpu()
+    subject.results |= {"mean_influence": means, "self_influence": selves}
     orders = {"Most helpful": means, "Most harmful": -means, "Highest self-influence": selves}
     blocks: list[Block] = []
     for caption, values in orders.items():
@@ -91,7 +126,7 @@ def _largest(values: Tensor, most: int) -> Tensor:
     return best[values[best] > 0]
 
 
-def _table(subject: Subject, caption: str, rows: Tensor, columns: Mapping[str, Tensor]) -> Table:
+def _table(subject: Subject, caption: str, rows: Tensor, columns: Mapping[str, Any]) -> Table:
     train, found = subject.train, []
     for row in rows.tolist():
         cells: dict[str, Any] = {"example": row}

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gengap_fast.common.messages import Refusal
+from gengap_fast.common.messages import Refusal, joined
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.intervals import gap_in_means, gap_in_shares
 from gengap_fast.reporting.page import Block
-from gengap_fast.reporting.subject import Subject
+from gengap_fast.reporting.subject import MeasuredData, Subject
 
 _MOST_CLASSES, _MOST_PAIRS, _MOST_LABELS = 3, 3, 10
 # How many times the usual makes a class or a pair stand out.
@@ -24,18 +24,23 @@ def findings(subject: Subject) -> list[Block]:
 
     A finding that does not apply is left out, and its own section says why.
     """
-    kinds = _gap, _classes_with_the_gap, _interfering_classes, _doubtful_labels
+    if all(isinstance(side.losses, Refusal) for side in (subject.train, subject.test)):
+        raise Refusal(f"There is no loss to draw findings from. {subject.train.losses}")
+    kinds = [_gap, _leaks, _run, _classes_with_the_gap, _interfering_classes]
+    kinds += [_doubtful_labels, _duplicates]
     found = (subject.attempt(functools.partial(kind, subject)) for kind in kinds)
     sentences: list[Block] = [text for text in found if text and not isinstance(text, Missing)]
-    if not sentences:
-        raise Refusal(f"There is no loss to draw findings from. {subject.train.losses}")
+    subject.results["findings"] = list(sentences)
     return sentences
 
 
 def _gap(subject: Subject) -> str:
-    sides = subject.train, subject.test
+    return _gap_between(subject.train, subject.test)
+
+
+def _gap_between(*sides: MeasuredData) -> str:
     if faults := [side.losses for side in sides if isinstance(side.losses, Refusal)]:
-        return f"The gap cannot be measured. {faults[0]}" if len(faults) == 1 else ""
+        return f"The gap cannot be measured. {faults[0]}"
     shown: Callable[[Any], str]
     if any(side.labels is None for side in sides):
         train, test = (side.require_losses() for side in sides)
@@ -82,7 +87,7 @@ def _classes_with_the_gap(subject: Subject) -> str:
     return (
         f"{'Classes' if len(best) > 1 else 'Class'} {_quoted(subject.names(best))} "
         f"{'carry' if len(best) > 1 else 'carries'} {_percent(part, 0)}% of the {what}, with "
-        f"{_percent(shares[best].sum(), 0)}% of the test examples. Of those, {_joined(counts)} "
+        f"{_percent(shares[best].sum(), 0)}% of the test examples. Of those, {joined(counts)} "
         "are wrong." + " The other classes together narrow the gap." * (round(part, 9) > 1)
     )
 
@@ -121,20 +126,46 @@ def _interfering_classes(subject: Subject) -> str:
     return (" ".join(sentences) or none) + sample
 
 
+def _leaks(subject: Subject) -> str:
+    found, count = subject.copies(), len(subject.test.examples)
+    if not len(found.leaks):
+        return ""
+    text = (
+        f"{len(found.leaks):,} of the {count:,} test examples have leaked: train holds a copy of "
+        f"each, which for {found.exact_leaks.sum():,} is exact."
+    )
+    if (rest := subject.unleaked()) is None or not (gap := _gap_between(subject.train, rest)):
+        return text
+    return f"{text} Without them, {gap[0].lower()}{gap[1:]}"
+
+
+def _duplicates(subject: Subject) -> str:
+    found, labels = subject.copies(), subject.train.labels
+    if not (count := len(pairs := found.duplicates)):
+        return ""
+    text = f"{count:,} of the training examples {'repeat' if count > 1 else 'repeats'} another"
+    text += f", {found.exact_duplicates.sum():,} of them exactly."
+    other = 0 if labels is None else int((labels[pairs[:, 0]] != labels[pairs[:, 1]]).sum())
+    return text + f" In {other:,} of those pairs the labels differ." * bool(other)
+
+
+def _run(subject: Subject) -> str:
+    found = subject.run_findings()
+    return "" if found.lowest_step is None else found.sentences[0]
+
+
 def _doubtful_labels(subject: Subject) -> str:
     rows = subject.doubtful().rows
     if not len(rows):
         return "No training label stands out as wrong."
-    shown = _joined(map(str, rows[:_MOST_LABELS].tolist()))
+    shown = joined(map(str, rows[:_MOST_LABELS].tolist()))
     if len(rows) == 1:
-        return (
-            f"Training example {shown} works against the others, so its label may be wrong, or it "
-            "may be unusual."
-        )
+        return f"The label of training example {shown} looks wrong, or the example is unusual."
+    share = _percent(len(rows) / len(subject.train.examples))
     return (
-        f"{len(rows):,} training examples work against the others, so their labels may be wrong, "
-        f"or they may be unusual. {'Most of all, check' if len(rows) > _MOST_LABELS else 'Check'} "
-        f"examples {shown}."
+        f"About {len(rows):,} training labels look wrong, which is {share}%. That is a rough "
+        "count, which takes in some unusual examples and misses some mistakes. "
+        f"{'Most of all, check' if len(rows) > _MOST_LABELS else 'Check'} examples {shown}."
     )
 
 
@@ -147,9 +178,4 @@ def _percent(share: float | Tensor, decimals: int = 1) -> str:
 
 
 def _quoted(names: Iterable[str]) -> str:
-    return _joined(f"“{name}”" for name in names)
-
-
-def _joined(items: Iterable[str]) -> str:
-    *others, last = items
-    return f"{', '.join(others)} and {last}" if others else last
+    return joined(f"“{name}”" for name in names)

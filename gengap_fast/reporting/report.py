@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,15 @@ class Report(Result):
     Attributes:
         path: The HTML file.
         left_out: The sections that do not apply, each with the reason.
+        results: What the page shows, whole, by name. `"doubtful_labels"` has the flagged examples'
+            indices, the most doubtful first. `"duplicates"` has `[k, 2]` pairs within train, and
+            `"leaks"` pairs of a training and a test index. Those and `"class_sensitivity"` are
+            None if they were not measured, and other names are then missing.
     """
 
     path: Path
     left_out: dict[str, str]
+    results: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -92,15 +97,16 @@ def report(
     """Explains a trained model in one self-contained HTML file.
 
     The page opens with findings in plain sentences: the generalization gap, the classes that carry
-    it or interfere, and the labels that look wrong. A section that does not apply says why. If one
-    fails, the rest is written and its error is then raised.
+    it or interfere, leaks, and the labels that look wrong. A section that does not apply says why.
+    If one fails, the rest is written and its error is then raised.
 
     Args:
         test: Examples that were not trained on, in any form that `train` takes.
         path: The file to write.
         start: The weights before training, as a module, a state dict or a checkpoint. It adds each
             layer's distance from there.
-        monitor: The `Monitor` of the run. It adds the training history.
+        monitor: The `Monitor` of the run. It adds the training history, and if it tracked
+            the examples, a better order of the doubtful labels.
         train_batch_size: The batch size of that run. With `monitor`, it adds the bound for SGD.
         layers: Which layers to compare with `start`, as in `layer_geometry`.
         class_names: A list of names, or a mapping from label to name.
@@ -115,7 +121,7 @@ def report(
         seed: Sets those samples, and every other draw.
 
     Returns:
-        A `Report`, with the `.path` and what was `.left_out`.
+        A `Report`, with the `.path`, the `.results` and what was `.left_out`.
 
     Example:
         >>> import tempfile
@@ -171,7 +177,8 @@ def report(
     if subject.faults:
         subject.faults[0].add_note(f"A part of the report failed. The rest is in {path}.")
         raise subject.faults[0]
-    return Report(path, {part.title: part.reason for part in found if part.reason is not None})
+    left_out = {part.title: part.reason for part in found if part.reason is not None}
+    return Report(path, left_out, subject.results)
 
 
 def _names_by_label(names: Any) -> dict[int, str]:

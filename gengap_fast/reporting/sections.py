@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.gradients.losses.per_example import Loss
-from gengap_fast.plotting.history import history_height
+from gengap_fast.plotting.history import history_height, plot_history
 from gengap_fast.reporting import class_sections, example_sections
 from gengap_fast.reporting.attempts import Missing
 from gengap_fast.reporting.bounds_section import bounds
@@ -16,7 +16,7 @@ from gengap_fast.reporting.findings import findings
 from gengap_fast.reporting.intervals import gap_in_means, gap_in_shares
 from gengap_fast.reporting.page import Bar, Block, Section, Table, drawn
 from gengap_fast.reporting.subject import Subject
-from gengap_fast.training.results import probe_curves
+from gengap_fast.training.monitor import curves_of
 
 _MOST_UNFOLDED_LAYERS = 30
 
@@ -32,9 +32,11 @@ def summary(subject: Subject) -> list[Block]:
         else:
             losses.append(side.losses)
             rows[-1][2] = losses[-1].mean()
+            subject.results[f"{name}_losses"] = side.losses
         if side.labels is not None:
             errors.append(side.errors())
             rows[-1][3] = errors[-1].mean()
+            subject.results[f"{name}_errors"] = errors[-1].bool()
     gaps = [
         pair[1].mean() - pair[0].mean() if len(pair) == 2 else None for pair in (losses, errors)
     ]
@@ -62,6 +64,7 @@ def _loss_note(loss: Loss | None) -> str:
 def distances(subject: Subject) -> list[Block]:
     if (found := subject.geometry) is None:
         raise Refusal("Pass the weights from before training as start=.")
+    subject.results["layer_geometry"] = found
     largest = float(found.distance.nan_to_num().max()) or 1.0
     bars = [Bar(f"{d:.4g}", d / largest if d > 0 else 0) for d in found.distance.tolist()]
     columns = found.names, bars, found.angle.rad2deg(), found.norm_b, found.norm_a
@@ -87,12 +90,19 @@ def distances(subject: Subject) -> list[Block]:
 
 
 def history(subject: Subject) -> list[Block]:
-    if (monitor := subject.settings.monitor) is None:
-        raise Refusal("Train with a Monitor, and pass it as monitor=.")
-    if not len(monitor.history["step"]):
+    found, monitor = subject.run_findings(), subject.settings.monitor
+    if monitor is None or not len(monitor.history["step"]):
         raise Refusal("The monitor has seen no step. Make it before training starts.")
-    size = 6, history_height(len(probe_curves(monitor.probe_history)))
-    return [drawn(monitor.plot, "ζ and the probes at each recorded step", size)]
+    curves = curves_of(monitor)
+    draw = functools.partial(plot_history, monitor.history, curves, found.lowest_step, ())
+    size = 6, history_height(len(curves))
+    blocks: list[Block] = [*found.sentences]
+    blocks.append(drawn(draw, "ζ and the probes at each recorded step", size))
+    if (examples := subject.history()) is not None:
+        subject.results["examples"] = examples
+        if not examples.mean_margin.isnan().all():
+            blocks.append(drawn(examples.plot, "When each example was learned", (6, 3.6)))
+    return blocks
 
 
 _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
@@ -117,8 +127,16 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Doubtful labels",
         example_sections.doubtful_labels,
-        "The mean cosine compares an example's gradient with those of the whole training set. One "
-        "that is far below the others may have a wrong label, or be unlike the rest of its class.",
+        "An example's neighbours are those nearest to it in the model's last two layers. One whose "
+        "neighbours mostly have another label may have a wrong one, or be unlike the rest of its "
+        "class. Numbers count from 0 within train.",
+    ),
+    (
+        "Duplicates and leaks",
+        example_sections.copies,
+        "Examples whose inputs are the same, or far closer than those of their other neighbours. "
+        "A test example that was trained on makes the gap look smaller than it is. Copies that are "
+        "shifted, cropped or reworded are not found.",
     ),
     (
         "Distance by layer",
@@ -134,7 +152,7 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
         "does not hold for Adam, or with momentum or weight decay. ζ is read after any clipping, "
         "which caps it, and it falls as the weights grow, so it can fall in a run that diverges. "
         "A low ζ alone does not show that training was stable. The monitor's distance and probes "
-        "are drawn too, if it has any.",
+        "are drawn too, if it has any, with a dotted line where the validation loss turned.",
     ),
     (
         "Local elasticity",
@@ -178,7 +196,6 @@ WITH_CURVATURE = frozenset(
     {
         "Findings",
         "Worst test errors",
-        "Doubtful labels",
         "Class sensitivity",
         "Most influential examples",
         "Bounds",

@@ -28,30 +28,34 @@ from gengap_fast.data.batches import require_finite
 from gengap_fast.data.classes import Classified, predicted_labels
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import CallContext, Options, attempts_at, open_context
+from gengap_fast.gradients.engine.context import (
+    CallContext,
+    Options,
+    attempts_at,
+    open_context,
+    run_call,
+)
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.binary import as_classes, with_integer_labels
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss, as_read_by
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.metrics.distance import LayerGeometry, layer_geometry
-from gengap_fast.metrics.influence import mean_influence
 from gengap_fast.metrics.sensitivity import ClassSensitivity, sensitivity_of
 from gengap_fast.reporting.attempts import Missing, attempted
+from gengap_fast.reporting.copies import Copies, find_copies
 from gengap_fast.reporting.label_gradients import cross_entropy_options, is_cross_entropy_of
-from gengap_fast.training.monitor import Monitor, require_watching
+from gengap_fast.reporting.votes import Doubts, doubts
+from gengap_fast.training.examples import ExampleHistory
+from gengap_fast.training.findings import RunFindings
+from gengap_fast.training.monitor import Monitor, examples_of, findings_of, require_watching
 from gengap_fast.weights.sources import Weights
 
 T = TypeVar("T")
 
-# A right label has a positive mean cosine, or nearly. A doubtful one has a negative one, of at
-# least this share of the median's size.
-_OUTLYING = 1 / 3
-# With no curvature, negative ones are usual, so it must also lie this many median deviations
-# below the median.
-_OUTLYING_DEVIATIONS = 4
 # About how many products with the curvature its iterative solves take for each training example.
 _PRODUCTS_AN_EXAMPLE = 50
+_ALWAYS_NAMED = "doubtful_labels", "duplicates", "leaks", "class_sensitivity"
 _NAMES = {"ekfac": "EK-FAC", "kfac": "K-FAC", "identity": "plain gradient products"}
 
 
@@ -84,8 +88,11 @@ class MeasuredData(NamedTuple):
     def sample(self, most: int, seed: Sequence[int]) -> "MeasuredData":
         count = len(self.examples)
         kept = torch.from_numpy(np.random.default_rng(seed).permutation(count) < most)
+        return self.only(kept) if count > most else self
+
+    def only(self, kept: Tensor) -> "MeasuredData":
         parts: list[Any] = [x[kept] if isinstance(x, Tensor) else x for x in self[1:]]
-        return MeasuredData(self.examples.select(kept), *parts) if count > most else self
+        return MeasuredData(self.examples.select(kept), *parts)
 
     def labelled(self, loss: Loss | None) -> Examples:
         """The examples, with integer labels in place of the floats of a binary loss."""
@@ -109,11 +116,6 @@ class MeasuredData(NamedTuple):
                 "none that the loss ignores."
             )
         return self.labels, self.predictions
-
-
-class Doubts(NamedTuple):
-    rows: Tensor  # of the training examples that stand out, the worst first
-    cosines: Tensor  # each training example's mean normalized influence on all of them
 
 
 def _once(measure: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
@@ -151,6 +153,7 @@ class Subject:
             settings = settings._replace(options=every)
         self.model, self.settings = model, settings
         self.outcomes: dict[object, Any] = {}
+        self.results: dict[str, Any] = dict.fromkeys(_ALWAYS_NAMED)
         self.faults: list[Exception] = []
         self.shared: dict[str, Any] = settings.options._asdict() | {"loss": settings.loss}
 
@@ -243,20 +246,56 @@ class Subject:
         )
 
     @_once
-    def doubtful(self) -> Doubts:
-        """The training examples whose labels may be wrong, by their mean influence on all.
+    def history(self) -> ExampleHistory | None:
+        """The monitor's record of its examples, if their labels show them to be train's."""
+        found = self.settings.monitor and examples_of(self.settings.monitor)
+        if not found or not found.seen.any():
+            return None
+        labels, count = self.train.labels, len(self.train.examples)
+        if len(found) != count:
+            # A sampler may have drawn a part of the loader's data set.
+            found = ExampleHistory(*(column[found.seen > 0] for column in vars(found).values()))
+        is_known = found.labels >= 0
+        if len(found) != count or (labels is not None and (found.labels != labels)[is_known].any()):
+            warn(
+                "The monitor tracked other examples than train, or in another order, so the "
+                "report leaves them out. Pass the tracked loader, or its data set, as train."
+            )
+            return None
+        return found
 
-        Scores are normalized, as a memorized wrong label has a small gradient.
-        """
-        # A regression's wrong target shows in the size of its gradient, and not in the direction.
-        self.train.require_classes()
-        options, examples = self.cosine_options(), self.train.examples
-        cosines = mean_influence(self.model, examples, examples, normalize=True, **options).cpu()
-        middle, order = cosines.median(), cosines.argsort(stable=True)
-        limit = -_OUTLYING * middle.abs()
-        if options["curvature"].kind == "identity":
-            limit = limit.minimum(middle - _OUTLYING_DEVIATIONS * (cosines - middle).abs().median())
-        return Doubts(order[cosines[order] < limit], cosines)
+    @_once
+    def run_findings(self) -> RunFindings:
+        if (monitor := self.settings.monitor) is None:
+            raise Refusal("Train with a Monitor, and pass it as monitor=.")
+        found = findings_of(monitor, self.history(), self.names)
+        self.results["run_findings"] = found.sentences
+        return found
+
+    @_once
+    def doubtful(self) -> Doubts:
+        (labels, _), history = self.train.require_classes(), self.history()
+        if len(labels.unique()) < 2:
+            raise Refusal("All of train has one label.")
+        losses = None if history is None else history.mean_loss
+        work = functools.partial(
+            doubts, train=self.train.examples, loss=self.settings.loss, labels=labels, losses=losses
+        )
+        found = run_call(self.model, self.settings.options, work)
+        self.results |= {"doubtful_labels": found.rows, "label_doubts": found.scores}
+        return found
+
+    @_once
+    def copies(self) -> Copies:
+        found = find_copies(self.train.examples, self.test.examples)
+        self.results |= {"duplicates": found.duplicates, "leaks": found.leaks}
+        return found
+
+    def unleaked(self) -> MeasuredData | None:
+        """The test examples that train does not hold, if that is some and not all."""
+        is_kept = torch.ones(len(self.test.examples), dtype=torch.bool, device="cpu")
+        is_kept[self.copies().leaks[:, 1]] = False
+        return self.test.only(is_kept) if is_kept.any() and not is_kept.all() else None
 
     def influence_options(self) -> dict[str, Any]:
         return self.shared | {"curvature": self.curvature(), "damping": self.settings.damping}
@@ -286,7 +325,9 @@ class Subject:
         work = functools.partial(sensitivity_of, sides=sides, parts=parts)
         curvature = given if getattr(given, "kind", given) == "kernel" else self.curvature()
         shared = settings.options, curvature, settings.damping, settings.loss
-        return run_request(work, self.model, *shared, None, is_auto=given == AUTO)
+        found = run_request(work, self.model, *shared, None, is_auto=given == AUTO)
+        self.results["class_sensitivity"] = found
+        return found
 
 
 def _geometry(model: nn.Module, settings: Settings) -> LayerGeometry | None:

@@ -13,7 +13,7 @@ from gengap_fast.training.watched import Reading
 from gengap_fast.weights.moments import Floats
 from gengap_fast.weights.ratios import gradient_ratios, zero_layers_message
 
-_BY_LAYER = ("grad_norm", "weight_norm")
+LAYER_TURN = "layer_turn"
 # How many records wait to be turned into rows together, which is quicker.
 _TOGETHER = 16
 
@@ -22,14 +22,20 @@ class StepRecord(NamedTuple):
     step: int
     lr: float | Tensor
     reading: Reading
+    turns: Floats | None = None  # each whole weight's distance over the step
 
 
 class History:
-    def __init__(self, names: list[str], taus: Floats, has_distance: bool) -> None:
+    def __init__(
+        self, names: list[str], taus: Floats, has_distance: bool, turn_taus: Floats | None
+    ) -> None:
         self._names = names
-        self._taus = taus
-        self.scalars = ("zeta", "lr", "distance") if has_distance else ("zeta", "lr")
-        self._columns = {name: array("d") for name in ("step", *self.scalars, *_BY_LAYER)}
+        self._taus, self._turn_taus = taus, turn_taus
+        self.scalars = ("zeta", "lr", *["distance"] * has_distance)
+        self._widths = dict.fromkeys(("grad_norm", "weight_norm"), len(names))
+        if turn_taus is not None:
+            self.scalars, self._widths[LAYER_TURN] = (*self.scalars, "turn"), len(turn_taus)
+        self._columns = {name: array("d") for name in ("step", *self.scalars, *self._widths)}
         self._settled = 0
         self._waiting: list[StepRecord] = []
         self._zero_weights: set[str] = set()
@@ -53,18 +59,22 @@ class History:
         self._settle()
         tensors = {name: torch.from_numpy(np.array(v)) for name, v in self._columns.items()}
         tensors["step"] = tensors["step"].long()
-        for name in _BY_LAYER:
-            tensors[name] = tensors[name].view(len(self), len(self._names))
+        for name, width in self._widths.items():
+            tensors[name] = tensors[name].view(len(self), width)
         return tensors
 
     def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        if self._turn_taus is not None and "turn" not in tensors:
+            # The run began without it.
+            unknown = torch.full((len(tensors["step"]), len(self._turn_taus)), torch.nan)
+            tensors = {**tensors, "turn": unknown.sum(1), LAYER_TURN: unknown}
         columns = {name: tensors[name].cpu().double().numpy() for name in self._columns}
         self._columns = {name: array("d", column.tobytes()) for name, column in columns.items()}
         self._settled, self._waiting = len(columns["step"]), []
 
     def _settle(self, waits: bool = True) -> None:
         while self._waiting and (waits or self._waiting[0].reading.is_ready):
-            step, lr, reading = self._waiting[0]
+            step, lr, reading, turns = self._waiting[0]
             gradient_norms, weight_norms = reading.settled()
             row: dict[str, Any] = {
                 "step": step,
@@ -74,6 +84,8 @@ class History:
                 "grad_norm": gradient_norms,
                 "weight_norm": weight_norms,
             }
+            if turns is not None and self._turn_taus is not None:
+                row |= {"turn": turns @ self._turn_taus, LAYER_TURN: turns}
             for name, column in self._columns.items():
                 # By position, so that a row which Ctrl-C cut short is written over.
                 values = array("d", np.float64(row[name]).tobytes())

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,16 @@ from torch.optim import Optimizer
 
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.keywords import WEIGHTS
-from gengap_fast.common.messages import Refusal, listed, require_integer, warn
+from gengap_fast.common.messages import Refusal, listed, require_flag, require_integer, warn
 from gengap_fast.common.naming import Selector
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.storage.files import require_not_among
+from gengap_fast.training.examples import ExampleHistory
 from gengap_fast.training.faults import Faults
-from gengap_fast.training.history import History, StepRecord
+from gengap_fast.training.findings import NOISE, Names, RunFindings, run_findings
+from gengap_fast.training.history import LAYER_TURN, History, StepRecord
 from gengap_fast.training.logs import Log, is_first_rank, writer_for
 from gengap_fast.training.optimizers import refuse_deepspeed, stepping_optimizers
 from gengap_fast.training.probes import Probe, Probes
@@ -26,9 +31,12 @@ from gengap_fast.training.reference import Reference
 from gengap_fast.training.results import probe_curves, scalars
 from gengap_fast.training.step_hooks import StepHooks
 from gengap_fast.training.terms import Terms
+from gengap_fast.training.tracking.feed import Feed
+from gengap_fast.training.tracking.state import Tracking
 from gengap_fast.training.watched import DefaultLayers, WatchedLayers
 from gengap_fast.weights.files.checkpoints import checkpoint_files
 from gengap_fast.weights.files.nesting import MONITOR_FORMAT
+from gengap_fast.weights.layer_norms import compare_layers
 from gengap_fast.weights.ratios import Tau
 from gengap_fast.weights.shards import is_sharded
 from gengap_fast.weights.sources import Weights
@@ -38,13 +46,16 @@ if TYPE_CHECKING:
 
 __all__ = ["Monitor"]
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
+
+Loader = TypeVar("Loader")
 
 
 class _Step(NamedTuple):
     optimizer: int
     record: StepRecord | None
     probed: dict[str, Any]
+    before: Reference | None  # the weights, if the step's turn is wanted
 
 
 def _opened(state: Any) -> Any:
@@ -69,6 +80,7 @@ class Monitor:
             axes that the optimizer holds.
         reference: What to measure the distance from: `"start"` for the weights at the first step,
             or any weights or checkpoint. By default there is no distance.
+        turn: Whether to record how far each step turns the layers. That copies the weights.
         probes: Names, each with a function `model -> result` to run now and then, such as a test
             loss or a `class_sensitivity`.
         probe_every: How many steps lie between probes, or a list of the steps to probe at.
@@ -96,6 +108,7 @@ class Monitor:
         layers: Selector | None = None,
         tau: Tau = 1.0,
         reference: Weights | None = None,
+        turn: bool = False,
         probes: Mapping[str, Probe] | None = None,
         probe_every: int | Iterable[int] = 100,
         log: Log | None = None,
@@ -111,13 +124,16 @@ class Monitor:
         if isinstance(layers, Iterator):
             layers = list(layers)
         self._watched = watched = WatchedLayers(model, optimizers, layers, tau)
-        self._history = History(watched.names, watched.taus, reference is not None)
-        self._probes = Probes(probes, probe_every, ("step", *self._history.scalars), self._faults)
-        self._reference = None
-        if reference is not None:
+        terms = None
+        if require_flag("turn", turn) or reference is not None:
             choice = None if isinstance(layers, DefaultLayers) else layers
             terms = Terms(model, watched.layers, watched.taus, choice)
+        self._turning, self._reference = terms if turn else None, None
+        if terms and reference is not None:
             self._reference = Reference(reference, model, terms, watched.weights)
+        self._history = self._new_history()
+        self._probes = Probes(probes, probe_every, ("step", *self._history.scalars), self._faults)
+        self._tracking = Tracking(model, self._faults)
         is_start = self._reference is not None and self._reference.is_start
         self._files = [] if is_start else [path.absolute() for path in checkpoint_files(reference)]
         if isinstance(log, str | os.PathLike):
@@ -143,10 +159,70 @@ class Monitor:
     def history(self) -> dict[str, Tensor]:
         """A copy of the records, as CPU tensors with one row for each.
 
-        The keys are `"step"`, `"lr"`, `"zeta"`, `"distance"` if there is a reference, and
-        `"grad_norm"` and `"weight_norm"`, which are `[records, layers]`.
+        The keys are `"step"`, `"lr"`, `"zeta"`, `"distance"` if there is a reference, `"turn"`
+        under `turn=True`, and `"grad_norm"` and `"weight_norm"`, which are `[records, layers]`.
         """
-        return self._history.tensors()
+        return {name: own for name, own in self._history.tensors().items() if name != LAYER_TURN}
+
+    @property
+    def layer_turns(self) -> dict[str, Tensor]:
+        """Under `turn=True`, how far each layer turned at each record, before `tau`."""
+        if self._turning is None:
+            return {}
+        return dict(zip(self._turning.names, self._history.tensors()[LAYER_TURN].T, strict=True))
+
+    @property
+    def examples(self) -> ExampleHistory:
+        """What training has shown of each example so far. It needs `track`."""
+        if (found := examples_of(self)) is None:
+            raise Refusal(
+                "The monitor tracks no examples. Train on monitor.track(loader), or pass "
+                "track=True to the callback."
+            )
+        return found
+
+    @property
+    def findings(self) -> list[str]:
+        """What the records show of the run, in plain sentences."""
+        return findings_of(self, examples_of(self)).sentences
+
+    @documented()
+    def track(
+        self,
+        loader: Loader,
+        *,
+        validation: Data | None = None,
+        loss: Loss | None = None,
+        forward: Forward | None = None,
+    ) -> Loader:
+        """Follows each example of a loader through the training's own forward passes.
+
+        That fills `examples`, and adds the probe `"gradient_noise"` on the step's batch. Where the
+        monitor cannot tell which output is whose, as under mixup, it warns and records nothing.
+
+        Args:
+            loader: The training `DataLoader`, over a data set with an index.
+            validation: Examples that are not trained on, in any form of data. They add the probe
+                `"loss"`, which is their mean loss.
+
+        Returns:
+            The loader, with the same batches, length and random draws.
+        """
+        self._track(loader, self._tracking.feed, validation, loss, forward)
+        return loader
+
+    def _track(
+        self,
+        loader: Any,
+        feed: Feed,
+        validation: Data | None = None,
+        loss: Loss | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        if not self._hooks:
+            raise Refusal("The monitor is closed, and would see no step. Make a new one.")
+        self._probes.add_own(self._tracking.probes(validation, loss, forward))
+        self._tracking.start(loader, feed, loss, forward)
 
     @property
     def probe_history(self) -> dict[str, list[tuple[int, Any]]]:
@@ -162,18 +238,20 @@ class Monitor:
 
     @documented()
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draws ζ by step, the distance if there is a reference, and the probes' numbers below.
+        """Draws ζ and any distance by step, with the turn, the probes and the `findings` below.
 
         Returns:
             The axes.
         """
         from gengap_fast.plotting.history import plot_history
 
-        return plot_history(self.history, probe_curves(self.probe_history), ax)
+        found = findings_of(self, examples_of(self))
+        return plot_history(self.history, curves_of(self), found.lowest_step, found.sentences, ax)
 
     def close(self) -> None:
         """Detaches the monitor. Its history stays, and `probe` still works."""
         self._detach()
+        self._tracking.close(self._step)
         if hasattr(self._log, "add_scalar") and (flush := getattr(self._log, "flush", None)):
             self._faults.attempt("The log", self._step, flush)
 
@@ -199,8 +277,9 @@ class Monitor:
                 changes nothing.
         """
         self._require_compatible(state := _opened(state))
-        history = History(self._watched.names, self._watched.taus, self._reference is not None)
+        history = self._new_history()
         try:
+            examples = self._tracking.decode(state.get("examples"))
             step, probe_history = int(state["step"]), self._probes.decode(state["probe_history"])
             history.replace(state["history"])
             if self._reference is not None:
@@ -208,6 +287,7 @@ class Monitor:
         except KeyError as error:
             raise Refusal(f"The monitor's state is damaged: it lacks {error}.") from error
         self._step, self._history, self._probes.history = step, history, probe_history
+        self._tracking.restore(examples)
         if (
             state["version"] == 1
             and step
@@ -220,6 +300,10 @@ class Monitor:
                 "the network uses, so the two do not compare."
             )
 
+    def _new_history(self) -> History:
+        watched, turn_taus = self._watched, self._turning.taus if self._turning else None
+        return History(watched.names, watched.taus, self._reference is not None, turn_taus)
+
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         self._detach()
         self._watched.optimizers = stepping_optimizers(list(optimizers))
@@ -231,13 +315,16 @@ class Monitor:
         self._hooks = []
 
     def _state(self, *, gather: bool) -> dict[str, Any]:
-        records: dict[str, Any] = {"history": self.history, "probe_history": self._probes.state()}
+        records: dict[str, Any] = {"history": self._history.tensors()}
+        records["probe_history"] = self._probes.state()
+        records["examples"] = self._tracking.state(self._step)
         records["reference"] = (
             None if self._reference is None else self._reference.state(gather=gather)
         )
         # torch.distributed.checkpoint loads a tensor only into one of its size, and a tuple whole.
         # Of the ranks' values under one key it keeps one.
         is_own = not gather and self._reference and any(map(is_sharded, self._watched.weights))
+        is_own = is_own or (not gather and self._tracking.is_by_rank)
         key = f"records of rank {torch.distributed.get_rank()}" if is_own else "records"
         return {
             "format": MONITOR_FORMAT,
@@ -252,7 +339,7 @@ class Monitor:
     def _require_compatible(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != MONITOR_FORMAT:
             raise Refusal("This is no monitor's state. Pass what Monitor.state_dict() returned.")
-        if state.get("version") not in (1, _STATE_VERSION):
+        if state.get("version") not in range(1, _STATE_VERSION + 1):
             raise Refusal(
                 f"The monitor's state has version {state.get('version')!r}, and this gengap_fast "
                 f"reads versions up to {_STATE_VERSION}. Upgrade gengap_fast."
@@ -271,6 +358,8 @@ class Monitor:
         if (state.get("reference") is None) != (self._reference is None):
             had = "no" if state.get("reference") is None else "a"
             raise Refusal(f"The state was recorded with {had} reference. Pass the same one.")
+        if "turn" in state.get("history", ()) and self._turning is None:
+            raise Refusal("The state was recorded with turn=True. Pass that again.")
         if state["version"] > 1 and state.get("distance_names") != self._distance_names():
             raise Refusal(
                 f"The state's distance is over {listed(state.get('distance_names', []), 2)}, and "
@@ -282,7 +371,7 @@ class Monitor:
         return [] if self._reference is None else list(self._reference.terms.names)
 
     def _read(self, optimizer: Optimizer, scale: float) -> _Step:
-        record = None
+        record = before = None
         if self._step % self._every == 0:
             lr = optimizer.param_groups[0].get("lr")
             # A scheduler changes a tensor in place, and Adafactor may have no rate.
@@ -294,6 +383,9 @@ class Monitor:
             record = StepRecord(
                 self._step, lr, self._watched.read(optimizer, scale, self._reference)
             )
+            if terms := self._turning:
+                before = Reference("start", self._model, terms, watched := self._watched.weights)
+                before.beside(terms.weights(watched), watched)
         if self._step == 0 and all(
             parameter.grad is None for parameter in self._model.parameters()
         ):
@@ -303,10 +395,11 @@ class Monitor:
             )
         is_due = self._step in self._probes.steps
         probed = self._probes.run(self._model, self._step) if is_due else {}
-        return _Step(self._watched.optimizers.index(optimizer), record, probed)
+        return _Step(self._watched.optimizers.index(optimizer), record, probed, before)
 
     def _finish(self, taken: _Step | None) -> None:
         step, self._step = self._step, self._step + 1
+        self._tracking.end_step(step)
         if taken is None:
             self._faults.warn_once(
                 "The optimizer stepped without calling its closure, so that step has no record."
@@ -314,7 +407,11 @@ class Monitor:
             return
         self._probes.keep(taken.probed, step)
         if taken.record is not None:
-            self._history.add(taken.record)
+            turns = None
+            if taken.before is not None:
+                weights = taken.before.terms.weights(watched := self._watched.weights)
+                turns = compare_layers(weights, taken.before.beside(weights, watched)).distance
+            self._history.add(taken.record._replace(turns=turns))
         self._publish(step, None if taken.record is None else taken.optimizer, taken.probed)
 
     def _publish(self, step: int, recorded_by: int | None, probed: Mapping[str, Any]) -> None:
@@ -323,6 +420,31 @@ class Monitor:
             values.pop("step", None)
             if values := values | scalars(probed):
                 self._faults.attempt("The log", step, lambda: writer(values, step))
+
+
+def examples_of(monitor: Monitor) -> ExampleHistory | None:
+    return monitor._tracking.history(monitor._step)
+
+
+def findings_of(
+    monitor: Monitor, examples: ExampleHistory | None, names: Names | None = None
+) -> RunFindings:
+    # An untracked monitor's probes are the user's, whatever their names.
+    probes = monitor.probe_history if monitor._tracking.has_tracked else {}
+    steps, sizes = monitor.history["step"], monitor._tracking.batch_sizes
+    return run_findings(probes, examples, steps, monitor.layer_turns, sizes, names)
+
+
+def curves_of(monitor: Monitor) -> dict[str, list[tuple[int, float]]]:
+    """The numbers that are drawn below ζ."""
+    history, curves = monitor.history, probe_curves(monitor.probe_history)
+    if "turn" in history:
+        turns = zip(history["step"].tolist(), history["turn"].tolist(), strict=True)
+        curves = {"turn": list(turns)} | curves
+    if monitor._tracking.has_tracked:
+        others = [f"{NOISE}/{name}" for name in ("signal", "noise", "coherence")]
+        curves = {name: curve for name, curve in curves.items() if name not in others}
+    return curves
 
 
 def require_monitor(monitor: object) -> None:

@@ -25,19 +25,30 @@ class Probes:
         faults: Faults,
     ) -> None:
         self._probes = _checked({} if probes is None else probes, taken_names)
+        self._own: dict[str, Probe] = {}
         self.steps = _steps(when)
         self._faults = faults
         self.history: dict[str, list[tuple[int, Any]]] = {name: [] for name in self._probes}
+
+    def add_own(self, probes: Mapping[str, Probe]) -> None:
+        """Sets the monitor's own probes. They leave the model as it is, and may return None."""
+        if taken := probes.keys() & self._probes.keys():
+            raise Refusal(f"Rename the probe {listed(taken)}: a tracked monitor has that itself.")
+        self._own = dict(probes)
+        self.history |= {name: [] for name in probes if name not in self.history}
 
     def run(self, model: nn.Module, step: int) -> dict[str, Any]:
         """The results of the probes that did not raise."""
         results = {}
 
         def run_one(name: str) -> None:
-            with isolated(model):
-                results[name] = detached(self._probes[name](model))
+            if name in self._probes:
+                with isolated(model):
+                    results[name] = detached(self._probes[name](model))
+            elif (result := self._own[name](model)) is not None:
+                results[name] = detached(result)
 
-        for name in self._probes:
+        for name in (*self._probes, *self._own):
             self._faults.attempt(f"The probe {name!r}", step, functools.partial(run_one, name))
         return results
 
@@ -57,7 +68,7 @@ class Probes:
             name: [(step, decoded(result)) for step, result in entries]
             for name, entries in state.items()
         }
-        return {name: [] for name in self._probes} | stored
+        return {name: [] for name in (*self._probes, *self._own)} | stored
 
     def _note(self, name: str) -> Callable[[str], None]:
         return lambda change: self._faults.warn_once(

@@ -17,7 +17,9 @@ from gengap_fast.metrics.clustering import Clustering
 from gengap_fast.metrics.distance import LayerGeometry
 from gengap_fast.metrics.distributional import Agreement, DistributionalGap, FeatureCalibration
 from gengap_fast.metrics.neighbours import TopInfluences
+from gengap_fast.metrics.noise import GradientNoise
 from gengap_fast.metrics.sensitivity import ClassSensitivity
+from gengap_fast.metrics.sharpness import Sharpness
 from gengap_fast.metrics.similarity import ClassSimilarity
 from gengap_fast.metrics.stiffness import ClassStiffness
 from gengap_fast.weights.shards import whole
@@ -33,8 +35,10 @@ _RESULTS: dict[str, type] = {
         Clustering,
         DistributionalGap,
         FeatureCalibration,
+        GradientNoise,
         LayerGeometry,
         NetworkConstants,
+        Sharpness,
         TopInfluences,
     )
 }
@@ -72,6 +76,8 @@ def scalars(results: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
         fields = _fields(result)
         if isinstance(result, Bound):
             fields = {"value": result.value, **result.terms}
+        elif isinstance(result, Sharpness):
+            fields = {"largest": result.eigenvalues[0]}
         elif type(result) in _RESULTS.values() and not isinstance(result, NetworkConstants):
             # Its counts and flags do not change with training.
             fields = {key: v for key, v in fields.items() if isinstance(v, Tensor) and not v.ndim}

@@ -9,6 +9,7 @@ from typing_extensions import override
 from gengap_fast.common.messages import Refusal, listed, warn
 from gengap_fast.training.monitor import Monitor
 from gengap_fast.training.results import scalars
+from gengap_fast.training.tracking.feed import Feed
 from gengap_fast.training.watched import DefaultLayers
 
 PREFIX = "gengap/"
@@ -65,6 +66,17 @@ class TrainerMonitor(Monitor):
             monitor.close()
             raise
         return monitor
+
+    def track_with(self, feed: Feed, loader: Any, options: Mapping[str, Any]) -> None:
+        """Follows the batches of `feed`, which may have been given out before this existed."""
+        try:
+            self._track(loader, feed, **options)
+        except Refusal:
+            self.close()
+            raise
+
+    def end_batch(self) -> None:
+        self._tracking.flush()
 
     def follow(self, optimizers: Sequence[Any]) -> None:
         """Moves the monitor to `optimizers` if the trainer has replaced its own in mid-run."""

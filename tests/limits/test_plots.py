@@ -63,7 +63,8 @@ def test_a_calibration_has_30_ticks(classes, step, ax):
 @pytest.mark.parametrize(("probes", "steps"), [(8, 100), (9, 101)])
 def test_a_history_has_8_probes_and_marks_100_steps(probes, steps, ax):
     history = {"step": torch.arange(steps), "zeta": torch.ones(steps)}
-    plot_history(history, {f"p{k}": [(s, k) for s in range(steps)] for k in range(probes)}, ax)
+    curves = {f"p{k}": [(s, k) for s in range(steps)] for k in range(probes)}
+    plot_history(history, curves, None, (), ax)
     below = ax.figure.axes[1:]
     assert [list(own.lines[0].get_ydata()) for own in below] == [[k] * steps for k in range(8)]
     assert below[-1].get_title("left") == "p7" + " (1 more are in probe_history)" * (probes > 8)

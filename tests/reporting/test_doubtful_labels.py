@@ -34,7 +34,7 @@ def trained(loss, outputs=4, *last):
 
 
 def assert_finds_the_wrong(page):
-    flagged = set(page.column("work against", "example", int))
+    flagged = set(page.column("look wrong", "example", int))
     assert len(flagged & set(WRONG)) >= 5
     assert len(flagged) <= 9
 
@@ -53,9 +53,9 @@ def assert_finds_the_wrong(page):
 )
 def test_under_another_loss(written, loss, shape):
     model, data = trained(loss, *shape)
-    page = written(model, data, data, loss=loss, sections="Doubtful labels")
+    page = written(model, data, data, loss=loss, sections=["Worst test errors", "Doubtful labels"])
     assert_finds_the_wrong(page)
-    assert "plain cross-entropy" in page.sections["Doubtful labels"]
+    assert "plain cross-entropy" in page.sections["Worst test errors"]
 
 
 def test_a_models_own_loss_may_smooth(written):
@@ -83,8 +83,8 @@ def test_a_fitted_curvature_and_the_neighbours_of_errors(written):
 def test_cross_entropy_is_known_by_its_values(written):
     model, data = trained(F.cross_entropy)
     pages = [
-        written(model, data, data, loss=loss, sections="Doubtful labels")
+        written(model, data, (data[0], data[1].roll(1)), loss=loss, sections="Worst test errors")
         for loss in (None, lambda output, labels: F.nll_loss(output.log_softmax(1), labels))
     ]
     assert pages[0].sections == pages[1].sections
-    assert "plain cross-entropy" not in pages[0].sections["Doubtful labels"]
+    assert "plain cross-entropy" not in pages[0].sections["Worst test errors"]

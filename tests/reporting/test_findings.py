@@ -49,7 +49,7 @@ def test_the_findings_name_the_wrong_labels_and_the_confusable_classes(steps, wr
     assert re.search("“(bee|wasp)” carr", text)
     named = list(map(int, re.findall(r"\d+", text.rpartition("heck examples")[2])))
     assert len(set(named) & set(WRONG)) >= 7
-    assert page.column("work against", "example", int)[: len(named)] == named
+    assert page.column("look wrong", "example", int)[: len(named)] == named
 
 
 def test_clean_data_gets_no_alarm(written):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gengap_fast as gf
+from gengap_fast.reporting.votes import Doubts
 from tests import zoo
 
 PAIRS = ["Local elasticity", "Class sensitivity"]
@@ -124,14 +125,15 @@ def test_three_classes_and_three_pairs_are_named(written, count):
 
 @pytest.mark.parametrize("count", [1, 10, 11, 20, 21])
 def test_10_doubtful_labels_are_named_and_20_listed(written, monkeypatch, count):
-    cosines = torch.cat([torch.ones(30), -1 - torch.arange(count)])
-    monkeypatch.setattr("gengap_fast.reporting.subject.mean_influence", lambda *_, **__: cosines)
-    data, worst = zoo.labelled(len(cosines), 4), list(range(29 + count, 29, -1))
-    page = written(nn.Linear(4, 3), data, data, sections=["Findings", "Doubtful labels"])
-    sentence = re.search(r"(Training example|heck examples) .*", page.sections["Findings"])[0]
+    data, worst = zoo.labelled(30 + count, 4), list(range(29 + count, 29, -1))
+    found = Doubts(torch.tensor(worst), data[0][:, 0], data[0][:, 1], data[1])
+    monkeypatch.setattr("gengap_fast.reporting.subject.doubts", lambda *_, **__: found)
+    sections = ["Findings", "Doubtful labels"]
+    page = written(nn.Linear(4, 3), data, zoo.labelled(9, 4), sections=sections)
+    sentence = re.search(r"(training example|heck examples) .*", page.sections["Findings"])[0]
     assert list(map(int, re.findall(r"\d+", sentence))) == worst[:10]
     assert ("Most of all" in page.sections["Findings"]) == (count > 10)
-    assert page.column("work against", "example", int) == worst[:20]
+    assert page.column("look wrong", "example", int) == worst[:20]
     assert any(f"first 20 of {count}" in caption for caption in page.tables) == (count > 20)
 
 

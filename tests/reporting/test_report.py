@@ -202,6 +202,7 @@ def test_a_regression_gets_what_applies(written):
     assert page.sections.keys() - page.left_out.keys() == {
         "Findings",
         "Summary",
+        "Duplicates and leaks",
         "Worst test errors",
         "Most influential examples",
     }

@@ -106,7 +106,7 @@ def test_version_1_of_the_state_opens():
         ({"reference": "start"}, {}, {}, "with a reference"),
         ({"reference": "start"}, {"reference": zoo.mlp()}, {}, 'reference is "start"'),
         ({"reference": zoo.mlp()}, {"reference": zoo.mlp()}, {}, "other reference weights"),
-        ({}, {}, {"version": 3}, "version 3.*Upgrade"),
+        ({}, {}, {"version": 4}, "version 4.*Upgrade"),
         ({}, {}, {"format": None}, "no monitor's state"),
         ({}, {}, {"records": ({},)}, "damaged"),
     ],

@@ -1,5 +1,6 @@
 """Sums, squares and squared norms of per-example gradients, which need no pairs of examples."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,13 +8,21 @@ import torch
 from torch import Tensor
 
 from gengap_fast import kernels
+from gengap_fast.common.tensors import norms
+from gengap_fast.gradients.algebra.cancellation import cancels
 from gengap_fast.gradients.algebra.matrices import product
-from gengap_fast.gradients.algebra.products import Products
-from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients, Lookup, add_rows
+from gengap_fast.gradients.algebra.products import STORE_COST, Products
+from gengap_fast.gradients.algebra.terms import (
+    FactoredGradient,
+    Gradients,
+    Lookup,
+    add_rows,
+    are_one_matrix,
+)
 
 # With no cheaper way, squared norms are read off the diagonals of tiles of this many examples.
 _TOGETHER_ON_A_CPU, _TOGETHER_ON_A_GPU = 16, 128
-_CACHED_BYTES = 1 << 20
+_CACHED_BYTES, _FORMED_BYTES = 1 << 20, 8 << 20
 
 
 def as_one(gradients: Gradients, scale: float) -> Gradients:
@@ -45,6 +54,60 @@ def add_sums(sums: Mapping[str, Tensor], gradients: Gradients) -> None:
         sums[name].view(lookup.matrix_shape)[used] += totals
     for name, rows in total.dense.items():
         sums[name].add_(rows[0])
+
+
+def add_moments(
+    sums: Mapping[str, Tensor], squares: Mapping[str, Tensor], gradients: Gradients, scratch: int
+) -> None:
+    """As `add_sums`, and squares[name] += Σ_i ‖g_i‖². A gradient that is formed serves both."""
+
+    def add(name: str, rows: Tensor) -> None:
+        sums[name].add_(rows.sum(0))
+        squares[name].add_(kernels.layer_moments([rows])[0, 0])
+
+    factored = Gradients(gradients.count)
+    for name in gradients.names():
+        own = gradients.only([name])
+        term, lookup = own.outer.get(name), own.lookups.get(name)
+        if name in own.dense:
+            add(name, own.dense[name])
+            continue
+        if term and term.positions > 1 and _is_better_formed(term, lookup, scratch):
+            room = min(scratch, _FORMED_BYTES) if term.inputs.is_cpu else scratch
+            step = max(1, room // (math.prod(term.shape) * term.inputs.element_size()))
+            for first in range(0, own.count, step):
+                add(name, own.part(slice(first, first + step)).formed(name))  # type: ignore[arg-type]
+            continue
+        factored.update(own)
+        if lookup:
+            squares[name].add_(kernels.layer_moments([lookup.by_example_and_row()[2]])[0, 0])
+        if term:
+            squares[name].add_(_squares_by_position(term, lookup))
+    add_sums(sums, factored)
+
+
+def _is_better_formed(term: FactoredGradient, lookup: Lookup | None, scratch: int) -> bool:
+    _, q, p = term.shape
+    if lookup and not are_one_matrix([term], [lookup]):
+        return True
+    # Pairs of positions need a copy of a convolution's patches.
+    pairs = term.positions**2 * (p + q) + STORE_COST * term.positions * p * (len(term.windows) > 1)
+    return pairs > STORE_COST * p * q or cancels(term, scratch)
+
+
+def _squares_by_position(term: FactoredGradient, lookup: Lookup | None) -> Tensor:
+    """Σ_i ‖g_i‖² of `term`, and twice its product with the `lookup` that it is tied to."""
+    if term.positions == 1:
+        a, s = (norms(factor.matrices().flatten(0, -2), 1).double() for factor in (term.a, term.s))
+        total = (a * s).square().sum()
+    else:
+        a, s = (factor.matrices() for factor in (term.a, term.s))
+        total = ((a @ a.mT).double() * (s @ s.mT)).sum()
+    if lookup:
+        by_row, by_column = (side[:, 0] for side in term.by_row_and_column)
+        picked = by_row[torch.arange(len(by_row), device=a.device)[:, None], lookup.indices]
+        total += 2 * (picked.double() * (lookup.gradients @ by_column)).sum()
+    return total
 
 
 def add_squares(sums: Mapping[str, Tensor], gradients: Gradients) -> None:

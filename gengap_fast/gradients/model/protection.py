@@ -23,6 +23,11 @@ _WRITERS = frozenset(["__setitem__", "numpy", "__array__", "__dlpack__"])
 _SWITCHES = {"inplace": slice(1), "max_norm": slice(1, 2), "training": slice(1, 3)}
 
 
+def is_in_a_call() -> bool:
+    """Whether this thread is inside one of the library's calls, whose passes are no training."""
+    return bool(TURN._is_owned())  # type: ignore[attr-defined]
+
+
 class WriteGuard(TorchFunctionMode):
     """Copies a weight just before it is first written, so that the others cost no memory."""
 

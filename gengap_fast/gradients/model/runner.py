@@ -159,7 +159,7 @@ class ModelRunner:
                 self.refuses_labels |= with_labels and _NO_LABELS in str(error)
                 explain(error, inputs, batch, is_spread=self.forward is None)
                 raise
-        if not with_labels or (loss := _field(result, "loss")) is None:
+        if not with_labels or (loss := field_of(result, "loss")) is None:
             return Called(result, None, keeper)
         return Called(result, losses.own_loss(loss), keeper)
 
@@ -183,7 +183,7 @@ class ModelRunner:
 
     def interpret(self, called: Called, batch: Batch) -> Prediction:
         result, own_loss, keeper = called
-        output = result if isinstance(result, Tensor) else _field(result, "logits")
+        output = result if isinstance(result, Tensor) else field_of(result, "logits")
         if output is None and own_loss and isinstance(own_loss.value, Tensor):
             output = own_loss.value.mean().expand(len(batch))
             own_loss = own_loss._replace(is_output=True)
@@ -289,7 +289,7 @@ class ModelRunner:
         return self.model(*inputs) if type(inputs) is tuple else self.model(inputs)
 
 
-def _field(result: Any, name: str) -> Any:
+def field_of(result: Any, name: str) -> Any:
     return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
 
 

@@ -1,0 +1,1 @@
+"""Follows each training example through the training's own forward passes."""

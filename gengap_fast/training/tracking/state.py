@@ -1,0 +1,207 @@
+"""A monitor's record of its examples: kept across restarts, and the same on every rank."""
+
+import datetime
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import Refusal, warn
+from gengap_fast.curvature.held_out import counted_losses
+from gengap_fast.data.examples import Examples
+from gengap_fast.data.reading import Data, read_examples
+from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward
+from gengap_fast.metrics.noise import GradientNoise, gradient_noise
+from gengap_fast.training.examples import ExampleHistory, Ledger, Note
+from gengap_fast.training.faults import Faults
+from gengap_fast.training.findings import LOSS, NOISE
+from gengap_fast.training.probes import Probe
+from gengap_fast.training.tracking.feed import Feed, require_count
+from gengap_fast.training.tracking.tracker import Tracker
+from gengap_fast.weights.shards import is_sharded
+
+_MEETING_TIME = datetime.timedelta(seconds=60)
+_TRIAL_STEPS = 16
+_meetings = itertools.count()
+
+
+class Stored(NamedTuple):
+    ledger: Ledger | None
+    batch_sizes: dict[int, int]
+
+
+class Tracking:
+    def __init__(self, model: nn.Module, faults: Faults) -> None:
+        self._model, self._faults = model, faults
+        self.feed = Feed()
+        self.batch_sizes: dict[int, int] = {}  # of the steps whose noise was read, over all ranks
+        self._tracker: Tracker | None = None
+        self._ledger: Ledger | None = None
+        self._is_joint: bool | None = None  # whether ranks pool their notes, once that is known
+        self._is_probed, self._steps = False, 0
+        self._before: dict[str, Tensor] | None = None
+
+    def probes(self, validation: Data | None, loss: Loss | None, forward: Any) -> dict[str, Probe]:
+        Scalar("loss", loss)
+        if forward is not None and not callable(forward):
+            raise Refusal("forward must be a function (model, inputs) -> output.")
+        if isinstance(validation, Iterator):
+            raise Refusal("validation is an iterator, and is read many times. Pass a list of it.")
+        if validation is not None:
+            read_examples(validation, "validation").close()
+        # The gradient metrics need a whole model.
+        if any(map(is_sharded, self._model.parameters())):
+            if validation is not None:
+                raise Refusal("validation needs a whole model. Under FSDP2, pass a probe for it.")
+            return {}
+        own: dict[str, Probe] = (
+            {} if validation is None else {LOSS: lambda _: self._loss(validation)}
+        )
+        return own | {NOISE: lambda _: self._noise()}
+
+    def start(self, loader: Any, feed: Feed, loss: Loss | None, forward: Forward | None) -> None:
+        feed.watch(loader, len(self._ledger) if self._ledger else None)
+        self.feed, self._ledger = feed, self._ledger or Ledger(feed.count)
+        if self._tracker is None:
+            self._tracker = Tracker(self._model, feed, loss, forward, self._faults)
+        self._tracker.loss, self._tracker.forward = loss, forward
+
+    def close(self, step: int) -> None:
+        if self._tracker is not None:
+            self._ledger = self._current(step)
+            self._tracker.close()
+
+    def flush(self) -> None:
+        if self._tracker is not None:
+            self._tracker.passes.flush()
+
+    def end_step(self, step: int) -> None:
+        if self._tracker is None or self._ledger is None:
+            return
+        notes = self._tracker.notes(step)
+        self._tracker.end_step()
+        if self._is_joint is None:
+            self._is_joint = _ranks() > 1 and self.feed.is_shared and _all_ranks_come()
+        every = [(notes, self._tracker.has_met_mixing)]
+        if self._is_joint:
+            dist.all_gather_object(every := every * _ranks(), every[0])
+            notes = [note for own, _ in every for note in own]
+        # A first batch or two may look unmixed by chance, so those steps can be taken back.
+        self._steps += 1
+        if self._steps == 1:
+            self._before = self._ledger.state()
+        if self._before is not None and any(is_mixed for _, is_mixed in every):
+            self._ledger, self._before = Ledger.from_state(self._before), None
+        elif self._steps == _TRIAL_STEPS:
+            self._before = None
+        for note in notes:
+            self._ledger.add(note)
+        if self._is_probed:
+            size = sum(len(note.rows) for note in notes)
+            self.batch_sizes[step], self._is_probed = (
+                size * (1 if self._is_joint else _ranks()),
+                False,
+            )
+
+    def history(self, step: int) -> ExampleHistory | None:
+        return None if (ledger := self._current(step)) is None else ledger.history()
+
+    @property
+    def has_tracked(self) -> bool:
+        return self._ledger is not None
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Whether each rank has a data set of its own, and so its own examples."""
+        return self._tracker is not None and _ranks() > 1 and not self.feed.is_shared
+
+    def state(self, step: int) -> dict[str, Any] | None:
+        if (ledger := self._current(step)) is None:
+            return None
+        rank = dist.get_rank() if self.is_by_rank else None
+        return {"columns": ledger.state(), "batch_sizes": dict(self.batch_sizes), "rank": rank}
+
+    def decode(self, state: Mapping[str, Any] | None) -> Stored:
+        if state is None:
+            return Stored(None, {})
+        if state["rank"] not in (None, dist.get_rank() if _ranks() > 1 else state["rank"]):
+            warn(f"The state has the examples of rank {state['rank']}, so this rank's begin anew.")
+            return Stored(None, dict(state["batch_sizes"]))
+        ledger = Ledger.from_state(state["columns"])
+        if self._tracker is not None:
+            require_count(len(ledger), self.feed.count)
+        return Stored(ledger, dict(state["batch_sizes"]))
+
+    def restore(self, stored: Stored) -> None:
+        (self._ledger, self.batch_sizes), self._steps = stored, 0
+        if self._tracker is not None:
+            self._ledger = self._ledger or Ledger(self.feed.count)
+            self._tracker.forget()
+
+    def _current(self, step: int) -> Ledger | None:
+        """With the passes since the last step, unless those wait for the other ranks."""
+        is_alone = self._tracker is not None and not (self.feed.is_shared and _ranks() > 1)
+        notes: list[Note] = self._tracker.notes(step) if self._tracker and is_alone else []
+        if self._ledger is None or not notes:
+            return self._ledger
+        ledger = Ledger.from_state(self._ledger.state())
+        for note in notes:
+            ledger.add(note)
+        return ledger
+
+    def _network(self, tracker: Tracker) -> nn.Module:
+        return self._model if tracker.forward else tracker.passes.network
+
+    def _noise(self) -> GradientNoise | None:
+        batches = [] if (tracker := self._tracker) is None else tracker.batches()
+        if tracker is None or sum(map(len, batches)) < 2:
+            return None
+        numbers = torch.arange(sum(map(len, batches)), device="cpu").split([*map(len, batches)])
+        data = Examples.of(*(replace(b, rows=own) for b, own in zip(batches, numbers, strict=True)))
+        options: dict[str, Any] = {"loss": tracker.loss, "forward": tracker.forward}
+        found = gradient_noise(self._network(tracker), data, progress=False, **options)
+        self._is_probed = True
+        return found
+
+    def _loss(self, validation: Data) -> float:
+        tracker = self._tracker
+        assert tracker is not None
+        if tracker.has_seen_changes and tracker.forward is None:
+            raise Refusal(
+                "The loop changes its inputs, and validation data may need the same. Pass forward= "
+                "to track, which is lambda model, x: model(x) if the loop only augments."
+            )
+
+        def work(context: CallContext) -> float:
+            losses = counted_losses(context, context.read(validation, "validation"), tracker.loss)
+            return float(losses.mean())
+
+        return run_call(self._network(tracker), Options(tracker.forward), work)
+
+
+def _ranks() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _all_ranks_come() -> bool:
+    """Whether every rank tracks. The store can tell that, where a collective would hang."""
+    store, name = dist.distributed_c10d._get_default_store(), f"gengap_fast/{next(_meetings)}"
+    if store.add(f"{name}/count", 1) == _ranks():
+        store.compare_set(name, "", "all")
+    try:
+        store.wait([name], _MEETING_TIME)
+    except RuntimeError:
+        store.compare_set(name, "", "some")
+    if store.get(name) != b"all":
+        warn(
+            "Not every rank tracks its loader, so the monitor's examples have only this rank's "
+            "batches. Make the monitor and call track on all of them."
+        )
+    return store.get(name) == b"all"

@@ -1,0 +1,242 @@
+"""Pairs each forward pass of training with its batch, and notes what it shows of the examples."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gengap_fast.common.messages import Refusal
+from gengap_fast.data.batches import Batch
+from gengap_fast.data.trees import map_tensors, normalized, tensors_in
+from gengap_fast.ecosystems.transformers import LABEL_KEYS
+from gengap_fast.gradients.losses.per_example import Loss
+from gengap_fast.gradients.model.runner import Forward, field_of
+from gengap_fast.training.examples import Note
+from gengap_fast.training.faults import Faults
+from gengap_fast.training.tracking.feed import Feed, Served
+from gengap_fast.training.tracking.passes import Pass, Passes
+from gengap_fast.training.tracking.readings import Returned, follows_labels, read
+
+_CHANGED = (
+    "the loop changes the inputs, and its gradient is not that of each example's own label, as "
+    "under mixup or several views. If it only augments, pass the loss= that it trains on. If it "
+    "changes them in a fixed way, pass that as forward="
+)
+_VIEWS = "the model runs on several views of one batch"
+_UNSEEN = (
+    "a step had no forward pass of the model on a batch of the tracked loader. Call the model "
+    "itself and not its forward method. Track the loader after accelerate or Fabric has prepared "
+    "it, and before a compiled model first runs"
+)
+
+
+# How many values of each row are compared, to tell whether the loop has changed an input.
+_COMPARED = 256
+# How many batches a gradient is tried against.
+_TRIED = 6
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A forward pass, which is one of training once a backward pass reaches it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    served: Served | None = None
+    values: Tensor | None = None
+    fault: str | None = None
+    is_trained: bool = False
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for tensor in tensors_in((self.args, self.kwargs)) if tensor.ndim]
+
+
+class Tracker:
+    def __init__(
+        self,
+        model: nn.Module,
+        feed: Feed,
+        loss: Loss | None,
+        forward: Forward | None,
+        faults: Faults,
+    ) -> None:
+        self.feed, self.loss, self.forward, self._faults = feed, loss, forward, faults
+        self.passes = Passes(model, self._see)
+        self.has_seen_changes = False  # whether the loop alters the inputs that it is given
+        self._trained: list[_Entry] = []
+        self._trusts_gradients, self._has_seen_pass = True, False
+        feed.before_batch = self.passes.flush
+
+    def close(self) -> None:
+        self.forget()
+        self.passes.close()
+        self.feed.close()
+
+    def forget(self) -> None:
+        self.passes.flush()
+        self._trained = []
+
+    @property
+    def has_met_mixing(self) -> bool:
+        return not (self._trusts_gradients and self.feed.is_in_order)
+
+    def notes(self, step: int) -> list[Note]:
+        """What the passes since the last step have shown."""
+        notes = []
+        for served, values, _ in self._settled():
+            found = values.cpu().numpy()
+            is_counted = found[:, 4] > 0
+            notes.append(Note(step, served.rows[is_counted], found[is_counted, :4]))
+        return notes
+
+    def batches(self) -> list[Batch]:
+        """The batches since the last step, as `forward` or else the network takes them."""
+        found = []
+        for served, _, entry in self._settled():
+            batch = served.read()
+            if self.forward is None and not entry.kwargs:
+                batch = replace(batch, inputs=normalized(entry.args), label_key=None)
+            elif self.forward is None and not entry.args:
+                left_out = (*LABEL_KEYS, "num_items_in_batch")
+                inputs = {k: v for k, v in entry.kwargs.items() if k not in left_out}
+                batch = replace(batch, inputs=normalized(inputs))
+            elif not served.is_unwritten or (self.forward is None and self.has_seen_changes):
+                continue
+            found.append(batch)
+        return found
+
+    def end_step(self) -> None:
+        self._has_seen_pass |= bool(self._trained)
+        if not self._has_seen_pass:
+            self._say(_UNSEEN)
+        self._trained = []
+
+    def _settled(self) -> Iterator[tuple[Served, Tensor, _Entry]]:
+        """Each batch counts once, also under SAM or a line search."""
+        self.passes.flush()
+        by_batch: dict[Served | None, list[_Entry]] = {}
+        for entry in self._trained:
+            by_batch.setdefault(entry.served, []).append(entry)
+        for served, (first, *others) in by_batch.items():
+            if served is None or first.values is None:
+                for fault in filter(None, (entry.fault for entry in (first, *others))):
+                    self._say(fault)
+            elif not all(_are_among(other.inputs, first.inputs) for other in others):
+                self._say(_VIEWS)
+            else:
+                yield served, first.values, first
+
+    def _say(self, reason: str) -> None:
+        self._faults.warn_once(
+            f"The monitor records no examples for some batches: {reason.rstrip('.')}.", "tracking"
+        )
+
+    @contextlib.contextmanager
+    def _guarded(self, entry: _Entry) -> Iterator[None]:
+        """Nothing that happens here may stop the training, or see its autocast."""
+        try:
+            with self.passes.paused(), torch._C._DisableAutocast():
+                yield
+        except Refusal as error:
+            entry.fault = str(error)
+        except Exception as error:
+            entry.fault = f"reading them failed with {type(error).__name__}: {error}"
+
+    def _see(self, call: Pass) -> None:
+        ends = [tensor for tensor in _tensors_of(call.result) if tensor.requires_grad]
+        if not (ends and torch.is_grad_enabled()) and not call.is_over:
+            if not call.module.training:
+                self.feed.forget_old()
+            return
+        entry = _Entry(call.args, call.kwargs)
+        with self._guarded(entry):
+            self._pair(call, entry)
+        if call.is_over:
+            return self._mark_trained(entry)
+        for end in ends:
+            end.register_hook(lambda _: self._mark_trained(entry))
+
+    def _mark_trained(self, entry: _Entry) -> None:
+        if not entry.is_trained:
+            entry.is_trained = True
+            self._trained.append(entry)
+            if entry.served:
+                self.feed.take(entry.served)
+
+    def _pair(self, call: Pass, entry: _Entry) -> None:
+        """Finds the batch by the inputs, or else leaves that to the gradient."""
+        result, inputs, candidates = call.result, entry.inputs, self.feed.candidates()
+        for served in candidates:
+            given = served.tensors
+            if self.forward is not None:
+                batch = served.read()
+                on_device = map_tensors(lambda t: t.to(inputs[0].device, copy=True), batch.inputs)
+                result, given = self.passes.replay(call, self.forward, on_device)
+            if inputs and served.is_unwritten and _are_among(inputs, given):
+                entry.served, batch = served, served.read()
+                entry.values = read(Returned.of(result, len(batch), call.kwargs), batch, self.loss)
+                return
+        if not candidates:
+            raise Refusal(_UNSEEN)
+        entry.fault = _CHANGED
+        output = result if isinstance(result, Tensor) else field_of(result, "logits")
+        sizes = [len(served.read()) for served in candidates]
+        count = len(output) if isinstance(output, Tensor) and output.ndim else None
+        returned = Returned.of(result, count if count in sizes else sizes[-1], call.kwargs)
+        if self._trusts_gradients and not call.is_over and returned.output.requires_grad:
+            fitting = [s for s, size in zip(candidates, sizes, strict=True) if size == count][
+                :_TRIED
+            ]
+            # The loop may write to the output, and a hook must not hold its own tensor.
+            kept = returned._replace(output=returned.output.detach().clone())
+            returned.output.register_hook(functools.partial(self._confirm, entry, kept, fitting))
+
+    def _confirm(
+        self, entry: _Entry, returned: Returned, candidates: list[Served], gradient: Tensor | None
+    ) -> None:
+        if entry.served or gradient is None:
+            return
+        with self._guarded(entry):
+            if not gradient.isfinite().all():
+                entry.fault = None  # A GradScaler skips this step.
+                return
+            fitting = [
+                s for s in candidates if follows_labels(returned, gradient, s.read(), self.loss)
+            ]
+            # Under mixup, a later batch may be mixed too little to tell.
+            self._trusts_gradients &= bool(fitting)
+            fitting = [s for s in fitting if s in self.feed.waiting] or fitting
+            if len(fitting) == 1:
+                self.has_seen_changes, entry.served = True, fitting[0]
+                entry.values = read(returned, entry.served.read(), self.loss)
+                self.feed.take(entry.served)
+
+
+def _tensors_of(result: Any) -> list[Tensor]:
+    """A transformer's cache is left unread."""
+    named = [x for name in ("loss", "logits") if isinstance(x := field_of(result, name), Tensor)]
+    return named or tensors_in(result)
+
+
+def _are_among(tensors: list[Tensor], others: list[Tensor]) -> bool:
+    return all(any(_is_same(tensor, other) for other in others) for tensor in tensors)
+
+
+def _is_same(tensor: Tensor, source: Tensor) -> bool:
+    """Whether `tensor` is `source`, with any device, dtype and shape of a row."""
+    if tensor.numel() != source.numel() or tensor.shape[:1] != source.shape[:1]:
+        return False
+    if not tensor.numel() or (tensor.data_ptr(), tensor.stride()) == (
+        source.data_ptr(),
+        source.stride(),
+    ):
+        return True
+    # An odd step does not keep to one column of an image.
+    step = tensor.numel() // len(tensor) // _COMPARED | 1
+    own, other = (x.detach().reshape(len(x), -1)[:, ::step] for x in (tensor, source))
+    return torch.equal(own, other.to(own))
