@@ -69,9 +69,9 @@ class ExampleHistory(Result):
 
 
 class Note(NamedTuple):
-    """What one forward pass showed."""
+    """What some forward passes showed, in the order of their steps."""
 
-    step: int
+    steps: Positions
     rows: Positions
     values: NDArray[np.float64]  # `[rows, 4]`: the loss, the margin, the gap and the label
 
@@ -93,10 +93,10 @@ class Ledger:
         return len(self._columns["seen"])
 
     def add(self, note: Note) -> None:
-        step, rows, values = note
+        steps, rows, values = note
         seen, losses, margins, learned_at, forgotten, labels = self._columns.values()
         while len(rows):
-            # A batch may hold an example twice, and each time counts in turn.
+            # An example may come several times, and each counts in turn.
             own, firsts = np.unique(rows, return_index=True)
             loss, margin, gap, labels[own] = values[firsts].T
             was_right, is_right = learned_at[own] >= 0, gap > 0
@@ -104,10 +104,10 @@ class Ledger:
             losses[own] += loss
             margins[own] += margin
             forgotten[own] += was_right & ~is_right
-            learned_at[own] = np.where(is_right, np.where(was_right, learned_at[own], step), -1)
-            if len(own) == len(rows):
-                return
-            rows, values = np.delete(rows, firsts), np.delete(values, firsts, 0)
+            since = np.where(was_right, learned_at[own], steps[firsts])
+            learned_at[own] = np.where(is_right, since, -1)
+            rest = np.delete(np.arange(len(rows)), firsts)
+            steps, rows, values = steps[rest], rows[rest], values[rest]
 
     def history(self) -> ExampleHistory:
         seen, losses, margins, *others = self.state().values()

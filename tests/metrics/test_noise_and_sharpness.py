@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gengap_fast as gf
 from tests import zoo
@@ -87,6 +88,42 @@ def test_sharpness_is_that_of_the_dense_matrix(build, shape, kind, dense):
         assert_close(found.shares, torch.stack([part.square().sum() for part in parts]), 2e-2)
     assert torch.equal(gf.sharpness(model, data, k=5, kind=kind, batch_size=4).shares, found.shares)
     assert [bar.get_width() for bar in found.plot().patches] == found.shares.tolist()
+
+
+def _checkpointed(net, x):
+    return checkpoint(lambda x: net.second(net.first(x).tanh()), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("frozen", ["", "first.weight", "second.weight", "first.", "second."])
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        (1, {"stride": 2, "padding": 1, "groups": 2}),
+        (2, {"dilation": (2, 1), "padding": 1, "padding_mode": "reflect", "bias": False}),
+        (2, {"padding": "same"}),
+        (3, {"stride": (1, 2, 3)}),
+    ],
+)
+def test_sharpness_through_convolutions(axes, options, frozen):
+    def run(net, x):
+        y = _checkpointed(net, x) if axes == 1 else net.second(net.first(x).tanh())
+        return y.flatten(2).sin().mean(2)
+
+    layer = getattr(nn, f"Conv{axes}d")
+    model = zoo.Net(run, first=layer(2, 2, 1), second=layer(2, 4, 3, **options)).double()
+    x, y = torch.randn(3, 2, *[5] * axes).double(), torch.arange(3)
+    chosen = {k: p for k, p in model.named_parameters() if not (frozen and k.startswith(frozen))}
+    loss = F.cross_entropy(model(x), y)
+    slopes = torch.autograd.grad(loss, [*chosen.values()], create_graph=True)
+    rows = (
+        torch.autograd.grad(slope, [*chosen.values()], retain_graph=True)
+        for slope in torch.cat([part.flatten() for part in slopes])
+    )
+    dense = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in chosen)
+    found = gf.sharpness(model, (x, y), k=2).eigenvalues.tolist()
+    assert found == pytest.approx(torch.linalg.eigvalsh(dense).flip(0)[:2].tolist(), rel=1e-3)
 
 
 @pytest.mark.parametrize("width", [9, 10, 11, 40])

@@ -21,7 +21,7 @@ from gengap_fast.gradients.model.graph import nodes_under, operation, prepare_ba
 Parts = Sequence[Tensor | None]  # one for each parameter, and None for zero
 Times = Callable[[Parts], Parts]  # multiplies by one batch's curvature, whose graph it holds
 
-_TRUSTED_FUNCTIONS = frozenset({"_WideCrossEntropy", ""})
+_TRUSTED_FUNCTIONS = frozenset({"_WideCrossEntropy", "_Convolution", ""})
 _CHECKED_EXAMPLES = 4
 
 
@@ -35,7 +35,7 @@ class SecondDerivatives:
         self._gauss_newton = gauss_newton
 
     def graph(self, batch: Batch) -> Times:
-        with twice_differentiable():
+        with twice_differentiable(for_hessian=not self._gauss_newton):
             return self._ggn(batch) if self._gauss_newton else self._hessian(batch)
 
     def add_products(self, products: Tensor, vectors: Tensor, batch: Batch, graph: Times) -> None:
@@ -66,7 +66,7 @@ class SecondDerivatives:
             return values.to(self._context.device, torch.float64)
 
         try:
-            with twice_differentiable():
+            with twice_differentiable(for_hessian=not self._gauss_newton):
                 return (self._ggn_fault if self._gauss_newton else self._hessian_fault)(
                     batch, random
                 )

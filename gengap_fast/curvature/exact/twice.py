@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.curvature.exact.convolution import CONVOLUTIONS
 from gengap_fast.gradients.capture.expansions.bags import plain_embedding_bag
 
 
 @contextlib.contextmanager
-def twice_differentiable() -> Iterator[None]:
-    with plain_attention(), _PlainForms():
+def twice_differentiable(*, for_hessian: bool = False) -> Iterator[None]:
+    with plain_attention(), _Forms(PLAIN_FORMS | CONVOLUTIONS if for_hessian else PLAIN_FORMS):
         yield
 
 
@@ -43,6 +44,9 @@ PLAIN_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
-class _PlainForms(TorchFunctionMode):
+class _Forms(TorchFunctionMode):
+    def __init__(self, forms: dict[Any, Any]) -> None:
+        self._forms = forms
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return PLAIN_FORMS.get(func, func)(*args, **(kwargs or {}))
+        return self._forms.get(func, func)(*args, **(kwargs or {}))

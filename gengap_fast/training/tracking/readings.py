@@ -1,6 +1,8 @@
 """Each example's loss and margin, from what the model returned in training."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +56,40 @@ class Returned(NamedTuple):
         output = output if output.shape[:1] == (count,) else output[None]
         own = map_tensors(Tensor.detach, field_of(result, "loss"))
         return cls(output, kind_in_graph(output), own, kwargs.get("num_items_in_batch"))
+
+
+class Unread(NamedTuple):
+    """A classifier's logits and labels. Reading a batch takes some 40 small operations."""
+
+    logits: Tensor
+    labels: Tensor
+
+
+def unread(returned: Returned, batch: Batch, loss: Loss | None) -> Unread | None:
+    """None unless the batch can as well be read later, together with others."""
+    output, labels = returned.output, batch.targets
+    is_plain = loss is None and returned.kind is None and returned.own_loss is None
+    if is_plain and output.ndim == 2 and output.numel() <= _BLOCK and is_labels(labels):
+        return Unread(output.detach().clone(), labels) if labels.ndim == 1 else None
+    return None
+
+
+def read_together(parts: Sequence[Tensor | Unread]) -> Iterator[Tensor]:
+    """The rows of `read` for the parts in turn, with like ones joined."""
+
+    def kind(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part.device
+        return part.logits.shape[1], *((x.dtype, x.device) for x in part)
+
+    for key, like in itertools.groupby(parts, kind):
+        joined: Any = list(like)
+        if isinstance(key, torch.device):
+            yield torch.cat(joined)
+        else:
+            logits, labels = map(torch.cat, zip(*joined, strict=True))
+            batch = Batch(None, labels, torch.arange(len(labels), device="cpu"), "the last batches")
+            yield read(Returned(logits, None, None, None), batch, None)
 
 
 def read(returned: Returned, batch: Batch, loss: Loss | None) -> Tensor:
@@ -163,7 +199,8 @@ def _margins_and_gaps(classes: Classified) -> tuple[Tensor, Tensor]:
     for block, places in zip(logits.split(step), labels.split(step), strict=True):
         others = block.to(own.dtype, copy=True).scatter_(1, places, torch.finfo(own.dtype).min)
         peaks.append(others.amax(1))
-        sums.append(others.sub_(peaks[-1][:, None]).exp_().sum(1))
+        # exp2 takes half the time of exp.
+        sums.append(others.sub_(peaks[-1][:, None]).mul_(1 / math.log(2)).exp2_().sum(1))
     gaps = own - torch.cat(peaks).view_as(own)
     return gaps - torch.cat(sums).view_as(own).log(), gaps
 

@@ -19,16 +19,15 @@ from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.metrics.noise import GradientNoise, gradient_noise
-from gengap_fast.training.examples import ExampleHistory, Ledger, Note
+from gengap_fast.training.examples import ExampleHistory, Ledger
 from gengap_fast.training.faults import Faults
 from gengap_fast.training.findings import LOSS, NOISE
 from gengap_fast.training.probes import Probe
 from gengap_fast.training.tracking.feed import Feed, require_count
-from gengap_fast.training.tracking.tracker import Tracker
+from gengap_fast.training.tracking.tracker import TRIAL_STEPS, Tracker
 from gengap_fast.weights.shards import is_sharded
 
 _MEETING_TIME = datetime.timedelta(seconds=60)
-_TRIAL_STEPS = 16
 _meetings = itertools.count()
 
 
@@ -45,7 +44,7 @@ class Tracking:
         self._tracker: Tracker | None = None
         self._ledger: Ledger | None = None
         self._is_joint: bool | None = None  # whether ranks pool their notes, once that is known
-        self._is_probed, self._steps = False, 0
+        self._is_probed = False
         self._before: dict[str, Tensor] | None = None
 
     def probes(self, validation: Data | None, loss: Loss | None, forward: Any) -> dict[str, Probe]:
@@ -85,30 +84,25 @@ class Tracking:
     def end_step(self, step: int) -> None:
         if self._tracker is None or self._ledger is None:
             return
-        notes = self._tracker.notes(step)
-        self._tracker.end_step()
+        size = self._tracker.end_step(step)
         if self._is_joint is None:
             self._is_joint = _ranks() > 1 and self.feed.is_shared and _all_ranks_come()
-        every = [(notes, self._tracker.has_met_mixing)]
+        own = self._tracker.hand_over(at_once=self._is_joint), self._tracker.has_met_mixing, size
+        every = [own] * _ranks() if self._is_joint else [own]
         if self._is_joint:
-            dist.all_gather_object(every := every * _ranks(), every[0])
-            notes = [note for own, _ in every for note in own]
-        # A first batch or two may look unmixed by chance, so those steps can be taken back.
-        self._steps += 1
-        if self._steps == 1:
+            dist.all_gather_object(every, own)
+        notes, mixed, sizes = zip(*every, strict=True)
+        if self._tracker.steps == 1:
             self._before = self._ledger.state()
-        if self._before is not None and any(is_mixed for _, is_mixed in every):
+        if self._before is not None and any(mixed):
             self._ledger, self._before = Ledger.from_state(self._before), None
-        elif self._steps == _TRIAL_STEPS:
+        elif self._tracker.steps == TRIAL_STEPS:
             self._before = None
-        for note in notes:
+        for note in itertools.chain(*notes):
             self._ledger.add(note)
         if self._is_probed:
-            size = sum(len(note.rows) for note in notes)
-            self.batch_sizes[step], self._is_probed = (
-                size * (1 if self._is_joint else _ranks()),
-                False,
-            )
+            self.batch_sizes[step] = sum(sizes) * _ranks() // len(sizes)
+            self._is_probed = False
 
     def history(self, step: int) -> ExampleHistory | None:
         return None if (ledger := self._current(step)) is None else ledger.history()
@@ -140,15 +134,15 @@ class Tracking:
         return Stored(ledger, dict(state["batch_sizes"]))
 
     def restore(self, stored: Stored) -> None:
-        (self._ledger, self.batch_sizes), self._steps = stored, 0
+        self._ledger, self.batch_sizes = stored
         if self._tracker is not None:
             self._ledger = self._ledger or Ledger(self.feed.count)
             self._tracker.forget()
 
     def _current(self, step: int) -> Ledger | None:
         """With the passes since the last step, unless those wait for the other ranks."""
-        is_alone = self._tracker is not None and not (self.feed.is_shared and _ranks() > 1)
-        notes: list[Note] = self._tracker.notes(step) if self._tracker and is_alone else []
+        is_alone = not (self.feed.is_shared and _ranks() > 1)
+        notes = self._tracker.notes(step if is_alone else None) if self._tracker else []
         if self._ledger is None or not notes:
             return self._ledger
         ledger = Ledger.from_state(self._ledger.state())

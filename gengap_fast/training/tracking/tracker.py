@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import Refusal
-from gengap_fast.data.batches import Batch
+from gengap_fast.data.batches import Batch, Positions
 from gengap_fast.data.trees import map_tensors, normalized, tensors_in
 from gengap_fast.ecosystems.transformers import LABEL_KEYS
 from gengap_fast.gradients.losses.per_example import Loss
@@ -19,7 +20,14 @@ from gengap_fast.training.examples import Note
 from gengap_fast.training.faults import Faults
 from gengap_fast.training.tracking.feed import Feed, Served
 from gengap_fast.training.tracking.passes import Pass, Passes
-from gengap_fast.training.tracking.readings import Returned, follows_labels, read
+from gengap_fast.training.tracking.readings import (
+    Returned,
+    Unread,
+    follows_labels,
+    read,
+    read_together,
+    unread,
+)
 
 _CHANGED = (
     "the loop changes the inputs, and its gradient is not that of each example's own label, as "
@@ -38,6 +46,9 @@ _UNSEEN = (
 _COMPARED = 256
 # How many batches a gradient is tried against.
 _TRIED = 6
+# A first batch or two may look unmixed by chance, so this many steps can be taken back. They are
+# read one by one. Later ones are read as many at a time, which also spares a GPU its waits.
+TRIAL_STEPS = 16
 
 
 @dataclass(eq=False)
@@ -47,7 +58,7 @@ class _Entry:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     served: Served | None = None
-    values: Tensor | None = None
+    values: Tensor | Unread | None = None
     fault: str | None = None
     is_trained: bool = False
 
@@ -69,7 +80,9 @@ class Tracker:
         self.passes = Passes(model, self._see)
         self.has_seen_changes = False  # whether the loop alters the inputs that it is given
         self._trained: list[_Entry] = []
-        self._trusts_gradients, self._has_seen_pass = True, False
+        self._backlog: list[tuple[int, Positions, Tensor | Unread]] = []
+        self._trusts_gradients, self._has_seen_pass, self.steps = True, False, 0
+        self._unreadable: str | None = None
         feed.before_batch = self.passes.flush
 
     def close(self) -> None:
@@ -79,19 +92,30 @@ class Tracker:
 
     def forget(self) -> None:
         self.passes.flush()
-        self._trained = []
+        self._trained, self._backlog, self.steps = [], [], 0
 
     @property
     def has_met_mixing(self) -> bool:
-        return not (self._trusts_gradients and self.feed.is_in_order)
+        return bool(self._unreadable) or not (self._trusts_gradients and self.feed.is_in_order)
 
-    def notes(self, step: int) -> list[Note]:
-        """What the passes since the last step have shown."""
-        notes = []
-        for served, values, _ in self._settled():
-            found = values.cpu().numpy()
-            is_counted = found[:, 4] > 0
-            notes.append(Note(step, served.rows[is_counted], found[is_counted, :4]))
+    def notes(self, step: int | None = None) -> list[Note]:
+        """What the steps that are not handed over have shown, and the one under way, if given."""
+        found = self._backlog + ([] if step is None else self._of_step(step))
+        if not found:
+            return []
+        steps, rows, parts = zip(*found, strict=True)
+        with self._guarded(entry := _Entry((), {})):
+            values = np.concatenate([part.cpu().numpy() for part in read_together(parts)])
+        if entry.fault:
+            self._say(entry.fault)
+            return []
+        own, columns = values[:, 4] > 0, (np.repeat(steps, [*map(len, rows)]), np.concatenate(rows))
+        return [Note(columns[0][own], columns[1][own], values[own, :4])]
+
+    def hand_over(self, *, at_once: bool) -> list[Note]:
+        if not at_once and self.steps > TRIAL_STEPS and self.steps % TRIAL_STEPS:
+            return []
+        notes, self._backlog = self.notes(), []
         return notes
 
     def batches(self) -> list[Batch]:
@@ -110,13 +134,19 @@ class Tracker:
             found.append(batch)
         return found
 
-    def end_step(self) -> None:
+    def end_step(self, step: int) -> int:
+        """Returns how many examples the step had."""
+        self._backlog += (found := self._of_step(step))
         self._has_seen_pass |= bool(self._trained)
         if not self._has_seen_pass:
             self._say(_UNSEEN)
-        self._trained = []
+        self._trained, self.steps = [], self.steps + 1
+        return sum(len(rows) for _, rows, _ in found)
 
-    def _settled(self) -> Iterator[tuple[Served, Tensor, _Entry]]:
+    def _of_step(self, step: int) -> list[tuple[int, Positions, Tensor | Unread]]:
+        return [(step, served.rows, values) for served, values, _ in self._settled()]
+
+    def _settled(self) -> Iterator[tuple[Served, Tensor | Unread, _Entry]]:
         """Each batch counts once, also under SAM or a line search."""
         self.passes.flush()
         by_batch: dict[Served | None, list[_Entry]] = {}
@@ -179,7 +209,7 @@ class Tracker:
                 result, given = self.passes.replay(call, self.forward, on_device)
             if inputs and served.is_unwritten and _are_among(inputs, given):
                 entry.served, batch = served, served.read()
-                entry.values = read(Returned.of(result, len(batch), call.kwargs), batch, self.loss)
+                entry.values = self._read(Returned.of(result, len(batch), call.kwargs), batch)
                 return
         if not candidates:
             raise Refusal(_UNSEEN)
@@ -195,6 +225,18 @@ class Tracker:
             # The loop may write to the output, and a hook must not hold its own tensor.
             kept = returned._replace(output=returned.output.detach().clone())
             returned.output.register_hook(functools.partial(self._confirm, entry, kept, fitting))
+
+    def _read(self, returned: Returned, batch: Batch) -> Tensor | Unread:
+        if self._unreadable:
+            raise Refusal(self._unreadable)
+        if self.steps >= TRIAL_STEPS:
+            return unread(returned, batch, self.loss) or read(returned, batch, self.loss)
+        try:
+            return read(returned, batch, self.loss)
+        except Refusal as error:
+            # If the loop renumbers the labels, a batch that can be read is read wrongly.
+            self._unreadable = str(error)
+            raise
 
     def _confirm(
         self, entry: _Entry, returned: Returned, candidates: list[Served], gradient: Tensor | None
@@ -213,7 +255,7 @@ class Tracker:
             fitting = [s for s in fitting if s in self.feed.waiting] or fitting
             if len(fitting) == 1:
                 self.has_seen_changes, entry.served = True, fitting[0]
-                entry.values = read(returned, entry.served.read(), self.loss)
+                entry.values = self._read(returned, entry.served.read())
                 self.feed.take(entry.served)
 
 
