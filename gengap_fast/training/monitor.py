@@ -80,7 +80,8 @@ class Monitor:
             axes that the optimizer holds.
         reference: What to measure the distance from: `"start"` for the weights at the first step,
             or any weights or checkpoint. By default there is no distance.
-        turn: Whether to record how far each step turns the layers. That copies the weights.
+        turn: Whether to record how far each step turns the layers: the normalized distance between
+            the weights before and after it. That copies the weights.
         probes: Names, each with a function `model -> result` to run now and then, such as a test
             loss or a `class_sensitivity`.
         probe_every: How many steps lie between probes, or a list of the steps to probe at.
