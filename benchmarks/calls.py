@@ -55,6 +55,8 @@ CALLS = {
     "gradient_gram": _on_train(gf.gradient_gram),
     "fallback_parameters": _on_train(gf.fallback_parameters),
     "stiffness": _on_train(gf.stiffness),
+    "gradient_noise": _on_train(gf.gradient_noise),
+    "sharpness": _on_train(gf.sharpness),
     "fit_curvature": _on_train(gf.fit_curvature),
     "influence_scores": _fitted(_on_both(gf.influence_scores)),
     "top_influences": _fitted(_on_both(gf.top_influences, k=5)),

@@ -17,7 +17,7 @@ from examples import datasets, training
 from gengap_fast import Monitor, gradient_noise, sharpness
 
 
-def _fashion(device):
+def fashion(device):
     try:
         return [t.to(device) for t in datasets.fashion_mnist()[0]]
     except FileNotFoundError as error:
@@ -25,7 +25,7 @@ def _fashion(device):
 
 
 def _classifier(kind, device, count):
-    x, y = (part[:count] for part in _fashion(device))
+    x, y = (part[:count] for part in fashion(device))
     torch.manual_seed(0)
     model = training.network(kind, x, 128, 2)
     return (

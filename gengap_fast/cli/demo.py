@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from gengap_fast.kernels.dispatch import active_backend
 from gengap_fast.metrics.distance import layer_angle_distance, layer_geometry
@@ -30,7 +31,7 @@ def run_demo(out: Path) -> int:
     model = _network()
     start = copy.deepcopy(model)
     print(f"Training a CNN on {len(train[0])} handwritten digits. Back end: {backend}.")
-    monitor = _train(model, train)
+    monitor = _train(model, train, test)
     zetas = monitor.history["zeta"].view(_EPOCHS, -1).mean(1)
     with torch.no_grad():
         scores = [(model(x).argmax(1) == y).float().mean() for x, y in (train, test)]
@@ -105,15 +106,16 @@ def _network() -> nn.Module:
     return network
 
 
-def _train(model: nn.Module, train: Pair) -> Monitor:
-    x, y = train
+def _train(model: nn.Module, train: Pair, test: Pair) -> Monitor:
+    loader = DataLoader(TensorDataset(*train), _BATCH_SIZE, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _EPOCHS)
-    with Monitor(model, optimizer, reference="start") as monitor:
+    with Monitor(model, optimizer, reference="start", probe_every=len(loader)) as monitor:
+        monitor.track(loader, validation=test)
         for _ in range(_EPOCHS):
-            for batch in torch.randperm(len(x)).split(_BATCH_SIZE):
+            for x, y in loader:
                 optimizer.zero_grad()
-                F.cross_entropy(model(x[batch]), y[batch]).backward()
+                F.cross_entropy(model(x), y).backward()
                 optimizer.step()
             schedule.step()
     return monitor

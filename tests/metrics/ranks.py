@@ -124,6 +124,8 @@ CALLS = {
     "landmarks": _landmarks,
     "default classes": lambda **k: gf.class_sensitivity(*_overfitted(), **k).matrix,
     "scaled": _scaled,
+    "noise": lambda **k: gf.gradient_noise(*_problem()[:2], **k).layer_noise,
+    "sharpness": lambda **k: gf.sharpness(*stored.problem()[:2], k=2, **k).eigenvalues,
     "dense ggn": _exact(gf.influence_scores, "ggn", "dense"),
     "dense hessian": _exact(gf.self_influence, "hessian", "dense"),
     "iterative ggn": _exact(gf.mean_influence, "ggn", "iterative"),

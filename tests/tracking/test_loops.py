@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -214,6 +215,29 @@ def test_what_cannot_be_told_is_said_and_not_recorded(step_on, options, why):
     assert not monitor.examples.seen.any()
     assert monitor.examples.mean_loss.isnan().all()
     assert len(monitor.history["step"]) >= 8
+
+
+@pytest.mark.parametrize("steps", [15, 16, 17, 31, 32, 33])
+@pytest.mark.parametrize("classes", [3, 1 << 16, (1 << 16) + 1])
+def test_steps_that_are_read_singly_and_together(steps, classes):
+    model, optimizer, monitor, loader = started(DataLoader(examples(), 4), nn.Linear(6, classes))
+    hand = ByHand()
+    for step, (x, y) in zip(range(steps), itertools.chain(loader, loader, loader), strict=False):
+        hand.note(step, numbers(x), output := model(x), y)
+        F.cross_entropy(output, y).backward()
+        output.detach().zero_()
+        optimizer.step()
+    hand.check(monitor.examples)
+    monitor.close()
+    hand.check(monitor.examples)
+
+
+def test_labels_that_the_loop_renumbers_are_not_recorded():
+    x, y = examples().tensors
+    loader = DataLoader(data.TensorDataset(x, y + 1), 2)
+    with pytest.warns(UserWarning, match="records no examples"):
+        monitor = run(lambda m, x, y: changing(torch.clone)(m, x, y - 1), loader=loader)
+    assert not monitor.examples.seen.any()
 
 
 def test_skipped_batches_evaluation_and_fetching_ahead():
