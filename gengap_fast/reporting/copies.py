@@ -6,22 +6,25 @@ depends on the data's dimension, as in few dimensions close pairs arise by chanc
 
 import difflib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.fingerprints import input_digests
 from gengap_fast.data.nearest import nearest_rows
 from gengap_fast.data.trees import leaves
 
-_READ_BYTES, _NEIGHBOURS = 16 << 20, 8
+_READ_BYTES, _NEIGHBOURS, _REDRAWN = 16 << 20, 8, 32
 # The share of near copies that may be expected to be chance.
 _FALSE_SHARE = 0.05
+_DENSEST = 1e4
 _FITTED, _POOLED, _COMPONENTS, _TOKEN_WIDTH = 1024, 2048, 48, 128
 # A copy's distance beside that of two random examples, and the share of tokens that it keeps.
 _MOST_DISTANCE, _LEAST_TOKENS = 0.3, 0.7
@@ -48,37 +51,49 @@ class _Kind(Protocol):
 
 def find_copies(train: Examples, test: Examples) -> Copies:
     """Labels play no part. Examples are numbered through train and then test."""
-    count, total, kind = len(train), len(train) + len(test), _kind_of(train, test)
+    for side in train, test:
+        _require_plain(side)
+    count, total, kinds = len(train), len(train) + len(test), _kinds_of(train, test)
     digests, rows = [b""] * total, None
     for numbers, batch in _read(train, test):
         for number, digest in zip(numbers.tolist(), input_digests(batch), strict=True):
             digests[number] = digest
-        if kind is not None:
-            found = kind.embedded(kind.values(batch))
+        if kinds:
+            found = torch.cat([kind.embedded(kind.values(batch)) for kind in kinds], 1)
             rows = found.new_zeros(total, found.shape[1]) if rows is None else rows
             rows[numbers] = found
     seen: dict[bytes, int] = {}
     firsts = torch.tensor([seen.setdefault(d, k) for k, d in enumerate(digests)], device="cpu")
     numbers = torch.arange(total, device="cpu")
     sources, distinct = firsts.clone(), numbers[firsts == numbers]
-    if kind is not None and rows is not None and len(distinct) > _NEIGHBOURS:
-        pairs = distinct[_close_pairs(rows[distinct], kind)]
+    if rows is not None and len(distinct) > _NEIGHBOURS:
+        pairs = distinct[_close_pairs(rows[distinct], kinds)]
         pairs = pairs[pairs[:, 0] < count]
         is_wanted = torch.isin(numbers, pairs)
         values = {
             number: row
             for own, batch in _read(train, test, is_wanted)
-            for number, row in zip(own.tolist(), kind.values(batch), strict=True)
+            for number, *row in zip(own.tolist(), *(k.values(batch) for k in kinds), strict=True)
         }
         for first, second in pairs.tolist():
-            if sources[second] == second and kind.are_alike(values[first], values[second]):
+            sides = zip(kinds, values[first], values[second], strict=True)
+            if sources[second] == second and all(kind.are_alike(*own) for kind, *own in sides):
                 sources[second] = first
         # A test example that repeats only another test example may share its source.
         sources = sources.where(firsts == numbers, firsts.where(firsts < count, sources[firsts]))
     pairs = torch.stack([sources, numbers], 1)[(sources != numbers) & (sources < count)]
     is_leak, is_exact = pairs[:, 1] >= count, firsts[pairs[:, 1]] == pairs[:, 0]
     leaks = pairs[is_leak] - pairs.new_tensor([0, count])
-    return Copies(pairs[~is_leak], leaks, is_exact[~is_leak], is_exact[is_leak], kind is not None)
+    return Copies(pairs[~is_leak], leaks, is_exact[~is_leak], is_exact[is_leak], bool(kinds))
+
+
+def _require_plain(examples: Examples) -> None:
+    positions = np.arange(min(len(examples), _REDRAWN))
+    if sorted(examples.checksums(positions, 0)) != sorted(examples.checksums(positions, 1)):
+        raise Refusal(
+            f"{examples.source} is augmented at random, which would hide its copies. To find them, "
+            'pass it without augmentation, and sections=["Findings", "Duplicates and leaks"].'
+        )
 
 
 def _read(
@@ -95,29 +110,30 @@ def _batches(examples: Examples) -> Iterator[Batch]:
         yield from examples.by_shape().batches(max(1, min(size, 4096)))
 
 
-def _close_pairs(rows: Tensor, kind: _Kind) -> Tensor:
+def _close_pairs(rows: Tensor, kinds: Sequence[_Kind]) -> Tensor:
     """`[k, 2]`, each with its lower number first, and the closest pairs first."""
-    distances, places = nearest_rows(rows, _NEIGHBOURS, kind.trees_a_level)
-    last = distances[:, -1]
+    distances, places = nearest_rows(rows, _NEIGHBOURS, max(kind.trees_a_level for kind in kinds))
     # In d dimensions, the k-th neighbour's distance grows as k^(1/d). The first may be a copy.
     growth = float((distances[:, 3] / distances[:, 1]).nan_to_num(1).log().median())
+    dimensions, last = math.log(2) / max(growth, 1e-9), distances[:, -1]
+    # Where all the neighbours are copies, they lie more densely than the data does anywhere.
+    last = last.clamp_min(last.median() * min(0.5, _DENSEST ** (-1 / dimensions)))
     ratios = (distances / last[:, None].minimum(last[places])).nan_to_num(1).clamp_max(1)
-    chances = _NEIGHBOURS * ratios ** (math.log(2) / max(growth, 1e-9))
+    chances = _NEIGHBOURS * ratios**dimensions
     # Benjamini and Hochberg's rule: the more close pairs there are, the less close they need be.
     least = chances.amin(1).sort().values
     allowed = _FALSE_SHARE * torch.arange(1, len(rows) + 1, device="cpu") / len(rows)
     limit = allowed.where(least <= allowed, 0).max()
-    own, columns = ((chances <= limit) & (ratios < kind.closest)).nonzero().T
+    own, columns = ((chances <= limit) & (ratios < max(kind.closest for kind in kinds))).nonzero().T
     order = distances[own, columns].argsort(stable=True)
     return torch.stack([own, places[own, columns]], 1).sort(1).values[order]
 
 
-def _kind_of(train: Examples, test: Examples) -> _Kind | None:
-    """None for inputs such as graphs, which are only compared exactly."""
+def _kinds_of(train: Examples, test: Examples) -> list[_Kind]:
+    """A copy must be alike in each. Inputs such as graphs have none, and are compared exactly."""
     firsts = [b for side in (train, test) for b in side.one_with_each_set_of_columns()]
-    if all(_numbers(batch) for batch in firsts):
-        return _Numbers(train)
-    return _Tokens() if all(_tokens(batch) is not None for batch in firsts) else None
+    kinds: list[_Kind] = [_Numbers(train)] if all(map(_numbers, firsts)) else []
+    return [*kinds, _Tokens()] if all(map(_tokens, firsts)) else kinds
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
@@ -126,17 +142,19 @@ def _tensors(batch: Batch) -> list[Tensor]:
     return [x for x in leaves(tuple(inputs)) if isinstance(x, Tensor) and x.ndim and x.numel()]
 
 
-def _tokens(batch: Batch) -> Tensor | None:
-    named = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else None
-    others = (x for x in _tensors(batch) if x.ndim == 2 and x.dtype in (torch.int32, torch.int64))
-    return named if isinstance(named, Tensor) else max(others, key=Tensor.max, default=None)
+def _tokens(batch: Batch) -> list[Tensor]:
+    """Texts, and rows of categories."""
+    named = sorted(map(str, batch.inputs)) if isinstance(batch.inputs, dict) else []
+    found = [batch.inputs[name] for name in named if name.endswith("input_ids")] or _tensors(batch)
+    own = (x for x in found if isinstance(x, Tensor) and x.ndim == 2)
+    return [x for x in own if x.dtype in (torch.int32, torch.int64)]
 
 
 def _numbers(batch: Batch) -> list[Tensor]:
-    """Beside tokens, a float of their shape is a mask."""
-    ids = _tokens(batch)
-    own = (x for x in _tensors(batch) if ids is None or x.shape != ids.shape)
-    return [x for x in own if x.is_floating_point() or (ids is None and not x.is_complex())]
+    """Beside tokens, anything of their shape is a mask."""
+    shapes = {ids.shape for ids in _tokens(batch)}
+    own = (x for x in _tensors(batch) if x.shape not in shapes and not x.is_complex())
+    return [x for x in own if x.is_floating_point() or x.ndim == 1 or not shapes]
 
 
 class _Numbers:
@@ -164,7 +182,7 @@ class _Numbers:
         return rows if rows.shape[1] == self._width else F.adaptive_avg_pool1d(rows, self._width)
 
     def embedded(self, values: Tensor) -> Tensor:
-        return (values - self._mean).div_(self._scales).float() @ self._basis
+        return (values - self._mean).div_(self._scales).float() @ self._basis / (self._typical or 1)
 
     def are_alike(self, first: Tensor, second: Tensor) -> bool:
         return bool(((first - second) / self._scales).norm() < _MOST_DISTANCE * self._typical)
@@ -177,9 +195,7 @@ class _Tokens:
 
     def values(self, batch: Batch) -> Tensor:
         """−1 stands for a token that repeats the one before, as padding does."""
-        ids = _tokens(batch)
-        assert ids is not None
-        ids = ids.reshape(len(ids), -1).cpu().long()
+        ids = torch.cat(_tokens(batch), 1).cpu().long()
         return ids.masked_fill(ids == F.pad(ids[:, :-1], (1, 0), value=-1), -1)
 
     def embedded(self, values: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Which training labels look wrong, by the labels of each example's nearest neighbours.
 
-The input of the last layer has partly memorized the labels, and that of the layer before it has
-not yet told the classes apart. Their votes together flag few right labels and most wrong ones.
+They vote in the inputs of the last layers. Those nearest the output may have memorized the labels,
+which hides wrong ones. So the count comes from the two adjacent layers that doubt most.
 """
 
 import contextlib
@@ -23,21 +23,21 @@ from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
 
-_NEIGHBOURS, _LAYERS = 20, 2
+_NEIGHBOURS, _LAYERS = 20, 4
 # Voters are a sample of this many, or more if that gives a class too few.
 _VOTERS, _VOTERS_A_CLASS = 4096, 40
 _WIDTH, _POSITIONS, _PAIRS_AT_ONCE = 256, 16, 1 << 21
 # The votes that each class has before any are cast.
 _PRIOR = 0.1
 # A label is doubtful if another class has this many times its votes.
-_OUTVOTED = 2
+_OUTVOTED = 8
 
 
 class Doubts(NamedTuple):
     rows: Tensor  # of the training examples that are flagged, the most doubtful first
     scores: Tensor  # of all the examples: higher is more doubtful
     votes: Tensor  # the share of each example's neighbours that have its label
-    rivals: Tensor  # the other class that most of them have
+    rivals: Tensor  # the class that most of them have
 
 
 def doubts(
@@ -53,6 +53,7 @@ def doubts(
     sizes = codes[voters].bincount(minlength=len(classes))
     units = [F.normalize(view - mean) for view, mean in zip(held, means, strict=True)]
 
+    outvoted = torch.zeros(max(1, len(held) - 1), dtype=torch.int64, device="cpu")
     odds, shares = torch.zeros(2, len(labels), dtype=torch.float64, device="cpu")
     rivals, step = torch.zeros_like(codes), max(1, _PAIRS_AT_ONCE // len(voters))
     others = features.of(train.select(~is_voter)) if not is_voter.all() else ()
@@ -66,17 +67,22 @@ def doubts(
                     for block, mean, unit in zip(blocks, means, units, strict=True)
                 ]
             )
-            logs, places = (tallies + _PRIOR).log().mean(0), codes[own, None]
-            for_label = logs.gather(1, places)[:, 0]
-            against, rivals[own] = logs.scatter(1, places, -torch.inf).max(1)
-            odds[own] = against - for_label
+            logs, places = (tallies + _PRIOR).log(), codes[own, None]
+            pairs = (logs[1:] + logs[:-1]) / 2 if len(logs) > 1 else logs
+            outvoted += torch.stack([_odds(x, places) > np.log(_OUTVOTED) for x in pairs]).sum(1)
+            odds[own], rivals[own] = _odds(logs.mean(0), places), logs.mean(0).argmax(1)
             shares[own] = tallies.mean(0).gather(1, places)[:, 0] / counts
 
     scores = F.softplus(odds)
     if losses is not None:
         scores *= losses.nan_to_num(float(losses.nanmedian()))
     order = scores.argsort(descending=True, stable=True)
-    return Doubts(order[: int((odds > np.log(_OUTVOTED)).sum())], scores, shares, classes[rivals])
+    return Doubts(order[: int(outvoted.max())], scores, shares, classes[rivals])
+
+
+def _odds(logs: Tensor, places: Tensor) -> Tensor:
+    """The log of the strongest other class's votes over those of the class at `places`."""
+    return logs.scatter(1, places, -torch.inf).amax(1) - logs.gather(1, places)[:, 0]
 
 
 def _voters(codes: Tensor) -> Tensor:

@@ -49,7 +49,10 @@ def run_findings(
 
 
 def _validation(curve: Sequence[tuple[int, float]]) -> tuple[str, int | None]:
-    if len(curve) < 2:
+    if curve and not math.isfinite(curve[-1][1]):
+        step = next(step for step, value in curve if not math.isfinite(value))
+        return f"The run diverged: by step {step:,} the validation loss was not finite.", None
+    if len(curve := [point for point in curve if math.isfinite(point[1])]) < 2:
         return "", None
     (step, least), (last, final) = min(curve, key=lambda point: point[1]), curve[-1]
     if final > least + _RISE * abs(least):
@@ -83,10 +86,10 @@ def _late_classes(examples: ExampleHistory, names: Names | None) -> str:
     if not len(late := late[medians[late] > _LATE * usual]):
         return ""
     times = (
-        f"{name} {'not yet' if math.isinf(step) else f'by step {step:,.0f}'}"
+        f"{'not yet so' if math.isinf(step) else f'step {step:,.0f}'} for {name}"
         for name, step in zip(_named(classes[late], names), medians[late].tolist(), strict=True)
     )
-    return f"Half of all examples were learned by step {usual:,.0f}, but half of {joined(times)}."
+    return f"Half of all examples were learned by step {usual:,.0f}. That was {joined(times)}."
 
 
 def _forgotten(examples: ExampleHistory, names: Names | None) -> str:
@@ -94,13 +97,14 @@ def _forgotten(examples: ExampleHistory, names: Names | None) -> str:
     if not times.any():
         return "No example was forgotten." * bool((examples.seen > 1).any())
     worst = times.argsort(descending=True, stable=True)[:_MOST_NAMED]
-    worst = worst[times[worst] > 0]
+    worst = worst[times[worst] > 1]
     counts = (f"{row} ({times[row]}×)" for row in worst.tolist())
     text = f"{times.count_nonzero():,} went from right to wrong at least once"
     if len(labels := examples.labels[(times > 0) & (examples.labels >= 0)]):
         label = labels.mode().values
         text += f", {(labels == label).sum():,} of them in {_named(label[None], names)[0]}"
-    return f"Of the examples, {text}. Forgotten most often: {joined(counts)}."
+    most = f" Forgotten most often: {joined(counts)}." if len(worst) else ""
+    return f"Of the examples, {text}.{most}"
 
 
 def _named(labels: Tensor, names: Names | None) -> list[str]:
@@ -134,7 +138,5 @@ def _noise(probed: Sequence[tuple[int, Any]], batch_sizes: Mapping[int, int]) ->
         when = f"Over {len(own)} batches from step {own[0][0]:,} to {own[-1][0]:,}"
     if signal <= 0:
         return f"{when}, a step's {size:,.0f} examples showed no common gradient above their noise."
-    return (
-        f"{when}, the gradient noise scale was roughly {noise / signal:,.0f}, beside a batch of "
-        f"{size:,.0f}."
-    )
+    scale = "under 1" if noise < signal else f"roughly {noise / signal:,.0f}"
+    return f"{when}, the gradient noise scale was {scale}, beside a batch of {size:,.0f}."

@@ -1,5 +1,7 @@
 """Planted copies and wrong labels are found, and `results` holds what the page shows."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,56 @@ def test_copies_of_texts_under_other_padding(audit):
     assert found["duplicates"].shape == (0, 2)
 
 
+def test_augmentation_is_not_taken_for_having_no_copies(audit):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + torch.randn(6), y
+
+    page = audit(nn.Linear(6, 3), Noisy(*(data := zoo.labelled(20, 6))), data, **COPIES)
+    assert "train is augmented" in page.left_out["Duplicates and leaks"]
+    assert page.results["leaks"] is None
+
+
+def test_labels_that_the_last_layers_have_memorized(audit):
+    x, truth = (part[:500] for part in digits())
+    layers = (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())
+    model = nn.Sequential(*(copy.deepcopy(own) for own in 3 * layers), nn.Linear(64, 10))
+    y, optimizer = (
+        gf.corrupt_labels(truth, 0.1),
+        torch.optim.AdamW(model.parameters(), 0.01),
+    )
+    for _ in range(150):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    assert (model.eval()(x).argmax(1) == y).all()
+    flagged = audit(model, (x, y), (x, y), sections="Doubtful labels").results["doubtful_labels"]
+    assert (y != truth)[flagged].sum() >= max(0.8 * len(flagged), 0.5 * (y != truth).sum())
+
+
+def test_a_copy_is_alike_in_all_its_inputs(audit):
+    ids, prices, y = (
+        torch.randint(900, (900, 12)),
+        torch.randint(50, (900, 1)).float(),
+        torch.ones(900),
+    )
+    ids[600:620, 1:], prices[600:620] = ids[:20, 1:], prices[:20]
+    model = zoo.Net(lambda net, x: net.bag(x[0]) + x[1], bag=nn.EmbeddingBag(900, 2))
+    sides = (((ids[rows], prices[rows]), y[rows].long()) for rows in (slice(600), slice(600, None)))
+    found = audit(model, *sides, forward=lambda model, x: model(x), **COPIES).results
+    assert pairs(found["leaks"]) == {(k, k) for k in range(20)}
+    assert not len(found["duplicates"])
+
+
+def test_copies_that_are_all_of_each_others_neighbours(audit):
+    x, y = torch.randn(1200, 40), torch.arange(1200) % 2
+    x[800:1020] = x[:20].repeat(11, 1) + 0.02 * torch.randn(220, 40)
+    found = audit(nn.Linear(40, 2), (x[:1000], y[:1000]), (x[1000:], y[1000:]), **COPIES).results
+    assert found["leaks"][:, 1].tolist() == [*range(20)]
+    assert found["duplicates"][:, 1].tolist() == [*range(800, 1000)]
+
+
 @pytest.mark.parametrize("width", [1, 2, 30])
 def test_close_pairs_in_few_dimensions_are_chance(audit, width):
     sides = [(torch.randn(600, width).double(), torch.arange(600) % 2) for _ in range(2)]
@@ -86,7 +138,8 @@ def test_all_vote_or_a_sample(audit, count):
     x, y = torch.randn(count, 6) + 9 * torch.eye(4, 6)[truth], truth.clone()
     y[::50] = (y[::50] + 1) % 4
     found = audit(nn.Linear(6, 4), (x, y), (x[:9], y[:9]), sections="Doubtful labels").results
-    assert sorted(found["doubtful_labels"].tolist()) == [*range(0, count, 50)]
+    assert sorted(found["label_doubts"].topk(82).indices.tolist()) == [*range(0, count, 50)]
+    assert len(found["doubtful_labels"]) == pytest.approx(82, rel=0.1)
     assert found["leaks"] is None
 
 

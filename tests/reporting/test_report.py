@@ -248,7 +248,7 @@ def test_a_frozen_model_with_a_new_head_and_augmented_data(tmp_path):
     torch.rand(1)
     second = gf.report(model, data, data, path=tmp_path / "b.html", **options)
     assert first.path.read_bytes() == second.path.read_bytes()
-    assert list(first.to_dict()["left_out"]) == ["Training history"]
+    assert list(first.to_dict()["left_out"]) == ["Duplicates and leaks", "Training history"]
     page = Page(first.path)
     assert page.column("Each class", "test class", str) == names.sort_index().tolist()
     assert "Aircraft B… passenger (1)" in page.pictures[0]

@@ -88,18 +88,18 @@ def test_when_the_validation_loss_counts_as_turned(losses, text):
 
 @pytest.mark.parametrize(
     ("step", "size", "text"),
-    [(20, 5, None), (21, 4, None), (21, 5, "by step 21."), (-1, 5, "not yet.")],
+    [(20, 5, None), (21, 4, None), (21, 5, "step 21"), (-1, 5, "not yet so")],
 )
 def test_when_a_class_counts_as_late(step, size, text):
     said = said_of(learned=[10] * 9 + [step] * size, labels=[0] * 9 + [7] * size)
-    assert (f"by step 10, but half of class “7” {text}" in said) == ("Half" in said) == bool(text)
+    assert (f"step 10. That was {text} for class “7”." in said) == ("Half" in said) == bool(text)
     assert "No example was forgotten." in said
 
 
 def test_forgetting_and_the_noise_scale():
     said = said_of(learned=[1] * 4, labels=[0, 1, 1, 0], forgotten=[0, 1, 3, 0])
     assert "2 went from right to wrong at least once, 2 of them in class “1”" in said
-    assert "most often: 2 (3×) and 1 (1×)." in said
+    assert "most often: 2 (3×)." in said
     noises = [(9, 9), (9, 9), (3, 100), (-1, 200)]
     assert "step 2 to 3, the gradient noise scale was roughly 150, beside a batch of 32" in said_of(
         noises=noises

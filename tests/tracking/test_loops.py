@@ -154,10 +154,23 @@ def noisy(x):
         (changing(noisy, focal), {"loss": focal}),
         (changing(torch.tanh, focal), {"forward": lambda model, x: model(x.tanh())}),
         (changing(lambda x: x.double().float(), focal), {}),
+        (changing(torch.clone, nn.CrossEntropyLoss(torch.tensor([1.0, 2, 9]))), {}),
+        (changing(torch.clone, nn.CrossEntropyLoss(label_smoothing=0.2)), {}),
         (looking_first, {}),
         (twice, {}),
     ],
-    ids=["augmented", "in place", "smoothed", "loss", "forward", "copied", "looks first", "twice"],
+    ids=[
+        "augmented",
+        "in place",
+        "smoothed",
+        "loss",
+        "forward",
+        "copied",
+        "weighted",
+        "only smoothed",
+        "looks first",
+        "twice",
+    ],
 )
 def test_loops_that_keep_each_row_to_its_example(step_on, options):
     hand = ByHand()
@@ -197,6 +210,8 @@ def collated(collate):
         (reversed_in_place, dict, "mixup"),
         (lambda m, x, y: changing(torch.clone)(m, x.repeat(2, 1), y.repeat(2)), dict, "views"),
         (two_views, dict, "views"),
+        (lambda m, x, y: changing(torch.clone)(m, x, (y + 1) % 3), dict, "Pass its loss="),
+        (changing(torch.clone, lambda o, y: F.cross_entropy(9 * o, y)), dict, "Pass its loss="),
         (changing(noisy, focal), dict, "pass the loss="),
         (changing(torch.clone), lambda: collated(soft), "collate_fn"),
         (changing(torch.clone), lambda: collated(lambda x: stacked(x[::-1])), "collate_fn"),
@@ -204,7 +219,16 @@ def collated(collate):
         (lambda m, x, y: changing(torch.clone)(m.forward, x, y), dict, "forward method"),
     ],
     ids=[
-        *("mixup", "mixup in place", "moved", "joined views", "two passes", "unknown loss"),
+        *(
+            "mixup",
+            "mixup in place",
+            "moved",
+            "joined views",
+            "two passes",
+            "relabelled",
+            "scaled",
+            "unknown loss",
+        ),
         *("mixed in collate", "sorted in collate", "dropped in collate", "no call"),
     ],
 )
@@ -238,6 +262,76 @@ def test_labels_that_the_loop_renumbers_are_not_recorded():
     with pytest.warns(UserWarning, match="records no examples"):
         monitor = run(lambda m, x, y: changing(torch.clone)(m, x, y - 1), loader=loader)
     assert not monitor.examples.seen.any()
+
+
+def test_an_order_that_the_first_batches_could_not_show_is_taken_back():
+    x = examples().tensors[0]
+    rows = data.TensorDataset(x, (torch.arange(COUNT) == 41).long())
+    with pytest.warns(UserWarning, match="collate_fn"):
+        monitor = run(changing(torch.clone), loader=DataLoader(rows, 2, collate_fn=reversing))
+    assert not monitor.examples.seen.any()
+
+
+def reversing(items):
+    return stacked(items[::-1])
+
+
+def test_validation_is_not_guessed_for_a_loop_that_cannot_be_read():
+    with pytest.warns(UserWarning, match="records no|Pass forward=") as caught:
+        monitor = run(changing(noisy, focal), validation=examples(9))
+    assert len(caught) == 2
+    assert not monitor.probe_history["loss"]
+
+
+def test_a_run_that_diverges_says_so():
+    model, optimizer, monitor, loader = started(validation=examples(9))
+    train(model, optimizer, loader, epochs=1)
+    model[0].weight.data.fill_(torch.nan)
+    with pytest.warns(UserWarning, match="gradient_noise"):
+        train(model, optimizer, loader, epochs=1)
+    assert monitor.findings[0] == "The run diverged: by step 8 the validation loss was not finite."
+
+
+def test_an_index_in_the_batch_and_a_squeezed_logit():
+    x, y = examples().tensors
+    loader = DataLoader(data.TensorDataset(x, (y > 0).float(), torch.arange(COUNT)), COUNT, True)
+
+    def loss(output, y):
+        return F.binary_cross_entropy_with_logits(output.squeeze(1), y)
+
+    model, optimizer, monitor, loader = started(loader, nn.Linear(6, 1), loss=loss)
+    ((inputs, targets, rows),) = loader
+    loss(output := model(inputs), targets).backward()
+    optimizer.step()
+    assert_close(monitor.examples.mean_margin[rows], output[:, 0] * (2 * targets - 1), 1e-6)
+
+
+def test_workers_that_have_started():
+    next(iter(loader := LOADERS["persistent"]()))
+    with pytest.raises(ValueError, match="before the loader gives"):
+        started(loader)
+    model, optimizer, first, loader = started(LOADERS["persistent"]())
+    train(model, optimizer, loader, epochs=1)
+    model, optimizer, second, loader = started(loader)
+    train(model, optimizer, loader, epochs=1)
+    assert first.examples.seen.tolist() == second.examples.seen.tolist() == [1] * COUNT
+
+
+def test_tokens_beside_a_mask_that_the_loop_makes():
+    ids = torch.randint(1, 9, (12, 5)) * (torch.arange(5) < torch.randint(2, 6, (12, 1)))
+    labels = torch.randint(7, (12, 5)).masked_fill(ids == 0, -100)
+
+    class Tagger(nn.Embedding):
+        def forward(self, ids, mask):
+            return super().forward(ids) * mask[..., None]
+
+    loader, hand = DataLoader(data.TensorDataset(ids, labels), 4), ByHand(12)
+    model, optimizer, monitor, loader = started(loader, Tagger(9, 7))
+    for step, (x, y) in enumerate(loader):
+        hand.note(step, range(4 * step, 4 * step + 4), output := model(x, x != 0), y)
+        F.cross_entropy(output.mT, y).backward()
+        optimizer.step()
+    hand.check(monitor.examples)
 
 
 def test_skipped_batches_evaluation_and_fetching_ahead():

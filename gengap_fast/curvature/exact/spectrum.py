@@ -13,8 +13,9 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.curvature.exact.second_order import ExactCurvature
 from gengap_fast.gradients.engine.context import CallContext
 
-# An eigenvalue lies within its residual, which is at most this share of it.
-_RESIDUAL = 1e-3
+# Some eigenvalue lies within the residual, which is at most this share of it. It is a tenth of the
+# accuracy, as the search could else stop at the lower of two that nearly tie.
+_RESIDUAL, _ACCURACY = 1e-4, 1e-3
 # Lanczos vectors beside two for each eigenvalue. ARPACK can stop only when they are all made.
 _SPARE_VECTORS = 4
 _WORK_VECTORS, _MOST_RESTARTS = 8, 300
@@ -50,7 +51,7 @@ def largest_eigenpairs(
         for _ in range(count - 1):
             rest = functools.partial(_deflated, times, values, vectors)
             value, vector = _lanczos(rest, draws.standard_normal(size), 1)
-            if value <= values[-1] + _RESIDUAL * values[-1].abs():
+            if value <= values[-1] + _ACCURACY / 2 * values[-1].abs():
                 break
             values, order = torch.cat([values[:-1], value]).sort(descending=True, stable=True)
             vectors = torch.cat([vectors[:-1], vector])[order]

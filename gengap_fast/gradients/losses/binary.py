@@ -47,6 +47,9 @@ def as_classes(prediction: Prediction, batch: Batch, loss: Loss | None) -> Class
     prediction = as_read_by(loss, prediction)
     output, known = prediction.logits.detach(), prediction.probabilities
     labels = with_integer_labels(replace(batch, targets=prediction.targets), loss).targets
+    is_users = loss is not None and output[0].numel() == 1
+    if is_users and isinstance(labels, Tensor) and ((labels == 0) | (labels == 1)).all():
+        labels = labels.long()
     if not is_labels(labels) or labels.numel() != len(batch) or output[0].squeeze().ndim > 1:
         return None
     if output[0].numel() == 1 and not (

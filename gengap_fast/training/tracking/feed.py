@@ -37,7 +37,7 @@ class Served:
         self._versions = [tensor._version for tensor in self.tensors if not tensor.is_inference()]
         self._batch: Batch | str = _HIDDEN
         try:
-            inputs, targets, key = split(normalized(batch), "the batch")
+            inputs, targets, key = split(_without_index(normalized(batch), rows), "the batch")
             # The loop may write to the targets.
             if len(rows):
                 self._batch = Batch(inputs, copied(targets), torch.from_numpy(rows), "train", key)
@@ -63,6 +63,7 @@ class Feed:
         self.is_shared = False  # whether ranks each draw a part of one data set
         self.before_batch: Callable[[], None] = lambda: None
         self.is_in_order, self._is_open = True, True
+        self.shown = 0  # how many batches have shown that order
         self._places: Any = None
         self._taken: Served | None = None
 
@@ -78,23 +79,28 @@ class Feed:
                 "The monitor already tracks another data set, and an example's number is its "
                 "place there. Track loaders of one data set, and choose from it with a sampler."
             )
+        if not isinstance(started := vars(loader).get("_iterator"), _Batches | None):
+            raise Refusal(
+                "The loader's persistent workers have started, and starting them again would "
+                "change its draws. Call track before the loader gives its first batch."
+            )
         self.count, self._places, self.is_shared = count, places, _is_shared(loader)
-        feeds = getattr(vars(loader).get("_get_iterator"), "feeds", [])
-        feeds = [feed for feed in feeds if feed._is_open and feed is not self]
-        # Persistent workers that have started know nothing of this.
-        vars(loader).update({} if self._is_watching(loader) else {"_iterator": None})
-        vars(loader)["_get_iterator"] = _Opener(loader, [*feeds, self])
+        # Persistent workers keep this list.
+        feeds = started.feeds if started is not None else getattr(loader._get_iterator, "feeds", [])
+        feeds[:] = [*(feed for feed in feeds if feed._is_open and feed is not self), self]
+        vars(loader)["_get_iterator"] = _Opener(loader, feeds)
 
     def close(self) -> None:
         self._is_open, self.before_batch = False, lambda: None
         self.waiting, self._taken = deque(), None
 
-    def serve(self, batch: Any, indices: Any, is_in_order: bool) -> None:
+    def serve(self, batch: Any, indices: Any, is_in_order: bool | None) -> None:
         if not self._is_open or is_in_a_call():
             return
         self.before_batch()
         # Once a collate_fn has moved rows, a batch that looks unmoved may be so by chance.
-        self.is_in_order &= is_in_order
+        self.is_in_order &= is_in_order is not False
+        self.shown += bool(is_in_order)
         rows = np.array(indices.cpu() if isinstance(indices, Tensor) else indices)
         is_known = self.is_in_order and rows.ndim == 1 and rows.dtype.kind in "iu"
         rows = rows.astype(np.int64) % self.count if is_known else np.zeros(0, np.int64)
@@ -117,13 +123,26 @@ class Feed:
         while len(self.waiting) > _ALWAYS_WAITING:
             self.waiting.popleft()
 
-    def _is_watching(self, loader: Any) -> bool:
-        return self in getattr(vars(loader).get("_get_iterator"), "feeds", [])
-
     def _bytes(self) -> int:
         sizes = (t.numel() * t.element_size() for t in self.waiting[-1].tensors)
         # Small batches count for more, so that their number has a limit too.
         return len(self.waiting) * max(sum(sizes), 1 << 20)
+
+
+def _without_index(batch: Any, rows: Positions) -> Any:
+    if type(batch) is not tuple or len(batch) <= 2:
+        return batch
+    own = tuple(
+        x
+        for x in batch
+        if not (isinstance(x, Tensor) and x.shape == rows.shape and x.tolist() == rows.tolist())
+    )
+    if len(own) != 2:
+        raise Refusal(
+            f"a batch has {len(batch)} parts, and it is not known which are the targets. Have the "
+            "data set give (inputs, targets), where inputs may be a tuple, or a dict with labels"
+        )
+    return own
 
 
 def require_count(stored: int | None, count: int) -> None:
@@ -207,12 +226,8 @@ class _Batches:
     def __init__(
         self, inner: Any, sampler: _NotingSampler, is_vouched: bool, feeds: list[Feed]
     ) -> None:
-        self._inner, self._sampler, self._is_vouched, self._feeds = (
-            inner,
-            sampler,
-            is_vouched,
-            feeds,
-        )
+        self._inner, self._sampler = inner, sampler
+        self._is_vouched, self.feeds = is_vouched, feeds
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_inner"), name)
@@ -230,6 +245,6 @@ class _Batches:
             # Also after an error in the data set, which a loop may catch and go on.
             indices = self._sampler.drawn.popleft() if self._sampler.drawn else None
         batch, is_in_order = found if self._is_vouched else (found, True)
-        for feed in self._feeds:
+        for feed in self.feeds:
             feed.serve(batch, indices, is_in_order)
         return batch

@@ -25,11 +25,11 @@ Array = NDArray[Any]
 
 @dataclass
 class Vouching:
-    """Collates, and returns the batch with whether its order is shown to be kept."""
+    """Collates, and returns the batch with whether its order is kept, or None if it cannot show."""
 
     collate: Callable[[Any], Any]
 
-    def __call__(self, items: Any) -> tuple[Any, bool]:
+    def __call__(self, items: Any) -> tuple[Any, bool | None]:
         # Read first, as collating may sort the list or pop its labels.
         labels, columns, is_kept = None, [], False
         with contextlib.suppress(Refusal, KeyError):
@@ -41,7 +41,7 @@ class Vouching:
                 is_kept = _are_same_labels(labels, split(normalized(batch), "").targets)
             elif columns:
                 is_kept = _has_rows(columns, normalized(batch))
-        return batch, is_kept
+        return batch, None if is_kept and labels and len({*labels}) == 1 < len(labels) else is_kept
 
 
 def _single_labels(items: Any) -> list[Any] | None:

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch
-from gengap_fast.data.classes import IGNORED_LABEL, Classified, class_axes, classified, is_labels
+from gengap_fast.data.classes import (
+    IGNORED_LABEL,
+    Classified,
+    by_position,
+    class_axes,
+    classified,
+    is_labels,
+)
 from gengap_fast.data.trees import map_tensors, tensors_in
 from gengap_fast.gradients.losses.binary import as_classes
 from gengap_fast.gradients.losses.per_example import (
@@ -31,6 +38,8 @@ _BLOCK = 1 << 18
 _SAME_LOSS = 0.02
 # The rounding that a gradient at the output may have, in units of its last place.
 _ROUNDING = 4
+# The least cosine with the default loss's gradient. It leaves room for a small penalty.
+_LIKE = 0.99
 
 
 class Returned(NamedTuple):
@@ -119,6 +128,8 @@ def follows_labels(returned: Returned, gradient: Tensor, batch: Batch, loss: Los
 
     It may have any factor, and label smoothing. Rows that were mixed or moved have another one.
     """
+    rows = _few(gradient)
+    returned, batch = returned._replace(output=returned.output[rows]), batch.take(rows)
     with torch.enable_grad():
         point = returned.output.detach().to(_wide(returned.output)).requires_grad_()
         prediction = _prediction(returned, batch).with_output(point)
@@ -128,13 +139,41 @@ def follows_labels(returned: Returned, gradient: Tensor, batch: Batch, loss: Los
             both = F.pad(logits, (1, 0)) if logits.shape[2] == 1 else logits
             totals.append(-classes.mean(both.log_softmax(2).mean(2)).sum())
         slopes = [torch.autograd.grad(total, point, retain_graph=True)[0] for total in totals]
-    basis, sent = torch.stack(slopes).flatten(1).double(), gradient.flatten().double()
+    basis, sent = torch.stack(slopes).flatten(1).double(), gradient[rows].flatten().double()
     factors = torch.linalg.pinv((basis @ basis.T).cpu()).to(basis) @ (basis @ sent)
     rounding = torch.finfo(gradient.dtype).eps + torch.finfo(torch.float32).eps
     allowed = _ROUNDING * rounding * (sent.norm() + factors.abs().sum() * len(batch) ** 0.5)
     # Smoothing takes less than half from a label. Any more would fit other labels as well.
     is_own = factors[0] > factors[1:].abs().sum()
     return bool(is_own and (sent - factors @ basis).norm() <= allowed)
+
+
+def is_like_default(returned: Returned, gradient: Tensor, batch: Batch) -> bool:
+    """Whether training's loss is the default one, with any weight for each label.
+
+    Class weights and the focal loss are that. Other labels, or outputs that the loop changes, are
+    not.
+    """
+    rows = _few(gradient)
+    part, few = returned._replace(output=returned.output[rows]), batch.take(rows)
+    if (classes := _classes(_widened(_prediction(part, few)), few, None, False)) is None:
+        return True
+    logits, labels = classes.logits, classes.labels[..., None]
+    sent = by_position(gradient[rows], classes.class_axis).to(logits)
+    if logits.shape[2] == 1:
+        slopes = [(0.5 - labels).to(logits)]
+    else:
+        # The second is of a loss that takes the output for probabilities, or their logarithms.
+        hot = torch.zeros_like(logits).scatter_(2, labels, 1)
+        slopes = [logits.softmax(2) - hot, -hot]
+    along = torch.stack([(F.normalize(own, dim=2) * sent).sum(2) for own in slopes]).amax(0)
+    is_like = along.clamp_min(0).norm() >= _LIKE * sent.norm()
+    return bool(is_like) or follows_labels(returned, gradient, batch, None)
+
+
+def _few(gradient: Tensor) -> slice:
+    """Some rows are enough, as a language model's would take many times their memory."""
+    return slice(max(2, 8 * _BLOCK // gradient[0].numel()))
 
 
 def _wide(output: Tensor) -> torch.dtype:

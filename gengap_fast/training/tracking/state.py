@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from gengap_fast.training.faults import Faults
 from gengap_fast.training.findings import LOSS, NOISE
 from gengap_fast.training.probes import Probe
 from gengap_fast.training.tracking.feed import Feed, require_count
-from gengap_fast.training.tracking.tracker import TRIAL_STEPS, Tracker
+from gengap_fast.training.tracking.tracker import OTHER_LOSS, TRIAL_STEPS, Tracker
 from gengap_fast.weights.shards import is_sharded
 
 _MEETING_TIME = datetime.timedelta(seconds=60)
@@ -87,16 +88,17 @@ class Tracking:
         size = self._tracker.end_step(step)
         if self._is_joint is None:
             self._is_joint = _ranks() > 1 and self.feed.is_shared and _all_ranks_come()
-        own = self._tracker.hand_over(at_once=self._is_joint), self._tracker.has_met_mixing, size
+        found = self._tracker.hand_over(at_once=self._is_joint or self._before is not None)
+        own = found, self._tracker.has_met_mixing, size, self.feed.shown
         every = [own] * _ranks() if self._is_joint else [own]
         if self._is_joint:
             dist.all_gather_object(every, own)
-        notes, mixed, sizes = zip(*every, strict=True)
+        notes, mixed, sizes, shown = zip(*every, strict=True)
         if self._tracker.steps == 1:
             self._before = self._ledger.state()
         if self._before is not None and any(mixed):
             self._ledger, self._before = Ledger.from_state(self._before), None
-        elif self._tracker.steps == TRIAL_STEPS:
+        elif min(self._tracker.steps, *shown) >= TRIAL_STEPS:
             self._before = None
         for note in itertools.chain(*notes):
             self._ledger.add(note)
@@ -167,6 +169,9 @@ class Tracking:
     def _loss(self, validation: Data) -> float:
         tracker = self._tracker
         assert tracker is not None
+        tracker.passes.flush()
+        if tracker.unreadable == OTHER_LOSS:
+            raise Refusal(f"The validation loss is not known, as {OTHER_LOSS}.")
         if tracker.has_seen_changes and tracker.forward is None:
             raise Refusal(
                 "The loop changes its inputs, and validation data may need the same. Pass forward= "
@@ -177,7 +182,12 @@ class Tracking:
             losses = counted_losses(context, context.read(validation, "validation"), tracker.loss)
             return float(losses.mean())
 
-        return run_call(self._network(tracker), Options(tracker.forward), work)
+        try:
+            return run_call(self._network(tracker), Options(tracker.forward), work)
+        except Refusal:
+            if all(parameter.isfinite().all() for parameter in self._model.parameters()):
+                raise
+            return math.nan
 
 
 def _ranks() -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Batch, Positions
+from gengap_fast.data.classes import is_labels
 from gengap_fast.data.trees import map_tensors, normalized, tensors_in
 from gengap_fast.ecosystems.transformers import LABEL_KEYS
 from gengap_fast.gradients.losses.per_example import Loss
@@ -24,6 +25,7 @@ from gengap_fast.training.tracking.readings import (
     Returned,
     Unread,
     follows_labels,
+    is_like_default,
     read,
     read_together,
     unread,
@@ -33,6 +35,10 @@ _CHANGED = (
     "the loop changes the inputs, and its gradient is not that of each example's own label, as "
     "under mixup or several views. If it only augments, pass the loss= that it trains on. If it "
     "changes them in a fixed way, pass that as forward="
+)
+OTHER_LOSS = (
+    "the loop does not train on the cross-entropy of the model's output and the loader's labels. "
+    "Pass its loss=, or as forward= what it does to the output"
 )
 _VIEWS = "the model runs on several views of one batch"
 _UNSEEN = (
@@ -46,6 +52,8 @@ _UNSEEN = (
 _COMPARED = 256
 # How many batches a gradient is tried against.
 _TRIED = 6
+# The most outputs that are copied, to check the loss of a batch whose inputs are known.
+_MOST_TRIED = 1 << 25
 # A first batch or two may look unmixed by chance, so this many steps can be taken back. They are
 # read one by one. Later ones are read as many at a time, which also spares a GPU its waits.
 TRIAL_STEPS = 16
@@ -61,6 +69,7 @@ class _Entry:
     values: Tensor | Unread | None = None
     fault: str | None = None
     is_trained: bool = False
+    is_as_given: bool = False  # whether all its inputs are a batch's own
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -82,7 +91,7 @@ class Tracker:
         self._trained: list[_Entry] = []
         self._backlog: list[tuple[int, Positions, Tensor | Unread]] = []
         self._trusts_gradients, self._has_seen_pass, self.steps = True, False, 0
-        self._unreadable: str | None = None
+        self.unreadable: str | None = None
         feed.before_batch = self.passes.flush
 
     def close(self) -> None:
@@ -96,7 +105,7 @@ class Tracker:
 
     @property
     def has_met_mixing(self) -> bool:
-        return bool(self._unreadable) or not (self._trusts_gradients and self.feed.is_in_order)
+        return bool(self.unreadable) or not (self._trusts_gradients and self.feed.is_in_order)
 
     def notes(self, step: int | None = None) -> list[Note]:
         """What the steps that are not handed over have shown, and the one under way, if given."""
@@ -162,9 +171,8 @@ class Tracker:
                 yield served, first.values, first
 
     def _say(self, reason: str) -> None:
-        self._faults.warn_once(
-            f"The monitor records no examples for some batches: {reason.rstrip('.')}.", "tracking"
-        )
+        text = f"The monitor records no examples for some batches: {reason.rstrip('.')}."
+        self._faults.warn_once(text, "tracking")
 
     @contextlib.contextmanager
     def _guarded(self, entry: _Entry) -> Iterator[None]:
@@ -176,6 +184,7 @@ class Tracker:
             entry.fault = str(error)
         except Exception as error:
             entry.fault = f"reading them failed with {type(error).__name__}: {error}"
+            entry.fault += ". If the loop reshapes the output, pass that as forward="
 
     def _see(self, call: Pass) -> None:
         ends = [tensor for tensor in _tensors_of(call.result) if tensor.requires_grad]
@@ -195,6 +204,7 @@ class Tracker:
         if not entry.is_trained:
             entry.is_trained = True
             self._trained.append(entry)
+            self.has_seen_changes |= not entry.is_as_given
             if entry.served:
                 self.feed.take(entry.served)
 
@@ -207,9 +217,18 @@ class Tracker:
                 batch = served.read()
                 on_device = map_tensors(lambda t: t.to(inputs[0].device, copy=True), batch.inputs)
                 result, given = self.passes.replay(call, self.forward, on_device)
-            if inputs and served.is_unwritten and _are_among(inputs, given):
+            if inputs and served.is_unwritten and _are_of(inputs, given):
+                shapes = {tensor.shape for tensor in given}
+                entry.is_as_given = _are_among(inputs, given) and all(
+                    x.shape in shapes for x in inputs
+                )
                 entry.served, batch = served, served.read()
-                entry.values = self._read(Returned.of(result, len(batch), call.kwargs), batch)
+                returned = Returned.of(result, len(batch), call.kwargs)
+                entry.values = self._read(returned, batch)
+                is_default = self.loss is None and returned.own_loss is None
+                is_tried = self.steps < TRIAL_STEPS and returned.output.numel() <= _MOST_TRIED
+                if is_default and is_tried and not call.is_over:
+                    _on_gradient(returned, functools.partial(self._try_loss, entry, batch))
                 return
         if not candidates:
             raise Refusal(_UNSEEN)
@@ -218,31 +237,31 @@ class Tracker:
         sizes = [len(served.read()) for served in candidates]
         count = len(output) if isinstance(output, Tensor) and output.ndim else None
         returned = Returned.of(result, count if count in sizes else sizes[-1], call.kwargs)
-        if self._trusts_gradients and not call.is_over and returned.output.requires_grad:
-            fitting = [s for s, size in zip(candidates, sizes, strict=True) if size == count][
-                :_TRIED
-            ]
-            # The loop may write to the output, and a hook must not hold its own tensor.
-            kept = returned._replace(output=returned.output.detach().clone())
-            returned.output.register_hook(functools.partial(self._confirm, entry, kept, fitting))
+        if self._trusts_gradients and not call.is_over:
+            fitting = [s for s, size in zip(candidates, sizes, strict=True) if size == count]
+            _on_gradient(returned, functools.partial(self._confirm, entry, fitting[:_TRIED]))
 
     def _read(self, returned: Returned, batch: Batch) -> Tensor | Unread:
-        if self._unreadable:
-            raise Refusal(self._unreadable)
+        if self.unreadable:
+            raise Refusal(self.unreadable)
         if self.steps >= TRIAL_STEPS:
             return unread(returned, batch, self.loss) or read(returned, batch, self.loss)
         try:
             return read(returned, batch, self.loss)
         except Refusal as error:
             # If the loop renumbers the labels, a batch that can be read is read wrongly.
-            self._unreadable = str(error)
+            self.unreadable = str(error)
             raise
 
+    def _try_loss(self, entry: _Entry, batch: Batch, returned: Returned, gradient: Tensor) -> None:
+        with self._guarded(entry):
+            if gradient.isfinite().all() and not is_like_default(returned, gradient, batch):
+                entry.values, self.unreadable = None, OTHER_LOSS
+                raise Refusal(OTHER_LOSS)
+
     def _confirm(
-        self, entry: _Entry, returned: Returned, candidates: list[Served], gradient: Tensor | None
+        self, entry: _Entry, candidates: list[Served], returned: Returned, gradient: Tensor
     ) -> None:
-        if entry.served or gradient is None:
-            return
         with self._guarded(entry):
             if not gradient.isfinite().all():
                 entry.fault = None  # A GradScaler skips this step.
@@ -254,15 +273,36 @@ class Tracker:
             self._trusts_gradients &= bool(fitting)
             fitting = [s for s in fitting if s in self.feed.waiting] or fitting
             if len(fitting) == 1:
-                self.has_seen_changes, entry.served = True, fitting[0]
+                entry.served = fitting[0]
                 entry.values = self._read(returned, entry.served.read())
                 self.feed.take(entry.served)
+
+
+def _on_gradient(returned: Returned, take: Callable[[Returned, Tensor], None]) -> None:
+    """Hands `take` the first gradient that comes back to the output."""
+    if not returned.output.requires_grad:
+        return
+    # The loop may write to the output, and a hook must not hold its own tensor.
+    kept = [returned._replace(output=returned.output.detach().clone())]
+
+    def hook(gradient: Tensor | None) -> None:
+        if kept and gradient is not None:
+            take(kept.pop(), gradient)
+
+    returned.output.register_hook(hook)
 
 
 def _tensors_of(result: Any) -> list[Tensor]:
     """A transformer's cache is left unread."""
     named = [x for name in ("loss", "logits") if isinstance(x := field_of(result, name), Tensor)]
     return named or tensors_in(result)
+
+
+def _are_of(inputs: list[Tensor], given: list[Tensor]) -> bool:
+    """Beside a batch's tokens, the loop may make masks and positions, but no order of the rows."""
+    extras = [x for x in inputs if not _are_among([x], given)]
+    has_tokens = any(is_labels(x) and x.ndim == 2 and _are_among([x], given[:1]) for x in inputs)
+    return not extras or (has_tokens and all(x.shape != given[0].shape[:1] for x in extras))
 
 
 def _are_among(tensors: list[Tensor], others: list[Tensor]) -> bool:
