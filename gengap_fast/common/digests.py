@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gengap_fast.common.lazy import Lazy, whole
+
 _BLOCK, _THREADED = 1 << 20, 1 << 17
 
 
@@ -20,7 +22,7 @@ def digest(values: Iterable[Any]) -> str:
     state = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor):
-            TensorDigest(value.dtype, value.shape, state).extend(value)
+            TensorDigest(value.dtype, value.shape, state).extend(whole(value))
         else:
             state.update(json.dumps(value, sort_keys=True).encode())
     return state.hexdigest()[:32]
@@ -28,7 +30,10 @@ def digest(values: Iterable[Any]) -> str:
 
 def digests(groups: Sequence[Sequence[Tensor]]) -> list[str]:
     """The `digest` of each group. Large ones are shared among torch's number of threads."""
-    is_large = [sum(tensor.numel() for tensor in group) >= _THREADED for group in groups]
+    # Only this thread may fetch.
+    is_large = [
+        sum(x.numel() for x in own if not isinstance(x, Lazy)) >= _THREADED for own in groups
+    ]
     for device in {tensor.device for group in groups for tensor in group if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()  # Other threads read on another stream.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:

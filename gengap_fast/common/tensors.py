@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gengap_fast.common.lazy import Lazy
 from gengap_fast.common.messages import Refusal
 
 # Numbers from a user, as a tensor, an array, or nested lists.
@@ -49,7 +50,11 @@ def require_values(name: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise Refusal(f"{name!r} is not initialized yet. Run the model on one batch first.")
     if tensor.is_meta:
-        raise Refusal(f"{name!r} is a meta tensor, which has no values. Load the weights first.")
+        raise Refusal(
+            f"{name!r} is a meta tensor, which has no values. Load the weights first. If "
+            "device_map= has offloaded it to the disk or the CPU, give each layer a device that "
+            "computes."
+        )
     is_strided = tensor.layout == torch.strided and not is_wrapper(tensor)
     if is_strided and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Refusal(f"The memory of {name!r} has been freed, as FSDP does. Gather it first.")
@@ -66,8 +71,12 @@ def require_own_values(name: str, tensor: Tensor) -> None:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether `tensor` is a subclass with its own `__torch_dispatch__`, such as a DTensor."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    """Whether `tensor` is a subclass with its own `__torch_dispatch__`, such as a DTensor.
+
+    A lazy tensor behaves as a plain one.
+    """
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return not is_plain and type(tensor) is not Lazy
 
 
 def sent(

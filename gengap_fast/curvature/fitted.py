@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from gengap_fast.common.docstrings import documented
+from gengap_fast.common.lazy import Lazy, forget_fetched
 from gengap_fast.common.messages import Refusal, listed, require_choice, require_integer, warn
 from gengap_fast.common.naming import Selector, walk_modules
 from gengap_fast.common.results import plain_json
@@ -23,8 +25,11 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data
 from gengap_fast.ecosystems.wrappers import ddp_wrapper
 from gengap_fast.gradients.engine.calls import Call, resumable
-from gengap_fast.gradients.engine.context import CallContext, Options, run_call
+from gengap_fast.gradients.engine.context import CallContext, Options, opening, run_call
+from gengap_fast.gradients.engine.link import linked
 from gengap_fast.gradients.engine.live import live_gradients
+from gengap_fast.gradients.engine.placement import Placement, is_spread
+from gengap_fast.gradients.engine.ranks import joined, require_all_ranks
 from gengap_fast.gradients.engine.signing import difference, may_wait, signed
 from gengap_fast.gradients.losses.objectives import Objective, Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -33,6 +38,7 @@ from gengap_fast.gradients.model.parameters import (
     parameter_names,
     require_module,
 )
+from gengap_fast.gradients.model.protection import TURN
 from gengap_fast.gradients.model.runner import Forward
 from gengap_fast.gradients.model.state import evaluating
 from gengap_fast.storage.files import checked_path
@@ -121,12 +127,19 @@ class Curvature:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file for `load_curvature`.
 
-        The file can identify its training examples, so share it as you would the data.
+        The file can identify its training examples, so share it as you would the data. If the model
+        was sharded, all ranks call this, and rank 0 writes the one file.
 
         Args:
             path: The file. If writing fails, what was there stays.
         """
-        write_curvature(checked_path("path", path), self)
+        if not is_spread(self._record):
+            write_curvature(checked_path("path", path), self)
+            return forget_fetched()
+        require_all_ranks("save")
+        device = next(iter(self._record.tensors.values())).device
+        with TURN, joined(device, True) as ranks, linked(ranks, device):
+            ranks.from_first(lambda: write_curvature(checked_path("path", path), self))
 
 
 @documented()
@@ -243,6 +256,7 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
     Args:
         path: A file from `Curvature.save`.
         model: The network, with the weights that the curvature was fitted on. Others are refused.
+            If it is sharded, all ranks call this, and each keeps a part of the curvature.
 
     Returns:
         A `Curvature`, to pass as `curvature=`.
@@ -257,8 +271,10 @@ def load_curvature(path: str | os.PathLike[str], model: nn.Module) -> Curvature:
         not calibrated: quote ranks, not sizes
     """
     require_module(model)
-    curvature = read_curvature(checked_path("path", path))
-    if difference := model_difference(curvature, model):
+    with opening(model, "load_curvature") as placement:
+        curvature = read_curvature(checked_path("path", path), placement)
+        difference = model_difference(curvature, model)
+    if difference:
         raise Refusal(
             f"The curvature in {path} was fitted on other weights: {difference}. "
             "Load the checkpoint that it belongs to, or fit again."
@@ -270,7 +286,7 @@ def model_difference(curvature: Curvature, model: nn.Module) -> str | None:
     # A model may change its weights as it enters eval mode, where the fingerprint was taken.
     with evaluating(model, ()):
         before, now = curvature._weights, weights_fingerprint(model)
-    if ddp_wrapper(model) is not None:
+    if ddp_wrapper(model) is not None or any(isinstance(p, Lazy) for p in model.parameters()):
         # Each rank has its own statistics until a call takes rank 0's, and checks those.
         buffers = {prefix + name for prefix, _, m in walk_modules(model) for name in m._buffers}
         now |= {name: before[name] for name in buffers & before.keys()}
@@ -290,8 +306,12 @@ def write_curvature(path: Path, curvature: Curvature, **more: str) -> None:
     FORMAT.write(path, Record(fields | more, curvature._record.tensors))
 
 
-def read_curvature(path: Path, remedy: str = FORMAT.remedy) -> Curvature:
-    fields, tensors, version = current_curvature(FORMAT._replace(remedy=remedy).read(path))
+def read_curvature(path: Path, placement: Placement, remedy: str = FORMAT.remedy) -> Curvature:
+    file = placement.read(
+        functools.partial(FORMAT._replace(remedy=remedy).read, path), on_first=False
+    )
+    assert file is not None
+    fields, tensors, version = current_curvature(file)
     fields["params"], record = tuple(fields["params"]), Record(fields["operator"], tensors, version)
     return Curvature(
         **{name: fields[name] for name in _PLAIN_FIELDS},

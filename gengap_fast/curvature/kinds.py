@@ -96,7 +96,7 @@ def scaled(
         losses = (counted_losses(context, examples, loss) for examples in (train, held_out))
         if (gap := usable_gap(context, *losses)) is None:
             return Record({}, {})
-        inverse = Kronecker(record.to(context.device), context.dtype).inverse(None)
+        inverse = Kronecker(record, context).inverse(None)
         scale = scale_for(context, inverse, train, loss, gap)
         return Record({"scale": min(scale, most), "calibration": HELD_OUT} if scale else {}, {})
 
@@ -169,14 +169,13 @@ def operator(
 
     A kernel has none, as it never works in the space of the weights.
     """
-    record = record.to(context.device)
     match record.fields["form"]:
         case "identity":
             return Identity()
         case "kronecker":
-            return Kronecker(record, context.dtype)
+            return Kronecker(record, context)
         case "dense":
-            return Dense(record, context)
+            return Dense(record.to(context.device), context)
     iterative = Iterative(
         context, curvature := ExactCurvature.checked(context, examples, kind, loss)
     )

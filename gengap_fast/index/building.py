@@ -30,6 +30,7 @@ from gengap_fast.gradients.engine.cells import Cell
 from gengap_fast.gradients.engine.context import CallContext, Options
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.engine.panels import LivePanels
+from gengap_fast.gradients.engine.placement import is_spread
 from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.signing import signed
 from gengap_fast.gradients.engine.units import ONE_COLUMN, computed, unfinished
@@ -185,7 +186,9 @@ def _stored_curvature(
             context, examples, recipe, request.loss, request.weights, request.damping
         )
     store.write_curvature(curvature)
-    return curvature if context.ranks.size == 1 else store.read_curvature()
+    # The ranks of a sharded model have one curvature between them.
+    is_one = context.ranks.size == 1 or is_spread(fitted.record_of(curvature))
+    return curvature if is_one else store.read_curvature()
 
 
 def _shards(count: int, own: IndexSettings, budget: int) -> list[range]:

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.curvature import fitted
 from gengap_fast.curvature.fitted import Curvature
 from gengap_fast.curvature.identity import Identity
 from gengap_fast.curvature.kronecker.inverse import Kronecker
 from gengap_fast.gradients.engine.context import CallContext
+from gengap_fast.gradients.engine.placement import Placement
 from gengap_fast.gradients.engine.resume import CALL_FILE, read_mark
 from gengap_fast.index.folder import CURVATURE, FORMAT, MANIFEST, foreign, mapped_file
 from gengap_fast.index.shards import Shards
@@ -32,10 +31,10 @@ class IndexSettings(NamedTuple):
         operator: Identity | Kronecker = Identity()
         sizes = {name: parameter.numel() for name, parameter in context.parameters.items()}
         if curvature.kind != "identity":
-            record = fitted.record_of(curvature).to(context.device)
-            sizes = (operator := Kronecker(record, context.dtype)).prepared_sizes
-        like = torch.empty(0, dtype=context.dtype, device=context.device)
-        return Sketcher(operator.inverse(self.damping), sizes, self.example_bytes, self.seed, like)
+            sizes = (operator := Kronecker(fitted.record_of(curvature), context)).prepared_sizes
+        return Sketcher(
+            context, operator.inverse(self.damping), sizes, self.example_bytes, self.seed
+        )
 
 
 class IndexContents(NamedTuple):
@@ -46,10 +45,10 @@ class IndexContents(NamedTuple):
     signature: Signature
 
     @staticmethod
-    def of(folder: Path, curvature: Curvature | None = None) -> "IndexContents":
+    def of(folder: Path, curvature: Curvature | Placement) -> "IndexContents":
         """Opens an index and checks every file, a shard at a time.
 
-        Pass `curvature` if the folder's is already loaded.
+        `curvature` is the folder's if that is loaded already, or else where to put it.
         """
         if not (folder / MANIFEST).exists():
             raise _without_manifest(folder)
@@ -58,10 +57,12 @@ class IndexContents(NamedTuple):
             raise Refusal(f"{folder / MANIFEST} is not a manifest. {FORMAT.remedy}")
         if mapped_file(file, fitted.FORMAT).checksum != fields["curvature"]:
             raise foreign(file)
+        if isinstance(curvature, Placement):
+            curvature = fitted.read_curvature(file, curvature, FORMAT.remedy)
         return IndexContents(
             folder,
             IndexSettings(*(fields[name] for name in IndexSettings._fields)),
-            fitted.unsigned(curvature or fitted.read_curvature(file, FORMAT.remedy)),
+            fitted.unsigned(curvature),
             Shards(folder, fields["shards"]),
             Signature(**current_manifest(fields)["signature"]),
         )

@@ -74,7 +74,7 @@ class IndexFolder(ResumeFolder):
     def read_curvature(self) -> Curvature:
         if not (file := self._path / CURVATURE).exists():
             raise Refusal(f"With distributed=True, every rank must see the folder {self._path}.")
-        curvature = fitted.read_curvature(file, FORMAT.remedy)
+        curvature = fitted.read_curvature(file, self._placement, FORMAT.remedy)
         if json.loads(mapped_file(file, fitted.FORMAT).header["fields"]).get("call") != self._owner:
             raise foreign(file)
         return curvature

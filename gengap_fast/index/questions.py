@@ -23,7 +23,7 @@ from gengap_fast.data.collating import Collate
 from gengap_fast.data.examples import Examples
 from gengap_fast.data.items import data_set_mark
 from gengap_fast.data.reading import Data
-from gengap_fast.gradients.engine.context import CallContext, Options
+from gengap_fast.gradients.engine.context import CallContext, Options, opening
 from gengap_fast.gradients.engine.reductions import TopOfColumns, WholeMatrix
 from gengap_fast.gradients.engine.resume import Folder
 from gengap_fast.gradients.engine.signing import difference
@@ -327,8 +327,10 @@ def load_index(
         10
     """
     require_module(model)
-    contents = IndexContents.of(checked_path("path", path).absolute())
-    if difference := model_difference(contents.curvature, model):
+    with opening(model, "load_index") as placement:
+        contents = IndexContents.of(checked_path("path", path).absolute(), placement)
+        difference = model_difference(contents.curvature, model)
+    if difference:
         raise Refusal(
             f"The index in {path} was built on other weights: {difference}. Load the checkpoint "
             "that it belongs to, or build another."

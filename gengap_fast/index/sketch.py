@@ -26,22 +26,28 @@ _CPU_BLOCK_BYTES = 2 << 20
 class Sketcher:
     def __init__(
         self,
+        context: CallContext,
         inverse: Inverse,
         sizes: Mapping[str, int],
         example_bytes: int,
         seed: int,
-        like: Tensor,
     ) -> None:
         """`sizes` has the number of elements in each part that `inverse` prepares."""
-        self.inverse, self._bits = inverse, 8 * example_bytes
-        self._like, stream = like, np.random.PCG64(seed)
-        self._mixing = _random_signs(stream, self._bits, like).view(-1, 2)
-        self._firsts, self._scales, first = {}, {}, 0
+        self.inverse, self._bits, placement = inverse, 8 * example_bytes, context.placement
+        self._like = torch.empty(0, dtype=context.dtype, device=context.device)
+        self._mixing = _random_signs(seed, 0, self._bits, context.dtype, context.device).view(-1, 2)
+        self._firsts, words, first, word = {}, {}, 0, -(-self._bits // 64)
         for name, size in sorted(sizes.items()):
-            self._firsts[name], first = first, first + size
-            self._scales[name] = _random_signs(stream, size, like)
-            if name in inverse.weights:
-                self._scales[name] *= inverse.weights[name].flatten().sqrt()
+            self._firsts[name], words[name] = first, word
+            first, word = first + size, word - (-size // 64)
+
+        def scales(name: str, weights: Tensor | None = None) -> Tensor:
+            device = placement.device_of(name) if weights is None else weights.device
+            signs = _random_signs(seed, words[name], sizes[name], context.dtype, device)
+            return signs if weights is None else signs.mul_(weights.flatten().sqrt())
+
+        self._scales = placement.beside(scales, dict(inverse.weights))
+        self._scales |= placement.each(scales, [k for k in sizes if k not in inverse.weights])
 
     def signs(self, context: CallContext, prepared: Gradients) -> tuple[Tensor, Tensor]:
         """The sketches' packed signs, uint8 `[n, bytes]`, and each sketch's product with them."""
@@ -103,11 +109,13 @@ class Sketcher:
         add_rows(buckets.view(-1), cells.flatten(), values.flatten())
 
 
-def _random_signs(stream: np.random.PCG64, count: int, like: Tensor) -> Tensor:
+def _random_signs(
+    seed: int, first_word: int, count: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """`count` random signs, from the raw stream, which is the same in every NumPy version."""
-    words = stream.random_raw(-(-count // 64)).astype("<u8")
+    words = np.random.PCG64(seed).advance(first_word).random_raw(-(-count // 64)).astype("<u8")
     bits = np.unpackbits(words.view(np.uint8), count=count, bitorder="little")
-    return torch.from_numpy(bits).to(like.device).to(like.dtype).mul_(2).sub_(1)
+    return torch.from_numpy(bits).to(device).to(dtype).mul_(2).sub_(1)
 
 
 def _transformed(pairs: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gengap_fast.common.lazy import all_whole
 from gengap_fast.common.messages import Refusal, require_choice, warn
 from gengap_fast.kernels import reference, selfcheck
 from gengap_fast.kernels.gpu_choice import suits_triton
@@ -85,7 +86,7 @@ def active_backend(device: torch.device | str | int) -> str:
 
 def run(kernel: str, samples: Collection[Tensor], *operands: Any, **options: Any) -> Any:
     """Calls a kernel on the active back end. `samples` have the operands' device and dtypes."""
-    like = next(iter(samples))
+    like, operands = next(iter(samples)), all_whole(operands)
     name = active_backend(like.device)
     if name != "triton" or like.device.type != "cuda":
         return getattr(_require(name), kernel)(*operands, **options)

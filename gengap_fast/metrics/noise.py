@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from gengap_fast import kernels
 from gengap_fast.common.docstrings import documented
 from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selector
@@ -16,6 +15,7 @@ from gengap_fast.common.results import Result
 from gengap_fast.data.collating import Collate
 from gengap_fast.data.reading import Data
 from gengap_fast.gradients.algebra.contractions import add_moments
+from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
 from gengap_fast.gradients.engine.live import live_gradients
 from gengap_fast.gradients.losses.objectives import Scalar
@@ -107,20 +107,35 @@ def gradient_noise(
         examples, names = context.read(data, "data"), list(context.parameters)
         if (count := len(examples)) < 2:
             raise Refusal("data has one example, and the signal is a mean over pairs of them.")
-        sizes = [parameter.numel() for parameter in context.parameters.values()]
-        totals = torch.zeros(len(sizes) + sum(sizes), dtype=torch.float64, device=context.device)
-        squares, *sums = totals.split([len(sizes), *sizes])
-        by_name = dict(zip(names, sums, strict=True)), dict(zip(names, squares, strict=True))
+        placement = context.placement
+        # Each parameter's sum of gradients, and after it the sum of their squared norms.
+        totals = {
+            name: torch.zeros(p.numel() + 1, dtype=torch.float64, device=placement.device_of(name))
+            for name, p in context.parameters.items()
+            if placement.holds(name)
+        }
+        by_name = [{name: x[part] for name, x in totals.items()} for part in (slice(-1), -1)]
+
+        def take(parts: dict[str, Gradients]) -> None:
+            for gradients in parts.values():
+                add_moments(by_name[0], by_name[1], gradients, context.scratch_bytes)
+
         live = live_gradients(context, examples, Scalar("loss", loss), lambda gradients: gradients)
-        for _, (gradients,) in live.each("Gradient noise"):
-            add_moments(*by_name, gradients, context.scratch_bytes)
-        context.ranks.sum_(totals)
+        with placement.collecting(take) as send:
+            for _, (gradients,) in live.each("Gradient noise"):
+                send(gradients.by_name(gradients.names()))
+        table = torch.zeros(len(names), 2, dtype=torch.float64, device=context.device)
+        for row, total in zip(table, map(totals.get, names), strict=True):
+            if total is not None:
+                placement.peers.sum_(total)
+                row.copy_(torch.stack([total[:-1].dot(total[:-1]), total[-1]]))
+        summed, squares = placement.completed(table).T
         if not squares.isfinite().all():
             raise Refusal(
                 f"The squared gradients are not finite in {context.dtype}. Check the scale of the "
                 "data, or use model.double()."
             )
-        signals = (kernels.layer_moments(sums)[:, 0] - squares) / (count * (count - 1))
+        signals = (summed - squares) / (count * (count - 1))
         # Only rounding can make a variance negative.
         noises = (squares / count - signals).clamp_min(0)
         signal, noise = signals.sum(), noises.sum()

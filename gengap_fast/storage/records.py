@@ -1,6 +1,9 @@
 """Tensors with a few plain fields, in a versioned safetensors file that is written atomically."""
 
+import functools
+import itertools
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +12,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gengap_fast.common.digests import digest
+from gengap_fast.common.digests import digest, raw_bytes
+from gengap_fast.common.lazy import Lazy, Source, whole
 from gengap_fast.common.messages import MissingFileError, Refusal
 from gengap_fast.storage.files import replacing, require_disk
 
 Tensors = dict[str, Tensor]
+
+_DTYPES = {torch.float32: "F32", torch.float64: "F64"}
 
 
 class Record(NamedTuple):
@@ -45,21 +51,32 @@ class Format(NamedTuple):
 
     def write(self, path: Path, record: Record) -> None:
         """Writes atomically: `path` holds either what it held before, or the whole record."""
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in record.tensors.items()}
-        fields = json.dumps(record.fields)
+        tensors, fields = record.tensors, json.dumps(record.fields)
         size = len(fields) + sum(tensor.nbytes for tensor in tensors.values())
         advice = "What was stored before is intact. Make room, and repeat the call."
         require_disk(path.name, size, path.resolve().parent, advice, has_part=False)
         header = {"format": self.name, "version": str(self.version), "fields": fields}
-        header["checksum"] = _checksum(fields, tensors)
         with replacing(path, SafetensorError) as partial:
-            save_file(tensors, partial, header)
+            if any(isinstance(tensor, Lazy) for tensor in tensors.values()):
+                return _write_in_turn(partial, header, tensors)
+            tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            save_file(tensors, partial, header | {"checksum": _checksum(fields, tensors)})
 
-    def read(self, path: Path) -> Record:
-        """Reads and checks a record. Its tensors are copies, which outlive changes to the file."""
-        stored = self.mapped(path)
-        tensors = {name: tensor.clone() for name, tensor in stored.tensors.items()}
+    def read(self, path: Path, lazily: bool = False) -> Record:
+        """Reads and checks a record. Its tensors are copies, which outlive changes to the file.
+
+        If it reads `lazily`, each is read again when it is used.
+        """
+        stored, tensors = self.mapped(path), {}
+        for name, x in stored.tensors.items():
+            again = functools.partial(self._again, path, stored.checksum, name)
+            tensors[name] = Lazy(Source(x.shape, x.dtype, x.device, again)) if lazily else x.clone()
         return self.checked(stored._replace(tensors=tensors))
+
+    def _again(self, path: Path, checksum: str | None, name: str) -> Tensor:
+        if (stored := self.mapped(path)).checksum != checksum:
+            raise Refusal(f"{path} was replaced while it was being read.")
+        return stored.tensors[name].clone()
 
     def mapped(self, path: Path) -> Mapped:
         """Maps a file into memory. Only the header is read and checked."""
@@ -92,4 +109,34 @@ class Format(NamedTuple):
 
 
 def _checksum(fields: str, tensors: Tensors) -> str:
-    return digest([fields, *(part for name in sorted(tensors) for part in (name, tensors[name]))])
+    return _checksum_of(fields, ((name, tensors[name]) for name in sorted(tensors)))
+
+
+def _checksum_of(fields: str, named: Iterable[tuple[str, Tensor]]) -> str:
+    return digest(itertools.chain([fields], itertools.chain.from_iterable(named)))
+
+
+def _write_in_turn(path: Path, header: dict[str, str], tensors: Tensors) -> None:
+    """Writes floats that do not fit in memory together, as `save_file` needs them to."""
+    table: dict[str, Any] = {}
+    end = 0
+    for name, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        table[name] = {"dtype": _DTYPES[x.dtype], "shape": list(x.shape)}
+        table[name]["data_offsets"] = end, (end := end + x.nbytes)
+
+    def opening(checksum: str) -> bytes:
+        text = json.dumps({"__metadata__": header | {"checksum": checksum}, **table}).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def written() -> Iterator[tuple[str, Tensor]]:
+        for name in sorted(tensors):
+            file.seek(start + table[name]["data_offsets"][0])
+            file.write(raw_bytes(values := whole(tensors[name])).data)
+            yield name, values
+
+    start = len(opening(digest([])))
+    with path.open("wb") as file:
+        checksum = _checksum_of(header["fields"], written())
+        file.seek(0)
+        file.write(opening(checksum))

@@ -1,6 +1,5 @@
 """Trainers that note their examples by hand. Run as a module, it is one of two ranks."""
 
-import datetime
 import sys
 import warnings
 from pathlib import Path
@@ -16,9 +15,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import gengap_fast as gf
+from gengap_fast.gradients.engine import ranks
 from gengap_fast.integrations import lightning as for_lightning
 from gengap_fast.integrations import transformers as for_transformers
-from gengap_fast.training.tracking import state
 from tests.integrations.trainers import lightning_trainer
 from tests.tracking.runs import ByHand, examples, network, numbers, train
 
@@ -104,7 +103,7 @@ def plain(wrap, is_tracked=True):
 
 
 def on_the_first_rank_alone():
-    state._MEETING_TIME = datetime.timedelta(seconds=1)
+    ranks._SILENT_SECONDS = 1
     model, data = nn.parallel.DistributedDataParallel(network()), examples()
     loader = DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False))
     optimizer, monitor = torch.optim.AdamW(model.parameters()), None

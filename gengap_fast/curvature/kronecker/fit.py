@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from gengap_fast.common.lazy import at_home
 from gengap_fast.common.messages import Refusal, warn
 from gengap_fast.curvature.fisher import RANDOM_SIGNS, ModelFisher
 from gengap_fast.curvature.kronecker.blocks import blocks_of
@@ -52,22 +54,27 @@ def fit_kronecker(
     live = fisher.gradients(context, examples)
     squares = MeanSquares(live, fisher.has_lead, is_corrected, detail.rank is not None)
     bases = context.store.stage("bases", lambda: _fit_bases(live, fisher, detail, squares, rider))
-    blocks, others = blocks_of(bases), bases.fields["others"]
+    homes = bases._replace(tensors={key: at_home(x) for key, x in bases.tensors.items()})
+    blocks, others = blocks_of(homes), bases.fields["others"]
     if not blocks and any(context.parameters[name].ndim > 1 for name in others):
         warn(
             "No layer has Kronecker factors, so this curvature is a diagonal. They need a linear "
             "map or a convolution that is not scripted, shared or computed."
         )
-    eigenvalues = squares.of(blocks if is_corrected else [], others)
-    for name in () if is_corrected else (block.weight for block in blocks):
-        a, s = (bases.tensors[f"{side}_spectrum/{name}"] for side in "as")
-        eigenvalues[name] = s[:, :, None] * a[:, None]
-    for name, values in eigenvalues.items():
+    means = squares.of(blocks if is_corrected else [], others)
+
+    def eigenvalues_of(name: str) -> Tensor:
+        if (values := means.get(name)) is None:
+            a, s = (homes.tensors[f"{side}_spectrum/{name}"] for side in "as")
+            values = s[:, :, None] * a[:, None]
         if not values.sum().isfinite():
             raise Refusal(
                 f"The squared gradients of {name!r} overflow {context.dtype}. "
                 "Check the scale of the data, or use model.double()."
             )
+        return values
+
+    eigenvalues = context.placement.each(eigenvalues_of, [*(b.weight for b in blocks), *others])
     tensors = {key: tensor for key, tensor in bases.tensors.items() if key.startswith(_BASES)}
     tensors |= {f"eigenvalues/{name}": values for name, values in eigenvalues.items()}
     wide = [block.weight for block in blocks if block.a.vectors is None or block.s.vectors is None]
@@ -108,10 +115,12 @@ def _eigen(context: CallContext, moments: dict[str, LayerMoments], examples: int
     """
     tensors: Tensors = {}
     with context.progress_bar("Eigenvectors", len(moments)) as advance:
-        for name, found in context.ranks.map(
-            lambda k: moments[k].eigen(examples, context.dtype), list(moments)
-        ):
-            tensors |= {f"{part}/{name}": x.to(context.device) for part, x in found.items()}
-            del moments[name]
-            advance(1 / context.ranks.size)
+
+        def eigen(name: str) -> Tensors:
+            advance(1)
+            return moments.pop(name).eigen(examples, context.dtype)
+
+        for name, found in context.placement.once(eigen, list(moments)):
+            tensors |= {f"{part}/{name}": x for part, x in found.items()}
+            moments.pop(name, None)
     return tensors

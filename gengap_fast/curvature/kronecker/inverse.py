@@ -21,7 +21,9 @@ _MOST_COARSE_CONDITION = 1e5
 
 
 class Kronecker:
-    def __init__(self, record: Record, dtype: torch.dtype) -> None:
+    def __init__(self, record: Record, context: CallContext) -> None:
+        self._placement, dtype = context.placement, context.dtype
+        record = self._placement.placed(record)
         self._blocks = {block.weight: block for block in blocks_of(record)}
         self._others = record.fields["others"]
         # float64 [groups, rank of S, rank of A], and [1, 1, elements] for the others. Under a limit
@@ -34,31 +36,9 @@ class Kronecker:
         self._scale = record.fields.get("scale", 1)  # from held-out data, at the default damping
 
     def inverse(self, damping: float | None) -> Inverse:
-        weights, condition, scale = {}, 1.0, self._scale if damping is None else 1
-        for name, values in self._eigenvalues.items():
-            block = self._blocks.get(name)
-            shift = default_damping(self._mean(values, block))
-            has_zeros = bool(block and (block.a.is_partial or block.s.is_partial))
-            has_zeros &= not self._has_rest
-            if damping is not None:
-                if damping == 0:
-                    _require_invertible(name, values, has_zeros)
-                if values.numel() and damping < shift.max():
-                    least = 0 if has_zeros else float(values.min())
-                    condition = max(condition, float(values.max()) / (least + damping))
-                shift = values.new_tensor(damping)
-            table = torch.empty_like(values, dtype=self._dtype)
-            torch.add(values, shift, out=table).reciprocal_()
-            if scale != 1:
-                table *= scale
-            if block and self._has_rest:
-                q, p = block.s.rank, block.a.rank
-                weights[name] = Weights(
-                    table[:, :q, :p].contiguous(), table[..., -1], table[:, -1, :p]
-                )
-            else:
-                outside = scale / float(shift) if has_zeros else 0.0
-                weights[name] = Weights(table, outside, outside)
+        found = self._placement.beside(functools.partial(self._weights, damping), self._eigenvalues)
+        weights = {name: own for name, (own, _) in found.items()}
+        condition = max([1.0, *(own for _, own in found.values())])
         if self._is_coarse and condition > _MOST_COARSE_CONDITION:
             raise Refusal(
                 "This curvature's factors were multiplied in float32, as its GPU is slow in "
@@ -73,6 +53,31 @@ class Kronecker:
         """The number of elements in each part of a gradient, as `inverse` prepares it."""
         sizes = {name: self._eigenvalues[name].numel() for name in self._others}
         return sizes | {k: n for b in self._blocks.values() for k, n in b.rotated_sizes.items()}
+
+    def _weights(self, damping: float | None, name: str, values: Tensor) -> tuple[Weights, float]:
+        """With the condition number, if the damping is below its default."""
+        block, scale = self._blocks.get(name), self._scale if damping is None else 1
+        shift, condition = default_damping(self._mean(values, block)), 1.0
+        has_zeros = bool(block and (block.a.is_partial or block.s.is_partial))
+        has_zeros &= not self._has_rest
+        if damping is not None:
+            if damping == 0:
+                _require_invertible(name, values, has_zeros)
+            if values.numel() and damping < shift.max():
+                least = 0 if has_zeros else float(values.min())
+                condition = float(values.max()) / (least + damping)
+            shift = values.new_tensor(damping)
+        table = torch.empty_like(values, dtype=self._dtype)
+        torch.add(values, shift, out=table).reciprocal_()
+        if scale != 1:
+            table *= scale
+        if block and self._has_rest:
+            q, p = block.s.rank, block.a.rank
+            return Weights(
+                table[:, :q, :p].contiguous(), table[..., -1], table[:, -1, :p]
+            ), condition
+        outside = scale / float(shift) if has_zeros else 0.0
+        return Weights(table, outside, outside), condition
 
     def _mean(self, values: Tensor, block: Block | None) -> Tensor:
         """Each group's mean eigenvalue."""

@@ -12,10 +12,11 @@ from gengap_fast.common.memory import memory_budget
 from gengap_fast.curvature.kronecker.moments import Detail, LayerMoments
 from gengap_fast.curvature.kronecker.positions import read_masks
 from gengap_fast.data.batches import Batch
-from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Form, Gradients
 from gengap_fast.gradients.capture.capture import Capture
 from gengap_fast.gradients.capture.lessons import Lessons
 from gengap_fast.gradients.engine.live import LiveGradients, Pass
+from gengap_fast.gradients.engine.placement import Take
 
 
 def gather_moments(
@@ -28,26 +29,29 @@ def gather_moments(
     """
     for number, chosen in enumerate(_groups(live, detail)):
         gatherer = _Gatherer(live, has_lead, chosen, detail)
-        for batch, components in live.each("Kronecker factors") if number else first_pass:
-            gatherer.add(batch, components)
+        with live.context.placement.collecting(gatherer.take) as send:
+            for batch, components in live.each("Kronecker factors") if number else first_pass:
+                gatherer.add(batch, components, send)
         moments = gatherer.joined()
-        del gatherer
+        del gatherer, send
         yield moments
 
 
 def _groups(live: LiveGradients, detail: Detail) -> Iterator[set[str]]:
     context, terms = live.context, live.plan.sample.outer
-    room = min(context.ranks.gather(memory_budget(None, context.device)))
+    placement = context.placement
+    devices = {placement.device_of(name) for name in context.parameters}
+    room = min(context.ranks.gather(min(memory_budget(None, device) for device in devices)))
     chosen: set[str] = set()
-    size = 0
+    sizes = Counter[object]()
     for name, weight in context.parameters.items():
         groups, *sides = terms[name].shape if name in terms else (1, *_sides(weight.shape))
         own = 8 * groups * sum(math.prod(detail.sums_shape(side)) for side in sides)
-        if own and size and size + own > room:
+        if own and (size := sizes[placement.place_of(name)]) and size + own > room:
             yield chosen
-            chosen, size = set(), 0
+            chosen, sizes = set(), Counter()
         chosen.add(name)
-        size += own
+        sizes[placement.place_of(name)] += own
     yield chosen
 
 
@@ -67,7 +71,7 @@ class _Gatherer:
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
 
-    def add(self, batch: Batch, components: Iterator[Gradients]) -> None:
+    def add(self, batch: Batch, components: Iterator[Gradients], send: Take) -> None:
         first = next(components)
         layers, others = sorted_out(first)
         doubtful = others - self._irregular
@@ -75,8 +79,22 @@ class _Gatherer:
             # One example settles those that are no layers at all, such as a norm's gain.
             if doubtful <= self._irregular:
                 break
-            self._add_alone(batch.take([position]), doubtful)
-        self._add_components({k: v for k, v in layers.items() if k not in doubtful}, components)
+            self._add_alone(batch.take([position]), doubtful, send)
+        self._add_components(
+            {k: v for k, v in layers.items() if k not in doubtful}, components, send
+        )
+
+    def take(self, terms: dict[str, FactoredGradient], is_first: bool) -> None:
+        """Adds one component's terms to the moments."""
+        for name, masks in read_masks(terms).items():
+            moments = self._moments_of(name, terms[name].form)
+            if terms[name].form != moments.form:
+                self._irregular.add(name)
+                continue
+            if is_first:
+                moments.add_inputs(terms[name], masks)
+            if not (is_first and self._has_lead):
+                moments.add_gradients(terms[name], masks)
 
     def joined(self) -> dict[str, LayerMoments]:
         """The moments of the weights that are blocks on every rank, summed over the ranks."""
@@ -95,13 +113,17 @@ class _Gatherer:
                 and name in self._chosen
                 and irregular.isdisjoint((name, forms[name].bias))
             ):
-                regular[name] = self._moments.get(name) or LayerMoments(
-                    forms[name], context.device, self._detail
-                )
-                regular[name].join(context.ranks)
+                regular[name] = self._moments_of(name, forms[name])
+                regular[name].join(context.ranks, context.placement.peers)
         return regular
 
-    def _add_alone(self, example: Batch, doubtful: set[str]) -> None:
+    def _moments_of(self, name: str, form: Form) -> LayerMoments:
+        if name not in self._moments:
+            device = self._context.placement.device_of(name)
+            self._moments[name] = LayerMoments(form, device, self._detail)
+        return self._moments[name]
+
+    def _add_alone(self, example: Batch, doubtful: set[str], send: Take) -> None:
         trace = self._alone.trace(example, self._fisher)
         component, first = next(found := self._alone.gradients(trace, self._fisher))
         components = (gradients for _, gradients in found)
@@ -112,27 +134,20 @@ class _Gatherer:
         self._irregular |= others
         layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
         doubtful.update(layers)
-        self._add_components(layers, components)
+        self._add_components(layers, components, send)
         for name in layers.keys() & self._moments.keys():
             self._moments[name].is_selective = True
 
     def _add_components(
-        self, layers: dict[str, FactoredGradient], later: Iterator[Gradients]
+        self, layers: dict[str, FactoredGradient], later: Iterator[Gradients], send: Take
     ) -> None:
         """Adds to the moments: `layers` from the objective's first component, then `later`."""
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
-            if name not in self._moments:
-                self._moments[name] = LayerMoments(term.form, self._context.device, self._detail)
-        first = self._in_form(layers, layers)
-        for name, masks in read_masks(first).items():
-            self._moments[name].add_inputs(first[name], masks)
-            if not self._has_lead:
-                self._moments[name].add_gradients(first[name], masks)
+            self._moments_of(name, term.form)
+        send(self._in_form(layers, layers), True)
         for gradients in later if layers else ():
-            terms = self._in_form(layers, gradients.outer)
-            for name, masks in read_masks(terms).items():
-                self._moments[name].add_gradients(terms[name], masks)
+            send(self._in_form(layers, gradients.outer), False)
 
     def _in_form(
         self, names: Collection[str], terms: Mapping[str, FactoredGradient]

@@ -231,7 +231,8 @@ class LayerMoments:
         elif left_out.any():
             self._idle_s.add(rows_at(term, "s", left_out, self._dtype))
 
-    def join(self, ranks: Ranks) -> None:
+    def join(self, ranks: Ranks, peers: Ranks) -> None:
+        """Takes in what all `ranks` have found, and the sums of the `peers` that also have some."""
         idle = self._idle_a.count > 0, self._idle_s.count > 0
         flags = ranks.gather((self._is_sequence, self.is_selective, self.skips_zeros, *idle))
         is_long, self.is_selective, self.skips_zeros, *has_idle = map(any, zip(*flags, strict=True))
@@ -241,8 +242,8 @@ class LayerMoments:
             self._a.absorb(self._idle_a)
             self._s.absorb(self._idle_s)
         del self._idle_a, self._idle_s
-        self._a.join(ranks)
-        self._s.join(ranks)
+        self._a.join(peers)
+        self._s.join(peers)
         self._blanks = np.sum(ranks.gather(self._blanks), 0)
 
     def eigen(self, examples: int, dtype: torch.dtype) -> Tensors:

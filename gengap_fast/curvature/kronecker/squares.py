@@ -15,6 +15,7 @@ from gengap_fast.gradients.algebra.contractions import add_squares
 from gengap_fast.gradients.algebra.terms import Gradients, compacted
 from gengap_fast.gradients.engine.kept import KeptGradients
 from gengap_fast.gradients.engine.live import LiveGradients, Pass
+from gengap_fast.gradients.engine.placement import Take
 from gengap_fast.storage.records import Tensors
 
 # Kept gradients may take 1/4 of the memory budget, as a fit holds no panels.
@@ -31,6 +32,8 @@ class MeanSquares:
         # one that is also the output head has the largest gradients of all.
         self._early = set(sample.lookups) if of_blocks else sorted_out(sample)[1]
         self._sums: Tensors = {}
+        self._blocks: dict[str, Block] = {}
+        self._watched_names: list[str] = []
         self._kept: KeptGradients | None = None
 
     def watching(self, first_pass: Pass) -> Pass:
@@ -39,15 +42,19 @@ class MeanSquares:
             sample = compacted(self._live.plan.sample.without(self._early))
             count = len(self._live.examples) // self._context.ranks.size
             self._kept = KeptGradients.if_room(sample, count, self._context.budget // _KEPT_SHARE)
-        self._sums = self._zeros([], [k for k in self._context.parameters if k in self._early])
-        for batch, components in first_pass:
-            watched = self._watched(batch, components)
-            yield batch, watched
-            deque(watched, maxlen=0)
+        self._watched_names = [name for name in self._context.parameters if name in self._early]
+        self._sums = self._zeros([], self._watched_names)
+        with self._context.placement.collecting(self._take) as send:
+            for batch, components in first_pass:
+                watched = self._watched(batch, components, send)
+                yield batch, watched
+                deque(watched, maxlen=0)
 
     def of(self, blocks: Sequence[Block], others: Sequence[str]) -> Tensors:
-        context, sums = self._context, {k: self._sums[k] for k in others if k in self._sums}
-        pending = [name for name in others if name not in sums]
+        """The means of those that are held here."""
+        context, self._blocks = self._context, {block.weight: block for block in blocks}
+        self._sums = {name: self._sums[name] for name in others if name in self._sums}
+        pending = [name for name in others if name not in self._watched_names]
         is_kept = bool(self._kept and self._kept.is_whole) and self._early.isdisjoint(
             name for block in blocks for name in block.names
         )
@@ -56,18 +63,28 @@ class MeanSquares:
         else:
             parts = self._kept.emptied() if self._kept else iter(())
         self._kept = None
-        sums |= self._zeros(blocks, pending)
-        for gradients in parts:
-            add_squares(sums, gradients.only(pending))
-            for block in blocks:
-                block.add_squares(sums[block.weight], gradients, context.scratch_bytes)
-        names = *(block.weight for block in blocks), *others
-        return {name: context.mean_(sums[name], self._live.examples) for name in names}
+        self._sums |= self._zeros(blocks, pending)
+        with context.placement.collecting(self._take) as send:
+            for gradients in parts:
+                send(
+                    gradients.by_name(pending) | {b.weight: b.unrotated(gradients) for b in blocks}
+                )
+        count, peers = len(self._live.examples), context.placement.peers
+        return {name: peers.sum_(sums).div_(count) for name, sums in self._sums.items()}
 
-    def _watched(self, batch: Batch, components: Iterator[Gradients]) -> Iterator[Gradients]:
+    def _take(self, parts: dict[str, Gradients]) -> None:
+        for name, gradients in parts.items():
+            if block := self._blocks.get(name):
+                block.add_squares(self._sums[name], gradients, self._context.scratch_bytes)
+            else:
+                add_squares(self._sums, compacted(gradients))
+
+    def _watched(
+        self, batch: Batch, components: Iterator[Gradients], send: Take
+    ) -> Iterator[Gradients]:
         for number, gradients in enumerate(components):
             if number >= self._has_lead:
-                add_squares(self._sums, compacted(gradients.only(self._sums)))
+                send(gradients.by_name(self._watched_names))
                 if self._kept and self._kept.is_whole:
                     self._kept.add(batch.rows, compacted(gradients.without(self._early)))
             yield gradients
@@ -83,7 +100,9 @@ class MeanSquares:
         for block in blocks:
             q, p = (side.rank + (self._has_rest and side.is_partial) for side in (block.s, block.a))
             shapes[block.weight] = block.groups, q, p
-        device = self._context.device
+        placement = self._context.placement
         return {
-            k: torch.zeros(shape, dtype=torch.float64, device=device) for k, shape in shapes.items()
+            name: torch.zeros(shape, dtype=torch.float64, device=placement.device_of(name))
+            for name, shape in shapes.items()
+            if placement.holds(name)
         }

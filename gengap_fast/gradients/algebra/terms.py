@@ -132,6 +132,9 @@ class FactoredGradient:
         which = examples, groups
         return replace(self, inputs=self.inputs[which], gradients=self.gradients[which])
 
+    def to(self, device: torch.device) -> "FactoredGradient":
+        return replace(self, inputs=self.inputs.to(device), gradients=self.gradients.to(device))
+
     def matches(self, other: "FactoredGradient") -> bool:
         return self.form == other.form
 
@@ -254,10 +257,7 @@ class Gradients:
         )
 
     def to(self, device: torch.device) -> "Gradients":
-        outer = {
-            name: replace(term, inputs=term.inputs.to(device), gradients=term.gradients.to(device))
-            for name, term in self.outer.items()
-        }
+        outer = {name: term.to(device) for name, term in self.outer.items()}
         lookups = {
             name: Lookup(term.indices.to(device), term.gradients.to(device), term.rows)
             for name, term in self.lookups.items()
@@ -290,6 +290,9 @@ class Gradients:
             elif name not in self.outer and (formed := self.formed(name)) is not None:
                 found.dense[name] = formed
         return found
+
+    def by_name(self, names: Iterable[str]) -> dict[str, "Gradients"]:
+        return {name: self.only([name]) for name in names}
 
     def without(self, names: Collection[str]) -> "Gradients":
         whole = {

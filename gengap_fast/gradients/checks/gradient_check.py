@@ -1,6 +1,6 @@
 """Whether captured gradients are those that plain autograd gives for an example alone."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from gengap_fast.common.tensors import norms, random_directions
 from gengap_fast.gradients.algebra.terms import Gradients
 from gengap_fast.gradients.capture.trace import Trace
 from gengap_fast.gradients.losses.objectives import Component
-from gengap_fast.gradients.model.graph import prepare_backward
+from gengap_fast.gradients.model.graph import measured_gradients
 from gengap_fast.gradients.model.runner import Prediction
 
 _DIRECTIONS = 8
@@ -35,8 +35,8 @@ class _Errors(NamedTuple):
 
 
 class GradientCheck:
-    def __init__(self, parameters: Mapping[str, Tensor], scratch_bytes: int) -> None:
-        self._parameters, self._scratch_bytes = parameters, scratch_bytes
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._parameters = parameters
 
     def run(
         self,
@@ -96,20 +96,11 @@ class GradientCheck:
         return bool(found.sizes.any()) and not found.beyond(tolerances.GRADIENTS[precision][0])
 
     def _errors(self, captured: Gradients, scalar: Tensor, precision: torch.dtype) -> _Errors:
-        prepare_backward(scalar)
-        found: dict[str, Tensor] = {}
-        present = set(captured.names())
-        for names in self._groups():
-            parts: tuple[Tensor | None, ...] = (None,) * len(names)
-            if scalar.requires_grad:
-                wanted = [self._parameters[name] for name in names]
-                parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
-            found |= {
-                name: _norms(captured, name, part).to(scalar.device)
-                for name, part in zip(names, parts, strict=True)
-                if part is not None or name in present
-            }
-            del parts
+        def measure(name: str, part: Tensor | None) -> Tensor:
+            return _norms(captured, name, part).to(scalar.device)
+
+        found = measured_gradients(scalar, self._parameters, measure)
+        found |= {name: measure(name, None) for name in captured.names() if name not in found}
         zeros = scalar.new_zeros(2)
         errors, sizes = (
             torch.stack([found.get(k, zeros) for k in self._parameters]).cpu().double().T
@@ -122,18 +113,6 @@ class GradientCheck:
         return _Errors(
             list(self._parameters), errors.masked_fill(lost, 0), sizes.masked_fill(lost, 0)
         )
-
-    def _groups(self) -> Iterator[list[str]]:
-        """Runs of parameters whose gradients fit in the scratch memory."""
-        names: list[str] = []
-        size = 0
-        for name, parameter in self._parameters.items():
-            if names and size + parameter.nbytes > self._scratch_bytes:
-                yield names
-                names, size = [], 0
-            names.append(name)
-            size += parameter.nbytes
-        yield names
 
 
 def _norms(captured: Gradients, name: str, true: Tensor | None) -> Tensor:

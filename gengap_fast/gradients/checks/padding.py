@@ -49,14 +49,12 @@ _CHOOSING = re.compile(
 )
 
 
-def find_padding(
-    capture: Capture, examples: Examples, objective: Objective, scratch_bytes: int
-) -> Padding | None:
+def find_padding(capture: Capture, examples: Examples, objective: Objective) -> Padding | None:
     """How to pad `examples`, if a short one has the same output and gradient at the full length."""
     if (ragged := examples.short_and_longest(FEWEST_SHAPES)) is None:
         return None
     try:
-        return _tried(capture.fork(torch.inf), *ragged, objective, scratch_bytes)
+        return _tried(capture.fork(torch.inf), *ragged, objective)
     except (torch.OutOfMemoryError, Restart):
         raise
     except Exception:  # A user's code can raise anything at values that it never expects.
@@ -129,7 +127,7 @@ def _has_ragged_targets(batch: Batch) -> bool:
 
 
 def _tried(
-    capture: Capture, short: Batch, longest: Sequence[int], objective: Objective, scratch: int
+    capture: Capture, short: Batch, longest: Sequence[int], objective: Objective
 ) -> Padding | None:
     runner = capture.runner
     with _Choices() as own_choices:
@@ -162,7 +160,7 @@ def _tried(
     own = scalars_of(objective, alone, short)
     if gaps(values, own.detach(), 1).max() > tolerances.OUTPUTS[trace.precision].close:
         return None
-    if not GradientCheck(capture.parameters, scratch).agrees(gradients, own[0], trace.precision):
+    if not GradientCheck(capture.parameters).agrees(gradients, own[0], trace.precision):
         return None
     # Where two tensors have grown alike, the later one is the targets.
     tensors = {b - a: k for k, (a, b) in enumerate(zip(lengths_of(short), longest, strict=True))}

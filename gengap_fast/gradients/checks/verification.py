@@ -46,9 +46,9 @@ class Verifier:
     """Decides which batches of one call are checked, and runs the checks."""
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], weight_bytes: int, lessons: Lessons, scratch: int
+        self, parameters: Mapping[str, Tensor], weight_bytes: int, lessons: Lessons
     ) -> None:
-        self._check = GradientCheck(parameters, scratch)
+        self._check = GradientCheck(parameters)
         self._lessons, self._pass_cost = lessons, weight_bytes + _PASS_OVERHEAD
         self._allowance, self._extra_gradients = _ALLOWANCE, _MANY
         self._batches, self._next, self._interval = 0, 0, _FIRST_INTERVAL

@@ -72,7 +72,7 @@ def resumable(
         own = _mark(context, call)
         ranks.from_first(lambda: FORMAT.write(folder / CALL_FILE, own))
         mark = ranks.from_first(lambda: own)
-    context.attempts.keep_in(store := folder_type(folder, mark, ranks, context.device))
+    context.attempts.keep_in(store := folder_type(folder, mark, ranks, context.placement))
     return replace(context, store=store)
 
 

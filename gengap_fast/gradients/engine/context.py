@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import platform
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gengap_fast.common.lazy import forget_fetched
 from gengap_fast.common.memory import Tidier, memory_budget
 from gengap_fast.common.messages import Refusal, require_integer, warn
 from gengap_fast.common.naming import Selector
@@ -25,8 +27,10 @@ from gengap_fast.gradients.checks.padding import PaddingCheck, find_padding
 from gengap_fast.gradients.checks.preflight import Plan, preflight
 from gengap_fast.gradients.checks.reach import require_reach
 from gengap_fast.gradients.checks.verification import Verifier
-from gengap_fast.gradients.engine.ranks import Ranks, joined
+from gengap_fast.gradients.engine.placement import Placement, placement_of
+from gengap_fast.gradients.engine.ranks import Ranks, joined, require_all_ranks
 from gengap_fast.gradients.engine.resume import ResumeStore
+from gengap_fast.gradients.engine.sharded import has_shards, unsharded
 from gengap_fast.gradients.losses.objectives import Objective
 from gengap_fast.gradients.model.parameters import choose_parameters
 from gengap_fast.gradients.model.protection import TURN
@@ -144,6 +148,10 @@ class CallContext:
         """The share of the budget for gradients that are formed a block at a time."""
         return self.budget // _SCRATCH_SHARE >> self.attempts.lessons.halvings
 
+    @functools.cached_property
+    def placement(self) -> Placement:
+        return placement_of(self.ranks, self.device, self.parameters)
+
     def alone(self) -> "CallContext":
         """A context for work that one rank does by itself, with no progress bar or resuming."""
         quiet = self.options._replace(progress=False)
@@ -169,7 +177,7 @@ class CallContext:
         return self._with({stored: self.parameters[own] for stored, own in names.items()})
 
     def _with(self, chosen: Mapping[str, Tensor]) -> "CallContext":
-        verifier = _verifier(self.runner.model, chosen, self.attempts, self.budget)
+        verifier = _verifier(self.runner.model, chosen, self.attempts)
         return replace(
             self, parameters=chosen, verifier=verifier, signatures={}, _plans={}, _paddings={}
         )
@@ -209,7 +217,7 @@ class CallContext:
         if lessons.never_pads or lessons.length_axis or plan.one_at_a_time:
             return None
         if (key := (examples.identity, objective.key)) not in self._paddings:
-            found = find_padding(plan.capture, examples, objective, self.scratch_bytes)
+            found = find_padding(plan.capture, examples, objective)
             self._paddings[key] = PaddingCheck(found, objective) if found else None
         return self._paddings[key]
 
@@ -253,8 +261,8 @@ def run_call(model: nn.Module, options: Options, work: Callable[[CallContext], R
 
 @contextlib.contextmanager
 def attempts_at(model: nn.Module, options: Options) -> Iterator[Attempts]:
-    """Waits for other threads' calls, and joins the ranks."""
-    with TURN, joined(model, options.distributed) as ranks:
+    """Waits for other threads' calls, joins the ranks, and makes a sharded model whole."""
+    with TURN, joined(model, options.distributed) as ranks, unsharded(model, ranks):
         attempts = Attempts(ranks)
         try:
             yield attempts
@@ -265,6 +273,16 @@ def attempts_at(model: nn.Module, options: Options) -> Iterator[Attempts]:
         finally:
             for examples in attempts.examples.values():
                 examples.close()
+            forget_fetched()
+
+
+@contextlib.contextmanager
+def opening(model: nn.Module, call: str) -> Iterator[Placement]:
+    """For a `call` that opens what is stored for `model`. A sharded one's ranks all make it."""
+    if is_shared := has_shards(model):
+        require_all_ranks(call)
+    with attempts_at(model, Options(distributed=is_shared)) as attempts:
+        yield placement_of(attempts.ranks, torch.device("cpu"), {})
 
 
 @contextlib.contextmanager
@@ -281,14 +299,16 @@ def open_context(
     with evaluating(model, parameters.values()) as guard:
         runner = ModelRunner(model, options.forward, guard)
         budget = memory_budget(options.max_memory, runner.device)
+        if ranks.link:
+            ranks.link.made.clear()
         if ranks.size > 1:
             budget = _common_budget(ranks, budget, runner.device, options.max_memory is None)
             ranks.require_same("params", list(parameters))
             wrapper = ddp_wrapper(model if original is None else original)
-            if wrapper is not None and wrapper.broadcast_buffers:
+            if ranks.link or (wrapper is not None and wrapper.broadcast_buffers):
                 _take_first_buffers(ranks, model)
             _require_one_model(ranks, model)
-        verifier = _verifier(model, parameters, attempts, budget)
+        verifier = _verifier(model, parameters, attempts)
         try:
             yield CallContext(
                 runner, parameters, options, budget, Tidier(budget // 4), verifier, attempts, ranks
@@ -297,11 +317,9 @@ def open_context(
             runner.caches.restore()
 
 
-def _verifier(
-    model: nn.Module, parameters: Mapping[str, Tensor], attempts: Attempts, budget: int
-) -> Verifier:
+def _verifier(model: nn.Module, parameters: Mapping[str, Tensor], attempts: Attempts) -> Verifier:
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    return Verifier(parameters, weight_bytes, attempts.lessons, budget // _SCRATCH_SHARE)
+    return Verifier(parameters, weight_bytes, attempts.lessons)
 
 
 def _common_budget(ranks: Ranks, budget: int, device: torch.device, is_default: bool) -> int:

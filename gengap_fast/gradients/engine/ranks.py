@@ -3,9 +3,11 @@
 Every exchange starts with a check-in. A rank that fails checks in once more, with its error, so the
 others meet it at their next exchange and raise too. Work is dealt out in rounds with a check-in
 after each, so that no rank waits in an exchange for longer than a batch or a tile takes.
+The ranks of a sharded model also serve each other there, as `link.py` says.
 """
 
 import contextlib
+import datetime
 import itertools
 import threading
 import time
@@ -25,15 +27,17 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _BEAT_SECONDS, _SILENT_SECONDS = 1, 60
-_ENDED, _BEATS = "gengap_fast/ended", "gengap_fast/beats"
+_ENDED, _BEATS, _COME = "gengap_fast/ended", "gengap_fast/beats", "gengap_fast/come"
 
 
 class Ranks:
     """Communication among the ranks of a call. With no `device`, it is a single process."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self._device = device
+        self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if device else (0, 1)
+        self.link: Any = None  # which serves requests
+        self.lost: Exception | None = None  # what has broken an exchange
         self._is_over = False
 
     def share(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -60,8 +64,9 @@ class Ranks:
         """For work of any length, with no exchange. Those who end first wait with no time limit.
 
         They wait on the group's store, for as long as a rank at work shows there that it lives.
+        The ranks of a sharded model cannot, as they must go on serving it.
         """
-        if self.size == 1:
+        if self.size == 1 or self.link:
             yield
             return
         self.check_in("apart")
@@ -117,13 +122,14 @@ class Ranks:
         """Raises if another rank has failed, or is at another step. `error` is this rank's."""
         if self.size == 1 or self._is_over:
             return
+        mark = error is not None, zlib.crc32(step.encode()), 0
+        failed, tags, requests = self._marks(mark)
+        while any(requests):
+            self.link.serve(requests, error is not None)
+            failed, tags, requests = self._marks(mark)
         # After an exchange that has failed, another could hang.
         self._is_over = True
-        tag = zlib.crc32(step.encode())
-        marks = torch.tensor([error is not None, tag, -tag], device=self._device)
-        dist.all_reduce(marks, dist.ReduceOp.MAX)
-        failed, highest, lowest = marks.tolist()
-        if failed:
+        if any(failed):
             texts: list[str | None] = [None] * self.size
             is_sound = error is None or isinstance(error, Restart)
             dist.all_gather_object(texts, None if is_sound else f"{type(error).__name__}: {error}")
@@ -134,7 +140,7 @@ class Ranks:
                 rank = next(rank for rank, text in enumerate(texts) if text)
                 kind = Refusal if str(texts[rank]).startswith(Refusal.__name__) else ValueError
                 raise kind(f"The call failed on rank {rank}, with {texts[rank]}")
-        elif highest != -lowest:
+        elif len(set(tags)) > 1:
             raise Refusal(
                 "With distributed=True, every rank must make the same call with the same "
                 "arguments, and these ranks do not."
@@ -142,12 +148,36 @@ class Ranks:
         else:
             self._is_over = False
 
+    def ask(self, request: int) -> None:
+        """Returns once the others have served `request`, which they do even if they have failed."""
+        while not self.link.serve(self._marks((False, 0, request))[2], False):
+            pass
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[None]:
+        """For one exchange. If it fails, no other is tried."""
+        if self.lost is not None:
+            raise RuntimeError("The ranks have lost touch.") from self.lost
+        self._is_over = True
+        try:
+            yield
+        except Exception as error:
+            self.lost = error
+            raise
+        self._is_over = False
+
+    def _marks(self, own: tuple[bool, int, int]) -> list[list[int]]:
+        """Whether each rank has failed, each one's step, and each one's request."""
+        with self.talking():
+            rows = torch.tensor([own] * self.size, dtype=torch.int64, device=self.device)
+            dist.all_to_all_single(marks := torch.empty_like(rows), rows)
+            return marks.T.tolist()
+
     @contextlib.contextmanager
     def _exchange(self, step: str) -> Iterator[None]:
         self.check_in(step)
-        self._is_over = True
-        yield
-        self._is_over = False
+        with self.talking():
+            yield
 
     def _sent_by(self, rank: int, value: Any) -> Any:
         box = [value]
@@ -158,7 +188,7 @@ class Ranks:
 
     def _in_place(self, tensor: Tensor, step: str, exchange: Callable[[Tensor], Any]) -> Tensor:
         if self.size > 1:
-            staged = tensor.to(self._device).contiguous()
+            staged = tensor.to(self.device).contiguous()
             with self._exchange(f"{step} {tensor.shape} {tensor.dtype}"):
                 exchange(staged)
             tensor.copy_(staged)
@@ -192,7 +222,34 @@ def joined(model: Any, distributed: bool) -> Iterator[Ranks]:
             with contextlib.suppress(RuntimeError):
                 ranks.check_in("end", error)
             raise
-        ranks.check_in("end")
+        else:
+            ranks.check_in("end")
+        finally:
+            ranks.link = None
+
+
+def all_ranks_come() -> bool:
+    """Whether every rank calls this within a minute. A collective would hang if not."""
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    turn, place = divmod(store.add(_COME, 1) - 1, size)
+    verdict = f"{_COME}/{turn}"
+    if place == size - 1:
+        store.compare_set(verdict, "", "all")
+    with contextlib.suppress(RuntimeError):
+        store.wait([verdict], datetime.timedelta(seconds=_SILENT_SECONDS))
+    have_come = store.compare_set(verdict, "", "some") == b"all"
+    if not have_come and place == 0:
+        # The next turn starts afresh.
+        store.add(_COME, -store.add(_COME, 0) % size)
+    return bool(have_come)
+
+
+def require_all_ranks(call: str) -> None:
+    if not all_ranks_come():
+        raise Refusal(
+            f"The weights and the curvature of a sharded model lie on all ranks, so all must call "
+            f"{call}, and within a minute of each other. Only rank 0 touches the file."
+        )
 
 
 @contextlib.contextmanager
@@ -209,8 +266,8 @@ def outside_the_group() -> Iterator[None]:
 
 
 def _exchange_device(model: Any) -> torch.device:
-    """The device for collectives: the model's, if the process group's back end supports it."""
+    """The device for collectives: the model's or the given one, if the group's back end has it."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
-    parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    own = next((p.device for p in parameters if p.device.type in served), None)
+    devices = (p.device for p in model.parameters()) if isinstance(model, nn.Module) else [model]
+    own = next((d for d in devices if isinstance(d, torch.device) and d.type in served), None)
     return own or torch.device(served[0])

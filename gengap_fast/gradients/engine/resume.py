@@ -8,13 +8,12 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from gengap_fast.common.digests import digest
 from gengap_fast.common.messages import Refusal
 from gengap_fast.data.batches import Positions
 from gengap_fast.data.examples import Examples
 from gengap_fast.gradients.engine.cells import Cell
+from gengap_fast.gradients.engine.placement import Placement
 from gengap_fast.gradients.engine.ranks import Ranks
 from gengap_fast.storage.files import PARTIAL_PREFIX
 from gengap_fast.storage.records import Format, Record, Tensors
@@ -69,9 +68,9 @@ class ResumeStore:
 class ResumeFolder(ResumeStore):
     argument = "resume_dir"  # that gave its path
 
-    def __init__(self, path: Path, mark: Record, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, path: Path, mark: Record, ranks: Ranks, placement: Placement) -> None:
         """`mark` is the folder's `CALL_FILE`, which must be this call's."""
-        self._path, self._ranks, self._device, self._prefix = path, ranks, device, "tile-"
+        self._path, self._ranks, self._placement, self._prefix = path, ranks, placement, "tile-"
         self._owner = digest([mark.fields, *(mark.tensors[name] for name in sorted(mark.tensors))])
         self.version, self._call = mark.version or FORMAT.version, current_call(mark)
         for partial in path.glob(f"{PARTIAL_PREFIX}*") if ranks.rank == 0 else ():
@@ -85,8 +84,9 @@ class ResumeFolder(ResumeStore):
 
     def kept(self, name: str) -> Record | None:
         file = self._stage(name)
-        kept = self._ranks.from_first(lambda: self._read(file) if file.exists() else None)
-        return kept and kept.to(self._device)
+        return self._placement.read(
+            lambda lazily: self._read(file, lazily) if file.exists() else None, on_first=True
+        )
 
     def within(self, name: str) -> ResumeStore:
         (store := copy.copy(self))._prefix = f"tile-{name}-"
@@ -130,8 +130,8 @@ class ResumeFolder(ResumeStore):
         bounds = "-".join(f"{span.start}-{span.stop}" for span in cell)
         return self._path / f"{self._prefix}{bounds}.safetensors"
 
-    def _read(self, file: Path) -> Record:
-        fields, tensors, version = FORMAT.read(file)
+    def _read(self, file: Path, lazily: bool = False) -> Record:
+        fields, tensors, version = FORMAT.read(file, lazily)
         if (fields["call"], fields["name"]) != (self._owner, file.name):
             raise Refusal(f"{file} was written by another call, or renamed. {FORMAT.remedy}")
         return Record(fields["contents"], tensors, version)

@@ -25,7 +25,7 @@ from gengap_fast.ecosystems.pandas import require_same_columns
 from gengap_fast.gradients.engine.context import CallContext
 from gengap_fast.gradients.losses.objectives import Objective, predicted_for, scalars_of
 from gengap_fast.gradients.losses.per_example import is_plain_cross_entropy
-from gengap_fast.gradients.model.graph import prepare_backward
+from gengap_fast.gradients.model.graph import measured_gradients
 from gengap_fast.gradients.model.indices import IndexGuard
 from gengap_fast.gradients.model.runner import ModelRunner, Prediction
 from gengap_fast.gradients.model.settings import (
@@ -374,14 +374,11 @@ def _fixed(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _norms(scalar: Tensor, parameters: Mapping[str, Tensor]) -> list[float]:
     """The norm of each parameter's gradient."""
-    if not scalar.requires_grad:
-        return [0.0] * len(parameters)
-    prepare_backward(scalar)
-    # The graph is retained, as the model may keep a part of it between passes.
-    found = torch.autograd.grad(
-        scalar, list(parameters.values()), retain_graph=True, materialize_grads=True
+    found = measured_gradients(
+        scalar, parameters, lambda _, x: x.to_dense().float().norm().to(scalar.device)
     )
-    return _listed(torch.stack([part.to_dense().float().norm().cpu() for part in found]))
+    zero = scalar.new_zeros((), dtype=torch.float32)
+    return _listed(torch.stack([found.get(name, zero) for name in parameters]))
 
 
 def _thinned(tensor: Tensor) -> Tensor:

@@ -7,17 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gengap_fast.common.lazy import Lazy
 from gengap_fast.common.messages import Refusal
 from gengap_fast.ecosystems.wrappers import unwrapped_model
 from gengap_fast.gradients.model.graph import nodes_under
 from gengap_fast.gradients.model.parameters import require_module
 from gengap_fast.gradients.model.protection import TURN
+from gengap_fast.weights.shards import is_sharded
 
 
 def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy of the user's own module. `memo` is filled as by `copy.deepcopy`."""
     require_module(model)
     model = unwrapped_model(model)
+    if any(isinstance(p, Lazy) or is_sharded(p) for p in model.parameters()):
+        raise Refusal(
+            "Real steps and training run on a copy of the model, and this one is sharded. Load its "
+            "checkpoint into a whole model or, for a similarity, leave lr= out."
+        )
     memo = {} if memo is None else memo
     # A computed weight or a kept activation cannot be copied with its graph.
     memo |= {

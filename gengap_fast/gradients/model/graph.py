@@ -1,8 +1,11 @@
 """What the operations in an autograd graph are, and what they may do to rows."""
 
+import contextlib
+import contextvars
+import functools
 import sys
 import traceback
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +40,7 @@ _CUTS = {
     "Split": ("dim", "split_size"),
     "SplitWithSizes": ("dim", "split_sizes"),
 }
+_LARGE_BYTES = 1 << 20
 _REENTRANT = (
     "The model uses reentrant activation checkpointing, which hides its parameters from "
     "autograd.grad. Pass use_reentrant=False to checkpoint(), or turn it off."
@@ -106,6 +110,34 @@ def prepare_backward(root: Tensor) -> None:
             raise Refusal(_REENTRANT)
         if name.startswith("NativeBatchNorm"):
             node.register_prehook(_with_plain_strides)
+
+
+def measured_gradients(
+    scalar: Tensor, parameters: Mapping[str, Tensor], measure: Callable[[str, Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """`measure` of each gradient that there is. A large one is let go as soon as it is made."""
+    if not scalar.requires_grad:
+        return {}
+    prepare_backward(scalar)
+    found: dict[str, Tensor] = {}
+    # A GPU's backward pass runs in other threads.
+    variables = contextvars.copy_context()
+
+    def take(name: str, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.layout != torch.strided:
+            return None
+        found[name] = variables.copy().run(measure, name, gradient)
+        return gradient.new_empty(()).expand(gradient.shape)
+
+    with contextlib.ExitStack() as stack:
+        for name, parameter in parameters.items():
+            if parameter.nbytes >= _LARGE_BYTES:
+                stack.enter_context(parameter.register_hook(functools.partial(take, name)))
+        # The graph is retained, as the model may keep a part of it between passes.
+        wanted = list(parameters.values())
+        parts = torch.autograd.grad(scalar, wanted, retain_graph=True, allow_unused=True)
+    rest = ((k, part) for k, part in zip(parameters, parts, strict=True) if k not in found)
+    return found | {name: measure(name, part) for name, part in rest if part is not None}
 
 
 def refuse_inside_reentrant_checkpoint() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from gengap_fast.common.lazy import Lazy
 from gengap_fast.common.messages import Refusal, listed
 from gengap_fast.ecosystems.peft import merged_parameters
 from gengap_fast.gradients.model.state import evaluating
@@ -63,7 +64,11 @@ def require_none_hidden(model: nn.Module, unread: Mapping[str, Tensor], read: Re
             model.eval()
         if names := [name for name, parameter in unread.items() if parameter in switching]:
             raise refusal(names, "a value that eval() makes")
-    weights = {p.data_ptr() for p in model.parameters() if p.layout == torch.strided}
+    weights = {
+        p.data_ptr()
+        for p in model.parameters()
+        if p.layout == torch.strided and not isinstance(p, Lazy)
+    }
     constants = [
         tensor
         for tensor in read.tensors.values()

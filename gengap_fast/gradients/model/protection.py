@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gengap_fast.common.lazy import Lazy
 from gengap_fast.weights.shards import is_sharded, local_part
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -84,6 +85,8 @@ def writes(func: Any) -> bool:
 
 def memory_of(tensor: Tensor) -> int:
     """An id of the storage, shared by a parameter, its `.data` and views. 0 if there is none."""
+    if isinstance(tensor, Lazy):
+        return id(tensor.source)
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 
 

@@ -1,35 +1,25 @@
 """A monitor's record of its examples: kept across restarts, and the same on every rank."""
 
-import datetime
 import itertools
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gengap_fast.common.messages import Refusal, warn
-from gengap_fast.curvature.held_out import counted_losses
-from gengap_fast.data.examples import Examples
-from gengap_fast.data.reading import Data, read_examples
-from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.losses.objectives import Scalar
+from gengap_fast.common.messages import warn
+from gengap_fast.data.reading import Data
+from gengap_fast.gradients.engine.ranks import all_ranks_come
 from gengap_fast.gradients.losses.per_example import Loss
 from gengap_fast.gradients.model.runner import Forward
-from gengap_fast.metrics.noise import GradientNoise, gradient_noise
+from gengap_fast.metrics.noise import GradientNoise
 from gengap_fast.training.examples import ExampleHistory, Ledger
 from gengap_fast.training.faults import Faults
 from gengap_fast.training.findings import LOSS, NOISE
 from gengap_fast.training.probes import Probe
 from gengap_fast.training.tracking.feed import Feed, require_count
-from gengap_fast.training.tracking.tracker import OTHER_LOSS, TRIAL_STEPS, Tracker
-from gengap_fast.weights.shards import is_sharded
-
-_MEETING_TIME = datetime.timedelta(seconds=60)
-_meetings = itertools.count()
+from gengap_fast.training.tracking.measures import Measures, require_arguments
+from gengap_fast.training.tracking.tracker import TRIAL_STEPS, Tracker
 
 
 class Stored(NamedTuple):
@@ -43,27 +33,17 @@ class Tracking:
         self.feed = Feed()
         self.batch_sizes: dict[int, int] = {}  # of the steps whose noise was read, over all ranks
         self._tracker: Tracker | None = None
+        self._measures: Measures | None = None
         self._ledger: Ledger | None = None
         self._is_joint: bool | None = None  # whether ranks pool their notes, once that is known
         self._is_probed = False
         self._before: dict[str, Tensor] | None = None
 
     def probes(self, validation: Data | None, loss: Loss | None, forward: Any) -> dict[str, Probe]:
-        Scalar("loss", loss)
-        if forward is not None and not callable(forward):
-            raise Refusal("forward must be a function (model, inputs) -> output.")
-        if isinstance(validation, Iterator):
-            raise Refusal("validation is an iterator, and is read many times. Pass a list of it.")
+        require_arguments(validation, loss, forward)
+        own: dict[str, Probe] = {}
         if validation is not None:
-            read_examples(validation, "validation").close()
-        # The gradient metrics need a whole model.
-        if any(map(is_sharded, self._model.parameters())):
-            if validation is not None:
-                raise Refusal("validation needs a whole model. Under FSDP2, pass a probe for it.")
-            return {}
-        own: dict[str, Probe] = (
-            {} if validation is None else {LOSS: lambda _: self._loss(validation)}
-        )
+            own[LOSS] = lambda _: self._measures and self._measures.loss(validation)
         return own | {NOISE: lambda _: self._noise()}
 
     def start(self, loader: Any, feed: Feed, loss: Loss | None, forward: Forward | None) -> None:
@@ -71,6 +51,7 @@ class Tracking:
         self.feed, self._ledger = feed, self._ledger or Ledger(feed.count)
         if self._tracker is None:
             self._tracker = Tracker(self._model, feed, loss, forward, self._faults)
+            self._measures = Measures(self._model, self._tracker)
         self._tracker.loss, self._tracker.forward = loss, forward
 
     def close(self, step: int) -> None:
@@ -152,42 +133,10 @@ class Tracking:
             ledger.add(note)
         return ledger
 
-    def _network(self, tracker: Tracker) -> nn.Module:
-        return self._model if tracker.forward else tracker.passes.network
-
     def _noise(self) -> GradientNoise | None:
-        batches = [] if (tracker := self._tracker) is None else tracker.batches()
-        if tracker is None or sum(map(len, batches)) < 2:
-            return None
-        numbers = torch.arange(sum(map(len, batches)), device="cpu").split([*map(len, batches)])
-        data = Examples.of(*(replace(b, rows=own) for b, own in zip(batches, numbers, strict=True)))
-        options: dict[str, Any] = {"loss": tracker.loss, "forward": tracker.forward}
-        found = gradient_noise(self._network(tracker), data, progress=False, **options)
-        self._is_probed = True
+        found = None if self._measures is None else self._measures.noise()
+        self._is_probed = found is not None
         return found
-
-    def _loss(self, validation: Data) -> float:
-        tracker = self._tracker
-        assert tracker is not None
-        tracker.passes.flush()
-        if tracker.unreadable == OTHER_LOSS:
-            raise Refusal(f"The validation loss is not known, as {OTHER_LOSS}.")
-        if tracker.has_seen_changes and tracker.forward is None:
-            raise Refusal(
-                "The loop changes its inputs, and validation data may need the same. Pass forward= "
-                "to track, which is lambda model, x: model(x) if the loop only augments."
-            )
-
-        def work(context: CallContext) -> float:
-            losses = counted_losses(context, context.read(validation, "validation"), tracker.loss)
-            return float(losses.mean())
-
-        try:
-            return run_call(self._network(tracker), Options(tracker.forward), work)
-        except Refusal:
-            if all(parameter.isfinite().all() for parameter in self._model.parameters()):
-                raise
-            return math.nan
 
 
 def _ranks() -> int:
@@ -195,17 +144,9 @@ def _ranks() -> int:
 
 
 def _all_ranks_come() -> bool:
-    """Whether every rank tracks. The store can tell that, where a collective would hang."""
-    store, name = dist.distributed_c10d._get_default_store(), f"gengap_fast/{next(_meetings)}"
-    if store.add(f"{name}/count", 1) == _ranks():
-        store.compare_set(name, "", "all")
-    try:
-        store.wait([name], _MEETING_TIME)
-    except RuntimeError:
-        store.compare_set(name, "", "some")
-    if store.get(name) != b"all":
+    if not (have_come := all_ranks_come()):
         warn(
             "Not every rank tracks its loader, so the monitor's examples have only this rank's "
             "batches. Make the monitor and call track on all of them."
         )
-    return store.get(name) == b"all"
+    return have_come
