@@ -20,11 +20,11 @@ from gengap_fast.common.lazy import Lazy, at_home
 from gengap_fast.curvature.fitted import record_of
 from gengap_fast.gradients.engine import link
 
-# The blocks, the training texts of 64 tokens, whether it has LoRA, and the working memory.
+# The blocks, the training texts and their length, whether it has LoRA, and the working memory.
 JOBS = {
-    "memory": (16, 24, False, "256MiB"),
-    "full": (4, 384, False, "2GiB"),
-    "lora": (4, 768, True, "2GiB"),
+    "memory": (16, 64, 16, False, "256MiB"),
+    "full": (4, 384, 64, False, "2GiB"),
+    "lora": (4, 768, 64, True, "2GiB"),
 }
 
 
@@ -44,7 +44,7 @@ def main(folder, job, is_sharded, rank, size):
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/group", rank=rank, world_size=size
     )
-    blocks, count, has_lora, memory = JOBS[job]
+    blocks, count, length, has_lora, memory = JOBS[job]
     # What a first call loads is no part of the job.
     small, _ = llama(1, has_lora)
     influence_scores(small, *[workloads.texts(small, 2, 4)] * 2)
@@ -53,7 +53,7 @@ def main(folder, job, is_sharded, rank, size):
     idle = psutil.Process().memory_info().rss
 
     model, layers = llama(blocks, has_lora)
-    train, test = (workloads.texts(model, own, 64) for own in (count, 4))
+    train, test = (workloads.texts(model, own, length) for own in (count, 4))
     found = {
         "weights": sum(parameter.nbytes for parameter in model.parameters()),
         "received": 0,

@@ -6,6 +6,7 @@ import torch
 import gengap_fast as gf
 from gengap_fast.common.lazy import at_home
 from gengap_fast.curvature.fitted import record_of
+from tests import zoo
 from tests.devices.standin import DEVICE
 from tests.oracles import assert_close
 from tests.sharding.problems import MODELS, asked, calls_of
@@ -15,6 +16,11 @@ MOVED = {
     "llama": ("model.layers.1",),
     "lora": ("base_model.model.model.layers.0",),
 }
+
+
+@pytest.fixture(autouse=True)
+def _with_no_allocator_to_empty(monkeypatch):
+    monkeypatch.setattr("accelerate.utils.modeling.clear_device_cache", lambda: None)
 
 
 def mapped(name, main="cpu", other=DEVICE):
@@ -37,6 +43,20 @@ def test_results_are_the_whole_models(name, call, devices):
     assert found.device == torch.device(devices[0])
     expected = calls_of(name)[call](model, train, test)
     assert_close(found.cpu(), expected, 1e-8 if name == "resnet" else 2e-4)
+
+
+@pytest.mark.parametrize("name", zoo.AWKWARD)
+@pytest.mark.filterwarnings("ignore")
+def test_any_layer_and_the_output_on_the_second_device(name):
+    def run(net, x):
+        return net.rest((x * net.gain).to(next(net.rest.parameters()).device))
+
+    build, shape, _ = zoo.AWKWARD[name]
+    model = zoo.Net(run, gain=torch.nn.Parameter(torch.ones(1)), rest=build())
+    sides = zoo.labelled(7, *shape), zoo.labelled(3, *shape)
+    expected = gf.influence_scores(model, *sides, damping=0.1)
+    model.rest.to(DEVICE)
+    assert_close(gf.influence_scores(model, *sides, damping=0.1), expected, 2e-4)
 
 
 def test_factors_stay_with_their_layer_and_files_are_the_same(tmp_path):

@@ -22,7 +22,7 @@ class BatchNormCall(LayerCall):
             tensor.movedim(1, 0).contiguous().view(rows, count * channels, -1)
             for tensor in (inputs, gradients)
         )
-        mean, variance = (t.to(x.dtype).repeat(count) for t in (self.mean, self.variance))
+        mean, variance = (t.to(x).repeat(count) for t in (self.mean, self.variance))
         _, gain, bias = torch.ops.aten.native_batch_norm_backward(
             s,
             x,
