@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -15,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import workloads
 from benchmarks.timing import with_peak_memory
-from gengap_fast import fit_curvature, influence_scores
+from gengap_fast import fit_curvature, influence_scores, self_influence
 from gengap_fast.common.lazy import Lazy, at_home
 from gengap_fast.curvature.fitted import record_of
 from gengap_fast.gradients.engine import link
@@ -40,6 +41,20 @@ def llama(blocks, has_lora):
     return model, layers
 
 
+def traffic_over_formula(model, data, curvature, counts, size):
+    """What a rank receives while it scores a few examples, over what the guide's formula gives."""
+    counts.update(received=0, passes=0)
+    with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as backward:
+        options = {"curvature": curvature, "n_train": curvature.n_train, "batch_size": 1}
+        self_influence(model, data, distributed=True, **options)
+    # Two more, in which the weights are compared with the other ranks' and the curvature's.
+    passes, batches = counts["passes"] + backward.call_count + 2, len(data["labels"]) // size
+    factors = 4 * sum(tensor.numel() for tensor in record_of(curvature).tensors.values())
+    return counts["received"] / (
+        (passes * counts["weights"] + batches * factors) * (size - 1) / size
+    )
+
+
 def main(folder, job, is_sharded, rank, size):
     dist.init_process_group(
         "gloo", init_method=f"file://{folder}/group", rank=rank, world_size=size
@@ -61,7 +76,7 @@ def main(folder, job, is_sharded, rank, size):
     }
     for module in (*layers, model) if is_sharded else ():
         fully_shard(module, mesh=init_device_mesh("cpu", (size,)))
-    transfer = link._transfer
+    transfer, curvatures = link._transfer, []
 
     def counted(sends, receipts):
         found["received"] += sum(tensor.nbytes for tensor, _ in receipts)
@@ -72,7 +87,7 @@ def main(folder, job, is_sharded, rank, size):
         options["distributed"] = size > 1
         if job != "memory":
             return influence_scores(model, train, test, **options)
-        curvature = fit_curvature(model, train, **options)
+        curvatures.append(curvature := fit_curvature(model, train, **options))
         tensors = record_of(curvature).tensors.values()
         found["curvature"] = sum(x.nbytes for x in tensors)
         found["held"] = sum(x.nbytes for x in map(at_home, tensors) if not isinstance(x, Lazy))
@@ -84,6 +99,8 @@ def main(folder, job, is_sharded, rank, size):
     start = time.perf_counter()
     added, scores = with_peak_memory(call, torch.device("cpu"))
     found |= {"seconds": time.perf_counter() - start, "peak": found["before"] + added - idle}
+    if job == "memory" and is_sharded:
+        found["traffic"] = traffic_over_formula(model, test, curvatures[0], found, size)
     (folder / f"{rank}.json").write_text(json.dumps(found | {"scores": scores.tolist()}))
     dist.destroy_process_group()
 

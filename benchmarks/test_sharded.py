@@ -45,6 +45,7 @@ def test_memory(board, run):
         _require_same(found := run("memory", True, size) if size > 1 else whole, whole)
         cells = {"peak": Bytes(found["peak"]), "of the whole": Share(found["peak"] / whole["peak"])}
         cells["weights and curvature"] = Bytes(found["weights"] // size + found["held"])
+        cells["traffic/formula"] = Ratio(found["traffic"]) if size > 1 else None
         board.add("A rank's memory", f"{size} ranks" if size > 1 else "whole", cells)
 
 
@@ -56,6 +57,4 @@ def test_time(board, run, job):
         "whole": Seconds(whole["seconds"]),
         "sharded/whole": Ratio(found["seconds"] / whole["seconds"]),
     }
-    cells |= {"forward passes": found["passes"], "received": Bytes(found["received"])}
-    cells["weights"] = Bytes(found["weights"])
     board.add("Two ranks", {"full": "all parameters", "lora": "LoRA"}[job], cells)

@@ -8,6 +8,7 @@ subtrees:
       - file: docs/guides/wrong-labels
       - file: docs/guides/trace-an-answer
       - file: docs/guides/check-against-retraining
+      - file: docs/guides/sharded-models
   - caption: Before you rely on it
     entries:
       - file: docs/install

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Checks the library on a CUDA machine with no network: scripts/gpu_check.sh [PART...]
 #
-# The parts are kernels, suite, sanitizer, benchmarks and large, and by default all run. Each is
-# stopped before eight minutes. The Python in use must have the library's dependencies, Triton,
+# The parts are kernels, suite, sharded, sanitizer, benchmarks and large, and by default all run.
+# Each stops before eight minutes. The Python in use must have the library's dependencies, Triton,
 # scikit-build-core, pybind11, CMake, pytest, pytest-xdist and hypothesis. What needs any other
 # package is skipped without it, and nothing is installed. Logs go to $LOGS, or to build/gpu-check.
 # DEVICE=cpu rehearses each part on a few tests, without a GPU.
@@ -12,9 +12,9 @@ python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || ec
 device=${DEVICE:-cuda}
 logs=$(realpath -m "${LOGS:-build/gpu-check}")
 work=$PWD/build/gpu-check-package
-parts=${*:-kernels suite sanitizer benchmarks large}
+parts=${*:-kernels suite sharded sanitizer benchmarks large}
 for part in $parts; do
-  [[ $part =~ ^(kernels|suite|sanitizer|benchmarks|large)$ ]] || { echo "No part is called $part."; exit 2; }
+  [[ $part =~ ^(kernels|suite|sharded|sanitizer|benchmarks|large)$ ]] || { echo "No part is called $part."; exit 2; }
 done
 mkdir -p "$logs"
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH}
@@ -81,6 +81,17 @@ for part in $parts; do
       step kernels "${shared[@]}" "${kernels[@]}"
       ;;
     suite) step suite "${shared[@]}" "${suite[@]}" ;;
+    sharded)
+      # With one GPU, one rank still runs NCCL. The model must be in the Hugging Face cache.
+      ranks=$("$python" -c "import torch; print(min(2, torch.cuda.device_count()) or 2)")
+      probe="import peft, transformers; transformers.AutoConfig.from_pretrained('openai-community/gpt2')"
+      if "$python" -c "$probe" 2>/dev/null; then
+        step sharded "$python" -m torch.distributed.run --standalone --local-addr localhost \
+          --nproc-per-node "$ranks" -m examples.sharded --check
+      else
+        summary+=("sharded     skipped, as it needs peft and a cached GPT-2")
+      fi
+      ;;
     sanitizer) step sanitizer "${sanitizer[@]}" "${pytest[@]}" "${kernels[@]}" ;;
     benchmarks | large)
       chosen=("${benchmarks[@]}")

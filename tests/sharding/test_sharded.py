@@ -115,6 +115,28 @@ def test_an_error_ends_the_call_on_all_ranks(saved, name, message):
     assert all(re.search(message, found["errors"][name]) for found in saved[2])
 
 
+@pytest.mark.pretrained
+def test_the_example():
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=localhost",
+    ]
+    command += [
+        "--nproc-per-node=2",
+        "-m",
+        "examples.sharded",
+        "--check",
+        "--model=distilbert/distilgpt2",
+    ]
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"OMP_NUM_THREADS": "1"}}
+    text = subprocess.check_output(command, text=True, timeout=400, **options)
+    for name, city in ("Anna Belwick", "Cairo"), ("Tom Marford", "Dublin"):
+        assert re.search(rf"{name} grew up in\n.*{name}.*{city}", text)
+
+
 def test_a_save_by_one_rank_does_not_hang(saved, folder):
     assert "all must call save" in saved[2][0]["errors"]["saved by one"]
     assert not (folder / "one").exists()
