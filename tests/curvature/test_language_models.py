@@ -142,3 +142,15 @@ def test_top_influences_on_pretrained_distilbert():
     assert is_wrong.sum() == 2
     assert is_wrong[helpful.indices][matches.cumsum(1) == 0].all()
     assert (harmful.indices == len(REVIEWS) - 1).sum() >= 4
+
+
+@pytest.mark.parametrize("kind", ["kfac", "ekfac"])
+def test_queries_whose_gradient_is_all_rounding_count_in_no_batch(kind):
+    """A first token attends to itself alone, and so in effect does one that repeats it."""
+    sizes = {"vocab_size": 51, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+    texts = [torch.randint(3, 51, (length,)) for length in (2, 9, 2, 12, 2, 7, 2, 20, 2)]
+    rows = [{"input_ids": ids, "labels": ids} for ids in (torch.tensor([5, 5, 9]), *texts)]
+    options = {"curvature": kind, "params": ["*q_proj*", "*v_proj*"]}
+    alone = influence_scores(model, rows, rows[:3], batch_size=1, **options)
+    assert_close(influence_scores(model, rows, rows[:3], **options), alone, 1e-4)

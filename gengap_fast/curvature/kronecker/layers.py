@@ -8,9 +8,11 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
+from torch import Tensor
+
 from gengap_fast.common.memory import memory_budget
 from gengap_fast.curvature.kronecker.moments import Detail, LayerMoments
-from gengap_fast.curvature.kronecker.positions import read_masks
+from gengap_fast.curvature.kronecker.positions import Yardstick, read_masks
 from gengap_fast.data.batches import Batch
 from gengap_fast.gradients.algebra.terms import FactoredGradient, Form, Gradients
 from gengap_fast.gradients.capture.capture import Capture
@@ -70,6 +72,7 @@ class _Gatherer:
         self._alone.wants_factors = True
         self._moments: dict[str, LayerMoments] = {}
         self._irregular: set[str] = set()
+        self._yardstick = Yardstick(live.plan.sample)
 
     def add(self, batch: Batch, components: Iterator[Gradients], send: Take) -> None:
         first = next(components)
@@ -81,12 +84,14 @@ class _Gatherer:
                 break
             self._add_alone(batch.take([position]), doubtful, send)
         self._add_components(
-            {k: v for k, v in layers.items() if k not in doubtful}, components, send
+            {k: v for k, v in layers.items() if k not in doubtful}, first, components, send
         )
 
-    def take(self, terms: dict[str, FactoredGradient], is_first: bool) -> None:
+    def take(
+        self, terms: dict[str, FactoredGradient], is_first: bool, scales: Tensor | None
+    ) -> None:
         """Adds one component's terms to the moments."""
-        for name, masks in read_masks(terms).items():
+        for name, masks in read_masks(terms, self._yardstick, scales).items():
             moments = self._moments_of(name, terms[name].form)
             if terms[name].form != moments.form:
                 self._irregular.add(name)
@@ -134,20 +139,24 @@ class _Gatherer:
         self._irregular |= others
         layers = {k: term for k, term in layers.items() if not doubtful.isdisjoint((k, term.bias))}
         doubtful.update(layers)
-        self._add_components(layers, components, send)
+        self._add_components(layers, first, components, send)
         for name in layers.keys() & self._moments.keys():
             self._moments[name].is_selective = True
 
     def _add_components(
-        self, layers: dict[str, FactoredGradient], later: Iterator[Gradients], send: Take
+        self,
+        layers: dict[str, FactoredGradient],
+        first: Gradients,
+        later: Iterator[Gradients],
+        send: Take,
     ) -> None:
-        """Adds to the moments: `layers` from the objective's first component, then `later`."""
+        """Adds to the moments: `layers` from the objective's `first` component, then `later`."""
         layers = {name: term for name, term in layers.items() if name not in self._irregular}
         for name, term in layers.items():
             self._moments_of(name, term.form)
-        send(self._in_form(layers, layers), True)
+        send(self._in_form(layers, layers), True, self._yardstick.scales(first))
         for gradients in later if layers else ():
-            send(self._in_form(layers, gradients.outer), False)
+            send(self._in_form(layers, gradients.outer), False, None)
 
     def _in_form(
         self, names: Collection[str], terms: Mapping[str, FactoredGradient]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gengap_fast.common import tolerances
 from gengap_fast.common.tensors import row_peaks, sent
-from gengap_fast.gradients.algebra.terms import FactoredGradient
+from gengap_fast.gradients.algebra.terms import FactoredGradient, Gradients
 from gengap_fast.kernels import Factor
 
 # Over `[n, rows, *places]`, where a whole image is one place, or `[n, members, rows]` of a stack.
@@ -27,8 +27,31 @@ class Masks(NamedTuple):
     is_clear: Mask  # whether that gradient is above rounding
 
 
-def read_masks(terms: Mapping[str, FactoredGradient]) -> dict[str, Masks]:
-    found = {name: _masks(term) for name, term in terms.items()}
+class Yardstick:
+    """How large each layer's gradient should be, going by an example's gradient in one layer.
+
+    All of an example's gradient in a layer may be rounding, as in the queries of a text with one
+    label. Its own size cannot show that.
+    """
+
+    def __init__(self, sample: Gradients) -> None:
+        peaks = [_largest(term.gradients[:1]) for term in sample.outer.values()]
+        found = dict(zip(sample.outer, torch.cat(peaks).tolist() if peaks else (), strict=True))
+        self._layer = max(found, key=found.__getitem__, default="")
+        self._shares = {name: peak / found[self._layer] for name, peak in found.items() if peak}
+
+    def scales(self, gradients: Gradients) -> Tensor | None:
+        term = gradients.outer.get(self._layer)
+        return None if term is None else _largest(term.gradients)
+
+    def expected(self, name: str, scales: Tensor | None) -> Tensor | None:
+        return None if scales is None else scales * self._shares.get(name, 0)
+
+
+def read_masks(
+    terms: Mapping[str, FactoredGradient], yardstick: Yardstick, scales: Tensor | None
+) -> dict[str, Masks]:
+    found = {name: _masks(term, yardstick.expected(name, scales)) for name, term in terms.items()}
     if not found:
         return {}
     joined = torch.cat([masks.flatten() for masks in found.values()]).cpu().numpy()
@@ -68,11 +91,12 @@ def rows_at(term: FactoredGradient, side: str, chosen: Mask, dtype: torch.dtype)
     return factor
 
 
-def _masks(term: FactoredGradient) -> Tensor:
+def _masks(term: FactoredGradient, expected: Tensor | None) -> Tensor:
     axes = (2,) if term.is_stack else (1, 2)
     peaks = _peaks(term.gradients, axes)
     # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
-    floors = tolerances.NO_GRADIENT[peaks.dtype] * row_peaks(peaks)
+    sizes = row_peaks(peaks) if expected is None else row_peaks(peaks).maximum(expected.to(peaks))
+    floors = tolerances.NO_GRADIENT[peaks.dtype] * sizes
     if term.bias:
         has_input = torch.ones_like(peaks, dtype=torch.bool)  # the bias's 1
     else:
@@ -86,6 +110,10 @@ def _masks(term: FactoredGradient) -> Tensor:
 
 def _peaks(values: Tensor, axes: tuple[int, ...]) -> Tensor:
     return torch.maximum(values.amax(axes), -values.amin(axes))
+
+
+def _largest(values: Tensor) -> Tensor:
+    return _peaks(values, tuple(range(1, values.ndim)))
 
 
 def _is_long(term: FactoredGradient) -> bool:
