@@ -49,11 +49,18 @@ class Lazy(Tensor):
     def __new__(cls, source: Source, view: Tensor | None = None) -> "Lazy":
         view = torch.empty(source.shape, device="meta") if view is None else view
         layout = view.shape, view.stride(), view.storage_offset()
-        made: Lazy = Tensor._make_wrapper_subclass(
-            cls, *layout, dtype=source.dtype, device=source.device
-        )
+        with torch.inference_mode(False):
+            made: Lazy = Tensor._make_wrapper_subclass(
+                cls, *layout, dtype=source.dtype, device=source.device
+            )
         made.source = source
         return made
+
+    def data_ptr(self) -> int:
+        raise Refusal(
+            "The model hands the memory of a sharded weight to a kernel of its own. Use its plain "
+            "torch layers, or a whole model."
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({list(self.shape)}, {self.dtype})"
@@ -67,7 +74,11 @@ class Lazy(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func.is_view and func is not torch.ops.aten.view.dtype:
+        # Under inference mode, operations such as `to` come here whole, and may not be views.
+        is_composite = func.has_kernel_for_dispatch_key(
+            torch._C.DispatchKey.CompositeImplicitAutograd
+        )
+        if func.is_view and not is_composite and func is not torch.ops.aten.view.dtype:
             source = args[0].source
             blank = torch.empty(math.prod(source.shape), dtype=source.dtype, device="meta")
             views = func(_viewed(blank, args[0]), *args[1:], **kwargs)

@@ -127,7 +127,7 @@ _SECTIONS: list[tuple[str, Callable[[Subject], list[Block]], str]] = [
     (
         "Doubtful labels",
         example_sections.doubtful_labels,
-        "An example's neighbours are those nearest to it in the model's last two layers. One whose "
+        "An example's neighbours are those nearest to it in the model's last layers. One whose "
         "neighbours mostly have another label may have a wrong one, or be unlike the rest of its "
         "class. Numbers count from 0 within train.",
     ),

@@ -74,9 +74,11 @@ class Format(NamedTuple):
         return self.checked(stored._replace(tensors=tensors))
 
     def _again(self, path: Path, checksum: str | None, name: str) -> Tensor:
-        if (stored := self.mapped(path)).checksum != checksum:
-            raise Refusal(f"{path} was replaced while it was being read.")
-        return stored.tensors[name].clone()
+        with safe_open(path, "pt") as file:
+            if (file.metadata() or {}).get("checksum") != checksum:
+                raise Refusal(f"{path} was replaced while it was being read.")
+            copy: Tensor = file.get_tensor(name).clone()
+        return copy
 
     def mapped(self, path: Path) -> Mapped:
         """Maps a file into memory. Only the header is read and checked."""

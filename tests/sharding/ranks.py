@@ -7,7 +7,9 @@ import datetime
 import itertools
 import os
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -122,6 +124,7 @@ def errors(folder):
     split = parallel.parallelize_module(runs.network(), mesh, {"0": parallel.ColwiseParallel()})
     flat = FullyShardedDataParallel(runs.network(), device_id=torch.device("cpu"))
     writing = fully_shard(nn.EmbeddingBag(9, 3, max_norm=1), mesh=mesh)
+    teacher = sharded("resnet")[0]
     ids = torch.arange(8).view(4, 2), torch.arange(4) % 3
     calls = {
         "alone": lambda: gf.gradient_gram(model, train),
@@ -131,6 +134,9 @@ def errors(folder):
         "spread": lambda: gf.self_influence(whole, train, curvature=curvature),
         "tensor parallel": lambda: gf.gradient_gram(split, data, **SHARED),
         "fsdp1": lambda: gf.gradient_gram(flat, data, **SHARED),
+        "teacher": lambda: gf.gradient_gram(
+            model, train, forward=lambda m, x: m(x) - teacher(x), **SHARED
+        ),
         "writing": lambda: gf.gradient_gram(writing, ids, **SHARED),
     }
     found |= {name: message_of(call) for name, call in calls.items()}
@@ -140,6 +146,21 @@ def errors(folder):
     dist.barrier()
     curvature.save(folder / "by all")
     return found
+
+
+def without_room(owner, name, number):
+    """The scores, after rank 1 has run out of memory in the given call of a function."""
+    calls, function = itertools.count(), getattr(owner, name)
+
+    def short(*args):
+        if next(calls) == number and dist.get_rank():
+            raise torch.OutOfMemoryError
+        return function(*args)
+
+    with mock.patch.object(owner, name, short), warnings.catch_warnings(record=True) as caught:
+        scores = CALLS["scores"](*sharded("resnet"), **SHARED)
+    assert not dist.get_rank() or any("ran out of memory" in str(one.message) for one in caught)
+    return scores
 
 
 def other_layouts():
@@ -175,6 +196,7 @@ def main(folder, rank, size):
     found["same bits"] = probed == plain
     if size == 2:
         found |= {"errors": errors(folder), "layouts": other_layouts()}
+        found["short"] = without_room(link._Letter, "blank", 1)
     else:
         found["resumed"] = resumed(folder / "resume", dies=False)
     torch.save(found, folder / f"rank-{rank}-of-{size}")

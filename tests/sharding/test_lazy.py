@@ -32,6 +32,23 @@ def test_awkward_models(name):
     assert gf.fallback_parameters(model, sides[0]).keys() == slow.keys()
 
 
+def test_the_checkpoint_that_composes_with_fsdp():
+    from torch.distributed._composable import checkpoint
+
+    model, data = zoo.mlp(), zoo.labelled(5, 6)
+    expected = gf.gradient_gram(model, data)
+    checkpoint(layer := next(model.children()))
+    assert torch.equal(gf.gradient_gram(model, data), expected)
+    assert layer._forward_hooks
+
+
+def test_under_inference_mode():
+    weight = lazy(plain := torch.randn(3, 2))
+    with torch.inference_mode():
+        for own in weight, lazy(plain):
+            torch.testing.assert_close(own.t().contiguous().double(), plain.T.double())
+
+
 def test_a_file_that_is_written_and_read_a_tensor_at_a_time(tmp_path):
     tensors = {"b": torch.randn(3), "a": torch.randn(2, 5).double(), "c": torch.zeros(0, 2)}
     kind, fields = Format("trial", 1, ""), {"name": "é"}

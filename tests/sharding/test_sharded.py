@@ -107,6 +107,7 @@ def test_probes_leave_training_its_bits(saved, size):
         ("report", "needs a whole model"),
         ("spread", "save it and load it"),
         ("tensor parallel", "tensor parallelism"),
+        ("teacher", "second sharded model"),
         ("fsdp1", "FSDP1"),
         ("writing", "writes to a sharded weight"),
     ],
@@ -135,6 +136,10 @@ def test_the_example():
     text = subprocess.check_output(command, text=True, timeout=400, **options)
     for name, city in ("Anna Belwick", "Cairo"), ("Tom Marford", "Dublin"):
         assert re.search(rf"{name} grew up in\n.*{name}.*{city}", text)
+
+
+def test_a_rank_with_no_room_for_its_work_starts_all_again(saved):
+    assert all(torch.allclose(found["short"], found["resnet"]["scores"]) for found in saved[2])
 
 
 def test_a_save_by_one_rank_does_not_hang(saved, folder):

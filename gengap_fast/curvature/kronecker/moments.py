@@ -100,11 +100,13 @@ class SecondMoment:
 
     def join(self, ranks: Ranks) -> None:
         """Merges in the rows or sums that the other ranks have gathered."""
+        if ranks.size == 1:
+            return
         held = math.inf if self._rows is None else sum(map(len, self._rows))
         self.count, held = map(sum, zip(*ranks.gather((self.count, held)), strict=True))
         if self._rows is None or held > self._most_rows:
             ranks.sum_(self._as_sums())
-        elif ranks.size > 1:
+        else:
             by_rank = ranks.gather([rows.cpu() for rows in self._rows])
             self._rows = [rows.to(self._device) for own in by_rank for rows in own]
 

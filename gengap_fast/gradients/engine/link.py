@@ -138,11 +138,12 @@ class Link:
         if (found := self._fetched.pop(bundle.number, None)) is None:
             while len(self._fetched) >= _KEPT_BUNDLES:
                 del self._fetched[next(iter(self._fetched))]
-            self._receipts = []
-            buffers = [self._buffer(cut) for cut in bundle.cuts]
-            # A rank that holds it all asks too, which keeps the ranks at the same layer.
-            self.ranks.ask(bundle.number)
-            self._receipts = []
+            try:
+                buffers = [self._buffer(cut) for cut in bundle.cuts]
+                # A rank that holds it all asks too, which keeps the ranks at the same layer.
+                self.ranks.ask(bundle.number)
+            finally:
+                self._receipts = []
             pairs = zip(bundle.cuts, buffers, strict=True)
             found = [cut.shaped(values.to(self.device)) for cut, values in pairs]
         self._fetched[bundle.number] = found
@@ -188,9 +189,8 @@ class Link:
         if any(request > 0 for request in requests):
             self._send_parts(requests)
             return requests[self.ranks.rank] > 0
-        for name, arguments in self._exchange_letters():
-            if not is_failing:
-                self._takers[name](*arguments)
+        for name, arguments in self._exchange_letters(is_failing):
+            self._takers[name](*arguments)
         return requests[self.ranks.rank] == _POST
 
     def _send_parts(self, requests: list[int]) -> None:
@@ -204,11 +204,11 @@ class Link:
             ]
             _transfer(sends, self._receipts)
 
-    def _exchange_letters(self) -> list[Any]:
+    def _exchange_letters(self, is_failing: bool) -> list[Any]:
         me, letters, self._letters = self.ranks.rank, self._letters, [None] * self.ranks.size
-        heads: list[Any] = [None] * self.ranks.size
-        with self.ranks.talking():
-            dist.all_gather_object(heads, [letter and letter.head for letter in letters])
+        heads = self._from_all([letter and letter.head for letter in letters])
+        fault = None
+        try:
             found = [
                 letters[me] if rank == me else own[me] and _Letter.blank(own[me], self._wire)
                 for rank, own in enumerate(heads)
@@ -217,8 +217,22 @@ class Link:
                 [(x.to(self._wire), k) for k, own in enumerate(side) if own for x in own.tensors]
                 for side in (letters, found)
             )
+        except RuntimeError as error:
+            fault = error
+        # If a rank has no room, or has failed, the call ends or starts again at the next exchange.
+        if any(self._from_all(is_failing or fault is not None)):
+            if fault and not is_failing:
+                raise fault
+            return []
+        with self.ranks.talking():
             _transfer(sends, receipts)
         return [letter.opened(self.device) for letter in found if letter]
+
+    def _from_all(self, value: Any) -> list[Any]:
+        values = [value] * self.ranks.size
+        with self.ranks.talking():
+            dist.all_gather_object(values, value)
+        return values
 
 
 class _Letter(NamedTuple):

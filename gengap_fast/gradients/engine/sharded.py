@@ -17,7 +17,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.common.tensors import is_wrapper
 from gengap_fast.gradients.engine.link import Cut, Link, Part, linked
 from gengap_fast.gradients.engine.ranks import Ranks
-from gengap_fast.gradients.model.protection import keep_entries
+from gengap_fast.gradients.model.protection import hide_hooks, is_from
 from gengap_fast.weights.shards import fsdp_modules, is_sharded, local_part, reshard
 
 # The smallest weights, such as biases and adapters, are gathered once, up to this share of all.
@@ -43,8 +43,8 @@ def unsharded(model: Any, ranks: Ranks) -> Iterator[None]:
     _refuse_tensor_parallelism(modules)
     if ranks.device is None:
         raise Refusal(
-            "The model is sharded, so all its ranks must make this call, with the same data and "
-            "distributed=True. A call with no such keyword needs a whole model."
+            "The model is sharded. If this call has the keyword, make it on all ranks, with the "
+            "same data and distributed=True. If not, it needs a whole model."
         )
     reshard(modules)
     places = _shards(modules)
@@ -57,8 +57,7 @@ def unsharded(model: Any, ranks: Ranks) -> Iterator[None]:
         for module, name in places:
             stack.callback(module._parameters.__setitem__, name, module._parameters[name])
             module._parameters[name] = stand_ins[module._parameters[name]]
-        for module in fsdp_modules(modules):
-            _hide_fsdp(stack, module)
+        _hide_fsdp(stack, fsdp_modules(modules))
         yield
 
 
@@ -81,14 +80,14 @@ def _stand_ins(link: Link, shards: list[Any]) -> dict[Any, nn.Parameter]:
     small = {
         x for x, total in zip(by_size, totals, strict=True) if total <= _WHOLE_SHARE * totals[-1]
     }
-    found = {}
-    for own in [x for x in shards if x in small], [x for x in shards if x not in small]:
-        link.weights += (tensors := link.lazy(list(map(_cut, own))))
-        for shard, lazy in zip(own, tensors, strict=True):
-            found[shard] = nn.Parameter(
-                whole(lazy).clone() if shard in small else lazy, shard.requires_grad
-            )
-    return found
+    # The small ones first, in bundles of their own.
+    groups = [x for x in shards if x in small], [x for x in shards if x not in small]
+    link.weights = [lazy for own in groups for lazy in link.lazy(list(map(_cut, own)))]
+    link.ranks.check_in("stand-ins")
+    return {
+        shard: nn.Parameter(whole(lazy).clone() if shard in small else lazy, shard.requires_grad)
+        for shard, lazy in zip(itertools.chain(*groups), link.weights, strict=True)
+    }
 
 
 def _cut(shard: Any) -> Cut:
@@ -112,21 +111,25 @@ def _cut(shard: Any) -> Cut:
     return Cut(shard.shape, shard.dtype, parts, own, cut.dim)
 
 
-def _hide_fsdp(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    for hooks in module._forward_pre_hooks, module._forward_hooks:
-        keep_entries(stack, hooks)
-        for key in [key for key, hook in hooks.items() if _is_from(hook, "fsdp")]:
-            del hooks[key]
+def _hide_fsdp(stack: contextlib.ExitStack, modules: list[nn.Module]) -> None:
+    hide_hooks(stack, modules, "torch.distributed.fsdp")
     # What register_fsdp_forward_method has wrapped.
-    for name, method in list(vars(module).items()):
-        code = getattr(getattr(method, "__func__", None), "__code__", None)
-        if code and code.co_qualname.startswith("register_fsdp_forward_method"):
-            stack.callback(vars(module).__setitem__, name, method)
-            vars(module)[name] = method.__wrapped__
+    for fields in map(vars, modules):
+        for name, method in list(fields.items()):
+            code = getattr(getattr(method, "__func__", None), "__code__", None)
+            if code and code.co_qualname.startswith("register_fsdp_forward_method"):
+                stack.callback(fields.__setitem__, name, method)
+                fields[name] = method.__wrapped__
+    own = set(modules)
 
+    def refuse_another(module: nn.Module, _: Any) -> None:
+        if module not in own and fsdp_modules([module]):
+            raise Refusal(
+                "forward= or loss= runs a second sharded model, whose ranks would wait for each "
+                "other. Pass both in one module, such as an nn.ModuleDict, and pick with forward=."
+            )
 
-def _is_from(hook: Any, package: str) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(f"torch.distributed.{package}")
+    stack.enter_context(nn.modules.module.register_module_forward_pre_hook(refuse_another))
 
 
 def _refuse_flat_shards(modules: list[nn.Module]) -> None:
@@ -140,5 +143,7 @@ def _refuse_flat_shards(modules: list[nn.Module]) -> None:
 def _refuse_tensor_parallelism(modules: list[nn.Module]) -> None:
     for module in modules:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-        if any(_is_from(hook, "tensor") for hook in hooks) or getattr(module, "_tp_size", None):
+        if any(is_from(hook, "torch.distributed.tensor") for hook in hooks) or getattr(
+            module, "_tp_size", None
+        ):
             raise Refusal(f"The model uses tensor parallelism. {_SUPPORTED}")

@@ -6,6 +6,7 @@ from gengap_fast.common.messages import Refusal
 from gengap_fast.common.naming import Selection, Selector, walk_modules
 from gengap_fast.common.tensors import FLOATS, require_own_values, require_values
 from gengap_fast.ecosystems.peft import advice_on_params
+from gengap_fast.weights.shards import is_sharded
 
 
 def require_module(model: object) -> None:
@@ -49,6 +50,8 @@ def choose_parameters(model: nn.Module, selector: Selector | None) -> dict[str, 
 
 
 def _require_differentiable(name: str, parameter: nn.Parameter) -> None:
+    if is_sharded(parameter):
+        raise Refusal(f"{name!r} is sharded, and this call needs a whole model. Load one.")
     require_own_values(name, parameter)
     if parameter.dtype not in FLOATS:
         raise Refusal(

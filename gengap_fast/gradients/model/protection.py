@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -135,6 +135,20 @@ def _keep_module(stack: contextlib.ExitStack, module: nn.Module, from_anything: 
 def keep_entries(stack: contextlib.ExitStack, entries: dict[Any, Any]) -> None:
     stack.callback(entries.update, dict(entries))
     stack.callback(entries.clear)
+
+
+def hide_hooks(stack: contextlib.ExitStack, modules: Iterable[nn.Module], package: str) -> None:
+    """Takes off the forward hooks that `package` has made, until `stack` ends."""
+    for module in modules:
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            if keys := [key for key, hook in hooks.items() if is_from(hook, package)]:
+                keep_entries(stack, hooks)
+                for key in keys:
+                    del hooks[key]
+
+
+def is_from(hook: Any, package: str) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(package)
 
 
 def _restore_members(module: nn.Module, training: bool | None, held: list[tuple[Any, Any]]) -> None:

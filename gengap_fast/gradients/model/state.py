@@ -12,7 +12,7 @@ from gengap_fast.common.randomness import keeping_random_state
 from gengap_fast.ecosystems.transformers import keep_checkpointing, turn_cache_off
 from gengap_fast.ecosystems.wrappers import turn_autocast_off
 from gengap_fast.gradients.model.precision import full_precision
-from gengap_fast.gradients.model.protection import TURN, WriteGuard, protected
+from gengap_fast.gradients.model.protection import TURN, WriteGuard, hide_hooks, protected
 
 
 @contextlib.contextmanager
@@ -29,6 +29,8 @@ def evaluating(model: nn.Module, parameters: Collection[nn.Parameter]) -> Iterat
                 model.eval()
         turn_cache_off(stack, modules)
         keep_checkpointing(stack, modules)
+        # This kind of checkpoint fails in a second backward pass.
+        hide_hooks(stack, modules, "torch.distributed._composable.checkpoint_activation")
         for parameter in parameters:
             parameter.requires_grad = True
             # Gradient hooks are removed, as they would affect the fallback but not the fast rules.

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from gengap_fast.common.messages import Refusal
@@ -18,7 +17,7 @@ from gengap_fast.data.examples import Examples
 from gengap_fast.data.reading import Data, read_examples
 from gengap_fast.data.trees import map_tensors
 from gengap_fast.gradients.engine.context import CallContext, Options, run_call
-from gengap_fast.gradients.engine.ranks import all_ranks_come
+from gengap_fast.gradients.engine.ranks import all_ranks_come, joined
 from gengap_fast.gradients.engine.sharded import has_shards
 from gengap_fast.gradients.losses.objectives import Scalar
 from gengap_fast.gradients.losses.per_example import Loss
@@ -44,15 +43,14 @@ class Measures:
         self._model, self._tracker = model, tracker
 
     def noise(self) -> GradientNoise | None:
-        tracker, batches = self._tracker, self._tracker.batches()
-        if is_shared := self._is_shared():
-            every: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(every, list(map(_on_host, batches)))
-            batches = list(itertools.chain(*every))
+        tracker, is_shared = self._tracker, self._is_shared()
+        with joined(self._network, is_shared) as ranks:
+            own = [_on_host(batch) if is_shared else batch for batch in tracker.batches()]
+            batches = list(itertools.chain(*ranks.gather(own)))
         if sum(sizes := [*map(len, batches)]) < 2:
             return None
         numbers = torch.arange(sum(sizes), device="cpu").split(sizes)
-        data = Examples.of(*(replace(b, rows=own) for b, own in zip(batches, numbers, strict=True)))
+        data = Examples.of(*(replace(b, rows=k) for b, k in zip(batches, numbers, strict=True)))
         options: dict[str, Any] = {"loss": tracker.loss, "forward": tracker.forward}
         return gradient_noise(self._network, data, progress=False, distributed=is_shared, **options)
 
