@@ -28,7 +28,7 @@ def test_the_demo_runs_all_three_kernels_on_real_digits(tmp_path, capsys):
     pictures = [matplotlib.image.imread(path) for path in out.glob("*.png")]
     assert [picture.std() > 0.1 for picture in pictures] == [True] * 3
     page = (out / "report.html").read_text("utf-8")
-    assert (page.count("data:image/svg+xml"), "left out</td>" in page) == (4, False)
+    assert (page.count("data:image/svg+xml"), "left out</td>" in page) == (5, False)
     assert all(f">{name}.weight<" in page for name in ("conv1", "conv2", "hidden", "head"))
 
 
