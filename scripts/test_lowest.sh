@@ -14,6 +14,8 @@ tests=(
   tests/{bounds/test_networks,curvature/test_exact,devices/test_settings}.py
   # the insides of optimizers, schedulers and vmap
   tests/{experiments/test_recipes,retraining/test_derivative,training/test_{loops,state}}.py
+  # FSDP2, tensor subclasses, and the hooks that follow a loader
+  tests/{sharding/test_lazy,tracking/test_trainers}.py
   # the formats of torch.save and safetensors
   tests/weights
   # Triton's language, NumPy, SciPy and Matplotlib, and one example of each public call

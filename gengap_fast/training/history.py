@@ -88,7 +88,7 @@ class History:
                 row |= {"turn": turns @ self._turn_taus, LAYER_TURN: turns}
             for name, column in self._columns.items():
                 # By position, so that a row which Ctrl-C cut short is written over.
-                values = array("d", np.float64(row[name]).tobytes())
+                values = array("d", np.asarray(row[name], np.float64).tobytes())
                 column[self._settled * len(values) :] = values
             self._settled, self._waiting = self._settled + 1, self._waiting[1:]
             self._warn_of_zeros(weight_norms, reading.zero_references)
