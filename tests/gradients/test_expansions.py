@@ -275,3 +275,23 @@ def test_addcmul(function):
         lambda net, x: net.head(function(net, x).mean(1)), head=nn.Linear(4, 3), **parts
     )
     assert_exact(model.double(), torch.randn(5, 3, 4).double(), torch.arange(5) % 3)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.EmbeddingBag])
+def test_one_output_near_zero_is_not_taken_for_a_random_one(kind, batch_size):
+    """There, torch's function and our steps differ by much of the output, in rounding alone."""
+    is_bag = kind is nn.EmbeddingBag
+    body = kind(50, 16) if is_bag else kind(16, 16, batch_first=True)
+    model = nn.ModuleList([body, nn.Linear(16, 1)])
+    x, y = torch.randint(50, (8, 30)) if is_bag else torch.randn(8, 6, 16), torch.randn(8, 1)
+
+    def forward(model, x):
+        return model[1](model[0](x) if is_bag else model[0](x)[0][:, -1])
+
+    for example in x[:4]:
+        model[1].bias.data -= (1 - 1e-4) * forward(model, example[None]).detach()[0]
+        found = gradient_gram(
+            model, (x, y), loss=F.mse_loss, forward=forward, batch_size=batch_size
+        )
+        assert_close(found, loop_gram(model, x, y, scalar=F.mse_loss, forward=forward), 1e-5)

@@ -49,7 +49,12 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Ref
     position, example = worst.position, trace.batch.name(worst.position)
     everyone = list(range(len(whole)))
     repeated = trace.again(everyone, trace.is_channels_last).output.detach()
-    if gaps(repeated, whole).max() > close:
+    # The recorded pass runs an LSTM or a bag step by step, so it rounds in another way. That shows
+    # in an output near 0, and is settled between plain passes.
+    if gaps(repeated, whole).max() > close and (
+        gaps(repeated, whole, _floor(trace)).max() > far
+        or gaps(trace.again(everyone, trace.is_channels_last).output, repeated).max() > close
+    ):
         return Refusal(
             f"The model gives {example} another result each time, even in eval mode. Look for "
             "F.dropout without training=self.training, or other sampling, and turn it off."
@@ -58,7 +63,7 @@ def interaction(trace: Trace, reruns: Iterable[tuple[list[int], Tensor]]) -> Ref
     is_systematic = distant > (0 if trace.precision == torch.float64 else compared // 4)
     if (
         is_systematic
-        or _needs_company(trace, everyone, position, whole[position], trace.is_channels_last)
+        or _needs_company(trace, everyone, position, repeated[position], trace.is_channels_last)
         or _needs_company(trace, worst.company, position, worst.output, False)
     ):
         return Refusal(
