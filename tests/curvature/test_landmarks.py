@@ -21,7 +21,7 @@ def test_a_score_is_a_newton_step_within_the_span_of_the_landmarks(max_memory):
     assert (curvature.rank, curvature.calibration) == (20, "held out")
     assert "20 landmarks" in repr(curvature)
     own, other = (flat_gradients(model, data, margin) for data in (train, test))
-    span = torch.linalg.qr(own[record_of(curvature).tensors["landmarks"]].T).Q
+    span = torch.linalg.qr(own[record_of(curvature).tensors["landmarks"].cpu()].T).Q
     margins, damping, steps = numbers(model, train, margin), curvature.damping, []
     pulls, inside = (-margins).sigmoid(), own @ span
     for i in range(45):

@@ -226,7 +226,7 @@ def test_up_to_1024_examples_a_curvature_is_checked_on_the_pass_itself(count, mo
         gf.self_influence(model, (x, y), curvature=curvature)
     assert len(samples) == (count > 1024)
     real = x[drawn(count, 32), 0]
-    monkeypatch.setattr(Scaled, "factor", lambda x: 1 + torch.isin(x[:, :1], real[1:]))
+    monkeypatch.setattr(Scaled, "factor", lambda x: 1 + torch.isin(x[:, :1], real[1:].to(x)))
     Scaled.sizes.clear()
     with pytest.raises(ValueError, match="fitted with another loss or forward pass"):
         gf.self_influence(model, (x, y), curvature=curvature)
