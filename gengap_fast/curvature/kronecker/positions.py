@@ -35,14 +35,14 @@ class Yardstick:
     """
 
     def __init__(self, sample: Gradients) -> None:
-        peaks = [_largest(term.gradients[:1]) for term in sample.outer.values()]
+        peaks = [row_peaks(term.gradients[:1]) for term in sample.outer.values()]
         found = dict(zip(sample.outer, torch.cat(peaks).tolist() if peaks else (), strict=True))
         self._layer = max(found, key=found.__getitem__, default="")
         self._shares = {name: peak / found[self._layer] for name, peak in found.items() if peak}
 
     def scales(self, gradients: Gradients) -> Tensor | None:
         term = gradients.outer.get(self._layer)
-        return None if term is None else _largest(term.gradients)
+        return None if term is None else row_peaks(term.gradients)
 
     def expected(self, name: str, scales: Tensor | None) -> Tensor | None:
         return None if scales is None else scales * self._shares.get(name, 0)
@@ -95,7 +95,9 @@ def _masks(term: FactoredGradient, expected: Tensor | None) -> Tensor:
     axes = (2,) if term.is_stack else (1, 2)
     peaks = _peaks(term.gradients, axes)
     # A gradient that is zero by cancellation, as a first query's is, may come out as rounding.
-    sizes = row_peaks(peaks) if expected is None else row_peaks(peaks).maximum(expected.to(peaks))
+    sizes = row_peaks(peaks)
+    if expected is not None:
+        sizes = sizes.maximum(expected.to(peaks))
     floors = tolerances.NO_GRADIENT[peaks.dtype] * sizes
     if term.bias:
         has_input = torch.ones_like(peaks, dtype=torch.bool)  # the bias's 1
@@ -110,10 +112,6 @@ def _masks(term: FactoredGradient, expected: Tensor | None) -> Tensor:
 
 def _peaks(values: Tensor, axes: tuple[int, ...]) -> Tensor:
     return torch.maximum(values.amax(axes), -values.amin(axes))
-
-
-def _largest(values: Tensor) -> Tensor:
-    return _peaks(values, tuple(range(1, values.ndim)))
 
 
 def _is_long(term: FactoredGradient) -> bool:
