@@ -177,6 +177,8 @@ def expert_with_a_capacity(n, x):
         (lambda n, x: n.b(x.mean(1) + n.w[: len(x)]), "Examples interact"),
         (lambda n, x: n.b(n.a(x.mean(1)) / x.abs().max()), "Examples interact"),
         (lambda n, x: n.b(x.mean(1) + n.w[0] * torch.randn(4, device=x.device)), "each time"),
+        # So slight that only two plain passes show it. The softmax keeps it from the gradient.
+        (lambda n, x: n.b(x.mean(1)) + 1e-3 * torch.rand_like(x[:, 0, :1]), "another result"),
     ],
 )
 def test_an_invention_with_no_gradient_of_one_example_is_refused(function, message):

@@ -42,6 +42,11 @@ def test_the_checkpoint_that_composes_with_fsdp():
     assert layer._forward_hooks
 
 
+def test_a_kernel_gets_no_pointer_to_a_lazy_weight():
+    with pytest.raises(ValueError, match="kernel of its own"):
+        lazy(torch.ones(3)).data_ptr()
+
+
 def test_under_inference_mode():
     weight = lazy(plain := torch.randn(3, 2))
     with torch.inference_mode():
